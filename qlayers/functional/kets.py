@@ -1,0 +1,101 @@
+"""Making kets: normalising, adding phases and superposing."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from qlayers import autograd, checks
+from qlayers.backends import reference
+from qlayers.backends.operations import Operands
+from qlayers.states import ProductState, as_complex
+
+Weights = Tensor | Literal["norm"] | None
+
+
+def unit(x: Tensor) -> Tensor:
+    """Scale kets to length one: x / ‖x‖, and zero at zero, where the gradient is zero too.
+
+    Any length works that the dtype can hold; below its smallest normal number a ket counts as zero.
+
+    Args:
+        x: real or complex `[..., D]`.
+
+    Returns:
+        `[..., D]`, real if `x` is, in at least single precision.
+
+    Example:
+        >>> unit(torch.tensor([[3.0, 4.0], [0.0, 0.0]]))
+        tensor([[0.6000, 0.8000],
+                [0.0000, 0.0000]])
+    """
+    x = checks.numbers("x", x.to_dense() if isinstance(x, ProductState) else x, "[..., D]", 1)
+    if x.is_complex():
+        return autograd.run("superpose", Operands(as_complex(x).unsqueeze(-2)))
+    return reference.unit(x.to(torch.promote_types(x.dtype, torch.float32)))
+
+
+def _amplitude_and_phase(amplitude: Tensor, phase: Tensor, shape: str, axes: int) -> tuple[Tensor, Tensor]:
+    checks.numbers("amplitude", amplitude, shape, axes, real=True)
+    checks.numbers("phase", phase, shape, 0, real=True)
+    checks.compatible("phase", phase, "amplitude", amplitude)
+    if amplitude.dtype != phase.dtype:  # autocast mixes them
+        amplitude, phase = amplitude.float(), phase.float()
+    if amplitude.ndim == phase.ndim and amplitude.shape == phase.shape:
+        return amplitude, phase
+    pairs = zip(reversed(phase.shape), reversed(amplitude.shape), strict=False)
+    if any(first != 1 and second != 1 and first != second for first, second in pairs):
+        raise ValueError(
+            f"phase of shape {list(phase.shape)} does not broadcast with amplitude of shape {list(amplitude.shape)}; "
+            "for one phase a token, add a last axis with phase.unsqueeze(-1)"
+        )
+    amplitude, phase = torch.broadcast_tensors(amplitude, phase)
+    return amplitude, phase
+
+
+def polar(amplitude: Tensor, phase: Tensor) -> Tensor:
+    """Make kets amplitude · exp(i · phase). Unlike in `torch.polar`, amplitudes may be negative or zero.
+
+    Args:
+        amplitude: real `[..., D]`.
+        phase: real, in radians; broadcasts.
+
+    Returns:
+        Complex `[..., D]`.
+
+    Example:
+        >>> polar(torch.tensor([2.0, -1.0]), torch.tensor([0.0, torch.pi / 3]))
+        tensor([ 2.0000+0.0000j, -0.5000-0.8660j])
+    """
+    return autograd.run("polar", Operands(*_amplitude_and_phase(amplitude, phase, "[..., D]", 1)))
+
+
+def superpose(
+    amplitude: Tensor, phase: Tensor | None = None, weights: Weights = None, mask: Tensor | None = None
+) -> Tensor:
+    """Superpose tokens into one ket, unit(Σ_l w_l · unit(polar(a_l, θ_l))), in one pass.
+
+    Args:
+        amplitude: real `[..., L, D]`, or kets if there is no phase.
+        phase: real, in radians; broadcasts.
+        weights: real `[..., L]` or `[L]`, of any sign; "norm" for the masked softmax of the tokens' norms; None for
+            equal weights.
+        mask: bool or integer `[..., L]` or `[L]`, nonzero where a token counts.
+
+    Returns:
+        Unit kets `[..., D]`; zero where there is nothing to add or the tokens cancel.
+
+    Example:
+        >>> superpose(torch.eye(2), weights=torch.tensor([3.0, -4.0])).real
+        tensor([ 0.6000, -0.8000])
+    """
+    if isinstance(amplitude, ProductState):
+        amplitude = amplitude.to_dense()
+    if phase is not None:
+        amplitude, phase = _amplitude_and_phase(amplitude, phase, "[..., L, D]", 2)
+    elif checks.numbers("amplitude", amplitude, "[..., L, D]", 2).is_complex():
+        amplitude = as_complex(amplitude)
+    tokens = amplitude.shape[:-1]
+    checked, weighting = checks.weights(weights, tokens, amplitude, "given")
+    operands = Operands(amplitude, phase, None, checked, checks.mask(mask, tokens, amplitude))
+    return autograd.run("superpose", operands, weighting)

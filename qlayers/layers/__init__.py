@@ -1,0 +1,1 @@
+"""The `torch.nn` layers. Import them from `qlayers`."""
