@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import qlayers
+from qlayers import plan
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
@@ -26,3 +29,24 @@ def data_root():
     if not root.is_dir():
         pytest.skip("set QLAYERS_DATA to the folder of data sets")
     return root
+
+
+@pytest.fixture(params=["reference", "native", "triton"])
+def backend(request):
+    """Force each back end in turn. Triton runs on the GPU if there is one, and in its interpreter if not."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    with qlayers.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(backend):
+    return "cuda" if backend != "native" and torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def algebra(request, monkeypatch):
+    """Overrule the cost model with the operation that the test names by indirect parametrisation."""
+    monkeypatch.setattr(plan, "resolve", lambda name, operands: request.param if name in plan.FAMILIES else name)
+    return request.param
