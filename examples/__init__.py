@@ -1,0 +1,1 @@
+"""Models built from qlayers, each run as `python -m examples.NAME`."""

@@ -1,0 +1,136 @@
+"""Features from frozen pretrained encoders, cached on disk under a hash of everything that they depend on."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from examples.common.cli import InputError
+from examples.common.files import cache_folder, replacing
+
+TOKENS_PER_BATCH = 2048
+
+
+def fingerprint(*parts: Any) -> str:
+    """A hash of the content of tensors, modules (their weights) and anything that JSON can hold."""
+
+    def describe(part: object) -> object:
+        if isinstance(part, nn.Module):
+            return [type(part).__name__, part.state_dict()]
+        if isinstance(part, Tensor):
+            content = part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+            return [str(part.dtype), list(part.shape), hashlib.sha256(content.data).hexdigest()]
+        raise TypeError(f"cannot fingerprint a {type(part).__name__}")
+
+    return hashlib.sha256(json.dumps(parts, default=describe).encode()).hexdigest()
+
+
+def cached(key: Sequence[Any], compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+    """The result of `compute()`, which runs once for each content of `key`: list there all that the result needs."""
+    path = cache_folder() / "features" / f"{fingerprint(*key)}.safetensors"
+    try:
+        return load_file(path)
+    except (FileNotFoundError, SafetensorError):
+        tensors = compute()
+    with replacing(path) as scratch:
+        save_file(tensors, scratch)
+    return tensors
+
+
+@dataclass(frozen=True)
+class TokenFeatures:
+    """The tokens of many texts, end to end with no padding: text i has rows `offsets[i]` to `offsets[i + 1]`."""
+
+    vectors: Tensor  # [T, D], float16
+    ids: Tensor  # [T]
+    offsets: Tensor  # [N + 1]
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def pad(self, texts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Vectors [..., L, D], ids [..., L] and mask [..., L] of the texts [...]; ignore what is under a false mask."""
+        start, stop = self.offsets[texts], self.offsets[texts + 1]
+        tokens = start[..., None] + torch.arange(int((stop - start).max()))
+        mask = tokens < stop[..., None]
+        return nn.functional.embedding(tokens * mask, self.vectors).float(), self.ids[tokens * mask] * mask, mask
+
+    def mean(self) -> Tensor:
+        """Each text's mean vector, [N, D]."""
+        return torch.stack(
+            [text.mean(0, dtype=torch.float32) for text in self.vectors.split(self.offsets.diff().tolist())]
+        )
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it: several times faster, and BERT's vectors keep a mean cosine of 0.9999."""
+    if device.type == "cuda":
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bfloat16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+class TextEncoder:
+    """A frozen transformers model that turns texts into `TokenFeatures`.
+
+    Args:
+        name: A model on the Hugging Face hub, or a folder.
+        device: Where it runs; the features are on the CPU.
+        layer: Whose hidden states to take: 0 is the embeddings, -1 the last layer.
+        max_length: Longer texts are cut to this many tokens.
+    """
+
+    def __init__(self, name: str, device: torch.device, layer: int = -1, max_length: int = 64) -> None:
+        import transformers  # takes seconds, which `--help` and bad input should not wait for
+
+        transformers.logging.disable_progress_bar()
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # it would list the unused pretraining heads; missing parts raise
+        try:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            model, loading = transformers.AutoModel.from_pretrained(name, output_loading_info=True)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the encoder {name!r}: {error}") from error
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+        if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+            raise InputError(f"the encoder {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+        depth = model.config.num_hidden_layers
+        if not -depth - 1 <= layer <= depth:
+            raise InputError(f"{name} has {depth} layers, so it has no layer {layer}")
+        settings = {key: value for key, value in model.config.to_dict().items() if key != "_name_or_path"}
+        settings.pop("transformers_version", None)
+        # Names this encoder wherever its files lie and whichever device runs it.
+        self.identity = fingerprint(model, sorted(self.tokenizer.get_vocab().items()))
+        self.settings = json.dumps(settings, sort_keys=True, default=str)
+        self.model = model.to(device, fast_dtype(device)).eval()
+        self.layer, self.max_length, self.dim = layer, max_length, model.config.hidden_size
+
+    def __call__(self, texts: Sequence[str]) -> TokenFeatures:
+        ids = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)["input_ids"]
+        key = ["tokens", self.identity, self.settings, str(self.model.dtype), self.layer, ids]
+        return TokenFeatures(**cached(key, lambda: self.encode(ids)))
+
+    @torch.no_grad()
+    def encode(self, ids: list[list[int]]) -> dict[str, Tensor]:
+        """Batches texts of equal length, so that no time goes on padding."""
+        offsets = torch.tensor([0, *map(len, ids)]).cumsum(0)
+        vectors = torch.empty(int(offsets[-1]), self.dim, dtype=torch.float16)
+        by_length = sorted((text for text in range(len(ids)) if ids[text]), key=lambda text: len(ids[text]))
+        with tqdm(total=len(vectors), desc="encoding", unit=" tokens", leave=False, disable=None) as bar:
+            for length, group in groupby(by_length, key=lambda text: len(ids[text])):
+                for texts in torch.tensor(list(group)).split(max(1, TOKENS_PER_BATCH // length)):
+                    batch = torch.tensor([ids[text] for text in texts], device=self.model.device)
+                    states = self.model(batch, attention_mask=torch.ones_like(batch), output_hidden_states=True)
+                    vectors[offsets[texts, None] + torch.arange(length)] = states.hidden_states[self.layer].cpu().half()
+                    bar.update(batch.numel())
+        return {"vectors": vectors, "ids": torch.tensor([token for text in ids for token in text]), "offsets": offsets}
