@@ -1,0 +1,81 @@
+"""Errors of outputs and gradients against float64, on a sample of rows where the whole would be slow.
+
+A batch row's output and gradients need that row and every vector. A vector's gradient needs that vector and the whole
+batch. So both are checked at their full contraction lengths.
+"""
+
+import torch
+
+SAMPLE = 4
+_CHUNK_BYTES = 2**26
+
+
+def differentiate(function, inputs, upstream):
+    """The output, then the gradient of each floating-point input."""
+    output = function(*inputs)
+    gradients = torch.autograd.grad(output, [x for x in inputs if x.requires_grad], upstream)
+    return [output.detach(), *gradients]
+
+
+def _leaves(inputs, dtype):
+    return [x.detach().to(dtype).requires_grad_() if x.is_floating_point() else x for x in inputs]
+
+
+def _spread(count, device):
+    return torch.linspace(0, count - 1, min(count, SAMPLE), dtype=torch.float64, device=device).long()
+
+
+def _worst_row(found, exact):
+    """The largest ‖error‖ / ‖exact‖ of a row. A row that is exactly zero has no size to compare with."""
+    size, error = (x.reshape(len(x), -1).norm(dim=1) for x in (exact, found - exact))
+    return (error / torch.where(size < 1e-12, 1, size)).nan_to_num(torch.inf).max().item()
+
+
+class Judge:
+    """Holds the float64 answers for one set of inputs."""
+
+    def __init__(self, workload, inputs, upstream):
+        self.workload, self.inputs, self.upstream = workload, inputs, upstream
+        rows, columns = (_spread(len(x), x.device) for x in (inputs[0], inputs[-1]))
+        self.rows = slice(None) if workload.shared == "tables" else rows
+        self.columns = columns if workload.shared == "vectors" else None
+        self.exact = self._answers(torch.float64)
+
+    def _formula(self, *inputs):
+        return self.workload.exact(*self.workload.constrain(*inputs))
+
+    def _sample(self, tensors):
+        if self.columns is None:
+            return [x.to_dense()[self.rows] for x in tensors]
+        return [*(x[self.rows] for x in tensors[:-1]), tensors[-1][self.columns]]
+
+    def _answers(self, dtype):
+        def run(inputs, upstream):
+            return differentiate(self._formula, _leaves(inputs, dtype), upstream.to(dtype))
+
+        if self.columns is None:
+            return run(self._sample(self.inputs), self.upstream[self.rows])
+        *batched, vectors = self.inputs
+        by_rows = run([*(x[self.rows] for x in batched), vectors], self.upstream[self.rows])
+        few, total = vectors.detach()[self.columns].to(dtype).requires_grad_(), 0
+        step = max(1, _CHUNK_BYTES // batched[0][0].nbytes)
+        for *chunk, upstream in zip(*(x.detach().split(step) for x in (*batched, self.upstream)), strict=True):
+            inputs = [*(x.to(dtype) for x in chunk), few]
+            total = total + differentiate(self._formula, inputs, upstream[..., self.columns].to(dtype))[-1]
+        return [*by_rows[:-1], total]
+
+    def _compare(self, sampled):
+        output, *gradients = (_worst_row(found, exact) for found, exact in zip(sampled, self.exact, strict=True))
+        return {"output": output, "gradients": max(gradients)}
+
+    def plain_errors(self):
+        """The errors of plain torch in float32."""
+        return self._compare(self._answers(torch.float32))
+
+    def errors(self, results, rival):
+        """Judge what `differentiate` returned. A rival's gradients first get the normalisations that it skips."""
+        output, *gradients = self._sample(results)
+        if rival and self.workload.shared != "tables":
+            inputs = _leaves(self._sample(self.inputs), torch.float64)
+            gradients = torch.autograd.grad(self.workload.constrain(*inputs), inputs, [x.double() for x in gradients])
+        return self._compare([output, *gradients])

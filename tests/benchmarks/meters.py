@@ -1,0 +1,62 @@
+"""The clock and the memory gauge."""
+
+import ctypes
+import re
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def clock():
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(step):
+    start = clock()
+    step()
+    return clock() - start
+
+
+def size_of(tensors):
+    return sum(size_of([x._indices(), x._values()]) if x.is_sparse else x.nbytes for x in tensors)
+
+
+def _resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def with_peak(step):
+    """Return step() and the most bytes held at once beyond those held before, or None where that cannot be read.
+
+    On the CPU this is the resident high-water mark of the process, so it counts what C++ code allocates by itself.
+    """
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return step(), torch.cuda.max_memory_allocated() - before
+    if sys.platform != "linux":
+        return step(), None
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory that is still resident would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident("VmRSS")
+    return step(), _resident("VmHWM") - before
+
+
+def as_cuda_graph(step):
+    """Capture a step and return its replay."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        step()
+    return graph.replay
