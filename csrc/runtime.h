@@ -1,0 +1,141 @@
+// Threads and scratch memory. Included before a level picks its instruction set, so it is safe on any CPU.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cfloat>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <exception>
+#include <utility>
+
+#include "call.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace qlayers {
+
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+inline Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// A borrowed callable. It keeps the matrix product one function, however many operands it is given.
+template <class Signature>
+class Callback;
+
+template <class... Arguments>
+class Callback<void(Arguments...)> {
+  public:
+    template <class F>
+    Callback(const F& function)
+        : object_(&function),
+          invoke_([](const void* object, Arguments... arguments) { (*static_cast<const F*>(object))(arguments...); }) {}
+    void operator()(Arguments... arguments) const { invoke_(object_, arguments...); }
+
+  private:
+    const void* object_;
+    void (*invoke_)(const void*, Arguments...);
+};
+
+// torch's `torch_parallel_for`: borrowing its pool avoids a second one that would fight it for the cores.
+using ParallelFor = int (*)(Index begin, Index end, Index grain, void (*work)(Index, Index, void*), void* context);
+inline ParallelFor parallel_for = nullptr;
+
+// Runs task(index, worker) for each index below `tasks`, with worker below `threads`. Which worker gets a task
+// varies, so it may select scratch memory but never the order of a sum.
+inline void parallel(int threads, Index tasks, Callback<void(Index, int)> task) {
+    if (threads <= 1 || tasks <= 1 || !parallel_for) {
+        for (Index index = 0; index < tasks; ++index) task(index, 0);
+        return;
+    }
+    struct Queue {
+        Callback<void(Index, int)> task;
+        Index tasks;
+        std::atomic<Index> next{0};
+        std::atomic<bool> failed{false};
+        std::exception_ptr error{};
+    } queue{task, tasks};
+    const auto work = [](Index worker, Index, void* context) {
+        Queue& queue = *static_cast<Queue*>(context);
+        try {
+            for (Index index; !queue.failed && (index = queue.next++) < queue.tasks;) queue.task(index, int(worker));
+        } catch (...) {
+            if (!queue.failed.exchange(true)) queue.error = std::current_exception();
+        }
+    };
+    parallel_for(0, std::min<Index>(threads, tasks), 1, work, &queue);
+    if (queue.error) std::rethrow_exception(queue.error);
+}
+
+// How many threads a job that touches this many floats repays.
+inline int threads_for(int threads, double floats) { return int(std::clamp(floats / 32768, 1.0, double(threads))); }
+
+// Runs body(begin, end, worker) over ranges of items that each touch about `floats` floats.
+inline void parallel_ranges(int threads, Index items, Index floats, Callback<void(Index, Index, int)> body) {
+    threads = threads_for(threads, double(items) * double(floats + 32));
+    // Long ranges keep two threads from waiting on the same fresh huge page.
+    const Index step = std::max<Index>(1, ceil_div(items, threads == 1 ? 1 : 4 * threads));
+    parallel(threads, ceil_div(items, step), [&](Index range, int worker) {
+        body(range * step, std::min(items, (range + 1) * step), worker);
+    });
+}
+
+// Faulting fresh memory in by small pages is several times slower than writing it.
+inline void prefer_huge_pages([[maybe_unused]] const void* start, [[maybe_unused]] Index bytes) {
+#if defined(MADV_HUGEPAGE)
+    if (!start || bytes < (4 << 20)) return;
+    const Index first = round_up(Index(start), 1 << 16), last = (Index(start) + bytes) / (1 << 16) * (1 << 16);
+    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+struct OutOfMemory {
+    double bytes;
+};
+
+// Uninitialised memory, aligned to a cache line.
+template <class T>
+class Scratch {
+  public:
+    explicit Scratch(Index count = 0) { reserve(count); }
+    Scratch(const Scratch&) = delete;
+    Scratch& operator=(const Scratch&) = delete;
+    ~Scratch() { std::free(block_); }
+
+    // Growing discards the contents.
+    T* reserve(Index count) {
+        if (count <= capacity_) return data_;
+        std::free(block_);
+        capacity_ = 0;
+        block_ = count < (Index(1) << 56) ? std::malloc(count * sizeof(T) + 63) : nullptr;
+        if (!block_) throw OutOfMemory{double(count) * sizeof(T)};
+        data_ = reinterpret_cast<T*>(round_up(Index(block_), 64));
+        capacity_ = count;
+        prefer_huge_pages(data_, count * sizeof(T));
+        return data_;
+    }
+    operator T*() const { return data_; }
+
+  private:
+    void* block_ = nullptr;
+    T* data_ = nullptr;
+    Index capacity_ = 0;
+};
+
+// A stretch of floats for each worker.
+class WorkerScratch {
+  public:
+    WorkerScratch(int threads, Index floats) : stride_(round_up(floats, 32)), memory_(threads * stride_) {}
+    float* operator[](int worker) const { return memory_ + worker * stride_; }
+
+  private:
+    Index stride_;
+    Scratch<float> memory_;
+};
+
+}  // namespace qlayers

@@ -1,0 +1,49 @@
+"""Random shapes, strides and ids. The sanitizer build runs this too."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qlayers import autograd
+from qlayers.backends.operations import Operands
+from tests.native.shapes import OPERATIONS, check, make, threads
+
+
+def every_other(x):
+    return torch.stack([x, x], -1)[..., 0]
+
+
+def transposed(x):
+    return x.mT.contiguous().mT if x.ndim > 1 else x
+
+
+def sizes(largest):
+    return st.one_of(st.integers(0, 4), st.integers(0, largest))
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@settings(max_examples=20)
+@given(
+    shape=st.tuples(sizes(30), sizes(40), sizes(70), sizes(70)),
+    weighting=st.sampled_from(["given", "trace", "norm"]),
+    layout=st.sampled_from([torch.clone, every_other, transposed]),
+    count=st.integers(1, 3),
+)
+def test_random_shapes(level, operation, shape, weighting, layout, count):
+    torch.manual_seed(sum(shape))
+    with threads(count):
+        # Rows of one or two random numbers can be nearly zero by chance, which no float32 code can resolve.
+        check(*make(operation, *shape, weighting), layout, tolerance=1e-5 if min(shape) > 2 else 1e-3)
+
+
+@pytest.mark.parametrize("name", ["polar", "superpose"])
+@given(ids=st.lists(st.one_of(st.integers(-2, 6), st.integers(-(2**63), 2**63 - 1)), min_size=1, max_size=4))
+def test_ids_are_checked_before_memory_is_touched(name, ids):
+    tables, ids = torch.ones(2, 5, 3, requires_grad=True), torch.tensor(ids)
+    inside = (ids >= 0) & (ids < 5)
+    if not inside.all():
+        with pytest.raises(IndexError, match="num_embeddings"):
+            autograd.run(name, Operands(*tables, ids))
+    autograd.run(name, Operands(*tables, ids, mask=inside)).real.sum().backward()
+    assert tables.grad[1].any(-1).nonzero().flatten().tolist() == ids[inside].unique().tolist()

@@ -1,0 +1,87 @@
+"""Each SIMD level, at sizes that cross the block, band and thread boundaries of the kernels."""
+
+import pytest
+import torch
+
+from qlayers import autograd
+from qlayers import functional as F
+from qlayers.backends.operations import Operands
+from tests.contract.harness import evaluate
+from tests.native.shapes import OPERATIONS, check, make, threads
+
+# operation, B, L, D, G
+LARGE = [
+    ("polar", 50, 9, 131, 0),
+    ("embedding", 3, 900, 67, 4),
+    ("superpose", 3, 700, 67, 0),
+    ("bag", 9, 300, 67, 300),
+    ("bag", 2, 900, 35, 1),
+    ("density", 1, 140, 601, 0),
+    ("density", 13, 9, 67, 0),
+    ("factored", 3, 450, 35, 530),
+    ("factored", 1, 1900, 9, 7),
+    ("factored", 101, 1, 531, 19),
+    ("factored", 2, 3, 5000, 3),
+    ("packed", 610, 5, 19, 270),
+    ("packed", 1, 300, 131, 35),
+    ("pair", 650, 19, 31, 35),
+    ("pair", 7, 300, 2, 300),
+    ("dense", 3, 1, 271, 19),
+    ("dense", 300, 1, 23, 530),
+    ("applied", 1, 1, 271, 300),
+    ("applied", 9, 1, 35, 19),
+]
+
+
+@pytest.mark.parametrize("count", [1, 5])
+@pytest.mark.parametrize("case", LARGE, ids=str)
+def test_large(level, case, count):
+    with threads(count):
+        check(*make(*case))
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_every_remainder_of_a_vector(level, operation):
+    for size in range(1, 35, 3 if operation != "superpose" else 1):
+        check(*make(operation, 2, 3, size + 1, size + 2, "norm" if size % 2 else "trace"))
+
+
+@pytest.mark.parametrize("case", [case for case in LARGE if case[0] in OPERATIONS[4:]], ids=str)
+def test_bfloat16_products(case):
+    name, operands, weighting = make(*case)
+
+    def fused(*tensors):
+        return autograd.run(name, Operands(*tensors), weighting)
+
+    expected, upstream = evaluate(fused, operands)
+    found, _ = evaluate(torch.autocast("cpu", torch.bfloat16)(fused), operands, upstream)
+    for rough, exact in zip(found, expected, strict=True):
+        assert (rough - exact).norm() <= 2 * torch.finfo(torch.bfloat16).eps * exact.norm()
+
+
+@pytest.mark.parametrize("case", LARGE, ids=str)
+def test_threads_repeat_bit_for_bit(case):
+    def results():
+        torch.manual_seed(1)
+        return check(*make(*case))
+
+    with threads(3):
+        assert all(map(torch.equal, results(), results()))
+
+
+def test_sine_and_cosine(level):
+    phases = torch.cat([torch.linspace(-limit, limit, 20001) for limit in (4, 300, 12000, 1e5)])
+    error = F.polar(torch.ones(1), phases) - torch.exp(1j * phases.double())
+    assert error.abs().max() < 4e-7
+    assert F.polar(torch.ones(3), torch.tensor([torch.inf, torch.nan, 0]))[:2].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_half_value_is_read_and_rounded_as_torch_does(level, dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(dtype).requires_grad_()
+    kets = F.polar(values, torch.zeros_like(values))
+    torch.testing.assert_close(kets.real, values.float(), rtol=0, atol=0, equal_nan=True)
+    ordered = values.detach().float().nan_to_num().sort().values
+    upstream = torch.where(torch.rand(2**16) < 0.5, ordered / 2 + ordered.roll(1) / 2, ordered * torch.rand(2**16) * 3)
+    (gradient,) = torch.autograd.grad(kets, values, torch.complex(upstream, torch.zeros_like(upstream)))
+    torch.testing.assert_close(gradient, upstream.to(dtype), rtol=0, atol=0, equal_nan=True)
