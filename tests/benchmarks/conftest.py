@@ -50,9 +50,10 @@ def room_to_compile():
 
 @pytest.fixture
 def timer(benchmark, pytestconfig):
-    if time.monotonic() - pytestconfig.stash[_START] > pytestconfig.option.stop_after:
-        pytest.skip("--stop-after")
-    return Timer(benchmark, pytestconfig.option, pytestconfig.stash[_LEFT_OUT])
+    too_late = time.monotonic() - pytestconfig.stash[_START] > pytestconfig.option.stop_after
+    yield Timer(benchmark, pytestconfig.option, too_late)
+    if benchmark.extra_info and not benchmark.stats:  # pytest-benchmark keeps no trace of what it did not time
+        pytestconfig.stash[_LEFT_OUT].append({"left_out": "failed"} | benchmark.extra_info)
 
 
 def pytest_benchmark_update_json(config, benchmarks, output_json):

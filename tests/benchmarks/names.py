@@ -11,6 +11,7 @@ GRAPH = "CUDA graph"
 GROUPS = {
     "nine": "the nine workloads",
     "threads": "the large workloads on one thread",
+    "graphs": "the small workloads as CUDA graphs",
     "sweep": "sweeps of B, L, D and G",
     "overhead": "tiny calls against the eager expert",
     "entropy": "entanglement entropy",

@@ -23,18 +23,21 @@ _SLOW_ON_CPU = {"dense-large": ("expert", "packed", "packed compiled", "packed o
 class Timer:
     """Times one step through pytest-benchmark, in as many rounds as its length allows, or says why it was not run."""
 
-    def __init__(self, benchmark, options, left_out):
-        self.benchmark, self.options, self.left_out = benchmark, options, left_out
+    def __init__(self, benchmark, options, too_late):
+        self.benchmark, self.options, self.too_late = benchmark, options, too_late
         self.record = benchmark.extra_info
 
     def describe(self, group, case, contender, pass_, **details):
         self.benchmark.group = f"{group}: {case}, {pass_}"
         self.record.update(group=group, case=case, contender=contender, timed=pass_, **details)
         if self.options.only_qlayers and not contender.startswith(OURS):
+            self.record.clear()
             pytest.skip("--only-qlayers")
+        if self.too_late:
+            self.leave_out("time")
 
     def leave_out(self, reason, **details):
-        self.left_out.append(self.record | {"left_out": reason} | details)
+        self.record.update(left_out=reason, **details)
         pytest.skip(f"{reason} {details or ''}")
 
     def require_room(self, needed):
@@ -152,7 +155,7 @@ def _screen(timer, case, contender):
     if timer.options.all_rivals or (contender == "naive" and case.group != "sweep"):
         return
     own, best = costs[contender].seconds(DEVICE), min(cost.seconds(DEVICE) for cost in costs.values())
-    if own > max(HOPELESS * best, 0.02):
+    if own > max(HOPELESS * best, 0.05 if case.group == "sweep" else 1):
         timer.leave_out("estimate", times_the_best=round(own / best, 1))
     if DEVICE == "cpu" and contender in _SLOW_ON_CPU.get(case.name, ()):
         timer.leave_out("slow")

@@ -9,7 +9,9 @@ import torch
 
 from tests.benchmarks import cases, estimates, rivals, runner
 from tests.benchmarks.meters import DEVICE
-from tests.benchmarks.names import BOTH, ONE_THREAD, OURS
+from tests.benchmarks.names import BOTH, GRAPH, ONE_THREAD, OURS
+
+_MARKS = {ONE_THREAD: "threads", GRAPH: "graphs"}
 
 
 def pytest_generate_tests(metafunc):
@@ -19,8 +21,12 @@ def pytest_generate_tests(metafunc):
                 case,
                 contender,
                 pass_,
-                id=f"{case.group}-{case.name}-{contender}-{pass_}".replace(" ", "_").replace(",", ""),
-                marks=[getattr(pytest.mark, case.group), *([pytest.mark.threads] if contender == ONE_THREAD else [])],
+                id=f"{case.group}-{case.name}-{contender}-{pass_}".replace(" ", "_"),
+                marks=[
+                    getattr(pytest.mark, mark)
+                    for mark in (case.group, _MARKS.get(contender), _MARKS.get(pass_))
+                    if mark
+                ],
             )
             for case, contender, pass_ in cases.trials(metafunc.config.option.tiny)
         ]

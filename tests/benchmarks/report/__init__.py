@@ -1,0 +1,1 @@
+"""Turn the suite's JSON results into the tables and charts of docs/performance.md."""

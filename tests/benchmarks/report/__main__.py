@@ -1,0 +1,3 @@
+from tests.benchmarks.report.page import main
+
+main()
