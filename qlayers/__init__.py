@@ -4,8 +4,9 @@ from qlayers import functional
 from qlayers.backends import active_backend, use_backend
 from qlayers.layers.combining import Mixture, Superposition
 from qlayers.layers.embedding import ComplexEmbedding, ComplexEmbeddingBag
+from qlayers.layers.entanglement import Entanglement
 from qlayers.layers.measurement import Measurement
-from qlayers.states import DensityMatrix, ProductState
+from qlayers.states import DensityMatrix, EntangledState, ProductState
 
 __version__ = "0.1.0"
 
@@ -13,6 +14,8 @@ __all__ = [
     "ComplexEmbedding",
     "ComplexEmbeddingBag",
     "DensityMatrix",
+    "EntangledState",
+    "Entanglement",
     "Measurement",
     "Mixture",
     "ProductState",

@@ -1,125 +1,50 @@
-"""States that are held as their factors until a function asks for more."""
+"""Density matrices, held as weighted kets until a function asks for more."""
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from qlayers import autograd, checks
+from qlayers import autograd, checks, pure, windows
+from qlayers.backends import reference
 from qlayers.backends.operations import Operands, Weighting
+from qlayers.batching import Batched, Mapper, broadcast, expand, known, reach, register_state
+from qlayers.pure import EntangledState, ProductState, Pure, as_complex
 
-
-def as_complex(kets: Tensor) -> Tensor:
-    """Kets as complex64, or as complex128 if they are in double precision."""
-    if kets.dtype in (torch.complex64, torch.complex128):
-        return kets
-    return kets.to(torch.complex64) if kets.is_complex() else autograd.run("polar", Operands(kets))
-
-
-def kron(first: Tensor, second: Tensor) -> Tensor:
-    return (first.unsqueeze(-1) * second.unsqueeze(-2)).flatten(-2)
-
-
-def _index_batch(tensor: Tensor, index: Any, own_axes: int) -> Tensor:
-    """Index the batch axes alone: the full slices make torch refuse an index that reaches further."""
-    return tensor[(*(index if isinstance(index, tuple) else (index,)), *[slice(None)] * own_axes)]
-
-
-def _converter(like: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Tensor], Tensor]:
-    """Read the arguments of `Tensor.to`. A dtype sets the precision and never drops an imaginary part."""
-    target = torch.empty(0, dtype=like.real.dtype, device=like.device).to(*args, **kwargs)
-    if not (target.is_floating_point() or target.is_complex()):
-        raise TypeError(f"dtype must be complex or floating point, got {target.dtype}")
-    double = target.dtype in (torch.float64, torch.complex128)
-    real, complex_ = (torch.float64, torch.complex128) if double else (torch.float32, torch.complex64)
-    non_blocking = kwargs.get("non_blocking", False)
-    return lambda x: x.to(
-        target.device, complex_ if x.is_complex() else real if x.is_floating_point() else x.dtype, non_blocking
-    )
+__all__ = ["DensityMatrix", "EntangledState", "ProductState", "Pure", "State", "as_complex", "as_density"]
 
 
 @dataclass(eq=False, repr=False)
-class ProductState:
-    """The pure state x ⊗ y ⊗ ..., held as its factors. `tensor_product` makes one.
-
-    Its shape is that of the ket, `[..., D1 * D2 * ...]`.
-
-    Example:
-        >>> from qlayers.functional import tensor_product
-        >>> tensor_product(torch.ones(5, 2), torch.ones(5, 3))
-        ProductState(shape=[5, 6], dims=(2, 3), dtype=torch.complex64, device=cpu)
-    """
-
-    factors: tuple[Tensor, ...]
-
-    @property
-    def dims(self) -> tuple[int, ...]:
-        return tuple(factor.shape[-1] for factor in self.factors)
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size((*self.factors[0].shape[:-1], math.prod(self.dims)))
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.factors[0].dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.factors[0].device
-
-    def to_dense(self) -> Tensor:
-        """The ket `[..., D1 * D2 * ...]`, first factor slowest, as in `torch.kron`."""
-        joint = self.factors[0]
-        for factor in self.factors[1:]:
-            joint = kron(joint, factor)
-        return joint
-
-    def _map(self, function: Callable[[Tensor], Tensor]) -> ProductState:
-        return ProductState(tuple(function(factor) for factor in self.factors))
-
-    def to(self, *args: Any, **kwargs: Any) -> ProductState:
-        """Move or cast like `Tensor.to`. A real dtype sets the precision; the state stays complex."""
-        return self._map(_converter(self.factors[0], args, kwargs))
-
-    def detach(self) -> ProductState:
-        return self._map(Tensor.detach)
-
-    def __getitem__(self, index: Any) -> ProductState:
-        return self._map(lambda factor: _index_batch(factor, index, 1))
-
-    def __repr__(self) -> str:
-        return f"ProductState(shape={list(self.shape)}, dims={self.dims}, dtype={self.dtype}, device={self.device})"
-
-
-@dataclass(eq=False, repr=False)
-class DensityMatrix:
+class DensityMatrix(Batched):
     """A batch of density matrices `[..., D, D]`, held as weighted kets until `to_dense` is called.
 
-    `mix` and `DensityMatrix.from_dense` make one. Like a view, it shares memory with the tensors that it was made from.
+    `mix`, `from_state` and `from_dense` make one. Like a view, it shares memory with the tensors that it was made from.
+    `a + b`, `a - b`, `w * a`, `a / w` and `sum` work, where w is a number or a tensor over the batch axes. They do not
+    rescale the trace, and a sum turns dense when it would hold more than D kets.
 
     Example:
         >>> from qlayers.functional import mix
         >>> rho = mix(torch.eye(2))
         >>> rho
         DensityMatrix(shape=[2, 2], 2 kets, dtype=torch.complex64, device=cpu)
-        >>> rho.to_dense().real
-        tensor([[0.5000, 0.0000],
-                [0.0000, 0.5000]])
+        >>> (0.5 * rho + 0.5 * mix(torch.ones(1, 2))).to_dense().real
+        tensor([[0.5000, 0.2500],
+                [0.2500, 0.5000]])
     """
 
-    kets: Tensor | None = None  # [..., L, D], of any length
+    # One of three forms is present: kets with weights and a mask, a matrix, or tokens with the shares of each window.
+    kets: Pure | None = None  # [..., L, D], of any length
     weights: Tensor | None = None  # [..., L]
     mask: Tensor | None = None  # [..., L]
-    matrix: Tensor | None = None  # [..., D, D], in place of the three above
+    matrix: Tensor | None = None  # [..., D, D]
     weighting: Weighting = "trace"
+    tokens: DensityMatrix | None = None  # [..., L, D, D]
+    shares: Tensor | None = None  # as in windows.py
 
     @staticmethod
     def from_dense(rho: Tensor) -> DensityMatrix:
@@ -129,79 +54,249 @@ class DensityMatrix:
             raise ValueError(f"rho must be square, [..., D, D], got {list(rho.shape)}; for kets use mix")
         return DensityMatrix(matrix=as_complex(rho))
 
+    @staticmethod
+    def from_state(state: State) -> DensityMatrix:
+        """Hold pure states `[..., D]` as ψψ† with unit ψ, `[..., D, D]`. A `DensityMatrix` comes back as it is."""
+        return as_density("state", state)
+
     @property
     def _held(self) -> Tensor:
+        if self.tokens is not None:
+            return self.tokens._held
         held = self.kets if self.matrix is None else self.matrix
         assert held is not None
-        return held
+        return pure.held(held)
 
     @property
     def shape(self) -> torch.Size:
-        *batch, _, dim = self._held.shape
+        if self.tokens is not None and self.shares is not None:
+            return torch.Size((*self.shares.shape[:-1], *self.tokens.shape[-2:]))
+        *batch, _, dim = (self._held if self.kets is None else self.kets).shape
         return torch.Size((*batch, dim, dim))
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self._held.dtype
+    def batch_shape(self) -> torch.Size:
+        return self.shape[:-2]
 
     @property
-    def device(self) -> torch.device:
-        return self._held.device
+    def num_kets(self) -> int | None:
+        """How many kets make up each matrix, which bounds its rank; None if it is held dense."""
+        if self.tokens is not None and self.shares is not None:
+            each = self.tokens.num_kets
+            return None if each is None else each * self.shares.shape[-1]
+        return None if self.kets is None else self.kets.shape[-2]
 
     def to_dense(self) -> Tensor:
         """The matrices `[..., D, D]`, made with no outer product stored."""
+        kets = self.kets
+        if isinstance(kets, Tensor):
+            return autograd.run("density", Operands(kets, None, None, self.weights, self.mask), self.weighting)
         if self.matrix is not None:
             return (self.matrix + self.matrix.mH) / 2  # the same values, with a Hermitian gradient
-        return autograd.run("density", Operands(self._held, None, None, self.weights, self.mask), self.weighting)
+        if kets is None:
+            return self._without_windows(settle=True).to_dense()
+        kets, weights = self._terms()
+        return DensityMatrix(pure.unit_kets(kets), weights, weighting="given").to_dense()
 
-    def _map(self, function: Callable[[Tensor, int], Tensor]) -> DensityMatrix:
-        """Apply a function to each tensor and the number of its axes that follow the batch."""
-        held = {name: getattr(self, name) for name in _OWN_AXES}
-        mapped = {name: None if value is None else function(value, _OWN_AXES[name]) for name, value in held.items()}
-        return DensityMatrix(**mapped, weighting=self.weighting)
+    def weighted_kets(self) -> tuple[Tensor, Tensor]:
+        """Unit kets `[..., R, D]` and weights `[..., R]` with ρ = Σ_r w_r ψ_r ψ_r†, unless `num_kets` is None.
 
-    def to(self, *args: Any, **kwargs: Any) -> DensityMatrix:
-        """Move or cast like `Tensor.to`. A real dtype sets the precision; the state stays complex."""
-        convert = _converter(self._held, args, kwargs)
-        return self._map(lambda tensor, _: convert(tensor))
+        Padding has a weight of zero. Weights are negative only after a subtraction or a negative factor.
+        """
+        kets, weights = self._terms()
+        return pure.unit_kets(kets), weights
 
-    def detach(self) -> DensityMatrix:
-        return self._map(lambda tensor, _: tensor.detach())
+    def trace(self) -> Tensor:
+        """The traces, real `[...]`."""
+        if self.tokens is not None and self.shares is not None:
+            return windows.combine(self.tokens.trace().unsqueeze(-1), self.shares).squeeze(-1)
+        if self.matrix is not None:
+            return self.matrix.diagonal(0, -2, -1).real.sum(-1)
+        return self._coefficients().sum(-1)
+
+    def _coefficients(self) -> Tensor:
+        assert self.kets is not None
+        sizes = pure.token_sizes(self.kets, self.mask, self.weighting)
+        return reference.coefficients(sizes, self.weights, self.weighting)
+
+    def _terms(self) -> tuple[Pure, Tensor]:
+        """`weighted_kets`, with the kets left at their lengths and in their factors. No masked NaN is left."""
+        if self.num_kets is None:
+            raise ValueError("this DensityMatrix is held dense and has no kets; use .to_dense()")
+        rho = self._without_windows()
+        assert rho.kets is not None
+        return pure.masked(rho.kets, rho.mask), rho._coefficients()
+
+    def _without_windows(self, settle: bool = False) -> DensityMatrix:
+        """The same matrices in one of the other two forms. With `settle`, dense if that is the smaller."""
+        tokens, shares, count = self.tokens, self.shares, self.num_kets
+        if tokens is None or shares is None:
+            return self
+        dim, length = self.shape[-1], shares.shape[-1]
+        if count is None or (settle and known(count > dim)):
+            summed = windows.combine(pure.parts(tokens.to_dense()).flatten(-3), shares)
+            return DensityMatrix(matrix=torch.view_as_complex(summed.unflatten(-1, (dim, dim, 2)).contiguous()))
+        kets, weights = tokens._terms()
+        sequence, several = weights.shape, shares.ndim > weights.ndim
+
+        def gather(x: Tensor, own: int) -> Tensor:
+            x = windows.slide(expand(x, sequence, own), length, own + 1).flatten(-own - 2, -own - 1)
+            return x.unsqueeze(-own - 2) if several else x
+
+        weights = shares.unsqueeze(-1) * gather(weights, 0).unflatten(-1, (length, sequence[-1]))
+        return from_terms(pure.map_factors(kets, lambda factor: gather(factor, 1)), weights.flatten(-2))
+
+    def _transform(self, linear_map: Callable[[DensityMatrix], DensityMatrix]) -> DensityMatrix:
+        """Apply a linear map, to each token once if there are windows."""
+        if self.tokens is None:
+            return linear_map(self)
+        return DensityMatrix(tokens=linear_map(self.tokens), shares=self.shares)
+
+    def _map(self, function: Mapper) -> DensityMatrix:
+        def apply(value: Any, own: int) -> Any:
+            if isinstance(value, Batched):  # its last batch axis is the tokens'
+                return value._map(lambda x, inner: function(x, None if inner is None else inner + 1))
+            return None if value is None else function(value, own)
+
+        if self.tokens is not None and self.shares is not None:  # the batch then ends before the positions
+            own = self.shares.ndim - len(self.tokens.batch_shape) + 1
+            return DensityMatrix(tokens=apply(self.tokens, 0), shares=apply(self.shares, own))
+        held = apply(self.kets, 2), apply(self.weights, 1), apply(self.mask, 1), apply(self.matrix, 2)
+        return DensityMatrix(*held, self.weighting)
+
+    def _map_batch(self, function: Callable[[Tensor, int], Tensor]) -> DensityMatrix:
+        return Batched._map_batch(self._without_windows(), function)
 
     def __getitem__(self, index: Any) -> DensityMatrix:
-        return self._map(lambda tensor, own_axes: _index_batch(tensor, index, own_axes))
+        index = self._checked_index(index)
+        if self.tokens is not None and self.shares is not None:
+            before_positions = reach(index) < len(self.tokens.batch_shape)
+            if before_positions and not any([item is Ellipsis for item in index]):
+                return DensityMatrix(tokens=self.tokens[index], shares=self.shares[index])
+        return Batched.__getitem__(self, index)
+
+    def _checked_factor(self, factor: object) -> Tensor:
+        """Return a factor as a real tensor that has every batch axis or none."""
+        held, batch = self._held, self.batch_shape
+        if isinstance(factor, (int, float, torch.SymInt, torch.SymFloat, numbers.Real)):
+            return torch.ones((), dtype=held.real.dtype, device=held.device) * factor
+        if not isinstance(factor, Tensor) or factor.is_complex():
+            kind = factor.dtype if isinstance(factor, Tensor) else type(factor).__name__
+            raise TypeError(f"a DensityMatrix is scaled by a real number or tensor, got {kind}; see also evolve")
+        if factor.ndim > 0:
+            checks.same_device("the factor", factor, "the state", held)
+        if factor.ndim == 1 and len(batch) != 1 and factor.shape[0] == 1:
+            factor = factor.squeeze(0)
+        if batch and factor.ndim not in (0, len(batch)):
+            raise ValueError(
+                f"the factor must be one number or have the batch axes {list(batch)} of the state (axes of one "
+                f"broadcast), got {list(factor.shape)}; give it no axes for the matrix itself"
+            )
+        return factor.to(held.device, held.real.dtype)
+
+    def __mul__(self, factor: Tensor | float) -> DensityMatrix:
+        factor = self._checked_factor(factor)
+        batch = broadcast("the factor and the state", factor.shape, self.batch_shape)
+        if self.shares is not None and batch == tuple(self.batch_shape):
+            return DensityMatrix(tokens=self.tokens, shares=self.shares * factor[..., None])
+        rho = self._without_windows()
+        if rho.matrix is not None:
+            return DensityMatrix(matrix=rho.matrix * factor[..., None, None])
+        kets, weights = rho._terms()
+        return from_terms(kets, weights * factor[..., None])
+
+    def __rmul__(self, factor: Tensor | float) -> DensityMatrix:
+        return self.__mul__(factor)
+
+    def __truediv__(self, divisor: Tensor | float) -> DensityMatrix:
+        return self.__mul__(self._checked_factor(divisor).reciprocal())
+
+    def __neg__(self) -> DensityMatrix:
+        return self.__mul__(-1.0)
+
+    def __add__(self, other: DensityMatrix | int) -> DensityMatrix:
+        if isinstance(other, int) and other == 0:  # where `sum` starts
+            return self
+        other = _summand(other)
+        batch = check_pair("the left state", self, "the right state", other)
+        left, right = self.num_kets, other.num_kets
+        if left is None or right is None or known(left + right > self.shape[-1]):
+            return DensityMatrix(matrix=self._matrices() + other._matrices())
+        terms = self._terms(), other._terms()
+        kets = join([kets for kets, _ in terms], lambda xs: torch.cat([expand(x, batch, 2) for x in xs], -2))
+        return from_terms(kets, torch.cat([expand(weights, batch, 1) for _, weights in terms], -1))
+
+    def __radd__(self, other: DensityMatrix | int) -> DensityMatrix:
+        return self.__add__(other)
+
+    def __sub__(self, other: DensityMatrix) -> DensityMatrix:
+        return self.__add__(_summand(other).__neg__())
+
+    def _matrices(self) -> Tensor:
+        """`to_dense` for a result that is wrapped again, whose reader makes the gradient Hermitian."""
+        return self.to_dense() if self.matrix is None else self.matrix
 
     def __repr__(self) -> str:
-        form = "dense" if self.kets is None else f"{self.kets.shape[-2]} kets"
+        count = self.num_kets
+        form = "dense" if count is None else f"{count} ket{'' if count == 1 else 's'}"
+        if self.tokens is not None:
+            form += " in sliding windows"
         return f"DensityMatrix(shape={list(self.shape)}, {form}, dtype={self.dtype}, device={self.device})"
 
 
-State = Tensor | ProductState | DensityMatrix
+State = Tensor | ProductState | EntangledState | DensityMatrix
 
-_OWN_AXES = {"kets": 2, "weights": 1, "mask": 1, "matrix": 2}
-
-
-def register_state(cls: type, static: tuple[str, ...] = ()) -> None:
-    """Make a dataclass a pytree. Static fields and absent tensors go in the context, so that every leaf is a tensor."""
-    names = [field.name for field in dataclasses.fields(cls) if field.name not in static]
-
-    def flatten(state: Any) -> tuple[list[Any], list[Any]]:
-        present = [name for name in names if getattr(state, name) is not None]
-        return [getattr(state, name) for name in present], [present, [getattr(state, name) for name in static]]
-
-    def flatten_with_keys(state: Any) -> tuple[list[Any], list[Any]]:
-        children, context = flatten(state)
-        return [(pytree.GetAttrKey(name), child) for name, child in zip(context[0], children, strict=True)], context
-
-    def unflatten(children: Any, context: list[Any]) -> Any:
-        return cls(**dict(zip([*context[0], *static], [*children, *context[1]], strict=True)))
-
-    name = f"qlayers.{cls.__name__}"
-    pytree.register_pytree_node(
-        cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
-    )
-    torch.serialization.add_safe_globals([cls])
-
-
-register_state(ProductState)
 register_state(DensityMatrix, static=("weighting",))
+
+
+def as_density(name: str, state: object) -> DensityMatrix:
+    """Check for a state of any kind and hold it as a `DensityMatrix`. A bare tensor means kets."""
+    if isinstance(state, DensityMatrix):
+        return state
+    return DensityMatrix(pure.map_factors(pure.as_pure(name, state), lambda factor: factor.unsqueeze(-2)))
+
+
+def as_matrix_state(name: str, state: object) -> DensityMatrix:
+    """`as_density` for a function that says nothing about a pure state, so that a bare tensor must be a mistake."""
+    if isinstance(state, Tensor):
+        raise TypeError(
+            f"{name} is a bare tensor, which means kets; wrap matrices with DensityMatrix.from_dense({name}), "
+            f"or kets with DensityMatrix.from_state({name})"
+        )
+    return as_density(name, state)
+
+
+def check_pair(name: str, rho: DensityMatrix, other_name: str, other: DensityMatrix) -> tuple[int, ...]:
+    """Check that two states share a dimension, device and precision, and return their common batch shape."""
+    checks.compatible(other_name, other._held, name, rho._held)
+    if rho.shape[-1] != other.shape[-1]:
+        raise ValueError(
+            f"{name} has the dimension {rho.shape[-1]} but {other_name} has {other.shape[-1]}; "
+            "both must be states of one space"
+        )
+    return broadcast(f"{name} and {other_name}", rho.batch_shape, other.batch_shape)
+
+
+def from_terms(kets: Pure, weights: Tensor, weighting: Weighting = "given") -> DensityMatrix:
+    """Hold Σ_r w_r unit(ψ_r) unit(ψ_r)† for weights `[..., R]` and kets that broadcast to them."""
+    if tuple(kets.shape[:-1]) != tuple(weights.shape):
+        kets = pure.map_factors(kets, lambda factor: expand(factor, weights.shape, 1))
+    return DensityMatrix(kets, weights, weighting=weighting)
+
+
+def join(states: Sequence[Pure], combine: Callable[[list[Tensor]], Tensor]) -> Pure:
+    """Concatenate or stack pure states, factor by factor if they are products of the same dimensions."""
+    products = [state for state in states if isinstance(state, ProductState)]
+    if len(products) < len(states) or any([state.dims != products[0].dims for state in products]):
+        return combine([state if isinstance(state, Tensor) else pure.unit_kets(state) for state in states])
+    factors = [[expand(factor, state.batch_shape, 1) for factor in state.factors] for state in products]
+    return ProductState(tuple([combine([each[i] for each in factors]) for i in range(len(factors[0]))]))
+
+
+def _summand(other: object) -> DensityMatrix:
+    if not isinstance(other, DensityMatrix):
+        raise TypeError(
+            f"a DensityMatrix is added to another DensityMatrix, got {type(other).__name__}; "
+            "wrap matrices with DensityMatrix.from_dense, or pure states with DensityMatrix.from_state"
+        )
+    return other

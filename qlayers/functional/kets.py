@@ -5,21 +5,21 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qlayers import autograd, checks
+from qlayers import autograd, checks, pure
 from qlayers.backends import reference
 from qlayers.backends.operations import Operands
-from qlayers.states import ProductState, as_complex
+from qlayers.pure import Pure, as_complex
 
 Weights = Tensor | Literal["norm"] | None
 
 
-def unit(x: Tensor) -> Tensor:
+def unit(x: Pure) -> Tensor:
     """Scale kets to length one: x / ‖x‖, and zero at zero, where the gradient is zero too.
 
     Any length works that the dtype can hold; below its smallest normal number a ket counts as zero.
 
     Args:
-        x: real or complex `[..., D]`.
+        x: real or complex `[..., D]`, or a composite pure state.
 
     Returns:
         `[..., D]`, real if `x` is, in at least single precision.
@@ -29,8 +29,9 @@ def unit(x: Tensor) -> Tensor:
         tensor([[0.6000, 0.8000],
                 [0.0000, 0.0000]])
     """
-    x = checks.numbers("x", x.to_dense() if isinstance(x, ProductState) else x, "[..., D]", 1)
-    if x.is_complex():
+    if not isinstance(x, Tensor):
+        return pure.unit_kets(pure.as_pure("x", x))
+    if checks.numbers("x", x, "[..., D]", 1).is_complex():
         return autograd.run("superpose", Operands(as_complex(x).unsqueeze(-2)))
     return reference.unit(x.to(torch.promote_types(x.dtype, torch.float32)))
 
@@ -70,8 +71,14 @@ def polar(amplitude: Tensor, phase: Tensor) -> Tensor:
     return autograd.run("polar", Operands(*_amplitude_and_phase(amplitude, phase, "[..., D]", 1)))
 
 
+def _expanded(state: Pure, weights: Weights, mask: Tensor | None) -> Tensor:
+    """Composite tokens as kets. They keep their lengths, which may overflow, only for weights that read them."""
+    state = pure.masked(state, checks.mask(mask, state.shape[:-1], pure.held(state)))
+    return state.to_dense() if isinstance(weights, str) else pure.unit_kets(state)
+
+
 def superpose(
-    amplitude: Tensor, phase: Tensor | None = None, weights: Weights = None, mask: Tensor | None = None
+    amplitude: Pure, phase: Tensor | None = None, weights: Weights = None, mask: Tensor | None = None
 ) -> Tensor:
     """Superpose tokens into one ket, unit(Σ_l w_l · unit(polar(a_l, θ_l))), in one pass.
 
@@ -89,8 +96,8 @@ def superpose(
         >>> superpose(torch.eye(2), weights=torch.tensor([3.0, -4.0])).real
         tensor([ 0.6000, -0.8000])
     """
-    if isinstance(amplitude, ProductState):
-        amplitude = amplitude.to_dense()
+    if not isinstance(amplitude, Tensor):
+        amplitude = _expanded(pure.as_pure("amplitude", amplitude, "[..., L, D]", 2), weights, mask)
     if phase is not None:
         amplitude, phase = _amplitude_and_phase(amplitude, phase, "[..., L, D]", 2)
     elif checks.numbers("amplitude", amplitude, "[..., L, D]", 2).is_complex():

@@ -1,38 +1,108 @@
-"""Mixing kets into density matrices."""
+"""Mixing states into density matrices."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
-from qlayers import checks
+from qlayers import checks, pure, windows
+from qlayers.backends import reference
+from qlayers.backends.operations import Weighting
 from qlayers.functional.kets import Weights
-from qlayers.states import DensityMatrix, ProductState, as_complex
+from qlayers.pure import Pure, as_complex
+from qlayers.states import DensityMatrix, State, from_terms
+
+Window = int | Sequence[int] | None
 
 _NEGATIVE = "weights of a mixture must not be negative; for scores or log-weights pass weights.softmax(-1)"
 
 
-def mix(states: Tensor | ProductState, weights: Weights = None, mask: Tensor | None = None) -> DensityMatrix:
+def checked_window(window: int | Sequence[int]) -> int | tuple[int, ...]:
+    several = isinstance(window, (tuple, list, range))
+    lengths = tuple(window) if isinstance(window, (tuple, list, range)) else (window,)
+    if not all([isinstance(length, int) and not isinstance(length, bool) for length in lengths]):
+        raise TypeError(f"window must be an int, a sequence of ints or None, got {window!r}")
+    if not lengths or min(lengths) < 1:
+        raise ValueError(f"window must hold at least one token, got {window!r}; None mixes the whole sequence")
+    return lengths if several else lengths[0]
+
+
+def mix(states: State, weights: Weights = None, mask: Tensor | None = None, window: Window = None) -> DensityMatrix:
     """Mix tokens into ρ = Σ_l w_l ψ_l ψ_l†, with unit ψ_l, scaled to trace one. Nothing is computed until ρ is used.
 
     Args:
-        states: kets `[..., L, D]`. Zero kets are padding and carry no weight.
+        states: pure states `[..., L, D]`; zero kets are padding and carry no weight. A `DensityMatrix`
+            `[..., L, D, D]` gives Σ_l w_l ρ_l, scaled to trace one.
         weights: `[..., L]` or `[L]`, not negative; "norm" for the masked softmax of the tokens' norms; None for equal
             weights.
         mask: bool or integer `[..., L]` or `[L]`, nonzero where a token counts.
+        window: n for one mixture at each position t, of the tokens t to t + n - 1 (fewer at the end), or W such
+            lengths. The softmax and the trace are taken inside each window. Measuring reads each token once.
 
     Returns:
-        A `DensityMatrix` `[..., D, D]`; zero where there is nothing to mix.
+        A `DensityMatrix` `[..., D, D]`, with a window `[..., L, D, D]`, with W windows `[..., L, W, D, D]`; zero where
+        there is nothing to mix.
 
     Example:
-        >>> import torch
         >>> mix(torch.eye(2), torch.tensor([3.0, 1.0])).to_dense().real
         tensor([[0.7500, 0.0000],
                 [0.0000, 0.2500]])
+        >>> mix(torch.randn(4, 10, 8), "norm", window=(1, 2, 3)).shape
+        torch.Size([4, 10, 3, 8, 8])
     """
-    if isinstance(states, ProductState):
-        states = states.to_dense()
-    kets = as_complex(checks.numbers("states", states, "[..., L, D]", 2))
-    tokens = kets.shape[:-1]
-    mask = checks.mask(mask, tokens, kets)
-    checked, weighting = checks.weights(weights, tokens, kets, "trace")
+    source: State
+    if isinstance(states, Tensor):
+        source = held = as_complex(checks.numbers("states", states, "[..., L, D]", 2))
+        tokens = held.shape[:-1]
+    else:
+        source = states if isinstance(states, DensityMatrix) else pure.as_pure("states", states, "[..., L, D]", 2)
+        held, tokens = pure.held(source), states.batch_shape
+        if not tokens:
+            raise ValueError(f"states must have the shape [..., L, D, D], got {list(states.shape)}; stack them first")
+    mask = checks.mask(mask, tokens, held)
+    checked, weighting = checks.weights(weights, tokens, held, "trace")
     if checked is not None:
         checks.forbid(checked < 0 if mask is None else (checked < 0) & mask, _NEGATIVE)
-    return DensityMatrix(kets, checked, mask, None, weighting)
+    if isinstance(source, DensityMatrix):
+        if weighting == "norm":
+            raise ValueError("weights='norm' reads the lengths of kets, which a DensityMatrix lacks; pass a tensor")
+        return _mix_matrices(source, checked, mask, window)
+    if window is None:
+        return DensityMatrix(source, checked, mask, None, weighting)
+    return _mix_windows(source, checked, mask, weighting, checked_window(window))
+
+
+def _mix_windows(
+    kets: Pure, weights: Tensor | None, mask: Tensor | None, weighting: Weighting, window: int | tuple[int, ...]
+) -> DensityMatrix:
+    sizes = windows.cut(pure.token_sizes(kets, mask, weighting), window)
+    shares = reference.coefficients(sizes, None if weights is None else windows.cut(weights, window), weighting)
+    each = pure.map_factors(kets, lambda factor: factor.unsqueeze(-2))
+    return DensityMatrix(tokens=DensityMatrix(each, None, None if mask is None else mask.unsqueeze(-1)), shares=shares)
+
+
+def _mix_matrices(states: DensityMatrix, weights: Tensor | None, mask: Tensor | None, window: Window) -> DensityMatrix:
+    states = states._without_windows()
+    if mask is not None:
+        states = _cleared(states, mask)
+    traces = states.trace()
+    weights = torch.ones_like(traces) if weights is None else weights if mask is None else torch.where(mask, weights, 0)
+    if window is not None:
+        window = checked_window(window)
+        total = windows.cut(weights * traces, window).sum(-1, True)
+        return DensityMatrix(tokens=states, shares=pure.divide(windows.cut(weights, window), total))
+    weights = pure.divide(weights, (weights * traces).sum(-1, True))
+    if states.matrix is not None:
+        return DensityMatrix(matrix=torch.einsum("...l,...lij->...ij", weights.to(states.dtype), states.matrix))
+    kets, inner = states._terms()
+    kets = pure.map_factors(kets, lambda factor: factor.expand(*inner.shape, -1).flatten(-3, -2))
+    return from_terms(kets, (weights.unsqueeze(-1) * inner).flatten(-2))
+
+
+def _cleared(states: DensityMatrix, mask: Tensor) -> DensityMatrix:
+    """Zero the matrices that the mask leaves out."""
+    if states.kets is None:
+        return DensityMatrix(matrix=torch.where(mask[..., None, None], states._matrices(), 0))
+    inner = mask.unsqueeze(-1).expand(states.kets.shape[:-1])
+    inner = inner if states.mask is None else inner & states.mask
+    return DensityMatrix(states.kets, states.weights, inner, None, states.weighting)

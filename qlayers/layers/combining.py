@@ -4,7 +4,9 @@ from torch import Tensor, nn
 
 from qlayers.functional import mix, superpose
 from qlayers.functional.kets import Weights
-from qlayers.states import DensityMatrix, ProductState
+from qlayers.functional.mixing import Window, checked_window
+from qlayers.pure import Pure
+from qlayers.states import DensityMatrix, State
 
 
 class Superposition(nn.Module):
@@ -17,7 +19,7 @@ class Superposition(nn.Module):
     """
 
     def forward(
-        self, amplitude: Tensor, phase: Tensor | None = None, weights: Weights = None, mask: Tensor | None = None
+        self, amplitude: Pure, phase: Tensor | None = None, weights: Weights = None, mask: Tensor | None = None
     ) -> Tensor:
         return superpose(amplitude, phase, weights, mask)
 
@@ -25,13 +27,21 @@ class Superposition(nn.Module):
 class Mixture(nn.Module):
     """Mix tokens `[..., L, D]` into Σ_l w_l ψ_l ψ_l† of trace one, `[..., D, D]`. See `functional.mix`.
 
+    Args:
+        window: n for one mixture of n tokens at each position, `[..., L, D, D]`, or W lengths for `[..., L, W, D, D]`.
+
     Example:
         >>> import torch
-        >>> Mixture()(torch.randn(4, 10, 8)).shape
-        torch.Size([4, 8, 8])
+        >>> Mixture()(torch.randn(4, 10, 8)).shape, Mixture(window=3)(torch.randn(4, 10, 8)).shape
+        (torch.Size([4, 8, 8]), torch.Size([4, 10, 8, 8]))
     """
 
-    def forward(
-        self, states: Tensor | ProductState, weights: Weights = None, mask: Tensor | None = None
-    ) -> DensityMatrix:
-        return mix(states, weights, mask)
+    def __init__(self, window: Window = None) -> None:
+        super().__init__()
+        self.window = None if window is None else checked_window(window)
+
+    def forward(self, states: State, weights: Weights = None, mask: Tensor | None = None) -> DensityMatrix:
+        return mix(states, weights, mask, self.window)
+
+    def extra_repr(self) -> str:
+        return "" if self.window is None else f"window={self.window}"

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from qlayers import checks
+from qlayers import checks, pure
+from qlayers.batching import expand
 from qlayers.functional import measure, unit
-from qlayers.states import State, as_complex
-
-
-def from_pairs(parameter: Tensor) -> Tensor:
-    """Read a parameter `[..., 2]` of real and imaginary parts as a complex tensor, in at least single precision."""
-    if parameter.dtype not in (torch.float32, torch.float64):
-        parameter = parameter.float()
-    return torch.view_as_complex(parameter.contiguous())
+from qlayers.layers.parameters import (
+    Device,
+    from_pairs,
+    isometry,
+    offset_of,
+    pairs,
+    start_gaussian,
+    start_offset,
+    to_pairs,
+)
+from qlayers.pure import ProductState
+from qlayers.states import State
 
 
 class Measurement(nn.Module):
@@ -23,50 +31,109 @@ class Measurement(nn.Module):
     The p_g are about 1/D, so put a normalisation such as `nn.BatchNorm1d` before a dense layer.
 
     Args:
-        dim: D.
-        num_operators: G. The parameter `.weight`, `[G, D, 2]`, holds the vectors' real and imaginary parts.
+        dim: D, or a tuple (D1, D2, ...) for product vectors v_g = a_g ⊗ b_g ⊗ ..., which measure a `ProductState`
+            factor by factor.
+        num_operators: G. The parameter `.weight`, `[G, D, 2]`, holds the vectors' real and imaginary parts; for
+            products it is `[G, D1 + D2 + ..., 2]`, the factors side by side.
+        orthonormal: keep the vectors orthonormal, so that with G = D the p_g sum to one. The parameter is then
+            `.offset`. With a tuple `dim`, each factor has a basis, `[D1, D1, 2]` and so on, flattened and joined in
+            `.offset`, and the vectors are the first G products of those bases in the order of `torch.kron`.
 
     Example:
         >>> Measurement(8, 20)(torch.randn(4, 8)).shape
         torch.Size([4, 20])
+        >>> Measurement(8, 8, orthonormal=True)(torch.randn(8)).sum().detach()
+        tensor(1.0000)
     """
 
     def __init__(
         self,
-        dim: int,
+        dim: int | Sequence[int],
         num_operators: int,
+        orthonormal: bool = False,
         *,
-        device: torch.device | str | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.dim = checks.size("dim", dim)
+        self.dim: int | tuple[int, ...]
+        if isinstance(dim, (tuple, list)):
+            self.dim = self.dims = tuple(checks.size("each entry of dim", size) for size in dim)
+            if not dim:
+                raise ValueError("dim is empty; give the dimension of each factor")
+        else:
+            self.dim = checks.size("dim", dim)
+            self.dims = (self.dim,)
         self.num_operators = checks.size("num_operators", num_operators)
-        dtype = checks.parameter_dtype(dtype)
-        self.weight = nn.Parameter(torch.empty(num_operators, dim, 2, device=device, dtype=dtype))
+        self.orthonormal = orthonormal
+        if not orthonormal:
+            self.weight = pairs(num_operators, sum(self.dims), device=device, dtype=dtype)
+        elif num_operators > math.prod(self.dims):
+            raise ValueError(
+                f"num_operators must be at most {math.prod(self.dims)}, the dimension, for orthonormal vectors, got "
+                f"{num_operators}; for more outcomes that sum to one use POVM"
+            )
+        else:
+            shape = (num_operators, *self.dims) if len(self.dims) == 1 else (sum(size**2 for size in self.dims),)
+            self.offset = pairs(*shape, device=device, dtype=dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Start at complex Gaussian vectors of norm about one. Real ones would give zero phases no gradient."""
-        nn.init.normal_(self.weight, std=max(2 * self.dim, 1) ** -0.5)
+        if self.orthonormal:
+            start_offset(self.offset, max(self.dims))
+        else:
+            start_gaussian(self.weight, sum(self.dims) // len(self.dims))
 
     @classmethod
-    def from_vectors(cls, vectors: Tensor) -> Measurement:
-        """Start at a copy of the given kets `[G, D]`, scaled to length one."""
-        if checks.numbers("vectors", vectors, "[G, D]", 2).ndim != 2:
-            raise ValueError(f"vectors must have the shape [G, D], got {list(vectors.shape)}; give one vector a row")
-        layer = cls(vectors.shape[1], vectors.shape[0], device="meta")
-        layer.weight = nn.Parameter(torch.view_as_real(unit(as_complex(vectors.detach()))).clone())
+    def from_vectors(cls, vectors: Tensor | ProductState, orthonormal: bool = False) -> Measurement:
+        """Start at a copy of the given kets `[G, D]`, scaled to length one. A `ProductState` gives product vectors."""
+        state = pure.as_pure("vectors", vectors, "[G, D]", 2)
+        if len(state.shape) != 2:
+            raise ValueError(f"vectors must have the shape [G, D], got {list(state.shape)}; give one vector a row")
+        count, dim = state.shape
+        if isinstance(state, ProductState):
+            if orthonormal:
+                raise ValueError("orthonormal vectors start from a tensor [G, D]; pass vectors.to_dense()")
+            layer = cls(state.dims, count, device="meta")
+            layer.weight = to_pairs(torch.cat([expand(unit(factor), (count,), 1) for factor in state.factors], 1))
+            return layer
+        layer = cls(dim, count, orthonormal, device="meta")
+        if orthonormal:
+            layer.offset = to_pairs(offset_of(unit(state).mT, "vectors must be orthogonal to each other").mT)
+        else:
+            layer.weight = to_pairs(unit(state))
         return layer
+
+    def _raw_vectors(self) -> Tensor | ProductState:
+        if not self.orthonormal:
+            vectors = from_pairs(self.weight)
+            return vectors if len(self.dims) == 1 else ProductState(tuple(vectors.split(self.dims, 1)))
+        offset = from_pairs(self.offset)
+        if len(self.dims) == 1:
+            return isometry(offset.mT).mT
+        rows, factors = torch.arange(self.num_operators, device=offset.device), []
+        for position, block in enumerate(offset.split([size**2 for size in self.dims])):
+            size, stride = self.dims[position], math.prod(self.dims[position + 1 :])
+            factors.append(isometry(block.view(size, size).mT).mT.index_select(0, rows // stride % size))
+        return ProductState(tuple(factors))
 
     @property
     def vectors(self) -> Tensor:
-        """The unit complex vectors, `[G, D]`."""
-        return unit(from_pairs(self.weight))
+        """The unit complex vectors, `[G, D]`. For products that is `[G, D1 * D2 * ...]`; see also `factors`."""
+        return unit(self._raw_vectors())
+
+    @property
+    def factors(self) -> tuple[Tensor, ...]:
+        """The unit complex factors of the vectors, `[G, D1]`, `[G, D2]` and so on."""
+        raw = self._raw_vectors()
+        return tuple([unit(factor) for factor in (raw.factors if isinstance(raw, ProductState) else (raw,))])
 
     def forward(self, state: State) -> Tensor:
+        if self.orthonormal:
+            return measure(state, self._raw_vectors()).to(self.offset.dtype)
         weight = self.weight
-        return measure(state, from_pairs(weight)).to(weight.dtype)
+        return measure(state, from_pairs(weight) if len(self.dims) == 1 else self._raw_vectors()).to(weight.dtype)
 
     def extra_repr(self) -> str:
-        return f"{self.dim}, {self.num_operators}"
+        return f"{self.dim}, {self.num_operators}{', orthonormal=True' if self.orthonormal else ''}"

@@ -1,0 +1,44 @@
+"""Learned entanglement of two subsystems."""
+
+import torch
+from torch import Tensor, nn
+
+from qlayers import checks
+from qlayers.functional import entangle
+from qlayers.layers.parameters import Device, from_pairs, pairs, start_gaussian
+from qlayers.pure import EntangledState, Pure
+
+
+class Entanglement(nn.Module):
+    """Join kets `[..., D1]` and `[..., D2]` into unit(gate ⊙ x⊗y) with a learned gate. See `functional.entangle`.
+
+    Args:
+        dim_a: D1.
+        dim_b: D2. The parameter `.weight`, `[D1, D2, 2]`, holds the gate's real and imaginary parts.
+
+    Example:
+        >>> Entanglement(3, 5)(torch.randn(4, 3), torch.randn(4, 5))
+        EntangledState(shape=[4, 15], dims=(3, 5), dtype=torch.complex64, device=cpu)
+    """
+
+    def __init__(self, dim_a: int, dim_b: int, *, device: Device = None, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.dim_a, self.dim_b = checks.size("dim_a", dim_a), checks.size("dim_b", dim_b)
+        self.weight = pairs(dim_a, dim_b, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Start at a complex Gaussian gate, which has full rank, with rows of norm about one."""
+        start_gaussian(self.weight, self.dim_b)
+
+    @property
+    def gate(self) -> Tensor:
+        """The complex gate, `[D1, D2]`."""
+        return from_pairs(self.weight)
+
+    def forward(self, x: Pure, y: Pure) -> EntangledState:
+        # The state is read later, when FSDP may have freed the parameter's memory, so it gets a gate of its own.
+        return entangle(x, y, self.gate.clone())
+
+    def extra_repr(self) -> str:
+        return f"{self.dim_a}, {self.dim_b}"

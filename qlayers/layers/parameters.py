@@ -1,0 +1,61 @@
+"""Real parameters, and the complex or constrained values that `forward` computes from them."""
+
+import torch
+from torch import Tensor, nn
+
+from qlayers import checks
+from qlayers.functional.isometries import orthonormal_columns
+from qlayers.pure import as_complex, parts
+
+Device = torch.device | str | None
+
+
+def pairs(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
+    """An uninitialised complex parameter, as real and imaginary parts on a last axis."""
+    return nn.Parameter(torch.empty(*shape, 2, device=device, dtype=checks.parameter_dtype(dtype)))
+
+
+def from_pairs(parameter: Tensor) -> Tensor:
+    """Read a parameter `[..., 2]` of real and imaginary parts as a complex tensor, in at least single precision."""
+    if parameter.dtype not in (torch.float32, torch.float64):
+        parameter = parameter.float()
+    return torch.view_as_complex(parameter.contiguous())
+
+
+def to_pairs(values: Tensor) -> nn.Parameter:
+    """A parameter that starts at a copy of complex values."""
+    return nn.Parameter(parts(as_complex(values.detach())).clone(memory_format=torch.contiguous_format))
+
+
+def start_gaussian(parameter: Tensor, dim: int, norm: float = 1.0) -> None:
+    """Fill a parameter so that `dim` of its complex entries have about the given norm."""
+    nn.init.normal_(parameter, std=norm * max(2 * dim, 1) ** -0.5)
+
+
+def _origin(like: Tensor) -> Tensor:
+    """The isometry that an offset of zero stands for: identity matrices, one under another."""
+    rows, columns = like.shape
+    row, column = torch.arange(rows, device=like.device), torch.arange(columns, device=like.device)
+    ones = (row[:, None] % max(columns, 1) == column).to(like.real.dtype)
+    return ones * ones.sum(0).rsqrt()
+
+
+def start_offset(offset: Tensor, rows: int) -> None:
+    """Start an isometry of so many rows far enough from the origin to be complex, and near enough to be stable."""
+    start_gaussian(offset, rows, 0.5)
+
+
+def isometry(offset: Tensor) -> Tensor:
+    """Orthonormal columns `[M, N]` from any complex offset `[M, N]`.
+
+    Gram-Schmidt has no gradient at a singular matrix. Measured from the origin, weight decay does not lead to one.
+    """
+    return orthonormal_columns(offset + _origin(offset))
+
+
+def offset_of(matrix: Tensor, message: str) -> Tensor:
+    """The offset whose `isometry` is the given matrix, which must have orthonormal columns."""
+    matrix = as_complex(matrix.detach())
+    identity = torch.eye(matrix.shape[1], dtype=matrix.dtype, device=matrix.device)
+    checks.forbid(~((matrix.mH @ matrix - identity).abs() < 1e-2), message)
+    return matrix - _origin(matrix)
