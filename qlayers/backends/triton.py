@@ -1,5 +1,38 @@
+"""The Triton back end: whether it can run here. The kernels are in `qlayers.kernels`."""
+
 import torch
+from torch import Tensor
+
+from qlayers.backends.operations import Buffers, Call, Operands
+
+try:
+    from qlayers.kernels import dispatch, launch
+except ImportError as error:
+    _missing: str | None = f"its kernels cannot be imported ({error}); install a CUDA build of torch, or triton>=3.6"
+else:
+    _missing = None
 
 
 def obstacle(device: torch.device) -> str | None:
-    return "the Triton kernels are not written"
+    if _missing:
+        return _missing
+    if device.type == "cpu":
+        cure = "move them to a GPU, or set TRITON_INTERPRET=1 before Triton is imported"
+        return None if launch.INTERPRETED else f"the tensors are on the CPU; {cure}"
+    if device.type != "cuda" or torch.version.hip:
+        return f"the Triton kernels need an NVIDIA GPU, and {device} is not one"
+    if not torch.cuda.is_available():
+        return "torch finds no GPU; check the driver, and install a CUDA build of torch"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        name = torch.cuda.get_device_name(device)
+        return f"the Triton kernels need a GPU of sm_80 (Ampere) or newer, and the {name} is sm_{major}{minor}"
+    return None
+
+
+def forward(call: Call, operands: Operands, buffers: Buffers) -> None:
+    dispatch.forward(call, operands, buffers)
+
+
+def backward(call: Call, operands: Operands, buffers: Buffers, upstream: Tensor, out: Operands) -> None:
+    dispatch.backward(call, operands, buffers, upstream, out)

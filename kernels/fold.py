@@ -1,0 +1,43 @@
+"""Partial sums added in a fixed order, in place of atomics."""
+
+from typing import Any
+
+import triton.language as tl
+from torch import Tensor
+
+from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
+from qlayers.kernels.tiles import load, program, store
+
+
+@kernel
+def fold_kernel(
+    partial: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int64,
+    terms: tl.int64,
+    tile: tl.int64,
+    width: Any,
+    CLAMP: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(width, BLOCK)
+    row = program() // blocks * ROWS + tl.arange(0, ROWS)
+    start = program() % blocks * BLOCK
+    first = row * terms // tile
+    count = tl.where(row < rows, ((row + 1) * terms - 1) // tile - first + 1, 0)
+    first += tl.where(tile > 1, row, 0)
+    total = tl.full((ROWS, BLOCK), 0, tl.float32)
+    for term in range(tl.max(count)):
+        total += load(partial, first + term, term < count, start, width, BLOCK)
+    store(out, row, row < rows, start, width, tl.where(total < 0, 0.0, total) if CLAMP else total)
+
+
+def fold(partial: Tensor, out: Tensor, rows: int, terms: int, width: int, tile: int = 1, clamp: bool = False) -> None:
+    """Sum each `terms` consecutive rows into one, unless `partial` is `out` itself.
+
+    Where tiles of `tile` rows were already summed, row r's share of tile t lies in row r + t of `partial`.
+    """
+    block = fitted(width, 256)
+    programs = 0 if partial is out else cdiv(rows, 1024 // block) * cdiv(width, block)
+    launch(fold_kernel, programs, Options(), partial, out, rows, terms, tile, width, clamp, 1024 // block, block)

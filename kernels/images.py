@@ -1,0 +1,91 @@
+"""The images H ψ of unit kets under the Hermitian part H of each matrix, which is read as it lies in memory.
+
+The partial sums leave the tensor cores after every tile, so each tile of H can have its own scales, and nothing needs
+to read the matrices beforehand.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
+from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
+from qlayers.kernels.tiles import alternate_columns, alternate_rows, load_complex, parts, program, store_complex
+
+# One compiled kernel holds a tile for a few kets and one for many, so that no length compiles anything.
+_FEW = tl.constexpr(8)
+_MANY = tl.constexpr(64)
+_DEPTH = tl.constexpr(16)
+
+
+@triton.jit
+def _images(
+    matrices: tl.tensor,
+    kets: tl.tensor,
+    norms: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    stride: tl.tensor,
+    dim: Any,
+    SPLIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    tiles, groups = tl.cdiv(dim, BLOCK), tl.cdiv(tokens, TOKENS)
+    matrix = program() // (tiles * groups)
+    token = program() // tiles % groups * TOKENS + tl.arange(0, TOKENS)
+    top = tl.program_id(0) % tiles * BLOCK
+    i = top + tl.arange(0, BLOCK)
+    norm = tl.load(norms + matrix * stride + token, token < tokens, 0.0)
+    shrink = reciprocal(norm)[:, None]
+    steps = tl.cdiv(dim, _DEPTH)
+    total = tl.full((BLOCK, 2 * TOKENS), 0, tl.float32)
+    for step in tl.range(steps, num_stages=3):
+        # In this order the two programs that need a tile read it at about the same time, the second from the cache.
+        left = (step + steps - top // _DEPTH) % steps * _DEPTH
+        j = left + tl.arange(0, _DEPTH)
+        a, b = load_complex(matrices, matrix * dim + i, i < dim, left, dim, _DEPTH)
+        c, d = load_complex(matrices, matrix * dim + j, j < dim, top, dim, BLOCK)
+        twice = alternate_columns(a + tl.trans(c), b - tl.trans(d))
+        scale, inverse = scale_and_inverse(tl.max(tl.abs(twice), 1))
+        left_high, left_low = halves(twice * scale[:, None])
+        x, y = load_complex(kets, matrix * stride + token, norm != 0, left, dim, _DEPTH)
+        x_high, x_low = halves(x * shrink * UNIT_SCALE)
+        y_high, y_low = halves(y * shrink * UNIT_SCALE)
+        right_high = alternate_rows(alternate_columns(x_high, -y_high), alternate_columns(y_high, x_high))
+        right_low = alternate_rows(alternate_columns(x_low, -y_low), alternate_columns(y_low, x_low))
+        part = product(left_high, left_low, tl.trans(right_high), tl.trans(right_low), SPLIT)
+        total += part * (inverse * (0.5 * UNIT_INVERSE))[:, None]
+    real, imaginary = parts(total)
+    store_complex(out, matrix * tokens + token, token < tokens, top, dim, tl.trans(real), tl.trans(imaginary))
+
+
+@kernel
+def images_kernel(
+    matrices: tl.tensor,
+    kets: tl.tensor,
+    norms: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.int64,
+    stride: tl.int64,
+    dim: Any,
+    SPLIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    if tokens <= _FEW:
+        _images(matrices, kets, norms, out, tokens, stride, dim, SPLIT, BLOCK, _FEW)
+    else:
+        _images(matrices, kets, norms, out, tokens, stride, dim, SPLIT, BLOCK, _MANY)
+
+
+def images(
+    matrices: Tensor, kets: Tensor, norms: Tensor, batch: int, tokens: int, shared: bool, split: bool, out: Tensor
+) -> None:
+    """Fill `out`, complex `[batch, tokens, dim]`. Each matrix has its own kets, unless they are `shared`."""
+    dim = kets.shape[-1]
+    block = fitted(dim, 64)
+    programs = batch * cdiv(tokens, _MANY.value) * cdiv(dim, block)
+    sizes = tokens, 0 if shared else tokens, dim, split, block
+    launch(images_kernel, programs, Options(num_stages=3), matrices, kets, norms, out, *sizes)

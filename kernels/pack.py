@@ -1,0 +1,82 @@
+"""Norms of kets, and unit kets laid out as operands of `matmul`."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from qlayers.kernels.launch import cdiv, floats, kernel, launch, row_tile
+from qlayers.kernels.numerics import UNIT_SCALE, reciprocal, root, sum_of_squares
+from qlayers.kernels.tiles import alternate_columns, load, locate, parts, program, store_halves, there_and_back
+
+
+def empty_planes(like: Tensor, rows: int, width: int, split: bool, multiple: int = 64) -> Tensor:
+    """Room for float16 halves. Their writer pads each row with zeros, so that every load is aligned."""
+    shape = rows, 2 if split else 1, cdiv(width, multiple) * multiple
+    return torch.empty(shape, dtype=torch.float16, device=like.device)
+
+
+@kernel
+def pack_kernel(
+    state: tl.tensor,
+    ids: Any,
+    mask: Any,
+    norms: tl.tensor,
+    planes: Any,
+    tokens: tl.int64,
+    table_rows: tl.int64,
+    dim: Any,
+    pitch: Any,
+    PARTS: tl.constexpr,
+    DOUBLED: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = program() * ROWS + tl.arange(0, ROWS)
+    inside = token < tokens
+    row, live = locate(ids, mask, token, inside, table_rows)
+    blocks = tl.cdiv(dim, BLOCK)
+    squares = tl.full((ROWS,), 0, tl.float64)
+    for step in range(blocks if planes is None else 2 * blocks - 1):
+        start = there_and_back(step, blocks, PARTS * BLOCK)
+        tile = load(state, row, live, start, PARTS * dim, PARTS * BLOCK)
+        if step < blocks:
+            squares += sum_of_squares(tile)
+        if planes is not None:  # noqa: SIM102 (decided when compiling, unlike the next)
+            if step >= blocks - 1:
+                tile = tile * reciprocal(root(squares))[:, None] * UNIT_SCALE
+                if DOUBLED:
+                    x, y = parts(tile)
+                    store_halves(planes, 2 * token, inside, start, pitch, tile, SPLIT)
+                    store_halves(planes, 2 * token + 1, inside, start, pitch, alternate_columns(-y, x), SPLIT)
+                else:
+                    store_halves(planes, token, inside, start, pitch, tile, SPLIT)
+    tl.store(norms + token, root(squares), inside)
+
+
+def measure_norms(
+    state: Tensor, ids: Tensor | None, mask: Tensor | None, norms: Tensor, tokens: int, table_rows: int, dim: int
+) -> Tensor:
+    """Fill and return the norm of each real or complex token. A masked one gets zero, which stands for the mask."""
+    rows, block, options = row_tile(dim)
+    sizes = tokens, table_rows, dim, None, 2 if state.is_complex() else 1, False, False, rows, block
+    launch(pack_kernel, cdiv(tokens, rows), options, state, ids, mask, norms, None, *sizes)
+    return norms
+
+
+def norms_of(kets: Tensor, count: int, dim: int) -> Tensor:
+    return measure_norms(kets, None, None, floats(kets, count), count, 0, dim)
+
+
+def pack(kets: Tensor, mask: Tensor | None, norms: Tensor, count: int, dim: int, doubled: bool, split: bool) -> Tensor:
+    """Fill the norms and return the planes of the unit kets.
+
+    With `doubled`, each v is followed by i·v: the real dot products of a ket ψ with those two rows are ⟨v|ψ⟩.
+    """
+    rows, block, options = row_tile(max(dim, 32))
+    planes = empty_planes(kets, 2 * count if doubled else count, 2 * dim, split)
+    sizes = count, 0, dim, planes.shape[2], 2, doubled, split, rows, block
+    launch(pack_kernel, cdiv(count, rows), options, kets, None, mask, norms, planes, *sizes)
+    return planes
