@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from qlayers import autograd, checks
 from qlayers.backends.operations import Operands, Weighting
 from qlayers.functional.kets import Weights
+from qlayers.layers.learned import Learned
 
 Table = TypeVar("Table", bound="_ComplexTable")
 
 
-class _ComplexTable(nn.Module):
+class _ComplexTable(Learned):
     def __init__(
         self,
         num_embeddings: int,
