@@ -1,0 +1,42 @@
+"""MVSA-Single: tweets with one image each, labelled for sentiment. Niu, Zhu, Pang and El Saddik, MMM 2016.
+
+It has no pinned link and no official split. The folder holds `train.txt` (columns `guid` and `tag`) and `data.zip`
+(`data/GUID.txt` and `data/GUID.jpg`).
+"""
+
+import csv
+import io
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from examples.common.cli import InputError
+from examples.common.files import DataFile, read_text
+from examples.datasets.meld import SENTIMENTS
+
+
+@dataclass(frozen=True)
+class Post:
+    text: str
+    image: bytes  # the JPEG file
+    sentiment: int  # a position in SENTIMENTS
+
+
+def read_mvsa(folder: Path | None) -> list[Post]:
+    """The posts that `train.txt` lists, in its order."""
+    labels, archive = DataFile("train.txt").locate(folder), DataFile("data.zip").locate(folder)
+    try:
+        rows = [(row["guid"], SENTIMENTS.index(row["tag"])) for row in csv.DictReader(io.StringIO(read_text(labels)))]
+    except (ValueError, KeyError, csv.Error) as error:
+        raise InputError(f"{labels} must have the columns guid and tag, one of {SENTIMENTS}: {error!r}") from error
+    if not rows:
+        raise InputError(f"{labels} lists no posts")
+    try:
+        with zipfile.ZipFile(archive) as files:
+            # A quarter of the published texts hold bytes that are not UTF-8.
+            texts = [files.read(f"data/{guid}.txt").decode(errors="replace").strip() for guid, _ in rows]
+            return [
+                Post(text, files.read(f"data/{guid}.jpg"), tag) for text, (guid, tag) in zip(texts, rows, strict=True)
+            ]
+    except (OSError, KeyError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot read the posts of {labels} from {archive}: {error}") from error
