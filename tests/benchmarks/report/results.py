@@ -64,7 +64,8 @@ class Run:
 
     @property
     def hardware(self):
-        return self.setup["gpu"] or f"{self.machine['cpu'].get('brand_raw', 'CPU')}, {self.setup['threads']} threads"
+        threads = "one thread" if self.setup["threads"] == 1 else f"{self.setup['threads']} threads"
+        return self.setup["gpu"] or f"{self.machine['cpu'].get('brand_raw', 'CPU')}, {threads}"
 
     def contests(self, group, pass_=BOTH):
         """The cases of a group on which qlayers was timed, by name."""

@@ -58,7 +58,7 @@ def _cpu(run):
     yield from _nine(run, True, ", against all rivals")
     yield from _nine(run, False, ", against those without oneDNN")
     gains = {name: quotient(c.records.get(ONE_THREAD), c.ours) for name, c in run.contests("nine").items()}
-    yield _each(f"{run.setup['threads']} threads against one, large workloads", 1.7, gains)
+    yield _each("All threads against one, large workloads", 1.7, gains)
     yield _at_least("Geometric mean of the sweeps", 1.7, geometric_mean(_ratios(run.contests("sweep")).values()))
 
 
