@@ -5,21 +5,26 @@ from qlayers.backends import active_backend, use_backend
 from qlayers.layers.combining import Mixture, Superposition
 from qlayers.layers.embedding import ComplexEmbedding, ComplexEmbeddingBag
 from qlayers.layers.entanglement import Entanglement
-from qlayers.layers.measurement import Measurement
+from qlayers.layers.evolution import Channel, Lindblad, Unitary
+from qlayers.layers.measurement import POVM, Measurement
 from qlayers.states import DensityMatrix, EntangledState, ProductState
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "POVM",
+    "Channel",
     "ComplexEmbedding",
     "ComplexEmbeddingBag",
     "DensityMatrix",
     "EntangledState",
     "Entanglement",
+    "Lindblad",
     "Measurement",
     "Mixture",
     "ProductState",
     "Superposition",
+    "Unitary",
     "active_backend",
     "functional",
     "use_backend",

@@ -146,6 +146,11 @@ class DensityMatrix(Batched):
         weights = shares.unsqueeze(-1) * gather(weights, 0).unflatten(-1, (length, sequence[-1]))
         return from_terms(pure.map_factors(kets, lambda factor: gather(factor, 1)), weights.flatten(-2))
 
+    def _settled(self) -> DensityMatrix:
+        """The same matrices, dense if they are made of more than D kets."""
+        count = self.num_kets
+        return DensityMatrix(matrix=self.to_dense()) if count is not None and known(count > self.shape[-1]) else self
+
     def _transform(self, linear_map: Callable[[DensityMatrix], DensityMatrix]) -> DensityMatrix:
         """Apply a linear map, to each token once if there are windows."""
         if self.tokens is None:

@@ -1,9 +1,37 @@
 """The functions behind the layers. Each takes any number of leading batch axes; vectors are rows."""
 
 from qlayers.functional.composite import entangle, tensor_product
+from qlayers.functional.dynamics import apply_channel, evolve, lindblad_step
+from qlayers.functional.interference import interfere
 from qlayers.functional.kets import polar, superpose, unit
 from qlayers.functional.masking import masked_max, masked_softmax
 from qlayers.functional.measuring import measure
-from qlayers.functional.mixing import mix
+from qlayers.functional.mixing import mix, stack
+from qlayers.functional.observables import expectation, overlap, purity
+from qlayers.functional.spectral import entanglement_entropy, entropy, fidelity, trace_distance
+from qlayers.functional.subsystems import partial_trace
 
-__all__ = ["entangle", "masked_max", "masked_softmax", "measure", "mix", "polar", "superpose", "tensor_product", "unit"]
+__all__ = [
+    "apply_channel",
+    "entangle",
+    "entanglement_entropy",
+    "entropy",
+    "evolve",
+    "expectation",
+    "fidelity",
+    "interfere",
+    "lindblad_step",
+    "masked_max",
+    "masked_softmax",
+    "measure",
+    "mix",
+    "overlap",
+    "partial_trace",
+    "polar",
+    "purity",
+    "stack",
+    "superpose",
+    "tensor_product",
+    "trace_distance",
+    "unit",
+]

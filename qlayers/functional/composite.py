@@ -1,10 +1,13 @@
 """Composite systems."""
 
+from typing import overload
+
 from torch import Tensor
 
 from qlayers import checks, pure
 from qlayers.batching import broadcast
 from qlayers.pure import EntangledState, ProductState, Pure, as_complex
+from qlayers.states import DensityMatrix, State, as_density, from_terms
 
 
 def _aligned(what: str, factors: list[Tensor]) -> tuple[Tensor, ...]:
@@ -17,14 +20,18 @@ def _as_factor(state: Pure) -> Tensor:
     return state if isinstance(state, Tensor) else pure.unit_kets(state)
 
 
-def tensor_product(*kets: Pure) -> ProductState:
+@overload
+def tensor_product(*kets: Pure) -> ProductState: ...
+@overload
+def tensor_product(*kets: State) -> ProductState | DensityMatrix: ...
+def tensor_product(*kets: State) -> ProductState | DensityMatrix:
     """Join kets into the product state x ⊗ y ⊗ ..., which is held as its factors.
 
     Args:
-        kets: `[..., D1]`, `[..., D2]` and so on; their batch axes broadcast.
+        kets: pure states `[..., D1]`, `[..., D2]` and so on, or density matrices; their batch axes broadcast.
 
     Returns:
-        A `ProductState` `[..., D1 * D2 * ...]`.
+        A `ProductState` `[..., D1 * D2 * ...]`, or the `DensityMatrix` ρ ⊗ σ ⊗ ... if any argument is one.
 
     Example:
         >>> import torch
@@ -33,13 +40,34 @@ def tensor_product(*kets: Pure) -> ProductState:
     """
     if not kets:
         raise ValueError("kets is empty; pass at least one ket")
+    if any([isinstance(ket, DensityMatrix) for ket in kets]):
+        joint, *others = [as_density(f"kets[{position}]", ket) for position, ket in enumerate(kets)]
+        for position, other in enumerate(others, 1):
+            checks.compatible(f"kets[{position}]", other._held, "kets[0]", joint._held)
+            broadcast("kets", joint.batch_shape, other.batch_shape)
+            joint = _mixed_product(joint, other)
+        return joint
     factors: list[Tensor] = []
     for position, ket in enumerate(kets):
         name = f"kets[{position}]"
-        state = pure.as_pure(name, ket)
-        factors.extend(state.factors if isinstance(state, ProductState) else [_as_factor(state)])
+        factors.extend(_factors(pure.as_pure(name, ket)))
         checks.compatible(name, factors[-1], "kets[0]", factors[0])
     return ProductState(_aligned("kets", factors))
+
+
+def _factors(state: Pure) -> tuple[Tensor, ...]:
+    return state.factors if isinstance(state, ProductState) else (_as_factor(state),)
+
+
+def _mixed_product(rho: DensityMatrix, sigma: DensityMatrix) -> DensityMatrix:
+    if rho.num_kets is None or sigma.num_kets is None:
+        entries = rho.to_dense()[..., :, None, :, None] * sigma.to_dense()[..., None, :, None, :]
+        return DensityMatrix(matrix=entries.flatten(-4, -3).flatten(-2))
+    (first, first_weights), (second, second_weights) = rho._terms(), sigma._terms()
+    counts = rho.num_kets, sigma.num_kets
+    grid = [x.unsqueeze(-2) for x in _factors(first)] + [y.unsqueeze(-3) for y in _factors(second)]
+    factors = [factor.expand(*factor.shape[:-3], *counts, -1).flatten(-3, -2) for factor in grid]
+    return from_terms(ProductState(_aligned("kets", factors)), pure.kron(first_weights, second_weights))
 
 
 def entangle(x: Pure, y: Pure, gate: Tensor) -> EntangledState:

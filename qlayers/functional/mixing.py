@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qlayers import checks, pure, windows
 from qlayers.backends import reference
 from qlayers.backends.operations import Weighting
+from qlayers.batching import broadcast, expand, known
 from qlayers.functional.kets import Weights
 from qlayers.pure import Pure, as_complex
-from qlayers.states import DensityMatrix, State, from_terms
+from qlayers.states import DensityMatrix, State, as_density, check_pair, from_terms, join
 
 Window = int | Sequence[int] | None
 
@@ -58,7 +60,9 @@ def mix(states: State, weights: Weights = None, mask: Tensor | None = None, wind
         source = states if isinstance(states, DensityMatrix) else pure.as_pure("states", states, "[..., L, D]", 2)
         held, tokens = pure.held(source), states.batch_shape
         if not tokens:
-            raise ValueError(f"states must have the shape [..., L, D, D], got {list(states.shape)}; stack them first")
+            raise ValueError(
+                f"states must have the shape [..., L, D, D], got {list(states.shape)}; join several with stack"
+            )
     mask = checks.mask(mask, tokens, held)
     checked, weighting = checks.weights(weights, tokens, held, "trace")
     if checked is not None:
@@ -106,3 +110,38 @@ def _cleared(states: DensityMatrix, mask: Tensor) -> DensityMatrix:
     inner = mask.unsqueeze(-1).expand(states.kets.shape[:-1])
     inner = inner if states.mask is None else inner & states.mask
     return DensityMatrix(states.kets, states.weights, inner, None, states.weighting)
+
+
+def stack(states: Sequence[State], dim: int = 0) -> State:
+    """Join states along a new batch axis, like `torch.stack`, for example the steps of a recurrent cell.
+
+    Args:
+        states: states of one dimension, of any kinds; their batch axes broadcast.
+        dim: the place of the new axis among the batch axes; -1 puts it last, where `mix` looks for tokens.
+
+    Returns:
+        Kets or a `ProductState` if all are pure, else a `DensityMatrix`, which is dense if any of them is.
+
+    Example:
+        >>> stack([mix(torch.randn(4, 2, 8)), torch.randn(4, 8)], dim=1)
+        DensityMatrix(shape=[4, 2, 8, 8], 2 kets, dtype=torch.complex64, device=cpu)
+    """
+    if not isinstance(states, (tuple, list)) or not states:
+        raise ValueError("states must be a list or tuple of at least one state")
+    matrices = [as_density(f"states[{position}]", state) for position, state in enumerate(states)]
+    shapes = [check_pair("states[0]", matrices[0], f"states[{i}]", rho) for i, rho in enumerate(matrices)]
+    batch = broadcast("states", *shapes)
+    if not -len(batch) - 1 <= dim <= len(batch):
+        raise IndexError(f"dim must be a place among the batch axes, {-len(batch) - 1} to {len(batch)}, got {dim}")
+
+    def stacked(tensors: Sequence[Tensor], own_axes: int) -> Tensor:
+        return torch.stack([expand(x, batch, own_axes) for x in tensors], dim % (len(batch) + 1))
+
+    if not any([isinstance(state, DensityMatrix) for state in states]):
+        return join([pure.as_pure("states", state) for state in states], lambda factors: stacked(factors, 1))
+    counts = [rho.num_kets for rho in matrices if rho.num_kets is not None]
+    if len(counts) < len(matrices) or known(max(counts) > matrices[0].shape[-1]):
+        return DensityMatrix(matrix=stacked([rho._matrices() for rho in matrices], 2))
+    terms, most = [rho._terms() for rho in matrices], max(counts)
+    kets = join([kets for kets, _ in terms], lambda xs: stacked([pad(x, (0, 0, 0, most - x.shape[-2])) for x in xs], 2))
+    return from_terms(kets, stacked([pad(weights, (0, most - weights.shape[-1])) for _, weights in terms], 1))

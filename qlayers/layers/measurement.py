@@ -10,19 +10,20 @@ from torch import Tensor, nn
 
 from qlayers import checks, pure
 from qlayers.batching import expand
-from qlayers.functional import measure, unit
+from qlayers.functional import expectation, measure, unit
 from qlayers.layers.parameters import (
     Device,
     from_pairs,
     isometry,
     offset_of,
     pairs,
+    stacked_isometry,
     start_gaussian,
     start_offset,
     to_pairs,
 )
 from qlayers.pure import ProductState
-from qlayers.states import State
+from qlayers.states import DensityMatrix, State, from_terms
 
 
 class Measurement(nn.Module):
@@ -137,3 +138,62 @@ class Measurement(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.num_operators}{', orthonormal=True' if self.orthonormal else ''}"
+
+
+class POVM(nn.Module):
+    """Measure states with K learned effects E_k = M_k† M_k that sum to the identity: p_k = tr(ρ E_k), `[..., K]`.
+
+    The p_k are not negative and sum to the trace of the state.
+
+    Args:
+        dim: D.
+        num_effects: K.
+        rank: R, the most that an effect's rank can be; D by default, and at least D / K. The parameter `.offset` is
+            `[K, R, D, 2]`.
+
+    Example:
+        >>> POVM(8, num_effects=3)(torch.randn(8)).sum().detach()
+        tensor(1.0000)
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_effects: int,
+        rank: int | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.num_effects = checks.size("dim", dim), checks.size("num_effects", num_effects)
+        self.rank = dim if rank is None else checks.size("rank", rank)
+        if num_effects * self.rank < dim:
+            raise ValueError(
+                f"num_effects * rank must be at least dim for effects that sum to the identity, got {num_effects} * "
+                f"{self.rank} < {dim}; raise one of them"
+            )
+        self.offset = pairs(num_effects, self.rank, dim, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Start at random effects, which at full rank are near I / K."""
+        start_offset(self.offset, self.num_effects * self.rank)
+
+    def _effects(self) -> DensityMatrix:
+        kets = stacked_isometry(self.offset).conj()
+        return from_terms(kets, pure.squared_norm(kets))
+
+    @property
+    def effects(self) -> Tensor:
+        """The positive complex effects, `[K, D, D]`."""
+        return self._effects().to_dense()
+
+    def forward(self, state: State) -> Tensor:
+        probabilities = expectation(state, self._effects())
+        # Rounding can leave a probability of zero just below it, where a logarithm would give NaN.
+        below = probabilities.detach().clamp_max(0)
+        return (probabilities - torch.where(below > -1e-5, below, 0)).to(self.offset.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}, {self.num_effects}{'' if self.rank == self.dim else f', rank={self.rank}'}"

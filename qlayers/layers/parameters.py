@@ -53,6 +53,11 @@ def isometry(offset: Tensor) -> Tensor:
     return orthonormal_columns(offset + _origin(offset))
 
 
+def stacked_isometry(offset: Tensor) -> Tensor:
+    """Complex blocks M_k `[K, R, D]` with Σ_k M_k† M_k = I from a parameter `[K, R, D, 2]`."""
+    return isometry(from_pairs(offset).flatten(0, 1)).unflatten(0, offset.shape[:2])
+
+
 def offset_of(matrix: Tensor, message: str) -> Tensor:
     """The offset whose `isometry` is the given matrix, which must have orthonormal columns."""
     matrix = as_complex(matrix.detach())

@@ -1,0 +1,165 @@
+"""Evolutions of a state: unitaries, channels and the Lindblad equation."""
+
+import math
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from qlayers import checks, pure
+from qlayers.batching import broadcast, contract, known
+from qlayers.functional.isometries import orthonormal_columns
+from qlayers.pure import Pure, as_complex
+from qlayers.states import DensityMatrix, State, as_density, from_terms
+
+
+def _checked_operator(name: str, operator: Tensor, shape: str, axes: int, state: State) -> Tensor:
+    checks.numbers(name, operator, shape, axes)
+    checks.compatible(name, operator, "state", pure.held(state))
+    dim = state.shape[-1]
+    if operator.shape[-1] != dim or (shape.endswith("D, D]") and operator.shape[-2] != dim):
+        raise ValueError(
+            f"{name} must have the shape {shape} with D = {dim}, the dimension of the state, got {list(operator.shape)}"
+        )
+    if operator.ndim > axes:
+        if not shape.startswith("[..."):
+            raise ValueError(f"{name} must have the shape {shape}, with no batch axes, got {list(operator.shape)}")
+        batch = state.shape[:-1] if isinstance(state, Tensor) else state.batch_shape
+        broadcast(f"state and {name}", batch, operator.shape[:-axes])
+    return as_complex(operator)
+
+
+def _times(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix`, as one product wherever one of them broadcasts."""
+    return rows @ matrix if matrix.ndim == 2 else contract("...rd,...de->...re", rows, matrix)
+
+
+def _apply(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
+    rho = rho._without_windows()
+    count, dim_out, dim = kraus.shape[-3:]
+    stacked = kraus.flatten(-3, -2)
+    if rho.num_kets is not None and not known(rho.num_kets > dim):
+        kets, weights = rho.weighted_kets()
+        images = _times(kets, stacked.mT).unflatten(-1, (count, dim_out))
+        weights = weights.unsqueeze(-1) * pure.squared_norm(images)
+        return from_terms(images.flatten(-3, -2), weights.flatten(-2))._settled()
+    # K ρ K† = (ρ K†)† K†, so both products have the batch on the left.
+    half = _times(rho._matrices(), stacked.mH).unflatten(-1, (count, dim_out))
+    return DensityMatrix(matrix=_times(half.transpose(-3, -1).flatten(-2).conj(), kraus.mH.flatten(-3, -2)))
+
+
+def _apply_once(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
+    return rho._transform(lambda tokens: _apply(tokens, kraus)) if kraus.ndim == 3 else _apply(rho, kraus)
+
+
+@overload
+def evolve(state: DensityMatrix, unitary: Tensor) -> DensityMatrix: ...
+@overload
+def evolve(state: Pure, unitary: Tensor) -> Tensor: ...
+def evolve(state: State, unitary: Tensor) -> Tensor | DensityMatrix:
+    """Evolve states by a unitary: Uψ for a pure state, which keeps its length, and UρU† for a `DensityMatrix`.
+
+    Args:
+        state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        unitary: `[D, D]`, or `[..., D, D]` with batch axes that broadcast. It is used as it is.
+
+    Returns:
+        Kets `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+
+    Example:
+        >>> evolve(torch.tensor([1.0, 0.0]), torch.tensor([[0, -1j], [1j, 0]])).imag
+        tensor([0., 1.])
+    """
+    state = state if isinstance(state, DensityMatrix) else pure.as_pure("state", state)
+    unitary = _checked_operator("unitary", unitary, "[..., D, D]", 2, state)
+    if isinstance(state, DensityMatrix):
+        return _apply_once(state, unitary.unsqueeze(-3))
+    kets = state if isinstance(state, Tensor) else state.to_dense()
+    return _times(kets.unsqueeze(-2), unitary.mT).squeeze(-2)
+
+
+def apply_channel(state: State, kraus: Tensor) -> DensityMatrix:
+    """Apply the channel ρ → Σ_k K_k ρ K_k†. It acts on the kets, and turns dense when there would be more than D_out.
+
+    Args:
+        state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        kraus: `[K, D_out, D]`, or with batch axes that broadcast. They are used as they are, so the trace is kept only
+            if Σ_k K_k† K_k is the identity.
+
+    Returns:
+        A `DensityMatrix` `[..., D_out, D_out]`.
+
+    Example:
+        >>> damping = torch.tensor([[[1.0, 0.0], [0.0, 0.8]], [[0.0, 0.6], [0.0, 0.0]]])
+        >>> apply_channel(torch.tensor([0.0, 1.0]), damping).to_dense().real
+        tensor([[0.3600, 0.0000],
+                [0.0000, 0.6400]])
+    """
+    rho = as_density("state", state)
+    return _apply_once(rho, _checked_operator("kraus", kraus, "[..., K, D_out, D]", 3, rho))
+
+
+def check_steps(step_size: float, steps: int) -> None:
+    if isinstance(step_size, bool) or not isinstance(step_size, (int, float, torch.SymFloat)):
+        raise TypeError(f"step_size must be a number, got {type(step_size).__name__}; to learn it, scale the operators")
+    if not 0 <= step_size < math.inf:
+        raise ValueError(f"step_size must be finite and at least zero, got {step_size}; decay cannot be run backwards")
+    checks.size("steps", steps)
+
+
+def _step_operators(hamiltonian: Tensor, jumps: Tensor, step_size: float) -> tuple[Tensor, Tensor]:
+    """The Kraus operators, no jump first, of a whole step and of half a step, each with at most one jump."""
+    dtype = jumps.dtype
+    wide = dtype if jumps.device.type == "mps" else torch.complex128
+    hamiltonian, jumps = hamiltonian.to(wide), jumps.to(wide)
+    stacked = jumps.flatten(0, 1)
+    drift = -0.5j * (hamiltonian + hamiltonian.mH) - 0.5 * (stacked.mH @ stacked)
+    # In a longer step than this, the identity below would vanish in rounding.
+    longest = 1e-4 / torch.finfo(wide).eps / torch.linalg.matrix_norm(drift.detach()).clamp_min(1e-20)
+    time = longest.clamp_max(step_size)
+    identity = torch.eye(drift.shape[0], dtype=wide, device=drift.device)
+
+    def complete(no_jump: Tensor, time: Tensor) -> Tensor:
+        # Unlike exp(drift · time / 2), this way to the midpoint leaves some amplitude to jump however long the step.
+        midpoint = torch.linalg.inv_ex(identity - time / 2 * drift).inverse
+        operators = orthonormal_columns(torch.cat([no_jump, time.sqrt() * stacked @ midpoint]))
+        return operators.unflatten(0, (jumps.shape[0] + 1, drift.shape[0])).to(dtype)
+
+    half = torch.linalg.matrix_exp(time / 2 * drift)
+    return complete(half @ half, time), complete(half, time / 2)
+
+
+def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: float, steps: int = 1) -> DensityMatrix:
+    """Take steps of dρ/dt = −i[H, ρ] + Σ_j (J_j ρ J_j† − ½{J_j† J_j, ρ}).
+
+    Each step is a channel: completely positive and trace-keeping at any step size. The error at a given time falls with
+    the square of the step size, and with no jumps there is none. A step costs 2J + 2 products with a `[D, D]` matrix.
+
+    Args:
+        state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        hamiltonian: Hermitian `[D, D]`; of any other matrix the Hermitian part is taken.
+        jumps: `[J, D, D]`, with the square roots of their rates in them.
+        step_size: the time that one step covers.
+        steps: how many to take.
+
+    Returns:
+        A `DensityMatrix` `[..., D, D]`.
+
+    Example:
+        >>> decay = torch.tensor([[[0.0, 1.0], [0.0, 0.0]]])
+        >>> rho = lindblad_step(torch.tensor([0.0, 1.0]), torch.zeros(2, 2), decay, step_size=0.02, steps=50)
+        >>> rho.to_dense()[1, 1].real  # exp(-1)
+        tensor(0.3679)
+    """
+    rho = as_density("state", state)
+    hamiltonian = _checked_operator("hamiltonian", hamiltonian, "[D, D]", 2, rho)
+    jumps = _checked_operator("jumps", jumps, "[J, D, D]", 3, rho)
+    check_steps(step_size, steps)
+    whole, half = _step_operators(hamiltonian, jumps, step_size)
+
+    def advance(rho: DensityMatrix) -> DensityMatrix:
+        for _ in range(steps):  # what jumps does so at the midpoint, and has half a step left
+            rho = _apply(rho, whole[:1]) + _apply(_apply(rho, whole[1:]), half)
+        return rho
+
+    return rho._transform(advance)

@@ -1,0 +1,141 @@
+"""Traces of products: expectation values, overlap and purity."""
+
+from torch import Tensor
+
+from qlayers import checks, pure, windows
+from qlayers.batching import contract, known
+from qlayers.functional.measuring import measure
+from qlayers.pure import ProductState, Pure, as_complex
+from qlayers.states import DensityMatrix, State, as_density, as_matrix_state, check_pair
+
+_PACK_FROM = 64  # observables, from which halving the product pays for the passes that pack the matrices
+
+
+def _entries(matrices: Tensor) -> Tensor:
+    """Real vectors whose dot product is Re tr(A†B)."""
+    return pure.parts(matrices).flatten(-3)
+
+
+def _packed(hermitian: Tensor) -> Tensor:
+    """Re A + Im A, flattened: half as long as `_entries`, with the same dot products between Hermitian matrices."""
+    real, imaginary = pure.parts(hermitian).unbind(-1)
+    return (real + imaginary).flatten(-2)
+
+
+def expectation(state: State, observables: Tensor | DensityMatrix) -> Tensor:
+    """Take the expectation values tr(ρ A_g), which for the effects of a POVM are its probabilities.
+
+    Args:
+        state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        observables: Hermitian `[G, D, D]`; of any other matrix the Hermitian part is taken. A `DensityMatrix` of that
+            shape, such as the `partial_trace` of measurement vectors, is read as its matrices.
+
+    Returns:
+        Real `[..., G]`.
+
+    Example:
+        >>> import torch
+        >>> pauli = torch.tensor([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
+        >>> expectation(torch.tensor([1, 1j]), pauli)
+        tensor([0.0000, 1.0000, 0.0000])
+    """
+    rho = as_density("state", state)
+    if not isinstance(observables, DensityMatrix):
+        checks.numbers("observables", observables, "[G, D, D]", 3)
+    checks.compatible("observables", pure.held(observables), "state", rho._held)
+    dim, shape = rho.shape[-1], observables.shape
+    if len(shape) != 3 or shape[1] != dim or shape[2] != dim:
+        raise ValueError(
+            f"observables must have the shape [G, {dim}, {dim}] for a state of dimension {dim}, got {list(shape)}"
+        )
+    if rho.tokens is not None and rho.shares is not None:
+        return windows.combine(expectation(rho.tokens, observables), rho.shares)
+    if isinstance(observables, DensityMatrix):
+        if observables.num_kets is not None and known(4 * observables.num_kets <= dim):
+            kets, weights = observables._terms()
+            vectors = pure.map_factors(kets, lambda factor: factor.expand(*weights.shape, -1).flatten(0, 1))
+            return (measure(rho, vectors).unflatten(-1, weights.shape) * weights).sum(-1)
+        observables = observables._matrices()
+    return _expect_matrices(rho, as_complex(observables))
+
+
+def _expect_matrices(rho: DensityMatrix, observables: Tensor) -> Tensor:
+    count, dim, _ = observables.shape
+    if rho.num_kets is not None and known(rho.num_kets * count < dim):  # the images of the kets are smaller than ρ
+        kets, weights = rho.weighted_kets()
+        images = pure.parts(kets @ observables.flatten(0, 1).mT).flatten(-2).unflatten(-1, (count, 2 * dim))
+        return contract("...rk,...rgk->...g", weights.unsqueeze(-1) * pure.parts(kets).flatten(-2), images)
+    hermitian = (observables + observables.mH) / 2
+    if known(count >= _PACK_FROM):
+        return contract("...k,gk->...g", _packed(rho.to_dense()), _packed(hermitian))
+    return contract("...k,gk->...g", _entries(rho._matrices()), _entries(hermitian))
+
+
+def _transitions(first: Pure, second: Pure) -> Tensor:
+    """|⟨ψ_r|φ_s⟩|² of unit kets, `[..., R, S]`, factor by factor where both are products."""
+    if isinstance(first, ProductState) and isinstance(second, ProductState):
+        blocks = pure.common_blocks(first.dims, second.dims)
+        if len(blocks) > 1:
+            total, *others = [
+                _transitions(pure.product_of(first.factors[ours]), pure.product_of(second.factors[theirs]))
+                for ours, theirs in blocks
+            ]
+            for other in others:
+                total = total * other
+            return total
+    kets = pure.unit_kets(first)
+    bras = (kets if second is first else pure.unit_kets(second)).conj()
+    return pure.squared_modulus(contract("...rd,...sd->...rs", kets, bras))
+
+
+def _overlap(a: DensityMatrix, b: DensityMatrix) -> Tensor:
+    dim, ours, theirs = a.shape[-1], a.num_kets, b.num_kets
+    if ours is not None and theirs is not None and not known(ours * theirs > dim * dim):
+        first, first_weights = a._terms()
+        second, second_weights = (first, first_weights) if b is a else b._terms()
+        return (first_weights.unsqueeze(-1) * _transitions(first, second) * second_weights.unsqueeze(-2)).sum((-2, -1))
+    for few, other in ((a, b), (b, a)):
+        if few.num_kets is not None and known(few.num_kets < dim):
+            kets, weights = few.weighted_kets()
+            images = contract("...ij,...rj->...ri", other._matrices(), kets)
+            return (weights * (pure.parts(images) * pure.parts(kets)).sum((-2, -1))).sum(-1)
+    entries = _entries(a._matrices())
+    return contract("...k,...k->...", entries, entries if b is a else _entries(b._matrices()))
+
+
+def overlap(a: State, b: State) -> Tensor:
+    """Take tr(ρσ), which for pure states is |⟨ψ|φ⟩|². Mixtures of few kets are compared through their Gram matrix.
+
+    Args:
+        a: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        b: another; the batch axes broadcast, so `overlap(a[:, None], b[None])` compares all pairs.
+
+    Returns:
+        Real `[...]`.
+
+    Example:
+        >>> import torch
+        >>> overlap(torch.tensor([1.0, 0.0]), torch.tensor([1, 1j]))
+        tensor(0.5000)
+    """
+    rho, sigma = as_density("a", a), as_density("b", b)
+    check_pair("a", rho, "b", sigma)
+    return _overlap(rho, sigma)
+
+
+def purity(rho: State) -> Tensor:
+    """Take tr ρ², which runs from 1/D for the maximally mixed state to one for a pure state.
+
+    Args:
+        rho: a `DensityMatrix` `[..., D, D]` or a composite pure state. A bare tensor raises `TypeError`.
+
+    Returns:
+        Real `[...]`.
+
+    Example:
+        >>> import torch
+        >>> purity(DensityMatrix.from_dense(torch.eye(4) / 4))
+        tensor(0.2500)
+    """
+    state = as_matrix_state("rho", rho)
+    return _overlap(state, state)

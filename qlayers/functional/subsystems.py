@@ -1,0 +1,80 @@
+"""Parts of composite systems."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qlayers import pure
+from qlayers.backends.operations import Weighting
+from qlayers.pure import ProductState
+from qlayers.states import DensityMatrix, State, as_density, from_terms
+
+
+def _integers(name: str, values: object) -> list[int]:
+    if not isinstance(values, (tuple, list, range)) or not all([hasattr(value, "__index__") for value in values]):
+        raise TypeError(f"{name} must be a sequence of ints, got {values!r}")
+    return [value if isinstance(value, (int, torch.SymInt)) else operator.index(value) for value in values]
+
+
+def checked_dims(dims: Sequence[int], dim: int) -> list[int]:
+    dims = _integers("dims", dims)
+    if not dims or any([size < 1 for size in dims]) or math.prod(dims) != dim:
+        raise ValueError(f"dims must be positive and multiply to {dim}, the dimension of the state, got {dims}")
+    return dims
+
+
+def _checked_keep(keep: int | Sequence[int], count: int) -> list[int]:
+    given = _integers("keep", [keep] if isinstance(keep, int) else keep)
+    keep = [position % count for position in given]
+    if any([not -count <= position < count for position in given]) or len(set(keep)) < len(keep):
+        raise ValueError(f"keep must list positions in dims, 0 to {count - 1}, each at most once, got {given}")
+    return keep
+
+
+def partial_trace(state: State, dims: Sequence[int], keep: int | Sequence[int]) -> DensityMatrix:
+    """Trace some subsystems out. Kets are reshaped and products lose factors; the whole ρ is never formed.
+
+    Args:
+        state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        dims: the dimension of each subsystem, first slowest as in `torch.kron`; their product is D.
+        keep: the positions in `dims` of the subsystems to keep, in the order that they are to have.
+
+    Returns:
+        A `DensityMatrix` of the kept subsystems.
+
+    Example:
+        >>> bell = torch.tensor([1.0, 0.0, 0.0, 1.0])
+        >>> partial_trace(bell, dims=(2, 2), keep=[0]).to_dense().real
+        tensor([[0.5000, 0.0000],
+                [0.0000, 0.5000]])
+    """
+    rho = as_density("state", state)
+    sizes = checked_dims(dims, rho.shape[-1])
+    kept = _checked_keep(keep, len(sizes))
+    return rho._transform(lambda tokens: _trace_out(tokens, sizes, kept))
+
+
+def _split(kets: Tensor, dims: list[int], keep: list[int]) -> Tensor:
+    """`[..., D]` → `[..., traced, kept]`."""
+    traced = [position for position in range(len(dims)) if position not in keep]
+    leading = kets.ndim - 1
+    ordered = kets.unflatten(-1, dims).permute(*range(leading), *[leading + position for position in traced + keep])
+    return ordered.reshape(*kets.shape[:-1], *[math.prod([dims[i] for i in group]) for group in (traced, keep)])
+
+
+def _trace_out(rho: DensityMatrix, dims: list[int], keep: list[int]) -> DensityMatrix:
+    if rho.matrix is not None:
+        index = _split(torch.arange(rho.shape[-1], device=rho.device), dims, keep)
+        return DensityMatrix(matrix=rho.matrix[..., index.unsqueeze(-1), index.unsqueeze(-2)].sum(-3))
+    kets, weights = rho._terms()
+    weighting: Weighting = "given" if rho.weighting == "given" else "trace"
+    if isinstance(kets, ProductState) and keep:
+        blocks = pure.common_blocks(kets.dims, dims)
+        if len(blocks) == len(dims):  # each subsystem is made of whole factors
+            factors = [factor for position in keep for factor in kets.factors[blocks[position][0]]]
+            return from_terms(pure.product_of(factors), weights, weighting)
+    rows = _split(pure.unit_kets(kets), dims, keep)
+    return from_terms(rows.flatten(-3, -2), (weights.unsqueeze(-1) * pure.squared_norm(rows)).flatten(-2), weighting)
