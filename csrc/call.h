@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "jacobi_job.h"
+
 namespace qlayers {
 
 using Index = std::int64_t;
@@ -35,8 +37,8 @@ struct Call {
 };
 
 // Each level is the same source, compiled for one instruction set.
-namespace baseline { void run(const Call& call); }
-namespace avx2 { void run(const Call& call); }
-namespace avx512 { void run(const Call& call); }
+namespace baseline { void run(const Call& call); void solve(const jacobi::Job& job, int threads); }
+namespace avx2 { void run(const Call& call); void solve(const jacobi::Job& job, int threads); }
+namespace avx512 { void run(const Call& call); void solve(const jacobi::Job& job, int threads); }
 
 }  // namespace qlayers

@@ -1,5 +1,5 @@
-// The body of one SIMD level. The including file names the level and its instruction set. Everything but `run` has
-// internal linkage, so the linker can never hand one level's code to another.
+// The body of one SIMD level. The including file names the level and its instruction set. Everything but `run` and
+// `solve` has internal linkage, so the linker can never hand one level's code to another.
 
 namespace qlayers::QLAYERS_LEVEL {
 namespace {
@@ -15,6 +15,8 @@ namespace {
 #include "gram.h"
 #include "born.h"
 #include "projectors.h"
+#include "jacobi.h"
+#include "jacobi_lanes.h"
 
 }  // namespace
 
@@ -31,5 +33,7 @@ void run(const Call& call) {
         case Operation::applied: return (forward ? applied_forward : applied_backward)(call);
     }
 }
+
+void solve(const jacobi::Job& job, int threads) { solve_in_lanes(job, threads); }
 
 }  // namespace qlayers::QLAYERS_LEVEL

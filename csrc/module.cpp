@@ -12,6 +12,7 @@ constexpr int INTERFACE = 1;  // qlayers/backends/native.py refuses a build whos
 struct Level {
     const char* name;
     void (*run)(const Call&);
+    void (*solve)(const jacobi::Job&, int threads);
 };
 
 // Fastest first, and only those that this CPU has.
@@ -25,15 +26,15 @@ void find_levels() {
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-        levels[level_count++] = {"avx512", avx512::run};
+        levels[level_count++] = {"avx512", avx512::run, avx512::solve};
         has_bfloat16 = __builtin_cpu_supports("avx512bf16");
     }
-    if (has_avx2) levels[level_count++] = {"avx2", avx2::run};
-    levels[level_count++] = {"sse2", baseline::run};
+    if (has_avx2) levels[level_count++] = {"avx2", avx2::run, avx2::solve};
+    levels[level_count++] = {"sse2", baseline::run, baseline::solve};
 #elif defined(__aarch64__)
-    levels[level_count++] = {"neon", baseline::run};
+    levels[level_count++] = {"neon", baseline::run, baseline::solve};
 #else
-    levels[level_count++] = {"generic", baseline::run};
+    levels[level_count++] = {"generic", baseline::run, baseline::solve};
 #endif
 }
 
@@ -136,6 +137,22 @@ PyObject* run(PyObject*, PyObject* arguments) {
     });
 }
 
+PyObject* solve(PyObject*, PyObject* arguments) {
+    jacobi::Job job{};
+    int level, threads, is_double;
+    PyObject *input, *values, *matrices;
+    if (!PyArg_ParseTuple(arguments, "iiipLLLOOO", &level, &threads, &job.kind, &is_double, &job.batch, &job.rows,
+                          &job.columns, &input, &values, &matrices))
+        return nullptr;
+    return guarded([&] {
+        const Level& chosen = level_at(level);
+        job.is_double = is_double, job.input = address_of<void>(input, false);
+        job.values = address_of<void>(values, true), job.matrices = address_of<void>(matrices, true);
+        const WithoutGil unlocked;
+        chosen.solve(job, threads);
+    });
+}
+
 PyObject* share_threads(PyObject*, PyObject* address) {
     parallel_for = reinterpret_cast<ParallelFor>(PyLong_AsVoidPtr(address));
     if (PyErr_Occurred()) return nullptr;
@@ -150,6 +167,7 @@ PyObject* level_names(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, "Run the forward or backward pass of an operation."},
+    {"solve", solve, METH_VARARGS, "Run a job of the Jacobi solver."},
     {"share_threads", share_threads, METH_O, "Take the address of torch_parallel_for."},
     {"levels", level_names, METH_NOARGS, "Name the SIMD levels that this CPU has, fastest first."},
     {nullptr, nullptr, 0, nullptr},

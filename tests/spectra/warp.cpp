@@ -1,0 +1,33 @@
+// Runs the CUDA kernel's code on the host, with one real thread for each lane of a warp.
+#include <barrier>
+#include <map>
+#include <thread>
+#include <vector>
+
+#include "jacobi_threads.h"
+
+namespace {
+
+std::map<unsigned, std::barrier<>> barriers;  // by the mask of their members
+
+struct Warp {
+    static void sync(unsigned members) { barriers.at(members).arrive_and_wait(); }
+};
+
+}  // namespace
+
+extern "C" void solve(int kind, int is_double, long long batch, long long rows, long long columns, const void* input,
+                      void* values, void* matrices) {
+    const jacobi::Job job = {kind, is_double != 0, batch, rows, columns, input, values, matrices};
+    jacobi::Launch launch(job);
+    launch.blocks = 1;  // so that a team takes several matrices in turn, as it does in a very large batch
+    barriers.clear();
+    for (int first = 0; first < jacobi::kWarp; first += launch.team_size) {
+        barriers.try_emplace(unsigned(((1ull << launch.team_size) - 1) << first), launch.team_size);
+    }
+    std::vector<double> shared(launch.shared_bytes / sizeof(double), NAN);
+    std::vector<std::jthread> lanes;
+    for (int lane = 0; lane < jacobi::kWarp; ++lane) {
+        lanes.emplace_back([&, lane] { jacobi::run_thread<Warp>(job, launch, 0, lane, shared.data()); });
+    }
+}
