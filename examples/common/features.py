@@ -79,6 +79,30 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
+def load_pretrained(name: str, kind: str = "AutoModel") -> tuple[Any, Any]:
+    """The tokenizer and model of a hub name or a folder. `kind` names the class of transformers that loads it."""
+    import transformers  # takes seconds, which `--help` and bad input should not wait for
+
+    transformers.logging.disable_progress_bar()
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would list the unused pretraining heads; missing parts raise
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model, loading = getattr(transformers, kind).from_pretrained(name, output_loading_info=True)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the encoder {name!r}: {error}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+        raise InputError(f"the encoder {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return tokenizer, model
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """Runs a float32 model's matrix products in `fast_dtype`."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=fast_dtype(device) == torch.bfloat16)
+
+
 class TextEncoder:
     """A frozen transformers model that turns texts into `TokenFeatures`.
 
@@ -87,23 +111,13 @@ class TextEncoder:
         device: Where it runs; the features are on the CPU.
         layer: Whose hidden states to take: 0 is the embeddings, -1 the last layer.
         max_length: Longer texts are cut to this many tokens.
+        kind: The class of transformers that loads it; "T5EncoderModel" takes the encoder of a T5.
     """
 
-    def __init__(self, name: str, device: torch.device, layer: int = -1, max_length: int = 64) -> None:
-        import transformers  # takes seconds, which `--help` and bad input should not wait for
-
-        transformers.logging.disable_progress_bar()
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()  # it would list the unused pretraining heads; missing parts raise
-        try:
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-            model, loading = transformers.AutoModel.from_pretrained(name, output_loading_info=True)
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the encoder {name!r}: {error}") from error
-        finally:
-            transformers.logging.set_verbosity(verbosity)
-        if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
-            raise InputError(f"the encoder {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    def __init__(
+        self, name: str, device: torch.device, layer: int = -1, max_length: int = 64, kind: str = "AutoModel"
+    ) -> None:
+        self.tokenizer, model = load_pretrained(name, kind)
         depth = model.config.num_hidden_layers
         if not -depth - 1 <= layer <= depth:
             raise InputError(f"{name} has {depth} layers, so it has no layer {layer}")

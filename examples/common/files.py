@@ -1,12 +1,15 @@
 """Finding or downloading data files, and writing files whole or not at all."""
 
+import csv
 import gzip
+import io
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import BadZipFile
 
 import pooch
 
@@ -46,12 +49,16 @@ class DataFile:
     url: str | None = None
     sha256: str | None = None
 
+    def find(self, folder: Path | None) -> Path | None:
+        """The file in `folder`, if it is there."""
+        paths = () if folder is None else (folder / self.name, folder / f"{self.name}.gz")
+        return next((path for path in paths if path.is_file()), None)
+
     def locate(self, folder: Path | None) -> Path:
         """The file in `folder`, or with no folder a verified download."""
         if folder is not None:
-            for path in (folder / self.name, folder / f"{self.name}.gz"):
-                if path.is_file():
-                    return path
+            if path := self.find(folder):
+                return path
             raise InputError(f"{folder} has no {self.name}: pass --data the data set's own folder")
         cure = f"Put {self.name} in a folder and pass it as --data DIR."
         if self.url is None or self.sha256 is None:
@@ -61,6 +68,20 @@ class DataFile:
             return Path(pooch.retrieve(self.url, f"sha256:{self.sha256}", name, cache_folder() / "downloads"))
         except (OSError, ValueError) as error:  # requests raises OSErrors; pooch, a ValueError for a wrong hash
             raise InputError(f"could not download {self.url}: {error}\n{cure}") from error
+
+
+def pinned(source: str, hashes: dict[str, str]) -> list[DataFile]:
+    """The files that lie side by side under the link `source`, from their names and hashes."""
+    return [DataFile(name, f"{source}/{name}", sha256) for name, sha256 in hashes.items()]
+
+
+@contextmanager
+def parsing(path: Path, form: str) -> Iterator[None]:
+    """Turns what goes wrong in parsing `path` into a message that names the file and the `form` that it must have."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, csv.Error, BadZipFile) as error:
+        raise InputError(f"{path} must hold {form}: {error!r}") from error
 
 
 def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
@@ -73,3 +94,8 @@ def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
         raise InputError(f"{path}, line {line}: not {error.encoding.upper()} text; save it in that encoding") from error
     except (OSError, EOFError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_table(path: Path, delimiter: str = ",") -> list[dict[str, str]]:
+    """The rows of a CSV file that has a header."""
+    return list(csv.DictReader(io.StringIO(read_text(path), newline=""), delimiter=delimiter))
