@@ -1,7 +1,7 @@
 """The cost model that picks the algebra of a measurement.
 
-Costs are in real multiply-adds of a matrix product, forward plus backward. The smaller terms stand for the passes
-around the products.
+Costs are forward plus backward, in about the time of one multiply-add of a matrix product. The constants are a least
+squares fit to the native kernels' times at 130 random shapes. GPUs use them too, though they were not fitted there.
 """
 
 import math
@@ -13,23 +13,30 @@ from qlayers.backends.operations import Operands
 FAMILIES = ("measure_mixture", "measure_matrix")
 
 
-def factored_cost(batch: int, tokens: int, dim: int, operators: int) -> int:
-    """Measure every ket: three complex products of three real ones each, and the amplitudes between them."""
-    return batch * tokens * operators * (9 * dim + 150)
+def _padded(size: int) -> int:
+    return (size + 15) // 16 * 16  # a product computes whole vectors
 
 
-def dense_cost(batch: int, dim: int, operators: int) -> int:
-    """Multiply packed matrices by packed projectors, which are made on the fly whatever the batch."""
-    return dim * dim * (3 * batch * operators + 20 * operators + 100 * batch)
+def factored_cost(batch: int, tokens: int, dim: int, operators: int) -> float:
+    """Measure every ket: three complex products, and the amplitudes between them."""
+    products = 3.4 * (dim * _padded(operators) + 2 * operators * _padded(dim))
+    return batch * tokens * (products + 170 * operators + 160 * dim + 7900) + 550 * operators * dim
 
 
-def packed_cost(batch: int, tokens: int, dim: int, operators: int) -> int:
-    return 5 * batch * tokens * dim * dim + dense_cost(batch, dim, operators)
+def dense_cost(batch: int, dim: int, operators: int) -> float:
+    """Multiply packed matrices by packed projectors, which must be made however small the batch is."""
+    return dim * dim * (_padded(operators) * (3.8 * batch + 100) + 130 * batch + 220)
 
 
-def applied_cost(batch: int, dim: int, operators: int) -> int:
+def packed_cost(batch: int, tokens: int, dim: int, operators: int) -> float:
+    """Form each packed matrix, then measure it as a dense one."""
+    mixing = tokens * (4.3 * dim * _padded(dim) + 280 * dim + 5100) + 60 * dim * _padded(dim) + 190 * operators
+    return batch * mixing + dense_cost(batch, dim, operators)
+
+
+def applied_cost(batch: int, dim: int, operators: int) -> float:
     """Apply each matrix to the vectors."""
-    return batch * dim * (dim * (5 * operators + 100) + 200 * operators)
+    return batch * (operators * (6.6 * dim * _padded(dim) + 110 * dim + 4100) + 130 * dim * dim)
 
 
 def _example(size: int | torch.SymInt) -> int:
