@@ -17,12 +17,10 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
 INLINE Bits select(Mask mask, Bits yes, Bits no) { return (Bits(mask) & yes) | (~Bits(mask) & no); }
 
-INLINE Vec load(const float* source) {
-    Vec value;
-    std::memcpy(&value, source, sizeof value);
-    return value;
-}
-INLINE void store(float* target, Vec value) { std::memcpy(target, &value, sizeof value); }
+// Not memcpy, whose stores could change any variable and so would keep pointers out of registers.
+typedef float Unaligned __attribute__((vector_size(4 * W), aligned(4)));
+INLINE Vec load(const float* source) { return *reinterpret_cast<const Unaligned*>(source); }
+INLINE void store(float* target, Vec value) { *reinterpret_cast<Unaligned*>(target) = value; }
 INLINE void add_to(float* target, Vec value) { store(target, load(target) + value); }
 
 #if QLAYERS_WIDTH == 16
