@@ -9,9 +9,9 @@ from torch.autograd import forward_ad
 from qlayers import backends, library, passes, plan
 from qlayers.backends import reference
 from qlayers.backends.operations import Buffers, Operands, Precision, Weighting
+from qlayers.library import DOUBLE
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
-_DOUBLE = (torch.float64, torch.complex128)
 
 
 class FusedOperation(torch.autograd.Function):
@@ -28,14 +28,15 @@ class FusedOperation(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *operands, result, norms, kept = ctx.saved_tensors
         call, needed = ctx.call, ctx.needs_input_grad[1:]
-        if torch.is_grad_enabled() or type(upstream) not in _ORDINARY or not torch._C._has_storage(upstream):
+        ordinary = type(upstream) in _ORDINARY and torch._C._has_storage(upstream)  # vmap's tensors have none
+        if not ordinary or torch.is_grad_enabled() or forward_ad._current_level >= 0:
             return None, *passes.reference_backward(call.name, call.weighting, operands, upstream, needed)
         return None, *passes.backward(ctx.backend, call, operands, Buffers(result, norms, kept), upstream, needed)
 
 
 def run(name: str, operands: Operands, weighting: Weighting = "given") -> Tensor:
     """Run an operation on checked operands. `name` may also be a family that `plan` resolves."""
-    device, double = operands.state.device, operands.state.dtype in _DOUBLE
+    device, double = operands.state.device, operands.state.dtype in DOUBLE
     traced = torch.compiler.is_compiling()
     if traced:
         backend = backends.forced() or ("reference" if double or device.type not in ("cpu", "cuda") else "auto")

@@ -1,4 +1,9 @@
-"""The operations as `torch.ops.qlayers.*`, for torch.compile, torch.export and whatever else traces."""
+"""The operations as `torch.ops.qlayers.*`, for torch.compile, torch.export and whatever else traces.
+
+A tracer records `qlayers::NAME`, which returns the result alone. Below the tracer that picks the algebra, so that the
+choice puts no guard on a dynamic shape, and calls `qlayers::NAME_forward`, whose derivative is `NAME_backward`. An
+exported program thus holds nothing of the buffers, and decides on each run whether to keep any for a backward pass.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,37 +11,85 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from qlayers import backends, passes, plan
 from qlayers.backends import operations, reference
 from qlayers.backends.operations import Buffers, Call, Operands, Weighting
 
-_OPERANDS = "Tensor state, Tensor? second, Tensor? ids, Tensor? weights, Tensor? mask, Tensor? vectors"
-_SETTINGS = "str weighting, ScalarType? autocast, str? backend"
+_ARGUMENTS = (
+    "Tensor state, Tensor? second, Tensor? ids, Tensor? weights, Tensor? mask, Tensor? vectors, "
+    "str weighting, ScalarType? autocast, str? backend"
+)
+DOUBLE = (torch.float64, torch.complex128)
+_AMPLITUDES = (torch.float32, torch.bfloat16, torch.float16)
 _library = torch.library.Library("qlayers", "DEF")
 
 
 def call(name: str, operands: Operands, weighting: Weighting, autocast: torch.dtype | None) -> Tensor:
-    return getattr(torch.ops.qlayers, name)(*operands, weighting, autocast, backends.forced())[0]
+    return getattr(torch.ops.qlayers, name)(*operands, weighting, autocast, backends.forced())
 
 
 def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
+def _resolve(name: str, *arguments: Any) -> Tensor:
+    operands, (weighting, autocast, wanted) = Operands(*arguments[:6]), arguments[6:]
+    name = plan.resolve(name, operands)
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return reference.FORMULAS[name](operands, weighting)
+    train = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _present(operands))
+    autocast = autocast or backends.autocast_dtype(operands.state.device.type)
+    return getattr(torch.ops.qlayers, f"{name}_forward")(*operands, weighting, autocast, wanted, train)[0]
+
+
+def _check(name: str, operands: Operands) -> None:
+    """A traced program has left the checks of `functional` behind, and the kernels trust dtypes and shapes."""
+    state, second, ids, _, _, vectors = operands
+    shape, dtype = state.shape, state.dtype
+    tokens = shape[:-1] if ids is None else ids.shape
+    may_be_real = name in ("polar", "superpose")
+    must_be_real = name == "polar" or (may_be_real and (second is not None or ids is not None))
+    if not (may_be_real and dtype in _AMPLITUDES):
+        dtype = torch.float32 if must_be_real else torch.complex64
+    if name in ("dense", "applied"):
+        shape = torch.Size((*shape[:-2], shape[-1], shape[-1]))
+    elif ids is not None:
+        shape = torch.Size((shape[0], shape[-1]))
+    second_dim = second.shape[-1] if name == "pair" and second is not None else 1
+    wanted = (
+        (dtype, shape),
+        (dtype, (*shape[:-1], second_dim) if name == "pair" else shape),
+        (torch.int64, tokens),
+        (torch.float32, tokens),
+        (torch.bool, tokens),
+        (torch.complex64, (0 if vectors is None else vectors.shape[0], shape[-1] * second_dim)),
+    )
+    for field, tensor, (dtype, sizes) in zip(Operands._fields, operands, wanted, strict=True):
+        if tensor is not None and (tensor.dtype != dtype or tensor.shape != sizes or tensor.device != state.device):
+            raise ValueError(
+                f"qlayers::{name} needs {field} as {dtype} {list(sizes)} on {state.device}, got {tensor.dtype} "
+                f"{list(tensor.shape)} on {tensor.device}; give a traced program inputs like those it was traced with"
+            )
+    if (vectors is None) != (name in ("polar", "superpose", "density")) or (name == "pair" and second is None):
+        raise ValueError(f"qlayers::{name} was given the operands of another operation")
+
+
 def _fake_forward(name: str, *arguments: Any) -> list[Tensor]:
-    return _present(operations.allocate(name, Operands(*arguments[:6]), True)[0])
+    return _present(operations.allocate(name, Operands(*arguments[:6]), arguments[-1])[0])
 
 
 def _forward(name: str, *arguments: Any) -> list[Tensor]:
-    operands, (weighting, autocast, wanted) = Operands(*arguments[:6]), arguments[6:]
+    operands, (weighting, autocast, wanted, train) = Operands(*arguments[:6]), arguments[6:]
     device = operands.state.device
-    backend = backends.choose(device, False, wanted)
+    backend = backends.choose(device, operands.state.dtype in DOUBLE, wanted)
+    _check(name, operands)
     if backend == "reference":  # a program exported elsewhere, or an install with no extension
-        result, *unused = _fake_forward(name, *operands)
+        result, *unused = _fake_forward(name, *arguments)
         return [result.copy_(reference.FORMULAS[name](operands, weighting)), *(buffer.zero_() for buffer in unused)]
     precision = backends.precision(device.type, autocast)
-    return _present(passes.forward(backend, name, weighting, precision, operands, True)[1])
+    return _present(passes.forward(backend, name, weighting, precision, operands, train)[1])
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
@@ -48,10 +101,11 @@ def _backward(name: str, *arguments: Any) -> list[Tensor]:
     device = operands.state.device
     backend = backends.choose(device, False, wanted)
     if backend == "reference":
+        # A kernel runs with autograd switched off, which torch.func alone can undo.
         fields = [field for field, need in zip(Operands._fields, needed, strict=True) if need]
         primals = {field: getattr(operands, field) for field in fields}
         _, pull = torch.func.vjp(lambda x: reference.FORMULAS[name](operands._replace(**x), weighting), primals)[:2]
-        return [passes.plain(gradient).clone() for gradient in pull(upstream)[0].values()]
+        return [out.copy_(x) for out, x in zip(_fake_backward(*arguments), pull(upstream)[0].values(), strict=True)]
     call = Call(name, weighting, backends.precision(device.type, autocast), operations.sizes_of(name, operands))
     buffers = Buffers._make([None if buffer is None else passes.plain(buffer) for buffer in saved])
     return _present(passes.backward(backend, call, operands, buffers, upstream, needed))
@@ -61,43 +115,39 @@ def _setup_context(name: str, ctx: Any, inputs: tuple[Any, ...], output: list[Te
     result, *kept = output
     ctx.mark_non_differentiable(*kept)
     ctx.set_materialize_grads(False)
-    ctx.settings = inputs[6:]
-    saved = [None, *kept] if name == "applied" else [*kept, None, None][:2]
-    ctx.save_for_backward(*inputs[:6], result if name == "superpose" else None, *saved)
+    *ctx.settings, ctx.train = inputs[6:]
+    ctx.save_for_backward(*inputs[:6], result if name == "superpose" else None, *kept)
 
 
-def _differentiate(name: str, ctx: Any, upstream: list[Tensor]) -> tuple[Tensor | None, ...]:
-    *operands, result, norms, kept = ctx.saved_tensors
-    needed = list(ctx.needs_input_grad[:6])
-    if upstream[0] is None:
-        return (None,) * 9
-    if torch.is_grad_enabled():
-        return *passes.reference_backward(name, ctx.settings[0], operands, upstream[0], needed), None, None, None
-    operation = getattr(torch.ops.qlayers, f"{name}_backward")
-    found = iter(operation(*operands, *ctx.settings, [result, norms, kept], upstream[0], needed))
-    return *(next(found) if need else None for need in needed), None, None, None
-
-
-def _resolve(family: str, *arguments: Any) -> list[Tensor]:
-    return getattr(torch.ops.qlayers, plan.resolve(family, Operands(*arguments[:6])))(*arguments)[:1]
+def _differentiate(name: str, ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    saved, upstream, settings = ctx.saved_tensors, gradients[0], (None,) * 4
+    operands, result, kept, needed = saved[:6], saved[6], saved[7:], list(ctx.needs_input_grad[:6])
+    if upstream is None:
+        return (None,) * 6 + settings
+    if torch.is_grad_enabled() or not torch._C._has_storage(upstream) or forward_ad._current_level >= 0:
+        return *passes.reference_backward(name, ctx.settings[0], operands, upstream, needed), *settings
+    if not ctx.train:  # a program that was lowered for inference and is trained after all
+        kept = getattr(torch.ops.qlayers, f"{name}_forward")(*operands, *ctx.settings, True)[1:]
+    buffers = [result, None, *kept] if name == "applied" else [result, *kept, None, None][:3]
+    found = iter(getattr(torch.ops.qlayers, f"{name}_backward")(*operands, *ctx.settings, buffers, upstream, needed))
+    return *(next(found) if need else None for need in needed), *settings
 
 
 def _register() -> None:
+    for name in (*operations.NAMES, *plan.FAMILIES):
+        _library.define(f"{name}({_ARGUMENTS}) -> Tensor")
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+            _library.impl(name, partial(_resolve, name), key)
     for name in operations.NAMES:
-        _library.define(f"{name}({_OPERANDS}, {_SETTINGS}) -> Tensor[]")
-        _library.impl(name, partial(_forward, name), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"qlayers::{name}", partial(_fake_forward, name), lib=_library)
-        torch.library.register_autograd(
-            f"qlayers::{name}", partial(_differentiate, name), setup_context=partial(_setup_context, name), lib=_library
-        )
-        extras = "Tensor?[] saved, Tensor upstream, bool[] needed"
-        _library.define(f"{name}_backward({_OPERANDS}, {_SETTINGS}, {extras}) -> Tensor[]")
-        _library.impl(f"{name}_backward", partial(_backward, name), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"qlayers::{name}_backward", _fake_backward, lib=_library)
-    # A family chooses its algebra below the tracer, so that the choice puts no guard on a dynamic shape.
-    for family in plan.FAMILIES:
-        _library.define(f"{family}({_OPERANDS}, {_SETTINGS}) -> Tensor[]")
-        _library.impl(family, partial(_resolve, family), "CompositeImplicitAutograd")
+        forward, backward = f"{name}_forward", f"{name}_backward"
+        _library.define(f"{forward}({_ARGUMENTS}, bool train) -> Tensor[]")
+        _library.define(f"{backward}({_ARGUMENTS}, Tensor?[] saved, Tensor upstream, bool[] needed) -> Tensor[]")
+        _library.impl(forward, partial(_forward, name), "CompositeExplicitAutograd")
+        _library.impl(backward, partial(_backward, name), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"qlayers::{forward}", partial(_fake_forward, name), lib=_library)
+        torch.library.register_fake(f"qlayers::{backward}", _fake_backward, lib=_library)
+        keep, differentiate = partial(_setup_context, name), partial(_differentiate, name)
+        torch.library.register_autograd(f"qlayers::{forward}", differentiate, setup_context=keep, lib=_library)
 
 
 _register()
