@@ -13,7 +13,9 @@ inline void born(const Call& call, const Reader& unit_kets, const float* coeffic
     const auto square_and_sum = [&](Index token, Index first, Index n, const float* re, const float* im) {
         const Index state = token / tokens, band_start = token / band * band;
         const bool fresh = token == state * tokens || token == band_start;
-        float* const total = (state * tokens < band_start ? carried + token / band * operators : call.result + state * operators) + first;
+        float* const total =
+            (state * tokens < band_start ? carried + token / band * operators : call.result + state * operators) +
+            first;
         float* const kept = call.kept ? call.kept + 2 * token * operators + first : nullptr;
         const float coefficient = coefficients ? coefficients[token] : 1;
         for (Index i = 0; i < n; i += W) {
@@ -55,10 +57,12 @@ struct AmplitudeGradients {
     }
 };
 
-inline void pull_back_vectors(const Call& call, const Vectors& vectors, const Reader& unit_kets, const float* coefficients) {
+inline void pull_back_vectors(const Call& call, const Vectors& vectors, const Reader& unit_kets,
+                              const float* coefficients) {
     const Index dim = vectors.kets.dim;
     Product(engine_of(call), Field::complex, call.rows, dim, call.batch * call.tokens)
-        .run(across_terms(AmplitudeGradients{call, coefficients, -1}), {unit_kets, false}, IntoComplexRows{call.gradient.vectors, dim});
+        .run(across_terms(AmplitudeGradients{call, coefficients, -1}), {unit_kets, false},
+             IntoComplexRows{call.gradient.vectors, dim});
     vectors.kets.pull_back_all(call.threads, call.rows, call.gradient.vectors);
 }
 
@@ -98,7 +102,8 @@ inline void factored_backward(const Call& call) {
     const Vectors vectors(call);
     if (float* const gradient = static_cast<float*>(call.gradient.state)) {
         Product(engine_of(call), Field::complex, count, dim, call.rows)
-            .run(along_terms(AmplitudeGradients{call, nullptr, 1}), across_terms(vectors.kets), IntoComplexRows{gradient, dim});
+            .run(along_terms(AmplitudeGradients{call, nullptr, 1}), across_terms(vectors.kets),
+                 IntoComplexRows{gradient, dim});
         for_each_state(call, 4 * tokens * dim, 3 * tokens, [&](Index state, Engine, float* spare) {
             finish_mixture(call, state, gradient + 2 * state * tokens * dim, spare);
         });
@@ -123,13 +128,14 @@ struct Kronecker {
     INLINE void for_each_vector(Index line, Index first, Index count, const Body& body) const {
         const float a_scale = inverse_of(a.norms[line]), b_scale = inverse_of(b.norms[line]);
         const float *const a_row = a.row(line), *const b_row = b.row(line);
-        for_each_run(first, count, b.dim, [&](Index i, Index j, Index run, Index offset) __attribute__((always_inline)) {
-            const Complex x = {splat(a_row[2 * i] * a_scale), splat(a_row[2 * i + 1] * a_scale)};
-            for (Index k = 0; k < run; k += W) {
-                const Complex y = load_complex(b_row + 2 * (j + k), run - k);
-                body(i, j + k, run - k, offset + k, x, Complex{y.re * b_scale, y.im * b_scale});
-            }
-        });
+        for_each_run(first, count, b.dim,
+                     [&](Index i, Index j, Index run, Index offset) __attribute__((always_inline)) {
+                         const Complex x = {splat(a_row[2 * i] * a_scale), splat(a_row[2 * i + 1] * a_scale)};
+                         for (Index k = 0; k < run; k += W) {
+                             const Complex y = load_complex(b_row + 2 * (j + k), run - k);
+                             body(i, j + k, run - k, offset + k, x, Complex{y.re * b_scale, y.im * b_scale});
+                         }
+                     });
     }
 
     void operator()(Index line, Index first, Index count, float* re, float* im) const {
@@ -155,14 +161,15 @@ inline void pull_back_factors(const Call& call, const Vectors& vectors, Index be
     const auto contract = [&](Index row, Index first, Index n, const float* re, const float* im) {
         float *const a = of_a + row * a_floats, *const b = of_b + row * 2 * pitch;
         Complex total = {};
-        joint.for_each_vector(begin + row, first, n, [&](Index i, Index j, Index left, Index offset, Complex x, Complex y) {
-            const Complex pull = {load(re + offset, left), load(im + offset, left)};
-            total.re += pull.re * y.re + pull.im * y.im, total.im += pull.im * y.re - pull.re * y.im;
-            add_to(b + j, pull.re * x.re + pull.im * x.im), add_to(b + pitch + j, pull.im * x.re - pull.re * x.im);
-            if (left > W) return;
-            a[2 * i] += sum(total.re), a[2 * i + 1] += sum(total.im);
-            total = Complex{};
-        });
+        joint.for_each_vector(
+            begin + row, first, n, [&](Index i, Index j, Index left, Index offset, Complex x, Complex y) {
+                const Complex pull = {load(re + offset, left), load(im + offset, left)};
+                total.re += pull.re * y.re + pull.im * y.im, total.im += pull.im * y.re - pull.re * y.im;
+                add_to(b + j, pull.re * x.re + pull.im * x.im), add_to(b + pitch + j, pull.im * x.re - pull.re * x.im);
+                if (left > W) return;
+                a[2 * i] += sum(total.re), a[2 * i + 1] += sum(total.im);
+                total = Complex{};
+            });
     };
     Product(engine_of(call).alone(), Field::complex, count, vectors.kets.dim, call.rows)
         .run(along_terms(AmplitudeGradients{call, nullptr, 1, begin}), across_terms(vectors.kets), contract);
@@ -174,7 +181,8 @@ inline void pull_back_factors(const Call& call, const Vectors& vectors, Index be
     if (call.gradient.second) {
         float* const gradient = static_cast<float*>(call.gradient.second) + 2 * begin * call.second_dim;
         for (Index row = 0; row < count; ++row)
-            IntoComplexRows{gradient, call.second_dim}(row, 0, call.second_dim, of_b + 2 * row * pitch, of_b + (2 * row + 1) * pitch);
+            IntoComplexRows{gradient, call.second_dim}(row, 0, call.second_dim, of_b + 2 * row * pitch,
+                                                       of_b + (2 * row + 1) * pitch);
         joint.b.from(begin).pull_back_all(1, count, gradient);
     }
 }

@@ -40,7 +40,11 @@ inline void unpack(int threads, const float* packed, Index dim, float* matrix) {
     for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
         Vec mirror[W];
 #pragma GCC unroll 16
-        for (int i = 0; i < W; ++i) mirror[i] = i < width ? load(packed + (left + i) * dim + top, height) : Vec{};
+        for (int i = 0; i < W; ++i) {
+            const float* const source = packed + (left + i) * dim + top;
+            if (dim > 256) prefetch(source + 2 * W * dim, W);
+            mirror[i] = i < width ? load(source, height) : Vec{};
+        }
         transpose(mirror);
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i) {
@@ -59,7 +63,7 @@ inline void add_adjoint(int threads, const float* matrix, Index dim, float* targ
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i) {
             const float* const source = matrix + 2 * ((left + i) * dim + top);
-            prefetch(source + 4 * W * dim, 2 * W);
+            if (dim > 64) prefetch(source + 4 * W * dim, 2 * W);
             const Complex value = i < width ? load_complex(source, height) : Complex{};
             re[i] = value.re, im[i] = value.im;
         }
@@ -68,7 +72,7 @@ inline void add_adjoint(int threads, const float* matrix, Index dim, float* targ
         for (int i = 0; i < W; ++i) {
             if (i >= height) break;
             const Index at = 2 * ((top + i) * dim + left);
-            prefetch(matrix + at + 8 * W, 2 * W);
+            if (dim > 64) prefetch(matrix + at + 8 * W, 2 * W);
             const Complex own = load_complex(matrix + at, width);
             store_complex(target + at, {own.re + re[i], own.im - im[i]}, width);
         }
@@ -77,45 +81,67 @@ inline void add_adjoint(int threads, const float* matrix, Index dim, float* targ
 
 // Each row of `images` becomes `scale` times the Hermitian matrix applied to a unit ket.
 inline void apply(Engine engine, const float* hermitian, float scale, const Kets& kets, Index count, float* images) {
+    // Needing no U + U† here, the product overtakes the thin kernel at fewer kets.
+    if (is_thin(count + 3, kets.dim)) return apply_thin(engine.threads, hermitian, scale / 2, kets, count, images);
     Product(engine, Field::complex, count, kets.dim, kets.dim)
-        .run(along_terms(kets), across_terms(ComplexRows{hermitian, kets.dim, scale, -scale}), IntoComplexRows{images, kets.dim});
+        .run(along_terms(kets), across_terms(ComplexRows{hermitian, kets.dim, scale, -scale}),
+             IntoComplexRows{images, kets.dim});
 }
 
-inline Index work_of_mixture(const Call& call) { return call.dim * (call.dim * (2 + call.tokens / 16) + 4 * call.tokens); }
+inline Index work_of_mixture(const Call& call) {
+    return call.dim * (call.dim * (2 + call.tokens / 16) + 4 * call.tokens);
+}
 
-// One state's packed density matrix. `spare` holds L floats.
-inline void pack_mixture(const Call& call, Index state, Engine engine, float* spare, float* packed) {
+// Σ c ψ ψ†. `spare` holds packed_floats(count, D).
+inline Index packed_floats(Index count, Index dim) { return is_thin(count, dim) ? 0 : dim * dim; }
+inline void outer_sum(Engine engine, const Kets& kets, const float* coefficients, Index count, float* spare,
+                      float* matrix) {
+    if (is_thin(count, kets.dim)) return outer_sum_thin(engine.threads, kets, coefficients, count, matrix);
+    gram(engine, kets, coefficients, count, spare);
+    unpack(engine.threads, spare, kets.dim, matrix);
+}
+
+// Finds the norms and the coefficients of one state's kets, and returns the kets.
+inline Kets prepare_mixture(const Call& call, Index state, int threads, float* coefficients) {
     const Index first = state * call.tokens;
     const Kets kets = tokens_of(call).from(first);
-    kets.find_norms(engine.threads, call.tokens, call.in.mask ? call.in.mask + first : nullptr);
-    weigh(call, state, spare);
-    gram(engine, kets, spare, call.tokens, packed);
+    kets.find_norms(threads, call.tokens, call.in.mask ? call.in.mask + first : nullptr);
+    weigh(call, state, coefficients);
+    return kets;
 }
 
-// The gradients of all kets and weights. make(state, threads, matrix) gives each state's Hermitian upstream gradient,
-// times 2 / scale.
-inline void pull_back_mixtures(const Call& call, float scale, Callback<void(Index, int, float*)> make) {
-    const Index tokens = call.tokens, floats = 2 * tokens * call.dim, square = 2 * call.dim * call.dim;
+// The gradients of all kets and weights. find_images(state, engine, kets, spare, images) applies twice the state's
+// Hermitian upstream gradient to its unit kets, with `spare_floats` to work in.
+inline void pull_back_mixtures(const Call& call, Index spare_floats,
+                               Callback<void(Index, Engine, const Kets&, float*, float*)> find_images) {
+    const Index tokens = call.tokens, floats = 2 * tokens * call.dim;
     float* const gradient = static_cast<float*>(call.gradient.state);
-    const Index spare_floats = square + 3 * tokens + (gradient ? 0 : floats);
-    for_each_state(call, work_of_mixture(call), spare_floats, [&](Index state, Engine engine, float* spare) {
-        float* const images = gradient ? gradient + state * floats : spare + square + 3 * tokens;
-        make(state, engine.threads, spare);
-        apply(engine, spare, scale, tokens_of(call).from(state * tokens), tokens, images);
-        finish_mixture(call, state, images, spare + square);
-    });
+    const Index own_floats = 3 * tokens + (gradient ? 0 : floats);
+    for_each_state(
+        call, work_of_mixture(call), spare_floats + own_floats, [&](Index state, Engine engine, float* spare) {
+            float *const own = spare + spare_floats, *const images =
+                                                         gradient ? gradient + state * floats : own + 3 * tokens;
+            find_images(state, engine, tokens_of(call).from(state * tokens), spare, images);
+            finish_mixture(call, state, images, own);
+        });
 }
 
 inline void density_forward(const Call& call) {
-    const Index square = call.dim * call.dim;
-    for_each_state(call, work_of_mixture(call), square + call.tokens, [&](Index state, Engine engine, float* spare) {
-        pack_mixture(call, state, engine, spare + square, spare);
-        unpack(engine.threads, spare, call.dim, call.result + 2 * state * square);
+    const Index tokens = call.tokens, dim = call.dim, packed = packed_floats(tokens, dim);
+    for_each_state(call, work_of_mixture(call), packed + tokens, [&](Index state, Engine engine, float* spare) {
+        const Kets kets = prepare_mixture(call, state, engine.threads, spare + packed);
+        outer_sum(engine, kets, spare + packed, tokens, spare, call.result + 2 * state * dim * dim);
     });
 }
 
 inline void density_backward(const Call& call) {
-    pull_back_mixtures(call, 1, [&](Index state, int threads, float* matrix) {
-        add_adjoint(threads, call.upstream + 2 * state * call.dim * call.dim, call.dim, matrix);
-    });
+    const Index tokens = call.tokens, dim = call.dim;
+    pull_back_mixtures(call, 2 * packed_floats(tokens, dim),
+                       [&](Index state, Engine engine, const Kets& kets, float* spare, float* images) {
+                           const float* const upstream = call.upstream + 2 * state * dim * dim;
+                           if (is_thin(tokens, dim))
+                               return apply_thin(engine.threads, upstream, 1, kets, tokens, images);
+                           add_adjoint(engine.threads, upstream, dim, spare);
+                           apply(engine, spare, 1, kets, tokens, images);
+                       });
 }

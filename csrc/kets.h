@@ -68,7 +68,8 @@ struct Kets {
 
     void pull_back_all(int threads, Index count, float* gradient) const {
         parallel_ranges(threads, count, 4 * dim, [&](Index begin, Index end, int) {
-            for (Index i = begin; i < end; ++i) pull_back(i, gradient + 2 * i * dim, dot(i, gradient + 2 * i * dim), 1, 0);
+            for (Index i = begin; i < end; ++i)
+                pull_back(i, gradient + 2 * i * dim, dot(i, gradient + 2 * i * dim), 1, 0);
         });
     }
 };
@@ -135,7 +136,8 @@ inline void finish_mixture(const Call& call, Index state, float* images, float* 
 inline Engine engine_of(const Call& call) { return {call.threads, call.bfloat16}; }
 
 // Runs body(state, engine, spare) for each state: side by side if there are enough, else each on all threads.
-inline void for_each_state(const Call& call, Index floats, Index spare_floats, Callback<void(Index, Engine, float*)> body) {
+inline void for_each_state(const Call& call, Index floats, Index spare_floats,
+                           Callback<void(Index, Engine, float*)> body) {
     const bool few = call.batch < 0.8 * round_up(call.batch, call.threads) && floats > (1 << 18);
     const Engine engine = few ? engine_of(call) : engine_of(call).alone();
     const int threads = few ? 1 : int(std::min<Index>(call.threads, call.batch));

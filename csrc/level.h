@@ -12,6 +12,7 @@ namespace {
 #include "kets.h"
 #include "superpose.h"
 #include "segment_sum.h"
+#include "thin.h"
 #include "gram.h"
 #include "born.h"
 #include "projectors.h"
@@ -24,7 +25,8 @@ void run(const Call& call) {
     const bool forward = !call.upstream, tables = call.in.ids;
     switch (call.operation) {
         case Operation::polar: return (forward ? polar_forward : tables ? embedding_backward : polar_backward)(call);
-        case Operation::superpose: return (forward ? superpose_forward : tables ? bag_backward : superpose_backward)(call);
+        case Operation::superpose:
+            return (forward ? superpose_forward : tables ? bag_backward : superpose_backward)(call);
         case Operation::density: return (forward ? density_forward : density_backward)(call);
         case Operation::factored: return (forward ? factored_forward : factored_backward)(call);
         case Operation::packed: return (forward ? packed_forward : packed_backward)(call);

@@ -25,7 +25,11 @@ enum class Field { real, complex };
 class Product {
   public:
     Product(Engine engine, Field field, Index rows, Index columns, Index terms)
-        : bfloat16_(engine.bfloat16), planes_(field == Field::real ? 1 : 3), rows_(rows), columns_(columns), terms_(terms) {
+        : bfloat16_(engine.bfloat16),
+          planes_(field == Field::real ? 1 : 3),
+          rows_(rows),
+          columns_(columns),
+          terms_(terms) {
         const double work = planes_ * (double(rows) * columns * (terms + 32) / 32 + double(rows + columns) * terms);
         threads_ = threads_for(engine.threads, work);
         if (rows && columns) cut();
@@ -40,7 +44,7 @@ class Product {
         const Index parts = std::max<Index>(1, ceil_div(terms_, part_));
         const auto tile_at = [&](Index tile, Index part) {
             const Index row = tile / strips * band_, column = tile % strips * strip_, term = part * part_;
-            return Tile{row, std::min(band_, rows_ - row), column, std::min(strip_, columns_ - column),
+            return Tile{row,  std::min(band_, rows_ - row),  column, std::min(strip_, columns_ - column),
                         term, std::min(part_, terms_ - term)};
         };
         if (parts == 1) {
@@ -87,7 +91,8 @@ class Product {
             band_ = round_up(ceil_div(rows_, bands), MR);
             strip_ = round_up(ceil_div(columns_, strips), NR);
             part_ = round_up(std::max<Index>(1, ceil_div(terms_, parts)), NR);
-            const Index tasks = ceil_div(rows_, band_) * ceil_div(columns_, strip_) * std::max<Index>(1, ceil_div(terms_, part_));
+            const Index tasks =
+                ceil_div(rows_, band_) * ceil_div(columns_, strip_) * std::max<Index>(1, ceil_div(terms_, part_));
             const Index longest = std::max({band_, strip_, part_ / 8});
             if (tasks >= 0.94 * round_up(tasks, threads_) || longest <= NR) return;
             ++(longest == band_ ? bands : longest == strip_ ? strips : parts);
@@ -117,7 +122,8 @@ class Product {
     }
 
     // One step of many rows or columns. `end` is where the block's terms end.
-    void read_across(const Factor& factor, Index term, Index end, Index first, Index count, float* target, Index plane) const {
+    void read_across(const Factor& factor, Index term, Index end, Index first, Index count, float* target,
+                     Index plane) const {
         if (!bfloat16_) return read_planes(factor, term, first, count, target, plane);
         alignas(64) float even[3 * LINE], odd[3 * LINE];
         read_planes(factor, term, first, count, even, LINE);
@@ -130,7 +136,8 @@ class Product {
         }
     }
 
-    void pack_left(const Factor& left, Index row, Index rows, Index term, Index terms, float* block, Index plane) const {
+    void pack_left(const Factor& left, Index row, Index rows, Index term, Index terms, float* block,
+                   Index plane) const {
         const Index steps = steps_for(terms), spare = round_up(rows, HEIGHT_STEP) - rows;
         if (left.along_terms) {
             for (Index i = 0; i < rows; ++i) read_along(left, row + i, term, terms, block + i * ROW_PITCH, plane);
@@ -143,7 +150,8 @@ class Product {
     }
 
     // Panels of NR columns, one step after another. `depth` is the room for steps in a panel.
-    void pack_right(const Factor& right, Index column, Index columns, Index term, Index terms, float* block, Index plane, Index depth) const {
+    void pack_right(const Factor& right, Index column, Index columns, Index term, Index terms, float* block,
+                    Index plane, Index depth) const {
         const Index steps = steps_for(terms);
         const auto panel_of = [&](int p, Index j) { return block + p * plane + j / NR * depth * NR + j % NR; };
         if (!right.along_terms) {
@@ -163,12 +171,14 @@ class Product {
         alignas(64) float lines[3 * W * ROW_PITCH];
         for (Index j = 0; j < columns; j += W) {
             const Index count = std::min<Index>(W, columns - j);
-            for (Index i = 0; i < count; ++i) read_along(right, column + j + i, term, terms, lines + i * ROW_PITCH, W * ROW_PITCH);
+            for (Index i = 0; i < count; ++i)
+                read_along(right, column + j + i, term, terms, lines + i * ROW_PITCH, W * ROW_PITCH);
             for (int p = 0; p < planes_; ++p) {
                 for (Index step = 0; step < steps; step += W) {
                     Vec square[W];
 #pragma GCC unroll 16
-                    for (int i = 0; i < W; ++i) square[i] = i < count ? load(lines + (p * W + i) * ROW_PITCH + step) : Vec{};
+                    for (int i = 0; i < W; ++i)
+                        square[i] = i < count ? load(lines + (p * W + i) * ROW_PITCH + step) : Vec{};
                     transpose(square);
 #pragma GCC unroll 16
                     for (int i = 0; i < W; ++i) store(panel_of(p, j) + (step + i) * NR, square[i]);

@@ -1,4 +1,5 @@
-// The Python binding. It uses the stable ABI and no torch headers: Python checks and allocates, and this reads addresses.
+// The Python binding. It uses the stable ABI and no torch headers: Python checks and allocates, and this reads
+// addresses.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -56,7 +57,8 @@ T* address_of(PyObject* tensor, bool output) {
     alignas(64) static char nothing[64];
     if (!tensor) throw PythonError{};
     if (tensor == Py_None) return nullptr;
-    void* const address = reinterpret_cast<void*>(take_integer(PyObject_CallMethodObjArgs(tensor, data_ptr_name, nullptr)));
+    void* const address =
+        reinterpret_cast<void*>(take_integer(PyObject_CallMethodObjArgs(tensor, data_ptr_name, nullptr)));
     const Index bytes = output || !address ? take_integer(PyObject_GetAttr(tensor, nbytes_name)) : 0;
     if (!address && bytes) {
         PyErr_SetString(PyExc_RuntimeError, "a tensor has a shape but no memory; gather or materialise it first");
@@ -99,7 +101,8 @@ PyObject* guarded(const Body& body) {
     } catch (const PythonError&) {
         return nullptr;
     } catch (const OutOfMemory& error) {
-        return PyErr_Format(PyExc_MemoryError, "qlayers cannot allocate %lld bytes of scratch memory; use a smaller batch",
+        return PyErr_Format(PyExc_MemoryError,
+                            "qlayers cannot allocate %lld bytes of scratch memory; use a smaller batch",
                             static_cast<long long>(std::min(error.bytes, 9e18)));
     }
     Py_RETURN_NONE;
@@ -116,15 +119,17 @@ PyObject* run(PyObject*, PyObject* arguments) {
     int level, operation, weighting, dtype, bfloat16;
     long long sizes[5];
     PyObject *operands, *buffers, *upstream, *gradients;
-    if (!PyArg_ParseTuple(arguments, "iiiiip(LLLLL)OOOO", &level, &call.threads, &operation, &weighting, &dtype, &bfloat16,
-                          sizes, sizes + 1, sizes + 2, sizes + 3, sizes + 4, &operands, &buffers, &upstream, &gradients))
+    if (!PyArg_ParseTuple(arguments, "iiiiip(LLLLL)OOOO", &level, &call.threads, &operation, &weighting, &dtype,
+                          &bfloat16, sizes, sizes + 1, sizes + 2, sizes + 3, sizes + 4, &operands, &buffers, &upstream,
+                          &gradients))
         return nullptr;
     return guarded([&] {
         const Level& chosen = level_at(level);
         const bool forward = upstream == Py_None;
         call.operation = Operation(operation), call.weighting = Weighting(weighting), call.dtype = Dtype(dtype);
         call.bfloat16 = bfloat16 && has_bfloat16 && level == 0;
-        call.batch = sizes[0], call.tokens = sizes[1], call.dim = sizes[2], call.rows = sizes[3], call.second_dim = sizes[4];
+        call.batch = sizes[0], call.tokens = sizes[1], call.dim = sizes[2], call.rows = sizes[3],
+        call.second_dim = sizes[4];
         call.in = operands_of(operands, false);
         call.result = address_of<float>(PyTuple_GetItem(buffers, 0), forward);
         call.norms = address_of<float>(PyTuple_GetItem(buffers, 1), forward);
@@ -174,7 +179,15 @@ PyMethodDef methods[] = {
 };
 
 PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "_qlayers_native", "The CPU kernels of qlayers.", -1, methods, nullptr, nullptr, nullptr, nullptr,
+    PyModuleDef_HEAD_INIT,
+    "_qlayers_native",
+    "The CPU kernels of qlayers.",
+    -1,
+    methods,
+    nullptr,
+    nullptr,
+    nullptr,
+    nullptr,
 };
 
 }  // namespace

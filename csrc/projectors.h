@@ -6,7 +6,8 @@ struct Columns {
     Index dim, pitch;
     Scratch<float> memory;
 
-    Columns(const Call& call, const Vectors& vectors) : dim(call.dim), pitch(padded(call.rows) | W), memory(2 * dim * pitch) {
+    Columns(const Call& call, const Vectors& vectors)
+        : dim(call.dim), pitch(padded(call.rows) | W), memory(2 * dim * pitch) {
         parallel_ranges(call.threads, ceil_div(call.rows, W), 4 * W * dim, [&](Index begin, Index end, int) {
             for (Index g = begin * W; g < end * W; g += W) {
                 for (Index i = 0; i < dim; i += W) {
@@ -44,10 +45,12 @@ inline void measure_packed(const Call& call, const Reader& packed, bool positive
     const auto write = [&](Index state, Index first, Index count, const float* values, const float*) {
         for (Index g = 0; g < count; g += W) {
             const Vec p = load(values + g);
-            store(call.result + state * call.rows + first + g, positive ? Vec(select(p < 0, Bits{}, Bits(p))) : p, count - g);
+            store(call.result + state * call.rows + first + g, positive ? Vec(select(p < 0, Bits{}, Bits(p))) : p,
+                  count - g);
         }
     };
-    Product(engine_of(call), Field::real, call.batch, call.rows, call.dim * call.dim).run({packed, true}, across_terms(projectors), write);
+    Product(engine_of(call), Field::real, call.batch, call.rows, call.dim * call.dim)
+        .run({packed, true}, across_terms(projectors), write);
 }
 
 // Σ_g u_g P_g, packed, for each state's upstream gradient u.
@@ -66,7 +69,8 @@ inline void sum_projectors(const Call& call, const Vectors& vectors, float* targ
         for_each_run(first, count, dim, [&](Index i, Index j, Index run, Index offset) {
             const float plus = x[i] + y[i], minus = y[i] - x[i];
             if (run < dim) prefetch(x + 4 * half + j, run), prefetch(y + 4 * half + j, run);
-            for (Index k = 0; k < run; k += W) store(line + offset + k, plus * load(x + j + k) + minus * load(y + j + k));
+            for (Index k = 0; k < run; k += W)
+                store(line + offset + k, plus * load(x + j + k) + minus * load(y + j + k));
         });
         store(line + count, Vec{});
     };
@@ -80,7 +84,8 @@ inline void pull_back_projectors(const Call& call, const Vectors& vectors, const
     if (!dim || !operators) return;
     const Columns columns(call, vectors);
     const int threads = threads_for(call.threads, double(dim) * dim * (call.batch + 16) * (operators + 32) / 32);
-    const Index strip = round_up(ceil_div(operators, ceil_div(operators, 256)), NR), strips = ceil_div(operators, strip);
+    const Index strip = round_up(ceil_div(operators, ceil_div(operators, 256)), NR),
+                strips = ceil_div(operators, strip);
     Index parts = 1;  // of the rows i, each with sums of its own
     while (parts < dim && strips * parts < 0.9 * round_up(strips * parts, threads)) ++parts;
     const Index size = 2 * dim * columns.pitch;
@@ -94,7 +99,8 @@ inline void pull_back_projectors(const Call& call, const Vectors& vectors, const
             packed(state, begin + first, count, line, nullptr);
         };
         const auto contract = [&](Index row, Index first, Index count, const float* pulls, const float*) {
-            const Index i = (begin + row) / dim * columns.pitch + first, j = (begin + row) % dim * columns.pitch + first;
+            const Index i = (begin + row) / dim * columns.pitch + first,
+                        j = (begin + row) % dim * columns.pitch + first;
             const float *const x = columns.x(0) + column, *const y = columns.y(0) + column;
             for (Index g = 0; g < count; g += W) {
                 const Vec pull = load(pulls + g), xi = load(x + i + g), yi = load(y + i + g);
@@ -129,7 +135,8 @@ inline void pull_back_projectors(const Call& call, const Vectors& vectors, const
 inline void packed_forward(const Call& call) {
     const Index square = call.dim * call.dim;
     for_each_state(call, work_of_mixture(call), call.tokens, [&](Index state, Engine engine, float* spare) {
-        pack_mixture(call, state, engine, spare, call.kept + state * square);
+        gram(engine, prepare_mixture(call, state, engine.threads, spare), spare, call.tokens,
+             call.kept + state * square);
     });
     measure_packed(call, RealRows{call.kept, square}, call.weighting != Weighting::given);
 }
@@ -141,9 +148,11 @@ inline void packed_backward(const Call& call) {
     if (!call.gradient.state && !call.gradient.weights) return;
     const Scratch<float> packed(call.batch * square);
     sum_projectors(call, vectors, packed, square);
-    pull_back_mixtures(call, 2, [&](Index state, int threads, float* matrix) {
-        unpack(threads, packed + state * square, call.dim, matrix);
-    });
+    pull_back_mixtures(call, 2 * square,
+                       [&](Index state, Engine engine, const Kets& kets, float* matrix, float* images) {
+                           unpack(engine.threads, packed + state * square, call.dim, matrix);
+                           apply(engine, matrix, 2, kets, call.tokens, images);
+                       });
 }
 
 // Reads Re ρ + Im ρ, a state to a line.
@@ -151,7 +160,8 @@ struct PackingRows {
     const float* data;
     Index square;
 
-    explicit PackingRows(const Call& call) : data(static_cast<const float*>(call.in.state)), square(call.dim * call.dim) {}
+    explicit PackingRows(const Call& call)
+        : data(static_cast<const float*>(call.in.state)), square(call.dim * call.dim) {}
 
     void operator()(Index state, Index first, Index count, float* line, float*) const {
         const float* const source = data + 2 * (state * square + first);
@@ -171,6 +181,17 @@ inline void dense_backward(const Call& call) {
     if (call.gradient.vectors) pull_back_projectors(call, vectors, PackingRows(call));
     float* const gradient = static_cast<float*>(call.gradient.state);
     if (!gradient || !square) return;
+    if (call.rows <= 32 &&
+        call.batch >= 8 * call.rows) {  // a few whole projectors cost less than unpacking every state
+        const Scratch<float> projectors(2 * call.rows * square + packed_floats(1, call.dim));
+        const float one = 1;
+        for (Index g = 0; g < call.rows; ++g)
+            outer_sum(engine_of(call), vectors.kets.from(g), &one, 1, projectors + 2 * call.rows * square,
+                      projectors + 2 * g * square);
+        return Product(engine_of(call), Field::real, call.batch, 2 * square, call.rows)
+            .run(along_terms(RealRows{call.upstream, call.rows}), across_terms(RealRows{projectors, 2 * square}),
+                 IntoRealRows{gradient, 2 * square});
+    }
     sum_projectors(call, vectors, gradient, 2 * square);  // each packed gradient waits in its own matrix
     for_each_state(call, 4 * square, square, [&](Index state, Engine engine, float* spare) {
         std::memcpy(spare, gradient + 2 * state * square, square * sizeof(float));
@@ -187,9 +208,11 @@ inline void applied_forward(const Call& call) {
     const Vectors vectors(call);
     for_each_state(call, work_of_applying(call), 0, [&](Index state, Engine engine, float*) {
         float* const images = call.kept + state * operators * floats;
-        apply(engine, static_cast<const float*>(call.in.state) + state * call.dim * floats, 1, vectors.kets, operators, images);
+        apply(engine, static_cast<const float*>(call.in.state) + state * call.dim * floats, 1, vectors.kets, operators,
+              images);
         parallel_ranges(engine.threads, operators, 2 * floats, [&](Index begin, Index end, int) {
-            for (Index g = begin; g < end; ++g) call.result[state * operators + g] = vectors.kets.dot(g, images + g * floats);
+            for (Index g = begin; g < end; ++g)
+                call.result[state * operators + g] = vectors.kets.dot(g, images + g * floats);
         });
     });
 }
@@ -198,10 +221,11 @@ inline void applied_backward(const Call& call) {
     const Index operators = call.rows, floats = 2 * call.dim, square = call.dim * call.dim;
     const Vectors vectors(call);
     if (float* const gradient = static_cast<float*>(call.gradient.state)) {
-        for_each_state(call, work_of_applying(call), square, [&](Index state, Engine engine, float* spare) {
-            gram(engine, vectors.kets, call.upstream + state * operators, operators, spare);
-            unpack(engine.threads, spare, call.dim, gradient + 2 * state * square);
-        });
+        for_each_state(call, work_of_applying(call), packed_floats(operators, call.dim),
+                       [&](Index state, Engine engine, float* spare) {
+                           outer_sum(engine, vectors.kets, call.upstream + state * operators, operators, spare,
+                                     gradient + 2 * state * square);
+                       });
     }
     if (!call.gradient.vectors) return;
     parallel_ranges(call.threads, operators, (call.batch + 2) * floats, [&](Index begin, Index end, int) {

@@ -80,9 +80,8 @@ inline void parallel_ranges(int threads, Index items, Index floats, Callback<voi
     threads = threads_for(threads, double(items) * double(floats + 32));
     // Long ranges keep two threads from waiting on the same fresh huge page.
     const Index step = std::max<Index>(1, ceil_div(items, threads == 1 ? 1 : 4 * threads));
-    parallel(threads, ceil_div(items, step), [&](Index range, int worker) {
-        body(range * step, std::min(items, (range + 1) * step), worker);
-    });
+    parallel(threads, ceil_div(items, step),
+             [&](Index range, int worker) { body(range * step, std::min(items, (range + 1) * step), worker); });
 }
 
 // Faulting fresh memory in by small pages is several times slower than writing it.

@@ -37,7 +37,8 @@ inline void sum_into_tables(const Call& call, const Segments& segments, const fl
         RowSum rows(spare, pitch);
         double norm_gradient = 0;
         for (const Index token : segments[row]) {
-            const float *const pull = pulls + token / call.tokens * floats, weight = coefficients ? coefficients[token] : 1;
+            const float *const pull = pulls + token / call.tokens * floats,
+                               weight = coefficients ? coefficients[token] : 1;
             for (Index i = 0; i < floats; i += W) add_to(rows.group + i, weight * load(pull + i, floats - i));
             rows.added();
             if (norm_gradients) norm_gradient += norm_gradients[token];
@@ -47,7 +48,9 @@ inline void sum_into_tables(const Call& call, const Segments& segments, const fl
     });
 }
 
-inline void embedding_backward(const Call& call) { sum_into_tables(call, Segments(call), call.upstream, nullptr, nullptr); }
+inline void embedding_backward(const Call& call) {
+    sum_into_tables(call, Segments(call), call.upstream, nullptr, nullptr);
+}
 
 inline void bag_backward(const Call& call) {
     const Index tokens = call.tokens, count = call.batch * tokens, floats = 2 * call.dim;
@@ -64,11 +67,13 @@ inline void bag_backward(const Call& call) {
     if (by_norm || call.gradient.weights) {
         fill_zero(gradients, count);
         const Index work = floats * count / std::max<Index>(1, call.rows);
-        for_each_with_source(call, call.rows, work, 2 * padded(call.dim), [&](Index row, const Source& source, float* unit) {
-            if (segments[row].empty()) return;
-            store_unit(source.read(row), call.norms[*segments[row].begin()], unit);
-            for (const Index t : segments[row]) gradients[t] = scaled_dot(unit, 1, pulls + t / tokens * floats, floats);
-        });
+        for_each_with_source(call, call.rows, work, 2 * padded(call.dim),
+                             [&](Index row, const Source& source, float* unit) {
+                                 if (segments[row].empty()) return;
+                                 store_unit(source.read(row), call.norms[*segments[row].begin()], unit);
+                                 for (const Index t : segments[row])
+                                     gradients[t] = scaled_dot(unit, 1, pulls + t / tokens * floats, floats);
+                             });
         for (Index state = 0; state < call.batch; ++state)
             unweigh(call, state, coefficients + state * tokens, totals[state], gradients + state * tokens);
     }

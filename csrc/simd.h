@@ -26,7 +26,9 @@ INLINE void add_to(float* target, Vec value) { store(target, load(target) + valu
 #if QLAYERS_WIDTH == 16
 INLINE __mmask16 first_lanes(Index count) { return __mmask16((1u << count) - 1); }
 INLINE Vec load_few(const float* source, Index count) { return _mm512_maskz_loadu_ps(first_lanes(count), source); }
-INLINE void store_few(float* target, Vec value, Index count) { _mm512_mask_storeu_ps(target, first_lanes(count), value); }
+INLINE void store_few(float* target, Vec value, Index count) {
+    _mm512_mask_storeu_ps(target, first_lanes(count), value);
+}
 INLINE bool any_above(Vec x, float limit) { return _mm512_cmp_ps_mask(x, splat(limit), _CMP_GT_OQ); }
 #elif QLAYERS_WIDTH == 8
 INLINE __m256i first_lanes(Index count) { return __m256i(Mask{0, 1, 2, 3, 4, 5, 6, 7} < int(count)); }

@@ -54,7 +54,9 @@ class Source {
             if (table) prefetch(reinterpret_cast<const float*>(rows(table).address(row_of(token))), floats);
     }
 
-    void clear_gradient(Index row) const { rows(call_.gradient.state).clear(row), rows(call_.gradient.second).clear(row); }
+    void clear_gradient(Index row) const {
+        rows(call_.gradient.state).clear(row), rows(call_.gradient.second).clear(row);
+    }
 
     // Stores a row's gradients, given `coefficient` times `upstream` as the gradient of its ket. With a norm, that
     // ket is the unit one, and the result is Re <ket, upstream>.
@@ -104,12 +106,15 @@ class Source {
 // A sum of many rows. Adding them in groups keeps the rounding error of a long sum small.
 class RowSum {
   public:
-    RowSum(float* memory, Index floats) : group(memory), total_(memory + floats), floats_(floats) { fill_zero(group, floats); }
+    RowSum(float* memory, Index floats) : group(memory), total_(memory + floats), floats_(floats) {
+        fill_zero(group, floats);
+    }
 
     // Call after each row that is added to `group`.
     void added() {
         if (++rows_ % GROUP) return;
-        for (Index i = 0; i < floats_; i += W) store(total_ + i, load(group + i) + (rows_ > GROUP ? load(total_ + i) : Vec{}));
+        for (Index i = 0; i < floats_; i += W)
+            store(total_ + i, load(group + i) + (rows_ > GROUP ? load(total_ + i) : Vec{}));
         fill_zero(group, floats_);
     }
 
@@ -138,7 +143,25 @@ void for_each_with_source(const Call& call, Index items, Index floats, Index spa
     });
 }
 
+// With no ids or mask, polar is element-wise, so short rows can run as one long one. Returns whether they did.
+inline bool run_as_long_rows(const Call& call, void (*pass)(const Call&)) {
+    constexpr Index LONG = 512;
+    if (call.in.ids || call.in.mask || call.batch < 2 || call.dim >= LONG) return false;
+    const Index elements = call.batch * call.dim, done = elements / LONG * LONG;
+    Call part = call;
+    part.batch = elements / LONG, part.dim = LONG;
+    pass(part);
+    part.batch = 1, part.dim = elements - done;
+    for (void** array : {&part.in.state, &part.in.second, &part.gradient.state, &part.gradient.second})
+        if (*array) *array = static_cast<char*>(*array) + done * bytes_of(call.dtype);
+    if (call.upstream) part.upstream += 2 * done;
+    else part.result += 2 * done;
+    pass(part);
+    return true;
+}
+
 inline void polar_forward(const Call& call) {
+    if (run_as_long_rows(call, polar_forward)) return;
     const Index dim = call.dim;
     for_each_with_source(call, call.batch, 4 * dim, 0, [&](Index token, const Source& source, float*) {
         float* const ket = call.result + 2 * token * dim;
@@ -203,6 +226,7 @@ inline void store_unit(const Token& token, float norm, float* target) {
 }
 
 inline void polar_backward(const Call& call) {
+    if (run_as_long_rows(call, polar_backward)) return;
     for_each_with_source(call, call.batch, 6 * call.dim, 0, [&](Index token, const Source& source, float*) {
         if (source.counts(token)) source.pull_back(token, call.upstream + 2 * token * call.dim, 1, nullptr, 0);
         else source.clear_gradient(token);
