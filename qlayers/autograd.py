@@ -31,7 +31,12 @@ class FusedOperation(torch.autograd.Function):
         ordinary = type(upstream) in _ORDINARY and torch._C._has_storage(upstream)  # vmap's tensors have none
         if not ordinary or torch.is_grad_enabled() or forward_ad._current_level >= 0:
             return None, *passes.reference_backward(call.name, call.weighting, operands, upstream, needed)
-        return None, *passes.backward(ctx.backend, call, operands, Buffers(result, norms, kept), upstream, needed)
+        buffers = Buffers(  # a hook for saved tensors may hand them back in another layout
+            result if result is None else result.contiguous(),
+            norms if norms is None else norms.contiguous(),
+            kept if kept is None else kept.contiguous(),
+        )
+        return None, *passes.backward(ctx.backend, call, operands, buffers, upstream, needed)
 
 
 def run(name: str, operands: Operands, weighting: Weighting = "given") -> Tensor:

@@ -99,8 +99,11 @@ def use_backend(name: str) -> Iterator[None]:
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(map(repr, NAMES))}, got {name!r}")
     previous, _choice.forced = _choice.forced, name
+    # A checkpointed block runs again in the backward pass, which on a GPU has a thread of its own unless told not to.
+    one_thread = contextlib.nullcontext if torch.compiler.is_compiling() else torch.autograd.set_multithreading_enabled
     try:
-        yield
+        with one_thread(False):
+            yield
     finally:
         _choice.forced = previous
 

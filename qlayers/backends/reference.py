@@ -9,6 +9,7 @@ from qlayers.backends.operations import Operands, Weighting
 
 
 def squared_modulus(z: Tensor) -> Tensor:
+    z = z.resolve_conj()  # vmap cannot take the imaginary part of a lazy conjugate
     return z.real.square() + z.imag.square() if z.is_complex() else z.square()
 
 
@@ -16,6 +17,7 @@ def direction_and_norm(x: Tensor) -> tuple[Tensor, Tensor]:
     """Split kets [..., D] into unit(x) and the norm [...]. Both have a zero gradient at a zero ket."""
     if x.shape[-1] == 0:
         return x, squared_modulus(x).sum(-1)
+    x = x.resolve_conj()
     parts = x.detach()
     peak = (torch.maximum(parts.real.abs(), parts.imag.abs()) if x.is_complex() else parts.abs()).amax(-1, True)
     zero = peak < torch.finfo(peak.dtype).tiny

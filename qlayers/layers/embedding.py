@@ -88,15 +88,21 @@ class _ComplexTable(Learned):
         )
         if self.padding_idx is not None:
             mask = ids != self.padding_idx if mask is None else mask & (ids != self.padding_idx)
-        if not (self.sparse and torch.is_grad_enabled()):
-            return autograd.run(name, Operands(amplitude, phase, ids, weights, mask), weighting)
-        # torch's look-up makes the sparse gradients. It takes each distinct row once, unless counting would sync a GPU.
-        rows = ids if mask is None else torch.where(mask, ids, self.padding_idx or 0)
-        rows, positions = rows.unique(return_inverse=True) if ids.is_cpu else (rows, None)
-        amplitude, phase = (
-            nn.functional.embedding(rows, table, self.padding_idx, sparse=True) for table in (amplitude, phase)
-        )
-        return autograd.run(name, Operands(amplitude, phase, positions, weights, mask), weighting)
+        # DDP accepts sparse gradients from torch's own two classes alone.
+        if self.sparse and torch.is_grad_enabled() and nn.parallel.DistributedDataParallel._active_ddp_module is None:
+            return autograd.run(name, Operands(*self._gather(ids, mask), weights, mask), weighting)
+        return autograd.run(name, Operands(amplitude, phase, ids, weights, mask), weighting)
+
+    def _gather(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Take rows by torch's own look-up, which makes the sparse gradients, and give each id's place among them."""
+        if mask is not None and ids.numel() > 0:
+            # Masked ids become one that counts: SparseAdam moves every row that is listed, even with a zero gradient.
+            ids = torch.where(mask, ids, (ids * mask).max())
+        # Counting the distinct rows would sync a GPU, and give a tracer or vmap a size that depends on values.
+        countable = ids.is_cpu and not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+        rows, positions = ids.unique(return_inverse=True) if countable else (ids, None)
+        amplitude, phase = [nn.functional.embedding(rows, table, sparse=True) for table in (self.amplitude, self.phase)]
+        return amplitude, phase, positions
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -110,7 +116,8 @@ class ComplexEmbedding(_ComplexTable):
         num_embeddings: V, the number of rows in the parameters `.amplitude` and `.phase`, both `[V, D]`.
         embedding_dim: D.
         padding_idx: an id that always gives the zero ket, which carries no weight, and gets no gradient.
-        sparse: give the tables sparse gradients, as `nn.Embedding` does.
+        sparse: give the tables sparse gradients, as `nn.Embedding` does. Inside `DistributedDataParallel` they
+            are dense.
 
     Example:
         >>> kets = ComplexEmbedding(100, 8, padding_idx=0)(torch.tensor([[5, 7, 0]]))

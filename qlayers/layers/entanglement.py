@@ -1,15 +1,16 @@
 """Learned entanglement of two subsystems."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qlayers import checks
 from qlayers.functional import entangle
+from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import Device, from_pairs, pairs, start_gaussian
 from qlayers.pure import EntangledState, Pure
 
 
-class Entanglement(nn.Module):
+class Entanglement(Learned):
     """Join kets `[..., D1]` and `[..., D2]` into unit(gate ⊙ x⊗y) with a learned gate. See `functional.entangle`.
 
     Args:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qlayers import checks
 from qlayers.functional import apply_channel, evolve, lindblad_step
 from qlayers.functional.dynamics import check_steps
+from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,
     from_pairs,
@@ -22,7 +23,7 @@ from qlayers.layers.parameters import (
 from qlayers.states import DensityMatrix, State
 
 
-class Unitary(nn.Module):
+class Unitary(Learned):
     """Evolve states by a learned unitary: Uψ or UρU†. See `functional.evolve`.
 
     U is Gram-Schmidt on the columns of I + `.offset`, a parameter `[D, D, 2]`, so it is unitary under any optimiser. In
@@ -64,7 +65,7 @@ class Unitary(nn.Module):
         return f"{self.dim}"
 
 
-class Channel(nn.Module):
+class Channel(Learned):
     """Apply a learned channel ρ → Σ_k K_k ρ K_k† with Σ_k K_k† K_k = I. See `functional.apply_channel`.
 
     Args:
@@ -117,7 +118,7 @@ class Channel(nn.Module):
         return f"{self.dim_in}, {self.dim_out}, {self.num_kraus}"
 
 
-class Lindblad(nn.Module):
+class Lindblad(Learned):
     """Evolve states by a Lindblad equation with a learned Hamiltonian and jumps. See `functional.lindblad_step`.
 
     The map is completely positive and keeps the trace for any parameters and step size.

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qlayers import checks, pure
 from qlayers.batching import expand
 from qlayers.functional import expectation, measure, unit
+from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,
     from_pairs,
@@ -26,7 +27,7 @@ from qlayers.pure import ProductState
 from qlayers.states import DensityMatrix, State, from_terms
 
 
-class Measurement(nn.Module):
+class Measurement(Learned):
     """Measure states along G learned vectors: p_g = ⟨v_g|ρ|v_g⟩, `[..., G]`. See `functional.measure`.
 
     The p_g are about 1/D, so put a normalisation such as `nn.BatchNorm1d` before a dense layer.
@@ -140,7 +141,7 @@ class Measurement(nn.Module):
         return f"{self.dim}, {self.num_operators}{', orthonormal=True' if self.orthonormal else ''}"
 
 
-class POVM(nn.Module):
+class POVM(Learned):
     """Measure states with K learned effects E_k = M_k† M_k that sum to the identity: p_k = tr(ρ E_k), `[..., K]`.
 
     The p_k are not negative and sum to the trace of the state.
