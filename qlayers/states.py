@@ -213,6 +213,19 @@ class DensityMatrix(Batched):
     def __rmul__(self, factor: Tensor | float) -> DensityMatrix:
         return self.__mul__(factor)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """torch.compile hands over every operator that has a tensor on one side, and may swap the sides."""
+        name = getattr(function, "__name__", "")
+        if len(args) == 2 and not kwargs:
+            rho, other = args if isinstance(args[0], DensityMatrix) else args[::-1]
+            if name in ("mul", "mul_", "imul", "__mul__", "__rmul__", "__imul__"):
+                return rho.__mul__(other)
+            if name in (("div", "truediv", "itruediv") if rho is args[0] else ("__rdiv__", "__rtruediv__")):
+                return rho.__truediv__(other)
+        with torch._C.DisableTorchFunctionSubclass():  # anything else, such as a checkpoint, goes its usual way
+            return function(*args, **(kwargs or {}))
+
     def __truediv__(self, divisor: Tensor | float) -> DensityMatrix:
         return self.__mul__(self._checked_factor(divisor).reciprocal())
 

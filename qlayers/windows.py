@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from qlayers.batching import contract, known
 
+_ALWAYS_WHOLE = 16  # shorter windows are not cut to the sequence, which would compile once for each short length
 _LONGEST_BAND = 256  # a band matrix grows with L², so longer sequences add shifted copies instead
 
 
@@ -16,13 +17,16 @@ def slide(tokens: Tensor, length: int, own_axes: int) -> Tensor:
     """`[..., L, *own]` → `[..., L, length, *own]`, with zeros past the end."""
     axis = tokens.ndim - own_axes - 1
     padded = pad(tokens, (0, 0) * own_axes + (0, length))
+    # The overlapping strides of unfold put guards on a dynamic length, and vmap has no rule for its gradient.
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return torch.stack([padded.narrow(axis, offset, tokens.shape[axis]) for offset in range(length)], axis + 1)
     return padded.unfold(axis, length, 1).narrow(axis, 0, tokens.shape[axis]).movedim(-1, axis + 1)
 
 
 def cut(tokens: Tensor, window: int | tuple[int, ...]) -> Tensor:
     """Lay a number for each token, `[..., L]`, out like the shares, with zeros outside each window."""
     longest = window if isinstance(window, int) else max(window)
-    if known(longest > tokens.shape[-1]):
+    if longest > _ALWAYS_WHOLE and known(longest > tokens.shape[-1]):
         longest = max(tokens.shape[-1], 1)
     windows = slide(tokens, longest, 0)
     if isinstance(window, int):

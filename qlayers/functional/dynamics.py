@@ -113,20 +113,20 @@ def _step_operators(hamiltonian: Tensor, jumps: Tensor, step_size: float) -> tup
     wide = dtype if jumps.device.type == "mps" else torch.complex128
     hamiltonian, jumps = hamiltonian.to(wide), jumps.to(wide)
     stacked = jumps.flatten(0, 1)
-    drift = -0.5j * (hamiltonian + hamiltonian.mH) - 0.5 * (stacked.mH @ stacked)
+    rotation, decay = -0.5j * (hamiltonian + hamiltonian.mH), 0.5 * (stacked.mH @ stacked)
     # In a longer step than this, the identity below would vanish in rounding.
-    longest = 1e-4 / torch.finfo(wide).eps / torch.linalg.matrix_norm(drift.detach()).clamp_min(1e-20)
+    longest = 1e-4 / torch.finfo(wide).eps / torch.linalg.matrix_norm((rotation - decay).detach()).clamp_min(1e-20)
     time = longest.clamp_max(step_size)
-    identity = torch.eye(drift.shape[0], dtype=wide, device=drift.device)
+    identity = torch.eye(decay.shape[0], dtype=wide, device=decay.device)
 
-    def complete(no_jump: Tensor, time: Tensor) -> Tensor:
-        # Unlike exp(drift · time / 2), this way to the midpoint leaves some amplitude to jump however long the step.
-        midpoint = torch.linalg.inv_ex(identity - time / 2 * drift).inverse
+    def complete(no_jump: Tensor, turn: Tensor, time: Tensor) -> Tensor:
+        # Unlike exp(-decay · time / 2), the inverse leaves some amplitude to jump however long the step.
+        midpoint = turn @ torch.linalg.inv_ex(identity + time / 2 * decay).inverse
         operators = orthonormal_columns(torch.cat([no_jump, time.sqrt() * stacked @ midpoint]))
-        return operators.unflatten(0, (jumps.shape[0] + 1, drift.shape[0])).to(dtype)
+        return operators.unflatten(0, (jumps.shape[0] + 1, decay.shape[0])).to(dtype)
 
-    half = torch.linalg.matrix_exp(time / 2 * drift)
-    return complete(half @ half, time), complete(half, time / 2)
+    half, quarter_turn = torch.linalg.matrix_exp(time / 2 * torch.stack([rotation - decay, rotation / 2])).unbind()
+    return complete(half @ half, quarter_turn @ quarter_turn, time), complete(half, quarter_turn, time / 2)
 
 
 def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: float, steps: int = 1) -> DensityMatrix:

@@ -66,7 +66,7 @@ def mix(states: State, weights: Weights = None, mask: Tensor | None = None, wind
     mask = checks.mask(mask, tokens, held)
     checked, weighting = checks.weights(weights, tokens, held, "trace")
     if checked is not None:
-        checks.forbid(checked < 0 if mask is None else (checked < 0) & mask, _NEGATIVE)
+        checks.forbid_negative(checked, mask, _NEGATIVE)
     if isinstance(source, DensityMatrix):
         if weighting == "norm":
             raise ValueError("weights='norm' reads the lengths of kets, which a DensityMatrix lacks; pass a tensor")

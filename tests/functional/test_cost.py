@@ -1,0 +1,94 @@
+"""Factored states stay factored: the largest tensor that a call makes, and what the fused operations are given."""
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import qlayers as ql
+from qlayers import autograd
+from qlayers import functional as F
+from tests.contract.harness import kets
+
+MEGABYTE = 2**20
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        sizes = [x.untyped_storage().nbytes() for x in pytree.tree_leaves(result) if torch.is_tensor(x)]
+        self.size = max([self.size, *sizes])
+        return result
+
+
+def planned(*shape):
+    """A tensor with no memory, so that a call that would need terabytes is seen at no cost."""
+    return torch.empty(shape, dtype=torch.complex64, device="meta", requires_grad=True)
+
+
+def pairs(*batch, dim=4096):
+    return F.tensor_product(planned(*batch, dim), planned(*batch, dim))
+
+
+CALLS = {
+    "product measurement": lambda: F.measure(pairs(8), pairs(600)),
+    "mixed products": lambda: F.measure(F.mix(pairs(8, 5), "norm"), pairs(600)),
+    "windows of products": lambda: F.measure(F.mix(pairs(8, 50), window=(1, 30)), pairs(600)),
+    "sum of products": lambda: F.measure(0.5 * F.mix(pairs(8, 5)) + F.mix(pairs(8, 2)), pairs(600)),
+    "few kets, product vectors": lambda: F.measure(planned(4, 256 * 256), pairs(600, dim=256)),
+    "entangled": lambda: F.measure(
+        F.entangle(planned(4, 256), planned(4, 256), planned(256, 256)), pairs(600, dim=256)
+    ),
+    "purity of products": lambda: F.purity(F.mix(pairs(8, 5))),
+    "partial trace of products": lambda: F.purity(F.partial_trace(F.mix(pairs(8, 5)), (4096, 4096), [1])),
+    "partial trace of kets": lambda: F.purity(F.partial_trace(planned(8, 2**16), (2**14, 4), [0])),
+    "all pairs of overlaps": lambda: F.overlap(F.mix(planned(100, 1, 3, 4096)), F.mix(planned(1, 100, 3, 4096))),
+    "all pairs with matrices": lambda: F.overlap(
+        planned(99, 1, 128), ql.DensityMatrix.from_dense(planned(99, 128, 128))
+    ),
+    "channel on kets": lambda: F.purity(F.apply_channel(F.mix(planned(200, 3, 1024)), planned(2, 1024, 1024))),
+    "expectation of kets": lambda: F.expectation(planned(500, 1024), planned(2, 1024, 1024)),
+    "long sequence": lambda: F.measure(F.mix(planned(100_000, 8), window=4), planned(8, 8)),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_takes_megabytes(name):
+    with LargestTensor() as largest:
+        CALLS[name]().sum().backward()
+    assert MEGABYTE / 4 < largest.size < 32 * MEGABYTE
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """The number of kets that each fused measurement reads."""
+    counts, run = [], autograd.run
+
+    def counting(name, operands, *rest):
+        if operands.vectors is not None:
+            counts.append(operands.state.shape[:-1].numel())
+        return run(name, operands, *rest)
+
+    monkeypatch.setattr(autograd, "run", counting)
+    return counts
+
+
+def test_a_factor_that_broadcasts_is_measured_once(measured):
+    target, context, mask = kets(4, 1, 8), kets(4, 11, 8), torch.rand(4, 11) < 0.5
+    ql.Measurement((8, 8), 5)(F.mix(F.tensor_product(target, context), None, mask))
+    assert measured == [4, 44]
+
+
+def test_each_token_is_measured_once_for_all_windows(measured):
+    windows = F.mix(kets(3, 10, 8), "norm", window=(1, 2, 3, 4))
+    ql.Measurement(8, 5)(ql.Unitary(8)(2 * windows[1:]))
+    assert measured == [20]
+
+
+def test_mixing_tensors_computes_nothing():
+    states = kets(4, 5, 6)
+    with LargestTensor() as largest:
+        assert F.mix(states, "norm").kets is states
+    assert largest.size == 0
