@@ -80,26 +80,28 @@ inline void factored_forward(const Call& call) {
     born(call, kets, coefficients);
 }
 
-// With frozen kets, the weights' gradients come from the amplitudes and need no product.
-inline void pull_back_weights(const Call& call) {
+// The weights' gradients, and each token's coefficient and norm gradient, from the amplitudes alone.
+inline void pull_back_coefficients(const Call& call, float* coefficients, float* norm_gradients) {
     const Index tokens = call.tokens, operators = call.rows;
-    for_each_state(call, 2 * tokens * operators, 2 * tokens, [&](Index state, Engine, float* spare) {
-        for (Index l = 0; l < tokens; ++l) {
-            const float* const kept = call.kept + 2 * (state * tokens + l) * operators;
+    for_each_state(call, 2 * tokens * (operators + W), 0, [&](Index state, Engine, float*) {
+        const Index first = state * tokens;
+        for (Index token = first; token < first + tokens; ++token) {
+            const float* const kept = call.kept + 2 * token * operators;
             Vec total = {};
             for (Index i = 0; i < operators; i += W) {
                 const Vec x = load(kept + i, operators - i), y = load(kept + operators + i, operators - i);
                 total += load(call.upstream + state * operators + i, operators - i) * (x * x + y * y);
             }
-            spare[tokens + l] = sum(total);
+            norm_gradients[token] = sum(total);
         }
-        unweigh(call, state, spare, weigh(call, state, spare), spare + tokens);
+        unweigh(call, state, coefficients + first, weigh(call, state, coefficients + first), norm_gradients + first);
     });
 }
 
 inline void factored_backward(const Call& call) {
     const Index tokens = call.tokens, count = call.batch * tokens, dim = call.dim;
     const Vectors vectors(call);
+    const Scratch<float> coefficients(count);
     if (float* const gradient = static_cast<float*>(call.gradient.state)) {
         Product(engine_of(call), Field::complex, count, dim, call.rows)
             .run(along_terms(AmplitudeGradients{call, nullptr, 1}), across_terms(vectors.kets),
@@ -107,11 +109,10 @@ inline void factored_backward(const Call& call) {
         for_each_state(call, 4 * tokens * dim, 3 * tokens, [&](Index state, Engine, float* spare) {
             finish_mixture(call, state, gradient + 2 * state * tokens * dim, spare);
         });
-    } else if (call.gradient.weights) {
-        pull_back_weights(call);
+    } else if (call.gradient.weights) {  // frozen kets need no product
+        pull_back_coefficients(call, coefficients, Scratch<float>(count));
     }
     if (!call.gradient.vectors) return;
-    const Scratch<float> coefficients(count);
     weigh_all(call, coefficients);
     pull_back_vectors(call, vectors, tokens_of(call), coefficients);
 }

@@ -15,6 +15,7 @@ namespace {
 #include "thin.h"
 #include "gram.h"
 #include "born.h"
+#include "few_vectors.h"
 #include "projectors.h"
 #include "jacobi.h"
 #include "jacobi_lanes.h"
@@ -28,7 +29,9 @@ void run(const Call& call) {
         case Operation::superpose:
             return (forward ? superpose_forward : tables ? bag_backward : superpose_backward)(call);
         case Operation::density: return (forward ? density_forward : density_backward)(call);
-        case Operation::factored: return (forward ? factored_forward : factored_backward)(call);
+        case Operation::factored:
+            if (has_few_vectors(call)) return (forward ? few_vectors_forward : few_vectors_backward)(call);
+            return (forward ? factored_forward : factored_backward)(call);
         case Operation::packed: return (forward ? packed_forward : packed_backward)(call);
         case Operation::pair: return (forward ? pair_forward : pair_backward)(call);
         case Operation::dense: return (forward ? dense_forward : dense_backward)(call);

@@ -158,6 +158,18 @@ PyObject* solve(PyObject*, PyObject* arguments) {
     });
 }
 
+// Even on a few numbers, the same test in torch costs as much as the rest of a small call.
+PyObject* any_sign_bit(PyObject*, PyObject* tensor) {
+    std::uint32_t bits = 0;
+    PyObject* const done = guarded([&] {
+        const std::uint32_t* const values = address_of<std::uint32_t>(tensor, false);
+        const Index count = take_integer(PyObject_GetAttr(tensor, nbytes_name)) / sizeof bits;
+        for (Index i = 0; i < count; ++i) bits |= values[i];
+    });
+    Py_XDECREF(done);
+    return done ? PyBool_FromLong(bits >> 31) : nullptr;
+}
+
 PyObject* share_threads(PyObject*, PyObject* address) {
     parallel_for = reinterpret_cast<ParallelFor>(PyLong_AsVoidPtr(address));
     if (PyErr_Occurred()) return nullptr;
@@ -173,6 +185,8 @@ PyObject* level_names(PyObject*, PyObject*) {
 PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, "Run the forward or backward pass of an operation."},
     {"solve", solve, METH_VARARGS, "Run a job of the Jacobi solver."},
+    {"any_sign_bit", any_sign_bit, METH_O,
+     "Say whether a contiguous float32 tensor has an entry with its sign bit set."},
     {"share_threads", share_threads, METH_O, "Take the address of torch_parallel_for."},
     {"levels", level_names, METH_NOARGS, "Name the SIMD levels that this CPU has, fastest first."},
     {nullptr, nullptr, 0, nullptr},

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from qlayers.backends import native
 from qlayers.backends.operations import Weighting
 
 _REAL = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -76,6 +77,13 @@ def forbid(violations: Tensor, message: str, error: Callable[[str], Exception] =
                 raise error(message)
             return
     torch._assert_async(~violations.any(), message)
+
+
+def forbid_negative(values: Tensor, mask: Tensor | None, message: str) -> None:
+    """`forbid` entries below zero that the mask lets through."""
+    if not torch.compiler.is_compiling() and native.surely_not_negative(values):
+        return
+    forbid(values < 0 if mask is None else (values < 0) & mask, message)
 
 
 def per_token(name: str, value: object, tokens: tuple[int, ...], owner: Tensor) -> Tensor:

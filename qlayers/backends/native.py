@@ -39,6 +39,20 @@ def obstacle(device: torch.device) -> str | None:
     return _missing if device.type == "cpu" else f"it runs on CPUs and the input is on {device}"
 
 
+def surely_not_negative(values: Tensor) -> bool:
+    """A quick look at an ordinary float32 tensor. False means only that torch must look."""
+    return (
+        extension is not None
+        and type(values) is Tensor
+        and values.is_cpu
+        and values.dtype is torch.float32
+        and values.is_contiguous()
+        and torch._C._has_storage(values)
+        and not (values.is_neg() or torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack())
+        and not extension.any_sign_bit(values)
+    )
+
+
 def _run(
     call: Call, operands: Operands, buffers: Buffers, upstream: Tensor | None = None, out: Operands | None = None
 ) -> None:

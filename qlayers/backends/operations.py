@@ -93,19 +93,19 @@ def allocate(name: str, operands: Operands, train: bool) -> tuple[Buffers, Sizes
     empty, device, real, complex_ = torch.empty, operands.state.device, torch.float32, torch.complex64
     norms = kept = None
     if name in ("polar", "superpose"):
-        result = empty((*batch, dim), dtype=complex_, device=device)
+        result = empty(*batch, dim, dtype=complex_, device=device)
     elif name == "density":
-        result = empty((*batch, dim, dim), dtype=complex_, device=device)
+        result = empty(*batch, dim, dim, dtype=complex_, device=device)
     else:
-        result = empty((*batch, rows), dtype=real, device=device)
+        result = empty(*batch, rows, dtype=real, device=device)
     if name in ("superpose", "density", "factored", "packed", "pair"):
-        norms = empty((*batch, 2 if name == "pair" else tokens), dtype=real, device=device)
+        norms = empty(*batch, 2 if name == "pair" else tokens, dtype=real, device=device)
     if name == "superpose":
-        kept = empty((*batch, 2), dtype=real, device=device)
+        kept = empty(*batch, 2, dtype=real, device=device)
     elif name == "packed":
-        kept = empty((*batch, dim, dim), dtype=real, device=device)
+        kept = empty(*batch, dim, dim, dtype=real, device=device)
     elif name == "applied":
-        kept = empty((*batch, rows, dim), dtype=complex_, device=device)
+        kept = empty(*batch, rows, dim, dtype=complex_, device=device)
     elif train and name in ("factored", "pair"):
-        kept = empty((*batch, tokens, rows), dtype=complex_, device=device)
+        kept = empty(*batch, tokens, rows, dtype=complex_, device=device)
     return Buffers(result, norms, kept), sizes

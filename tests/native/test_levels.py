@@ -22,7 +22,9 @@ LARGE = [
     ("factored", 3, 450, 35, 530),
     ("factored", 1, 1300, 99, 7),
     ("factored", 101, 1, 531, 19),
-    ("factored", 2, 3, 5000, 3),
+    ("factored", 2, 3, 5000, 5),
+    ("factored", 3, 300, 131, 1),
+    ("factored", 9, 5, 67, 4),
     ("packed", 610, 5, 19, 270),
     ("packed", 1, 300, 131, 35),
     ("pair", 650, 19, 31, 35),
@@ -88,3 +90,11 @@ def test_every_half_value_is_read_and_rounded_as_torch_does(level, dtype):
     upstream = torch.where(torch.rand(2**16) < 0.5, ordered / 2 + ordered.roll(1) / 2, ordered * torch.rand(2**16) * 3)
     (gradient,) = torch.autograd.grad(kets, values, torch.complex(upstream, torch.zeros_like(upstream)))
     torch.testing.assert_close(gradient, upstream.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("weighting", ["given", "trace", "norm"])
+@pytest.mark.parametrize("operation", ["density", "factored", "packed"])
+def test_few_kets_and_few_vectors_with_nan_under_the_mask(level, operation, weighting):
+    name, operands, weighting = make(operation, 3, 4, 37, 1, weighting)
+    operands.state[~operands.mask] = torch.nan
+    check(name, operands, weighting)
