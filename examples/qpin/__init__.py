@@ -1,0 +1,1 @@
+"""QPIN, a quantum-probability network for sarcasm in conversations: `model.py` is the net, the rest runs it."""

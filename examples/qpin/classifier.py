@@ -1,0 +1,150 @@
+"""From dialogues to labels: encoding them, training QPIN and its baseline, saving and loading."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from sklearn.svm import SVC
+from torch import Tensor, nn
+
+from examples.common.cli import InputError
+from examples.common.features import TextEncoder
+from examples.common.files import replacing
+from examples.common.training import Batch, Schedule, Split, Trainer
+from examples.datasets.dialogues import Dialogue
+from examples.qpin.model import QPIN, Design
+from qlayers.functional import unit
+
+FORMAT, FORMAT_VERSION = "qlayers-qpin", "1"
+MIN_WORD_COUNT = 5  # rarer words get no phase of their own
+MAX_SVM_ROWS = 10_000  # its time grows with the square of the rows
+RATES = {"word_phase": 1e-2, "speaker_score": 3e-2, "turn_score": 1e-2}
+
+
+class Corpus:
+    """Dialogues with their encoder features. Axis U holds the utterance, then its context from the newest turn."""
+
+    def __init__(self, dialogues: Sequence[Dialogue], encoder: TextEncoder, design: Design) -> None:
+        turns = [dialogue.turns(design.context_turns) for dialogue in dialogues]
+        texts, speakers = zip(*(turn for dialogue in turns for turn in dialogue), strict=True)
+        self.labels = [dialogue.label for dialogue in dialogues]
+        self.tokens = encoder(texts)
+        self.means = self.tokens.mean()
+        self.present = torch.arange(1 + design.context_turns) < torch.tensor([*map(len, turns)])[:, None]
+        self.texts = self.spread(torch.arange(len(texts)))
+        # Speaker 0 is the unknown one.
+        self.speaker_names = ["", *sorted(set(speakers) - {""})] if design.speakers != "none" else [""]
+        number = {name: index for index, name in enumerate(self.speaker_names)}
+        self.speakers = self.spread(torch.tensor([number.get(name, 0) for name in speakers]))
+        self.name_means = encoder(self.speaker_names).mean()
+
+    def spread(self, per_turn: Tensor) -> Tensor:
+        return torch.zeros_like(self.present, dtype=torch.long).masked_scatter(self.present, per_turn)
+
+
+class Classifier(nn.Module):
+    """QPIN with all else that it takes from its training rows: labels, speakers, words and the features' scale."""
+
+    center: Tensor
+    scale: Tensor
+    name_center: Tensor
+
+    def __init__(self, design: Design, dim: int, labels: list[str], speakers: list[str], words: list[int]) -> None:
+        super().__init__()
+        self.design, self.labels, self.speakers, self.words = design, labels, speakers, words
+        self.net = QPIN(design, dim, len(words), len(speakers), len(labels))
+        for name in ("center", "scale", "name_center"):
+            self.register_buffer(name, torch.zeros(dim))
+
+    @classmethod
+    def fit(
+        cls, trainer: Trainer, corpus: Corpus, rows: list[int], design: Design, schedule: Schedule, title: str
+    ) -> "Classifier":
+        texts, speakers = (table[rows][corpus.present[rows]] for table in (corpus.texts, corpus.speakers))
+        speakers = speakers[speakers > 0]
+        in_training = torch.isin(torch.arange(len(corpus.tokens)), texts)
+        counts = corpus.tokens.ids[in_training.repeat_interleave(corpus.tokens.offsets.diff())].bincount()
+        self = cls(
+            design,
+            corpus.means.shape[1],
+            labels=sorted({corpus.labels[row] for row in rows}),
+            speakers=[corpus.speaker_names[speaker] for speaker in speakers.unique()],
+            words=(counts >= MIN_WORD_COUNT).nonzero()[:, 0].tolist(),
+        )
+        # An encoder's vectors share a large common part, which would make all kets nearly parallel.
+        self.center, self.scale = corpus.means[texts].mean(0), corpus.means[texts].std(0).clamp(min=1e-3)
+        self.name_center = corpus.name_means[speakers].sum(0) / max(len(speakers), 1)
+        groups = [
+            {"params": [parameter], "lr": RATES.get(name.split(".")[0], schedule.learning_rate)}
+            for name, parameter in self.net.named_parameters()
+        ]
+        trainer.fit(self.net, self.split(corpus, rows), schedule, parameters=groups, title=title)
+        return self
+
+    def name_kets(self, corpus: Corpus) -> Tensor:
+        kets = unit((corpus.name_means - self.name_center) / self.scale)
+        kets[0] = 0
+        return kets
+
+    def split(self, corpus: Corpus, rows: list[int]) -> Split:
+        word_rows = torch.zeros(1 + max([int(corpus.tokens.ids.max()), *self.words]), dtype=torch.long)
+        word_rows[self.words] = torch.arange(1, 1 + len(self.words))
+        known = {name: row for row, name in enumerate(self.speakers, 1) if self.design.speakers in ("factor", "both")}
+        speaker_rows = torch.tensor([known.get(name, 0) for name in corpus.speaker_names])
+        names = self.name_kets(corpus) * (self.design.speakers in ("name", "both"))
+        classes = {label: index for index, label in enumerate(self.labels)}
+        targets = torch.tensor([classes.get(label, -1) for label in corpus.labels])
+
+        def load(batch: Tensor) -> Batch:
+            present, speakers = corpus.present[batch], corpus.speakers[batch]
+            vectors, ids, mask = corpus.tokens.pad(corpus.texts[batch][present])
+            vectors = vectors.sub_(self.center).div_(self.scale)
+            return [vectors, word_rows[ids] * mask, mask, present, speaker_rows[speakers], names[speakers]], targets[
+                batch
+            ]
+
+        return Split(torch.tensor(rows), load)
+
+    def probabilities(self, trainer: Trainer, corpus: Corpus, rows: list[int]) -> Tensor:
+        """[rows, labels]."""
+        return trainer.predict(self.net, self.split(corpus, rows)).softmax(1)
+
+    def svm_labels(self, corpus: Corpus, train: list[int], test: list[int]) -> list[str]:
+        """The baseline: an RBF SVM on the same scaled vectors of the utterance, its mean context and its speaker."""
+        turns = unit((corpus.means - self.center) / self.scale)[corpus.texts] * corpus.present[..., None]
+        context = turns[:, 1:].sum(1) / corpus.present[:, 1:].sum(1, keepdim=True).clamp(min=1)
+        name = [] if self.design.speakers == "none" else [self.name_kets(corpus)[corpus.speakers[:, 0]]]
+        features = torch.cat([turns[:, 0], context, *name], 1).numpy()
+        if len(train) > MAX_SVM_ROWS:
+            train = [train[position] for position in torch.randperm(len(train))[:MAX_SVM_ROWS]]
+        return SVC().fit(features[train], [corpus.labels[row] for row in train]).predict(features[test]).tolist()
+
+    def save(self, path: Path, encoder: dict[str, Any]) -> None:
+        """One safetensors file; `encoder` says how to get the same features again."""
+        sizes = {"dim": len(self.center), "labels": self.labels, "speakers": self.speakers, "words": self.words}
+        described = {"design": asdict(self.design), "sizes": sizes, "encoder": encoder}
+        metadata = {"format": FORMAT, "format_version": FORMAT_VERSION, "model": json.dumps(described)}
+        with replacing(path) as scratch:
+            save_file(self.state_dict(), scratch, metadata)
+
+    @classmethod
+    def load(cls, path: Path) -> tuple["Classifier", dict[str, Any]]:
+        """The classifier and the description of its encoder."""
+        try:
+            with safe_open(path, "pt") as file:
+                metadata, weights = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if metadata.get("format") != FORMAT:
+                raise ValueError("it was not written by --save")
+            if metadata["format_version"] != FORMAT_VERSION:
+                raise ValueError(f"it has format {metadata['format_version']}, and this release reads {FORMAT_VERSION}")
+            described = json.loads(metadata["model"])
+            self = cls(Design(**described["design"]), **described["sizes"])
+            self.load_state_dict(weights)
+            return self, described["encoder"]
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise InputError(f"cannot load the model {path}: {error}") from error

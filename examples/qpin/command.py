@@ -1,0 +1,213 @@
+"""QPIN: sarcasm detection by measuring the density matrix of an utterance and its context.
+
+With no options it trains QPIN-QM on MUStARD's five folds, beside an SVM on the same features.
+It also trains on your own file (--train, --save), and labels new rows with a saved model (--model, --predict).
+"""
+
+import json
+import random
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from examples.common.cli import InputError, make_parser, output_file, positive
+from examples.common.features import TextEncoder
+from examples.common.files import replacing
+from examples.common.report import classification_metrics, majority_metrics, mean_metrics, publish
+from examples.common.training import Schedule, Trainer
+from examples.datasets.dialogues import Dialogue, Fold
+from examples.datasets.figlang import read_reddit
+from examples.datasets.mustard import read_mustard
+from examples.datasets.user_files import read_dialogues, read_training_dialogues
+from examples.qpin.classifier import Classifier, Corpus
+from examples.qpin.model import Design
+
+ENCODER, LAYER = "google-bert/bert-base-cased", 9
+REDDIT_DESIGN = Design(context_turns=2, measurements=800, dropout=0.5)
+EPOCHS, REDDIT_EPOCHS, MIN_STEPS = 8, 2, 40
+QUICK_TRAIN_ROWS, QUICK_TEST_ROWS = 64, 32
+
+
+def build_parser() -> ArgumentParser:
+    parser = make_parser("qpin", __doc__)
+    add = parser.add_argument
+    add("--dataset", choices=["mustard", "friends", "reddit"], help="friends is MUStARD with that show as the test set")
+    add("--validate", action="store_true", help="score a fifth of each training set and leave the test rows unseen")
+    add = parser.add_argument_group("the model").add_argument
+    add("--variant", choices=["qm", "cnn", "qm-cnn"], help="measure ρ, convolve it, or both (default: qm)")
+    add("--composition", choices=["mixture", "product"], help="how an utterance joins its context (default: mixture)")
+    add("--speakers", choices=["none", "name", "factor", "both"], help="how speakers enter (default: none)")
+    add("--context-turns", type=positive, metavar="N", help="the latest turns that count (default: 4; reddit: 2)")
+    add("--cnn-dim", type=positive, metavar="N", help=f"the size of the matrix to convolve (default: {Design.cnn_dim})")
+    add("--epochs", type=positive, metavar="N", help=f"default: {EPOCHS}; reddit: {REDDIT_EPOCHS}")
+    add("--encoder", metavar="NAME", help=f"a hub name or a folder (default: {ENCODER})")
+    add("--layer", type=int, metavar="N", help=f"the encoder's layer (default: {LAYER}; with --encoder, its last)")
+    add = parser.add_argument_group("your own data, as CSV or JSON lines").add_argument
+    add("--train", type=Path, metavar="FILE", help="columns: utterance, label; context, speaker, context_speakers")
+    add("--test", type=Path, metavar="FILE", help="the rows to score (default: a fifth of --train)")
+    add("--save", type=output_file, metavar="MODEL", help="save a model trained on all the training rows")
+    add("--model", type=Path, metavar="MODEL", help="a saved model, for --predict")
+    add("--predict", type=Path, metavar="FILE", help="label these rows, as JSON lines")
+    add("--output", type=output_file, metavar="FILE", help="where --predict writes (default: standard output)")
+    return parser
+
+
+def check_options(parser: ArgumentParser, args: Namespace) -> None:
+    """Refuses options that would be ignored, and outputs that would replace another file of this run."""
+    given = {name for name, value in vars(args).items() if value != parser.get_default(name)}
+    needs = {"test": "train", "predict": "model", "model": "predict", "output": "predict"}
+    for name, other in needs.items():
+        if name in given and other not in given:
+            parser.error(f"--{name} needs --{other}")
+    training = set(vars(args)) - {"predict", "model", "output", "encoder", "device", "seed"}
+    for name, excluded in {"predict": training, "train": {"data", "dataset"}}.items():
+        if name in given and given & excluded:
+            parser.error(f"--{min(given & excluded).replace('_', '-')} does not go with --{name}")
+    files = {name: value.resolve() for name, value in vars(args).items() if isinstance(value, Path)}
+    for output in sorted(files.keys() & {"save", "report", "output"}):
+        for other, path in files.items():
+            if other != output and path == files[output]:
+                parser.error(f"--{output} would replace the file given to --{other}")
+
+
+def by_label(dialogues: Sequence[Dialogue], rows: list[int]) -> list[list[int]]:
+    """The rows of each label, in a shuffled order that is the same for every seed."""
+    groups = defaultdict(list)
+    for row in random.Random(0).sample(rows, len(rows)):
+        groups[dialogues[row].label].append(row)
+    return list(groups.values())
+
+
+def hold_out(dialogues: Sequence[Dialogue], rows: list[int]) -> Fold:
+    """Splits off a fifth of each label's rows."""
+    held = {row for group in by_label(dialogues, rows) for row in group[1::5]}
+    if not held:
+        raise InputError("there are too few rows to hold any out")
+    return [row for row in rows if row not in held], sorted(held)
+
+
+def small_part(dialogues: Sequence[Dialogue], fold: Fold) -> tuple[list[Dialogue], list[Fold]]:
+    parts = []
+    for rows, count in zip(fold, (QUICK_TRAIN_ROWS, QUICK_TEST_ROWS), strict=True):
+        groups = by_label(dialogues, rows)
+        parts.append([dialogues[row] for group in groups for row in group[: max(1, count // len(groups))]])
+    return joined(*parts)
+
+
+def joined(train: list[Dialogue], test: list[Dialogue]) -> tuple[list[Dialogue], list[Fold]]:
+    rows = list(range(len(train) + len(test)))
+    return train + test, [(rows[: len(train)], rows[len(train) :])]
+
+
+def read_data(args: Namespace) -> tuple[list[Dialogue], list[Fold]]:
+    if args.train is not None:
+        dialogues = read_training_dialogues(args.train)
+        if args.test is None:
+            return dialogues, [hold_out(dialogues, list(range(len(dialogues))))]
+        labels = {dialogue.label for dialogue in dialogues}
+        return joined(dialogues, list(read_dialogues(args.test, labels=labels).values()))
+    if args.dataset == "reddit":
+        return read_reddit(args.data)
+    return read_mustard(args.data, hold_out_friends=args.dataset == "friends")
+
+
+def train(args: Namespace) -> dict[str, Any]:
+    dialogues, folds = read_data(args)
+    if args.quick:
+        dialogues, folds = small_part(dialogues, folds[0])
+    # A saved model also learns from the rows that were held out only to score it.
+    own_split = args.train is not None and args.test is None
+    all_training = list(range(len(dialogues))) if own_split else sorted({row for rows, _ in folds for row in rows})
+    if args.validate:
+        folds = [hold_out(dialogues, rows) for rows, _ in folds]
+
+    reddit = args.dataset == "reddit"
+    options = {name: getattr(args, name) for name in ("variant", "composition", "speakers", "context_turns", "cnn_dim")}
+    design = replace(REDDIT_DESIGN if reddit else Design(), **{name: value for name, value in options.items() if value})
+    if design.speakers != "none" and not any(dialogue.speaker or dialogue.context_speakers for dialogue in dialogues):
+        raise InputError(f"--speakers {design.speakers} needs speakers, and the data has none")
+    # A small file fills few batches, and would get too few steps to learn anything.
+    enough = -(-MIN_STEPS // max(1, len(folds[0][0]) // Schedule.batch_size))
+    epochs = args.epochs or (REDDIT_EPOCHS if reddit else EPOCHS if args.quick else max(EPOCHS, enough))
+    schedule = Schedule(epochs, anneal=True)
+
+    trainer = Trainer(args.device, args.seed)
+    name = args.encoder or ENCODER
+    layer = args.layer if args.layer is not None else LAYER if name == ENCODER else -1
+    with trainer.accelerator.main_process_first():  # the others then find the features in the cache
+        encoder = TextEncoder(name, trainer.device, layer)
+        corpus = Corpus(dialogues, encoder, design)
+    trainer.print(
+        f"{len(dialogues)} utterances, {sum(bool(dialogue.context) for dialogue in dialogues)} with context, "
+        f"{sum(bool(dialogue.speaker) for dialogue in dialogues)} with a speaker; {len(set(corpus.labels))} labels"
+    )
+
+    scores = []
+    for number, (rows, scored) in enumerate(folds, 1):
+        title = f"fold {number} of {len(folds)}"
+        classifier = Classifier.fit(trainer, corpus, rows, design, schedule, title)
+        predicted = [classifier.labels[best] for best in classifier.probabilities(trainer, corpus, scored).argmax(1)]
+        seen, truth = ([corpus.labels[row] for row in part] for part in (rows, scored))
+        model = classification_metrics(truth, predicted)
+        svm = classification_metrics(truth, classifier.svm_labels(corpus, rows, scored))
+        scores.append({"metrics": model, "baseline": svm, "majority": majority_metrics(seen, truth)})
+        trainer.print(f"{title}: accuracy {model['accuracy']:.3f}, SVM {svm['accuracy']:.3f}, on {len(scored)} rows")
+    mean = {key: mean_metrics([fold[key] for fold in scores]) for key in scores[0]}
+    report = publish(
+        args,
+        trainer,
+        model=(f"QPIN-{design.variant.upper()}", mean["metrics"]),
+        baseline=("SVM", mean["baseline"]),
+        majority=mean["majority"],
+        folds=scores,
+        design=vars(design),
+        epochs=epochs,
+    )
+
+    if args.save is not None:
+        if all_training != folds[-1][0]:
+            classifier = Classifier.fit(trainer, corpus, all_training, design, schedule, "all training rows")
+        source = str(Path(name).resolve()) if Path(name).is_dir() else name
+        if trainer.is_main:
+            classifier.save(args.save, {"name": source, "layer": layer, "identity": encoder.identity})
+        trainer.print(f"saved {args.save}, trained on {len(all_training)} rows")
+    return report
+
+
+def predict(args: Namespace) -> None:
+    dialogues = read_dialogues(args.predict, labelled=False)
+    trainer = Trainer(args.device, args.seed)
+    classifier, source = Classifier.load(args.model)
+    with trainer.accelerator.main_process_first():
+        encoder = TextEncoder(args.encoder or source["name"], trainer.device, source["layer"])
+        if encoder.identity != source["identity"]:
+            raise InputError(f"{args.model} was trained with other encoder weights: pass --encoder {source['name']}")
+        corpus = Corpus(list(dialogues.values()), encoder, classifier.design)
+    probabilities = classifier.probabilities(trainer, corpus, list(range(len(dialogues))))
+    lines = []
+    for (row, dialogue), chances in zip(dialogues.items(), probabilities, strict=True):
+        answer = {
+            "row": row,
+            "utterance": dialogue.utterance,
+            "label": classifier.labels[chances.argmax()],
+            "probabilities": {label: round(float(p), 4) for label, p in zip(classifier.labels, chances, strict=True)},
+        }
+        lines.append(json.dumps(answer))
+    if args.output is None:
+        trainer.print(*lines, sep="\n")
+    elif trainer.is_main:
+        with replacing(args.output) as scratch:
+            scratch.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def main(argv: Sequence[str] | None = None) -> dict[str, Any] | None:
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    check_options(parser, args)
+    if args.predict is None:
+        return train(args)
+    predict(args)
+    return None

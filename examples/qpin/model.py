@@ -1,0 +1,116 @@
+"""QPIN (Zhang et al., Acta Electronica Sinica 50(8), 2022), reconstructed from its abstract, figures and tables."""
+
+from dataclasses import dataclass
+from math import isqrt
+
+import torch
+from torch import Tensor, nn
+
+import qlayers as ql
+from qlayers.functional import mix, superpose, tensor_product
+
+# Amplitudes, in a turn's superposition, of its words, its position and its speaker's name.
+PARTS = (1.0, 1.5, 1.0)
+
+
+@dataclass(frozen=True)
+class Design:
+    """The choices that shape the net."""
+
+    variant: str = "qm"  # qm, cnn or qm-cnn
+    composition: str = "mixture"  # or product
+    speakers: str = "none"  # none, name, factor or both
+    context_turns: int = 4
+    measurements: int = 1400
+    cnn_dim: int = 36
+    dropout: float = 0.6
+
+
+class QPIN(nn.Module):
+    """Classifies an utterance, turn 0, given the turns before it.
+
+    w_j = unit(h_j) ⊙ exp(i φ[word j])                  a word, from its frozen encoder vector h_j
+    u_c = unit(unit(Σ_j w_j) + 1.5 position_c + name_c)  a turn
+    ρ   = Σ_c λ_c u_c u_c†                              mixture; the product mixes u_0 ⊗ u_c over c ≥ 1
+    p_g = ⟨v_g|ρ|v_g⟩                                   QM; CNN convolves (Re ρ, Im ρ) instead
+    """
+
+    def __init__(self, design: Design, dim: int, num_words: int, num_speakers: int, num_classes: int) -> None:
+        super().__init__()
+        self.design, self.product = design, design.composition == "product"
+        # Row 0 of both tables stays zero and serves all that training did not see.
+        self.word_phase = nn.Embedding.from_pretrained(torch.zeros(1 + num_words, dim), False, padding_idx=0)
+        self.speaker_score = nn.Embedding.from_pretrained(torch.zeros(1 + num_speakers, 1), False, padding_idx=0)
+        self.turn_score = nn.Parameter(torch.zeros(1 + design.context_turns))
+        self.position = ql.ComplexEmbedding.from_pretrained(first_positions(design.context_turns, dim), freeze=False)
+        width = 0
+        if "qm" in design.variant:
+            self.measurement = ql.Measurement((dim, dim) if self.product else dim, design.measurements)
+            self.probability_norm = nn.BatchNorm1d(design.measurements)
+            width += design.measurements
+        if "cnn" in design.variant:
+            reduced = isqrt(design.cnn_dim) if self.product else design.cnn_dim
+            self.projection = nn.Parameter(torch.randn(dim, reduced, 2) / dim**0.5)
+            self.cnn = DensityCNN()
+            width += DensityCNN.WIDTH
+        self.head = nn.Sequential(
+            nn.Dropout(design.dropout), nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, num_classes)
+        )
+
+    def compose(self, turns: Tensor, weights: Tensor, present: Tensor) -> ql.DensityMatrix:
+        if not self.product:
+            return mix(turns, weights, present)
+        alone = ~present[:, 1:].any(1, keepdim=True)  # an utterance with no context is paired with itself
+        return mix(tensor_product(turns[:, :1], turns), weights, torch.cat([alone, present[:, 1:]], 1))
+
+    def forward(
+        self, vectors: Tensor, words: Tensor, mask: Tensor, present: Tensor, speakers: Tensor, names: Tensor
+    ) -> Tensor:
+        """Logits [B, classes].
+
+        `present` [B, U] marks the N turns that exist, which have `vectors` [N, L, D], `words` and `mask` [N, L].
+        `speakers` [B, U] and `names` [B, U, D] are zero where unknown or unused.
+        """
+        text = superpose(vectors, self.word_phase(words), mask=mask)
+        text = text.new_zeros(names.shape).index_put((present,), text)
+        position = self.position(torch.arange(present.shape[1], device=present.device)).expand_as(text)
+        turns = superpose(torch.stack([text, position, names.to(text.dtype)], 2), weights=names.new_tensor(PARTS))
+
+        # λ: at the start the utterance weighs as much as its whole context.
+        weights = (self.turn_score + self.speaker_score(speakers)[..., 0]).exp()
+        weights = torch.cat([weights[:, :1], weights[:, 1:] / present[:, 1:].sum(1, keepdim=True).clamp(min=1)], 1)
+
+        features = []
+        if "qm" in self.design.variant:
+            probabilities = self.measurement(self.compose(turns, weights, present))
+            features.append(self.probability_norm(probabilities * turns.shape[-1] ** (1 + self.product)))
+        if "cnn" in self.design.variant:
+            reduced = turns @ torch.view_as_complex(self.projection)
+            features.append(self.cnn(self.compose(reduced, weights, present).to_dense()))
+        return self.head(torch.cat(features, 1))
+
+
+def first_positions(context_turns: int, dim: int) -> Tensor:
+    """One random vector for the utterance, and for the context's turns small variations of another.
+
+    The Born rule is blind to a ket's sign, and a mixture to the order of its terms. Interference with these vectors
+    gives each probability terms that are linear in the words, and different for the utterance and its context.
+    """
+    context = torch.randn(dim) + 0.4 * torch.randn(context_turns, dim)
+    return torch.cat([torch.randn(1, dim), context])
+
+
+class DensityCNN(nn.Module):
+    """Eight 5×5 filters over (Re ρ, Im ρ), max pooling, sixteen 3×3 filters, max pooling."""
+
+    WIDTH = 16 * 6 * 6
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(2, 8, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True)),
+            *(nn.Conv2d(8, 16, 3, padding=1), nn.AdaptiveMaxPool2d(6), nn.Flatten(), nn.BatchNorm1d(self.WIDTH)),
+        )
+
+    def forward(self, rho: Tensor) -> Tensor:
+        return self.layers(torch.view_as_real(rho * rho.shape[-1]).movedim(-1, 1))
