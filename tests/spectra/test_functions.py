@@ -9,7 +9,8 @@ import torch
 import qlayers as ql
 from qlayers import functional as F
 from qlayers.states import as_density
-from tests.contract.harness import agree, kets
+from tests.contract import kinds
+from tests.contract.harness import agree, evaluate, kets
 
 dense = ql.DensityMatrix.from_dense
 BELL = torch.tensor([1.0, 0, 0, 1])
@@ -214,8 +215,8 @@ def test_large_products_stay_factored():
         (lambda: F.entropy(F.mix(kets(2, 8)) - 0.1 * F.mix(kets(1, 8))), ValueError, "negative weight"),
         (lambda: F.entanglement_entropy(BELL), ValueError, "two subsystems"),
         (lambda: F.entanglement_entropy(kets(8), (2, 2, 2)), ValueError, "two subsystems"),
-        (lambda: F.entanglement_entropy(kets(2, 2), (2, 2)), ValueError, "flatten"),
-        (lambda: F.entanglement_entropy(BELL, (-2, -2)), ValueError, "at least zero"),
+        (lambda: F.entanglement_entropy(kets(2, 2), (2, 2)), ValueError, "multiply to 2"),
+        (lambda: F.entanglement_entropy(BELL, (-2, -2)), ValueError, "positive"),
         (lambda: F.entanglement_entropy(F.mix(kets(2, 4)), (2, 2)), TypeError, "pure state"),
         (lambda: F.fidelity(kets(2), kets(3)), ValueError, "dimension"),
         (lambda: F.trace_distance(kets(2, 4), kets(3, 4)), ValueError, "broadcast"),
@@ -224,3 +225,31 @@ def test_large_products_stay_factored():
 def test_mistakes_name_their_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in kinds.KINDS if kind != "difference"])
+def test_the_gradient_of_every_kind_of_state(solver, kind):
+    """The textbook differentiates the eigenvalues of ρ, less those that are zero."""
+    build, textbook, inputs = kinds.KINDS[kind]
+    other = F.mix(kets(9, kinds.DIM))
+
+    def found(*inputs):
+        rho = ql.DensityMatrix.from_state(build(*inputs))
+        return torch.stack([F.entropy(rho), F.fidelity(rho, other), F.trace_distance(rho, other)], -1)
+
+    def expected(*inputs):
+        rho = textbook(*inputs).cdouble()
+        values, root = torch.linalg.eigvalsh(rho), torch.linalg.cholesky(sigma)
+        products = torch.linalg.eigvalsh(root.mH @ rho @ root)
+        fidelity = (products.clamp_min(1e-12).sqrt() * (products > 1e-12)).sum(-1) ** 2
+        distance = torch.linalg.eigvalsh(rho - sigma).abs().sum(-1) / 2
+        return torch.stack([plain_entropy(torch.where(values > 1e-12, values, 1)), fidelity, distance], -1)
+
+    with ql.use_backend("reference"):
+        sigma = other.to(torch.float64).to_dense()
+    given = inputs()
+    results, upstream = evaluate(found, given)
+    doubles = [x.to(torch.promote_types(x.dtype, torch.float64)) if x.dtype != torch.bool else x for x in given]
+    torch.testing.assert_close(
+        results, evaluate(expected, doubles, upstream)[0], check_dtype=False, rtol=1e-5, atol=1e-5
+    )
