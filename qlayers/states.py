@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -45,6 +45,13 @@ class DensityMatrix(Batched):
     weighting: Weighting = "trace"
     tokens: DensityMatrix | None = None  # [..., L, D, D]
     shares: Tensor | None = None  # as in windows.py
+
+    def __post_init__(self) -> None:
+        # FSDP's mixed precision rebuilds a state that enters a module, with its real tensors cast down.
+        if self.weights is not None:
+            self.weights = _at_least_single(self.weights)
+        if self.shares is not None:
+            self.shares = _at_least_single(self.shares)
 
     @staticmethod
     def from_dense(rho: Tensor) -> DensityMatrix:
@@ -90,7 +97,7 @@ class DensityMatrix(Batched):
         """The matrices `[..., D, D]`, made with no outer product stored."""
         kets = self.kets
         if isinstance(kets, Tensor):
-            return autograd.run("density", Operands(kets, None, None, self.weights, self.mask), self.weighting)
+            return autograd.run("density", self._operands(kets), self.weighting)
         if self.matrix is not None:
             return (self.matrix + self.matrix.mH) / 2  # the same values, with a Hermitian gradient
         if kets is None:
@@ -113,6 +120,16 @@ class DensityMatrix(Batched):
         if self.matrix is not None:
             return self.matrix.diagonal(0, -2, -1).real.sum(-1)
         return self._coefficients().sum(-1)
+
+    def _operands(self, held: Tensor, vectors: Tensor | None = None) -> Operands:
+        """What a kernel reads, checked again: `mix` has not seen a state that was built or altered by hand."""
+        weights, mask = self.weights, self.mask
+        if not held.is_complex():
+            held = as_complex(checks.numbers("kets", held, "[..., L, D]", 2))
+        if weights is not None or mask is not None:
+            tokens = held.shape[:-1]
+            weights, mask = checks.weights(weights, tokens, held, self.weighting)[0], checks.mask(mask, tokens, held)
+        return Operands(held, None, None, weights, mask, vectors)
 
     def _coefficients(self) -> Tensor:
         assert self.kets is not None
@@ -184,7 +201,7 @@ class DensityMatrix(Batched):
         """Return a factor as a real tensor that has every batch axis or none."""
         held, batch = self._held, self.batch_shape
         if isinstance(factor, (int, float, torch.SymInt, torch.SymFloat, numbers.Real)):
-            return torch.ones((), dtype=held.real.dtype, device=held.device) * factor
+            return torch.ones((), dtype=held.real.dtype, device=held.device) * cast(float, factor)
         if not isinstance(factor, Tensor) or factor.is_complex():
             kind = factor.dtype if isinstance(factor, Tensor) else type(factor).__name__
             raise TypeError(f"a DensityMatrix is scaled by a real number or tensor, got {kind}; see also evolve")
@@ -309,6 +326,11 @@ def join(states: Sequence[Pure], combine: Callable[[list[Tensor]], Tensor]) -> P
         return combine([state if isinstance(state, Tensor) else pure.unit_kets(state) for state in states])
     factors = [[expand(factor, state.batch_shape, 1) for factor in state.factors] for state in products]
     return ProductState(tuple([combine([each[i] for each in factors]) for i in range(len(factors[0]))]))
+
+
+def _at_least_single(value: Any) -> Any:
+    half = isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)  # a pytree may hold anything
+    return value.float() if half else value
 
 
 def _summand(other: object) -> DensityMatrix:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qlayers import autograd, checks, pure, windows
-from qlayers.backends.operations import Operands
+from qlayers.backends.operations import Operands, Weighting
 from qlayers.batching import contract, expand, known
 from qlayers.pure import EntangledState, ProductState, Pure, as_complex
 from qlayers.states import DensityMatrix, State
@@ -30,7 +30,7 @@ def _checked_vectors(vectors: Tensor, dim: int, held: Tensor) -> Tensor:
     return as_complex(vectors)
 
 
-def measure(state: State, vectors: Tensor | ProductState) -> Tensor:
+def measure(state: State, vectors: Pure) -> Tensor:
     """Measure states along many vectors: p_g = ⟨v_g|ρ|v_g⟩ with v_g = unit(vectors[g]).
 
     For a ket that is |⟨v_g|unit(ψ)⟩|². The p_g sum to one only if the vectors are an orthonormal basis.
@@ -51,9 +51,7 @@ def measure(state: State, vectors: Tensor | ProductState) -> Tensor:
         if isinstance(state, DensityMatrix):
             held = state.kets if state.matrix is None else state.matrix
             if isinstance(held, Tensor):
-                operands = Operands(
-                    held, None, None, state.weights, state.mask, _checked_vectors(vectors, held.shape[-1], held)
-                )
+                operands = state._operands(held, _checked_vectors(vectors, held.shape[-1], held))
                 family = "measure_mixture" if state.matrix is None else "measure_matrix"
                 return autograd.run(family, operands, state.weighting)
         elif isinstance(state, Tensor):
@@ -91,7 +89,7 @@ def _measure_mixed(rho: DensityMatrix, vectors: Tensor | ProductState) -> Tensor
         return measure(rho, _written_out(vectors))
     kets, weights = rho._terms()
     if isinstance(vectors, Tensor) and known(kets.shape[-2] > kets.shape[-1]):  # ρ itself is the smaller
-        weighting = "given" if rho.weighting == "given" else "trace"
+        weighting: Weighting = "given" if rho.weighting == "given" else "trace"
         return measure(DensityMatrix(pure.unit_kets(kets), weights, None, None, weighting), vectors)
     each = _measure_pure(kets, vectors)
     return each.squeeze(-2) * weights if known(weights.shape[-1] == 1) else contract("...l,...lg->...g", weights, each)
