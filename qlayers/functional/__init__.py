@@ -10,12 +10,14 @@ from qlayers.functional.mixing import mix, stack
 from qlayers.functional.observables import expectation, overlap, purity
 from qlayers.functional.spectral import entanglement_entropy, entropy, fidelity, trace_distance
 from qlayers.functional.subsystems import partial_trace
+from qlayers.functional.tomography import estimate_state
 
 __all__ = [
     "apply_channel",
     "entangle",
     "entanglement_entropy",
     "entropy",
+    "estimate_state",
     "evolve",
     "expectation",
     "fidelity",

@@ -1,0 +1,51 @@
+"""From measured probabilities back to a state."""
+
+import torch
+from torch import Tensor
+
+from qlayers import checks
+from qlayers.functional.kets import unit
+from qlayers.pure import as_complex
+from qlayers.states import DensityMatrix
+
+
+def estimate_state(probabilities: Tensor, vectors: Tensor) -> DensityMatrix:
+    """Undo `measure` by linear inversion: find the Hermitian ρ of trace one with ⟨v_g|ρ|v_g⟩ = p_g.
+
+    If no ρ fits, the squared error is least. If many do, it is the one nearest to I / D; it takes D² - 1 independent
+    projectors to leave only one. Probabilities that no state can give yield a ρ with a negative eigenvalue, which for
+    a qubit shows as a `purity` above one.
+
+    Args:
+        probabilities: real `[..., G]`.
+        vectors: complex or real `[G, D]`, of any length; a zero vector is ignored.
+
+    Returns:
+        A dense `DensityMatrix` `[..., D, D]`.
+
+    Example:
+        >>> pauli = torch.tensor([[1, 1], [1, 1j], [1, 0]])  # the positive eigenvectors of X, Y and Z
+        >>> estimate_state(torch.tensor([0.75, 0.5, 0.8]), pauli).to_dense().real
+        tensor([[0.8000, 0.2500],
+                [0.2500, 0.2000]])
+    """
+    checks.numbers("probabilities", probabilities, "[..., G]", 1, real=True)
+    checks.compatible("vectors", checks.numbers("vectors", vectors, "[G, D]", 2), "probabilities", probabilities)
+    if vectors.ndim != 2 or vectors.shape[0] != probabilities.shape[-1]:
+        raise ValueError(
+            f"vectors must have the shape [{probabilities.shape[-1]}, D], one row for each probability, "
+            f"got {list(vectors.shape)}"
+        )
+    vectors = as_complex(vectors)
+    dtype, dim = vectors.dtype, vectors.shape[1]
+    kets = vectors if vectors.device.type == "mps" else vectors.to(torch.complex128)
+    kets = unit(kets)
+    mixed = torch.eye(dim, dtype=kets.dtype, device=kets.device) / dim
+    present = (kets != 0).any(-1)[:, None, None]
+    # p_g - 1/D = tr((ρ - I/D)(v_g v_g† - I/D)) is a real dot product, and the shortest solution has no trace.
+    traceless = torch.where(present, kets.unsqueeze(-1) * kets.conj().unsqueeze(-2) - mixed, 0)
+    # Projectors that are independent only through the rounding of their vectors count as dependent.
+    inverse = torch.linalg.pinv(torch.view_as_real(traceless).flatten(1), atol=100 * torch.finfo(dtype).eps)
+    entries = (probabilities.to(inverse.dtype) - 1 / max(dim, 1)) @ inverse.mT
+    real, imaginary = entries.unflatten(-1, (dim, dim, 2)).unbind(-1)
+    return DensityMatrix(matrix=(torch.complex(real, imaginary) + mixed).to(dtype))
