@@ -33,7 +33,7 @@ def known_columns(fields: Iterable[tuple[str, Any]], where: str, required: Seque
             record[column] = value
     for column in required:
         if column not in record:
-            raise InputError(f"{where}: no column {column!r} among {[name for name, _ in fields][:20]}")
+            raise InputError(f"{where}: no column {column!r} among the names {[name for name, _ in fields][:20]}")
     return record
 
 
@@ -50,7 +50,7 @@ def csv_records(path: Path, required: Sequence[str]) -> Iterator[tuple[int, Reco
                 header = cells
                 places = known_columns(((name, at) for at, name in enumerate(header)), f"{path}, row {row}", required)
                 width = max(at for at, name in enumerate(header, 1) if name.strip())
-            elif any(cell.strip() for cell in cells[width:]):
+            elif len(cells) > len(header) or any(cell.strip() for cell in cells[width:]):
                 raise InputError(f"{path}, row {row}: more cells than columns; quote text that holds {delimiter!r}")
             elif cells == header:
                 raise InputError(f"{path}, row {row}: the header again; remove this row")

@@ -24,7 +24,7 @@ def small_net(**choices):
         torch.nn.init.normal_(parameter)
     present = torch.tensor([[1, 1, 1], [1, 1, 0], [1, 0, 0]]).bool()
     mask = torch.arange(4) < torch.tensor([4, 1, 2, 3, 4, 2])[:, None]
-    words, speakers = torch.randint(8, (6, 4)), torch.randint(3, (3, 3))
+    words, speakers = torch.randint(8, (6, 4)), torch.tensor([[1, 2, 0], [2, 1, 0], [1, 0, 0]])
     return net, (torch.randn(6, 4, 6), words, mask, present, speakers, torch.randn(3, 3, 6))
 
 

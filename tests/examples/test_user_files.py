@@ -55,6 +55,7 @@ def test_spellings_of_a_label_are_one_class(tmp_path):
         ("a.csv", "utterance,label\nhi,1\nho,\n", "row 3: the label is missing"),
         ("a.csv", "utterance,label\nhi,NaN\n", "row 2: the label is missing"),
         ("a.csv", "utterance,label\nhi, there,1\n", "row 2: more cells than columns"),
+        ("a.csv", "utterance,label,context\nhi, there,1,\n", "row 2: more cells than columns"),
         ("a.csv", 'utterance,label\nhi,1\n"ho,0\nha,1\n', "row 3: .*quotation marks"),
         ("a.csv", "utterance,label\nhi,1\nutterance,label\n", "row 3: the header again"),
         ("a.csv", "utterance,label,context\nhi,1,['a\n", "row 2: context starts like a list"),
