@@ -1,0 +1,139 @@
+"""torch.export, and the registered operations that tracers record."""
+
+import io
+
+import pytest
+import torch
+from torch.export import Dim, ShapesCollection, export
+from torch.utils import _pytree as pytree
+
+import qlayers as ql
+from qlayers import backends, plan
+from qlayers.backends import operations
+from qlayers.backends.operations import Operands
+from tests.dropin.cases import D, E, G, Model, V, assert_close, ids, is_number, kets, make_inputs, step, tokens
+
+
+def exported(model, inputs):
+    """Export with any batch size and length, which must fail rather than narrow either, then save and load."""
+    shapes, batch, length = ShapesCollection(), Dim("batch"), Dim("length")
+    for tensor in pytree.tree_leaves(inputs):
+        shapes[tensor] = {0: batch, 1: length} if tensor.shape[1] == 7 else {0: batch}
+    file = io.BytesIO()
+    torch.export.save(export(model, inputs, dynamic_shapes=shapes), file)
+    file.seek(0)
+    return torch.export.load(file)
+
+
+def named_step(model, inputs):
+    """A loaded program lists its parameters in its own order."""
+    results, names = step(model, inputs), [name for name, _ in model.named_parameters()]
+    return results[0], [results[1 + names.index(name)] for name in sorted(names)], results[1 + len(names) :]
+
+
+def test_a_saved_program_runs_and_trains_at_other_sizes(name, model, inputs, kernels):
+    loaded = exported(model, inputs).module()
+    for sizes in [(5, 12), (1, 1)]:
+        other = make_inputs(name, *sizes)
+        kernels.taken()
+        found = named_step(loaded, other)
+        assert min(kernels.taken()) > 0
+        assert_close(found[:2], named_step(model, other)[:2])
+
+
+def test_a_state_as_the_output():
+    program = exported(ql.Mixture(), tokens(3, 7)).module()
+    inputs = tokens(2, 4)
+    assert_close(program(*inputs).to_dense(), ql.Mixture()(*inputs).to_dense())
+
+
+@pytest.fixture(scope="module")
+def chain():
+    torch.manual_seed(0)
+    model, inputs = Model("bag"), make_inputs("bag")
+    with torch.no_grad():
+        return model, inputs, export(model, inputs)
+
+
+def test_a_program_lowered_for_inference_still_trains(chain):
+    model, inputs, program = chain
+    with torch.no_grad():
+        lowered = program.run_decompositions()
+    assert_close(named_step(lowered.module(), inputs), named_step(model, inputs))
+
+
+def test_a_program_runs_where_the_extension_is_missing(chain, kernels, monkeypatch):
+    model, inputs, program = chain
+    expected = named_step(model, inputs)
+    kernels.taken()
+    monkeypatch.setitem(backends._automatic, torch.device("cpu"), "reference")
+    assert_close(named_step(program.module(), inputs), expected)
+    assert kernels.taken() == (0, 0)
+
+
+def test_torch_func_works_on_a_program(chain):
+    model, (words, weights, mask), program = chain
+
+    def jacobians(function):
+        return torch.vmap(torch.func.jacrev(lambda x: function(words, x, mask)))(torch.stack([weights, 2 - weights]))
+
+    assert_close(jacobians(program.module()), jacobians(model))
+
+
+@pytest.mark.parametrize("position", [1, 2])
+def test_a_program_refuses_inputs_of_another_dtype(chain, position):
+    _, inputs, program = chain
+    wrong = [x.to(torch.float16 if i == 1 else torch.int64) if i == position else x for i, x in enumerate(inputs)]
+    with pytest.raises(ValueError, match=rf"needs {['weights', 'mask'][position - 1]} as torch"):
+        program.module()(*wrong)
+
+
+def operands_of(name):
+    state, weights, mask = tokens(3, 7)
+    if name in ("polar", "superpose"):
+        return Operands(torch.randn(V, D), torch.randn(V, D), ids(3, 7), None if name == "polar" else weights, mask)
+    if name == "pair":
+        return Operands(kets(3, D), kets(3, E), vectors=kets(G, D * E))
+    if name in ("dense", "applied", "measure_matrix"):
+        return Operands(state.mT @ state.conj(), vectors=kets(G, D))
+    return Operands(state, None, None, weights, mask, None if name == "density" else kets(G, D))
+
+
+def trainable(name):
+    return [x if x is None else x.requires_grad_(is_number(x)) for x in operands_of(name)]
+
+
+SETTINGS = "trace", None, None
+
+
+@pytest.mark.parametrize("name", [*operations.NAMES, *plan.FAMILIES])
+def test_opcheck(name):
+    torch.library.opcheck(getattr(torch.ops.qlayers, name), (*trainable(name), *SETTINGS))
+
+
+@pytest.mark.parametrize("name", operations.NAMES)
+def test_opcheck_of_each_pass(name):
+    """The check of tracing is left out of the forward pass, whose buffers need not be filled; `test_opcheck` has it."""
+    forward, backward = (getattr(torch.ops.qlayers, f"{name}_{direction}") for direction in ("forward", "backward"))
+    checks = "test_schema", "test_autograd_registration", "test_faketensor"
+    for train in (True, False):
+        torch.library.opcheck(forward, (*trainable(name), *SETTINGS, train), test_utils=checks)
+    operands = operands_of(name)
+    result, *kept = forward(*operands, *SETTINGS, True)
+    saved = [result, None, *kept] if name == "applied" else [result, *kept, None, None][:3]
+    needed = [x is not None and is_number(x) for x in operands]
+    torch.library.opcheck(backward, (*operands, *SETTINGS, saved, torch.randn_like(result), needed))
+
+
+@pytest.mark.parametrize("name", operations.NAMES)
+def test_an_operation_refuses_operands_that_its_kernel_would_misread(name):
+    operands, operation = operands_of(name), getattr(torch.ops.qlayers, name)
+    for field, tensor in operands._asdict().items():
+        if tensor is None or field == "ids":
+            continue
+        wrong = [tensor.real if tensor.is_complex() else tensor.int()]
+        if name != "density" or field != "state":
+            wrong.append(tensor[..., 1:])
+        for replacement in wrong:
+            with pytest.raises(ValueError, match=f"qlayers::{name} needs"):
+                operation(*operands._replace(**{field: replacement}), *SETTINGS)
