@@ -1,7 +1,5 @@
 """The coefficient of each unit ket in a mixture, and its adjoint. Both need sums over the whole sequence."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,17 +15,17 @@ _SHORT_ROWS = tl.constexpr(16)
 
 
 @triton.jit
-def _unscaled(norm: tl.tensor, weight: Any, top: tl.tensor, WEIGHTING: tl.constexpr) -> tl.tensor:
+def _unscaled(norm: tl.tensor, weight: tl.tensor, top: tl.tensor, WEIGHTING: tl.constexpr) -> tl.tensor:
     return tl.where(norm == 0, 0.0, tl.exp(norm - top[:, None]) if WEIGHTING == "norm" else weight)
 
 
 @triton.jit
 def _sweep(
     norms: tl.tensor,
-    weights: Any,
-    dots: Any,
+    weights: tl.tensor,
+    dots: tl.tensor,
     out: tl.tensor,
-    peaks: Any,
+    peaks: tl.tensor,
     batch: tl.tensor,
     tokens: tl.tensor,
     WEIGHTING: tl.constexpr,
@@ -71,10 +69,10 @@ def _sweep(
 @kernel
 def coefficients_kernel(
     norms: tl.tensor,
-    weights: Any,
-    dots: Any,
+    weights: tl.tensor,
+    dots: tl.tensor,
     out: tl.tensor,
-    peaks: Any,
+    peaks: tl.tensor,
     batch: tl.int64,
     tokens: tl.int64,
     WEIGHTING: tl.constexpr,

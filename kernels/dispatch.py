@@ -39,7 +39,7 @@ def _piece_size(call: Call) -> int:
     if call.name in ("factored", "pair"):
         row_bytes = 8 * tokens * (dim * second_dim + operators + 64)
     elif call.name in ("dense", "packed"):
-        row_bytes = (4 if call.name == "dense" else 12) * dim * (dim + 16)
+        row_bytes = (4 if call.name == "dense" else 12) * dim * (dim + 16) + operators * (dim // 16 + 4)
     else:
         return batch
     size = max(SCRATCH_BYTES // row_bytes, 1)

@@ -1,7 +1,5 @@
 """Partial sums added in a fixed order, in place of atomics."""
 
-from typing import Any
-
 import triton.language as tl
 from torch import Tensor
 
@@ -16,7 +14,7 @@ def fold_kernel(
     rows: tl.int64,
     terms: tl.int64,
     tile: tl.int64,
-    width: Any,
+    width: tl.tensor,
     CLAMP: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,

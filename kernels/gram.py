@@ -1,7 +1,5 @@
 """ρ = Σ_l c_l ψ_l ψ_l† from kets as they lie in memory. Half of the tiles are computed, and each is stored twice."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,8 +8,6 @@ from qlayers.kernels.fold import fold
 from qlayers.kernels.launch import Options, cdiv, fitted, floats, kernel, launch, limits
 from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
 from qlayers.kernels.tiles import alternate_rows, load_complex, program, store_hermitian, tile_pair
-
-_TOKENS = tl.constexpr(16)
 
 
 @kernel
@@ -25,10 +21,11 @@ def gram_kernel(
     stride: tl.int64,
     spans: tl.int64,
     span: tl.int64,
-    dim: Any,
+    dim: tl.tensor,
     PACKED: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(dim, BLOCK)
     matrix = program() // (tiles * (tiles // 2 + 1))
@@ -39,8 +36,8 @@ def gram_kernel(
         end = tl.minimum(first + span, tokens)
         real = tl.full((BLOCK, BLOCK), 0, tl.float32)
         imaginary = tl.full((BLOCK, BLOCK), 0, tl.float32)
-        for start in tl.range(first, end, _TOKENS, num_stages=3):
-            token = start + tl.arange(0, _TOKENS).to(tl.int64)
+        for start in tl.range(first, end, TOKENS, num_stages=3):
+            token = start + tl.arange(0, TOKENS).to(tl.int64)
             row = owner * stride + token
             norm = tl.load(norms + row, token < end, 0.0)[:, None]
             weight = tl.load(coefficients + owner * tokens + token, token < end, 0.0)[:, None] * scale
@@ -82,12 +79,13 @@ def gram(
     block = fitted(dim, 64)
     tiles = cdiv(dim, block)
     pairs = tiles * (tiles // 2 + 1)
-    wanted = max(2 * limits(kets.device).processors // (batch * pairs), 1)
-    span = max(cdiv(tokens, wanted * _TOKENS.value), 16) * _TOKENS.value
+    processors, hopper = limits(kets.device)
+    wanted = max(2 * processors // (batch * pairs), 1)
+    span = max(cdiv(tokens, wanted * 16), 16) * 16
     spans = cdiv(tokens, span)
     width = dim * dim * (2 if out.is_complex() else 1)
     partial = out if spans == 1 else floats(kets, batch * spans, width)
-    sizes = tokens, 0 if shared else tokens, spans, span, dim, not out.is_complex(), split, block
+    sizes = tokens, 0 if shared else tokens, spans, span, dim, not out.is_complex(), split, block, 16 if hopper else 8
     options = Options(num_warps=block // 16, num_stages=3)
     launch(gram_kernel, batch * spans * pairs, options, kets, norms, coefficients, peaks, partial, *sizes)
     fold(partial, out, batch, spans, width)

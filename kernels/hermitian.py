@@ -1,7 +1,5 @@
 """Hermitian matrices as planes of the one real matrix S = Re ρ + Im ρ, for which tr(ρ A) = ⟨S, S_A⟩."""
 
-from typing import Any
-
 import triton.language as tl
 from torch import Tensor
 
@@ -17,8 +15,8 @@ def hermitian_kernel(
     matrices: tl.tensor,
     peaks: tl.tensor,
     planes: tl.tensor,
-    dim: Any,
-    pitch: Any,
+    dim: tl.tensor,
+    pitch: tl.tensor,
     COMPLEX: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,

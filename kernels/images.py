@@ -4,15 +4,13 @@ The partial sums leave the tensor cores after every tile, so each tile of H can 
 to read the matrices beforehand.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
+from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch, limits
 from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
-from qlayers.kernels.tiles import alternate_columns, alternate_rows, load_complex, parts, program, store_complex
+from qlayers.kernels.tiles import alternate_columns, alternate_rows, load, load_complex, parts, program, store_complex
 
 # One compiled kernel holds a tile for a few kets and one for many, so that no length compiles anything.
 _FEW = tl.constexpr(8)
@@ -28,7 +26,7 @@ def _images(
     out: tl.tensor,
     tokens: tl.tensor,
     stride: tl.tensor,
-    dim: Any,
+    dim: tl.tensor,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -37,18 +35,20 @@ def _images(
     matrix = program() // (tiles * groups)
     token = program() // tiles % groups * TOKENS + tl.arange(0, TOKENS)
     top = tl.program_id(0) % tiles * BLOCK
-    i = top + tl.arange(0, BLOCK)
+    i, j = tl.arange(0, BLOCK), tl.arange(0, _DEPTH)
     norm = tl.load(norms + matrix * stride + token, token < tokens, 0.0)
     shrink = reciprocal(norm)[:, None]
     steps = tl.cdiv(dim, _DEPTH)
     total = tl.full((BLOCK, 2 * TOKENS), 0, tl.float32)
+    conjugate = (1 - 2 * (tl.arange(0, 2 * BLOCK) % 2)).to(tl.float32)[None, :]
     for step in tl.range(steps, num_stages=3):
         # In this order the two programs that need a tile read it at about the same time, the second from the cache.
         left = (step + steps - top // _DEPTH) % steps * _DEPTH
-        j = left + tl.arange(0, _DEPTH)
-        a, b = load_complex(matrices, matrix * dim + i, i < dim, left, dim, _DEPTH)
-        c, d = load_complex(matrices, matrix * dim + j, j < dim, top, dim, BLOCK)
-        twice = alternate_columns(a + tl.trans(c), b - tl.trans(d))
+        # Triton adds the two in the layout of the later load, and this way round has the fewer bank conflicts.
+        mirrored = load(matrices + 2 * (matrix * dim + left) * dim, j, j < dim - left, 2 * top, 2 * dim, 2 * BLOCK)
+        direct = load(matrices + 2 * (matrix * dim + top) * dim, i, i < dim - top, 2 * left, 2 * dim, 2 * _DEPTH)
+        mirrored = tl.permute(tl.reshape(mirrored * conjugate, (_DEPTH, BLOCK, 2)), (1, 0, 2))
+        twice = direct + tl.reshape(mirrored, direct.shape)
         scale, inverse = scale_and_inverse(tl.max(tl.abs(twice), 1))
         left_high, left_low = halves(twice * scale[:, None])
         x, y = load_complex(kets, matrix * stride + token, norm != 0, left, dim, _DEPTH)
@@ -70,7 +70,7 @@ def images_kernel(
     out: tl.tensor,
     tokens: tl.int64,
     stride: tl.int64,
-    dim: Any,
+    dim: tl.tensor,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -88,4 +88,5 @@ def images(
     block = fitted(dim, 64)
     programs = batch * cdiv(tokens, _MANY.value) * cdiv(dim, block)
     sizes = tokens, 0 if shared else tokens, dim, split, block
-    launch(images_kernel, programs, Options(num_stages=3), matrices, kets, norms, out, *sizes)
+    options = Options(num_warps=4 if limits(kets.device).hopper else 8, num_stages=3)
+    launch(images_kernel, programs, options, matrices, kets, norms, out, *sizes)

@@ -14,7 +14,13 @@ from qlayers.kernels.tiles import alternate_columns, load_complex, program, stor
 
 @triton.jit
 def _entries(
-    kets: tl.tensor, norms: tl.tensor, row: tl.tensor, index: tl.tensor, inside: tl.tensor, dim: Any, live: tl.tensor
+    kets: tl.tensor,
+    norms: tl.tensor,
+    row: tl.tensor,
+    index: tl.tensor,
+    inside: tl.tensor,
+    dim: tl.tensor,
+    live: tl.tensor,
 ) -> Any:
     pointers = kets + 2 * ((row * dim)[:, None] + index[None, :])
     inverse = reciprocal(tl.load(norms + row, live, 0.0))[:, None]
@@ -29,9 +35,9 @@ def kronecker_kernel(
     second_norms: tl.tensor,
     planes: tl.tensor,
     rows: tl.int64,
-    dim: Any,
-    second_dim: Any,
-    pitch: Any,
+    dim: tl.tensor,
+    second_dim: tl.tensor,
+    pitch: tl.tensor,
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -56,8 +62,8 @@ def contract_kernel(
     other_norms: tl.tensor,
     out: tl.tensor,
     rows: tl.int64,
-    dim: Any,
-    second_dim: Any,
+    dim: tl.tensor,
+    second_dim: tl.tensor,
     KEEP_FIRST: tl.constexpr,
     ROWS: tl.constexpr,
     HEIGHT: tl.constexpr,

@@ -10,8 +10,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import knobs
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
+INTERPRETED: bool = knobs.runtime.interpret
 _REMEMBERED_LAUNCHES = 8192
 _launches: dict[tuple[Any, ...], Callable[..., None]] = {}
 
@@ -24,19 +25,28 @@ class Options(NamedTuple):
 
 class Limits(NamedTuple):
     processors: int
-    roomy: bool  # Hopper's 227 KB of shared memory. Every other card gets tiles that fit in 101,376 bytes.
+    # Hopper has 227 KB of shared memory, from which its tensor cores read their operands. Every other card gets tiles
+    # that fit in 101,376 bytes and leave registers for the operands.
+    hopper: bool
+
+
+WITHOUT_GPU = Limits(2, True)  # what the interpreter plans for
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """Like `triton.jit`, but the value of an argument annotated `tl.int64`, such as a length, never recompiles it."""
+    """Like `triton.jit`, but the value of an argument annotated `tl.int64`, such as a length, never recompiles it.
+
+    Nor does the address of norms, which may start anywhere in their buffer.
+    """
     parameters = inspect.signature(function).parameters
-    return triton.jit(function, do_not_specialize=[name for name, p in parameters.items() if p.annotation is tl.int64])
+    free = [name for name, p in parameters.items() if p.annotation is tl.int64 or name.endswith("norms")]
+    return triton.jit(function, do_not_specialize=free)
 
 
 @functools.cache
 def limits(device: torch.device) -> Limits:
     if device.type != "cuda":
-        return Limits(2, True)
+        return WITHOUT_GPU
     properties = torch.cuda.get_device_properties(device)
     return Limits(properties.multi_processor_count, properties.major == 9)
 

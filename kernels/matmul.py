@@ -9,39 +9,56 @@ from torch import Tensor
 from qlayers.kernels.fold import fold
 from qlayers.kernels.launch import Options, cdiv, floats, kernel, launch, limits
 from qlayers.kernels.numerics import UNIT_INVERSE, product, scale_and_inverse
-from qlayers.kernels.tiles import load_halves, parts, program, store
+from qlayers.kernels.tiles import parts, store
 
 _TILE = tl.constexpr(128)
 _BAND = tl.constexpr(16)  # rows of tiles that run together and share their operands in the L2 cache
+_LONGEST_SPAN = 2**24
 
 
 @triton.jit
-def _place(index: tl.tensor, height: tl.tensor, width: Any) -> Any:
-    top = index // (_BAND * width) * _BAND
+def _place(index: tl.tensor, height: tl.tensor, width: tl.tensor) -> Any:
+    top = index // width // _BAND * _BAND
     band = tl.minimum(height - top, _BAND)
-    within = index % (_BAND * width)
-    return top + within % band, (within // band).to(tl.int32)
+    within = index - top * width
+    return (top + within % band).to(tl.int64), within // band
 
 
 @triton.jit
 def _operand(
     planes: tl.tensor,
     rows: tl.tensor,
-    pitch: Any,
+    pitch: tl.tensor,
     outer: tl.tensor,
-    inner: Any,
+    inner: tl.tensor,
     DOWN: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> Any:
-    """A tile `[_TILE, DEPTH]` of planes that are contracted along their rows, or `DOWN` their columns."""
+    """The first tile of planes that are contracted along their rows or `DOWN` their columns, and the step to the next.
+
+    Past the edge of the result it repeats the last row or wraps round, which spares the loop a mask.
+    """
+    stride = tl.cast(pitch, tl.int64) * (2 if SPLIT else 1)
     if DOWN:
-        row = inner + tl.arange(0, DEPTH).to(tl.int64)
-        high, low = load_halves(planes, row, row < rows, outer.to(tl.int32), pitch, _TILE, SPLIT)
-        high, low = tl.trans(high), tl.trans(low)
+        column = (outer + tl.arange(0, _TILE)) % pitch
+        pointers = planes + ((inner + tl.arange(0, DEPTH)) * stride)[:, None] + column[None, :]
     else:
-        row = outer + tl.arange(0, _TILE).to(tl.int64)
-        high, low = load_halves(planes, row, row < rows, inner, pitch, DEPTH, SPLIT)
+        row = tl.minimum(outer + tl.arange(0, _TILE), rows - 1)
+        pointers = planes + (row * stride)[:, None] + (inner + tl.arange(0, DEPTH))[None, :]
+    return pointers, DEPTH * stride if DOWN else DEPTH
+
+
+@triton.jit
+def _read(pointers: tl.tensor, pitch: tl.tensor, remaining: tl.tensor, DOWN: tl.constexpr, SPLIT: tl.constexpr) -> Any:
+    """Halves `[_TILE, DEPTH]`."""
+    if DOWN:
+        inside = (tl.arange(0, pointers.shape[0]) < remaining)[:, None]
+        high = tl.trans(tl.load(pointers, inside, 0.0))
+        low = tl.trans(tl.load(pointers + pitch, inside, 0.0)) if SPLIT else high
+    else:
+        high = tl.load(pointers)
+        low = tl.load(pointers + pitch) if SPLIT else high
     return high, low
 
 
@@ -49,25 +66,28 @@ def _operand(
 def _multiply(
     a: tl.tensor,
     a_rows: tl.tensor,
-    a_pitch: Any,
+    a_pitch: tl.tensor,
     top: tl.tensor,
     b: tl.tensor,
     b_rows: tl.tensor,
-    b_pitch: Any,
+    b_pitch: tl.tensor,
     left: tl.tensor,
-    first: Any,
-    last: Any,
+    first: tl.tensor,
+    length: tl.tensor,
     A_DOWN: tl.constexpr,
     B_DOWN: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> tl.tensor:
+    a, a_step = _operand(a, a_rows, a_pitch, top, first, A_DOWN, DEPTH, SPLIT)
+    b, b_step = _operand(b, b_rows, b_pitch, left, first, B_DOWN, DEPTH, SPLIT)
     total = tl.full((_TILE, _TILE), 0, tl.float32)
-    for step in range(first, last):
-        a_high, a_low = _operand(a, a_rows, a_pitch, top, step * DEPTH, A_DOWN, DEPTH, SPLIT)
-        b_high, b_low = _operand(b, b_rows, b_pitch, left, step * DEPTH, B_DOWN, DEPTH, SPLIT)
+    for done in range(0, length, DEPTH):
+        a_high, a_low = _read(a, a_pitch, length - done, A_DOWN, SPLIT)
+        b_high, b_low = _read(b, b_pitch, length - done, B_DOWN, SPLIT)
         # Triton folds this sum into a lone product, which is right for the lower precisions, but not into a chain.
         total += product(a_high, a_low, tl.trans(b_high), tl.trans(b_low), SPLIT)
+        a, b = a + a_step, b + b_step
     return total
 
 
@@ -75,40 +95,40 @@ def _multiply(
 def born_kernel(
     kets: tl.tensor,
     vectors: tl.tensor,
-    coefficients: Any,
-    amplitudes: Any,
+    coefficients: tl.tensor,
+    amplitudes: tl.tensor,
     out: tl.tensor,
     rows: tl.int64,
     group: tl.int64,
     stride: tl.int64,
     straddles: tl.int64,
-    operators: Any,
-    pitch: Any,
+    width: tl.tensor,
+    pitch: tl.tensor,
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
     """Each tile takes `stride` kets and sums c · |⟨v|ψ⟩|² over each group of them that it meets."""
-    tile, across = _place(program(), tl.cdiv(rows, stride), tl.cdiv(2 * operators, _TILE))
-    top, left = tile * stride, across * _TILE
-    end = tl.minimum(top + stride, rows)
-    total = _multiply(
-        kets, end, pitch, top, vectors, 2 * operators, pitch, left, 0, pitch // DEPTH, False, False, DEPTH, SPLIT
-    )
+    operators, across = width // 2, tl.cdiv(width, _TILE)
+    tile, left = _place(tl.program_id(0), tl.num_programs(0) // across, across)
+    top, left = tile * stride, left * _TILE
+    count = tl.minimum(stride, rows - top).to(tl.int32)
+    total = _multiply(kets, rows, pitch, top, vectors, width, pitch, left, 0, pitch, False, False, DEPTH, SPLIT)
     total *= UNIT_INVERSE * UNIT_INVERSE
-    row = top + tl.arange(0, _TILE)
+    local = tl.arange(0, _TILE)
     if amplitudes is not None:
-        store(amplitudes, row, row < end, left, 2 * operators, total)
+        store(amplitudes, top + local, local < count, left, width, total)
     x, y = parts(total)
     squares = x * x + y * y
     if coefficients is not None:
-        squares *= tl.load(coefficients + row, row < end, 0.0)[:, None]
+        squares *= tl.load(coefficients + top + local, local < count, 0.0)[:, None]
     if group == 1:
-        store(out, row, row < end, left // 2, operators, squares)
+        store(out, top + local, local < count, left // 2, operators, squares)
     else:
         column = left // 2 + tl.arange(0, _TILE // 2)
-        for owner in range(top // group, tl.cdiv(end, group)):
-            owned = (row >= owner * group) & (row < tl.minimum((owner + 1) * group, end))
-            sums = tl.sum(tl.where(owned[:, None], squares, 0.0), 0)
+        for owner in range(top // group, tl.cdiv(top + count, group)):
+            first = tl.maximum(owner * group - top, 0).to(tl.int32)
+            last = tl.minimum((owner + 1) * group - top, count).to(tl.int32)
+            sums = tl.sum(tl.where(((local >= first) & (local < last))[:, None], squares, 0.0), 0)
             tl.store(out + (owner + tile * straddles) * operators + column, sums, column < operators)
 
 
@@ -120,24 +140,23 @@ def matmul_kernel(
     out: tl.tensor,
     height: tl.int64,
     inner: tl.int64,
-    steps: tl.int64,
+    span: tl.int64,
     share: tl.int64,
-    dim: Any,
-    a_pitch: Any,
-    b_pitch: Any,
+    dim: tl.tensor,
+    a_pitch: tl.tensor,
+    b_pitch: tl.tensor,
     A_DOWN: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    tiles_down, tiles_across = tl.cdiv(height, _TILE), tl.cdiv(2 * dim, _TILE)
-    term = program() // (tiles_down * tiles_across)
-    down, across = _place(program() % (tiles_down * tiles_across), tiles_down, tiles_across)
+    """Each term of `out` takes `span` of the inner axis."""
+    tiles_down, tiles_across = tl.cdiv(height, _TILE).to(tl.int32), tl.cdiv(2 * dim, _TILE)
+    term = tl.program_id(0) // (tiles_down * tiles_across)
+    down, across = _place(tl.program_id(0) % (tiles_down * tiles_across), tiles_down, tiles_across)
     top, left = down * _TILE, across * _TILE
-    first, last = (term * steps).to(tl.int32), tl.minimum((term + 1) * steps, tl.cdiv(inner, DEPTH)).to(tl.int32)
-    if A_DOWN:  # tokens may pass 2^31
-        first, last = first.to(tl.int64), last.to(tl.int64)
-    a_rows = inner if A_DOWN else height
-    total = _multiply(a, a_rows, a_pitch, top, b, inner, b_pitch, left, first, last, A_DOWN, True, DEPTH, SPLIT)
+    first = term * span if A_DOWN else 0
+    length = tl.minimum(span, inner - first).to(tl.int32)
+    total = _multiply(a, height, a_pitch, top, b, inner, b_pitch, left, first, length, A_DOWN, True, DEPTH, SPLIT)
     row = top + tl.arange(0, _TILE)
     _, inverse = scale_and_inverse(tl.load(peaks + row // share, row < height, 0.0))
     store(out, term * height + row, row < height, left, 2 * dim, total * UNIT_INVERSE * inverse[:, None])
@@ -145,7 +164,7 @@ def matmul_kernel(
 
 def _depth_and_options(planes: Tensor) -> tuple[int, bool, Options]:
     split = planes.shape[1] == 2
-    return 64 if limits(planes.device).roomy or not split else 32, split, Options(num_warps=8, num_stages=3)
+    return 64 if limits(planes.device).hopper or not split else 32, split, Options(num_warps=8, num_stages=3)
 
 
 def born(
@@ -165,7 +184,7 @@ def born(
         group, stride, straddles, slots = tokens, size, 1, batch + cdiv(rows, size)
     partial = result if slots == batch else floats(kets, slots, operators)
     depth, split, options = _depth_and_options(kets)
-    sizes = rows, group, stride, straddles, operators, pitch, depth, split
+    sizes = rows, group, stride, straddles, 2 * operators, pitch, depth, split
     launch(born_kernel, cdiv(rows, stride) * across, options, kets, vectors, coefficients, amplitudes, partial, *sizes)
     fold(partial, result, batch, tokens, operators, size if straddles else 1)
 
@@ -175,7 +194,7 @@ def combine_vectors(weighed: Tensor, vectors: Tensor, peaks: Tensor, tokens: int
     height, inner = weighed.shape[0], vectors.shape[0]
     depth, split, options = _depth_and_options(weighed)
     programs = cdiv(height, _TILE.value) * cdiv(2 * dim, _TILE.value)
-    sizes = height, inner, cdiv(inner, depth), tokens, dim, weighed.shape[2], vectors.shape[2], False, depth, split
+    sizes = height, inner, inner, tokens, dim, weighed.shape[2], vectors.shape[2], False, depth, split
     launch(matmul_kernel, programs, options, weighed, vectors, peaks, out, *sizes)
 
 
@@ -184,9 +203,10 @@ def combine_kets(weighed: Tensor, kets: Tensor, peaks: Tensor, operators: int, d
     inner = kets.shape[0]
     depth, split, options = _depth_and_options(weighed)
     tiles = cdiv(2 * operators, _TILE.value) * cdiv(2 * dim, _TILE.value)
-    steps = max(cdiv(cdiv(inner, depth), max(limits(kets.device).processors // tiles, 1)), 4)
-    terms = cdiv(inner, steps * depth)
+    steps = cdiv(cdiv(inner, depth), max(limits(kets.device).processors // tiles, 1))
+    span = min(max(steps, 4) * depth, _LONGEST_SPAN)
+    terms = cdiv(inner, span)
     out = floats(kets, terms, 2 * operators, 2 * dim)
-    sizes = 2 * operators, inner, steps, 2, dim, weighed.shape[2], kets.shape[2], True, depth, split
+    sizes = 2 * operators, inner, span, 2, dim, weighed.shape[2], kets.shape[2], True, depth, split
     launch(matmul_kernel, terms * tiles, options, weighed, kets, peaks, out, *sizes)
     return out

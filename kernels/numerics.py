@@ -31,9 +31,14 @@ def _reduce_large(angle: tl.tensor) -> Any:
 
 
 @triton.jit
+def _flip_sign(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) ^ (bits & -0x80000000)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def cos_and_sin(angle: tl.tensor) -> Any:
     """Both to about 1e-7 at any angle, from one reduction. Libdevice's would make two, and use local memory."""
-    rounded = angle * 0.6366197723675814 + 12582912.0
+    rounded = tl.fma(angle, 0.6366197723675814, 12582912.0)  # 1.5 · 2^23: the sum's last bits count quarter turns
     quadrant = rounded.to(tl.int32, bitcast=True)
     count = rounded - 12582912.0
     # π / 2 in three parts, the first two so short that their products are exact up to 8192.
@@ -52,7 +57,7 @@ def cos_and_sin(angle: tl.tensor) -> Any:
     even = tl.fma(tl.fma(even, square, -0.5), square, 1.0)
     swap = (quadrant & 1) != 0
     cos, sin = tl.where(swap, odd, even), tl.where(swap, even, odd)
-    return tl.where(((quadrant + 1) & 2) != 0, -cos, cos), tl.where((quadrant & 2) != 0, -sin, sin)
+    return _flip_sign(cos, (quadrant + 1) << 30), _flip_sign(sin, quadrant << 30)
 
 
 @triton.jit

@@ -1,13 +1,11 @@
 """Norms of kets, and unit kets laid out as operands of `matmul`."""
 
-from typing import Any
-
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from qlayers.kernels.launch import cdiv, floats, kernel, launch, row_tile
-from qlayers.kernels.numerics import UNIT_SCALE, reciprocal, root, sum_of_squares
+from qlayers.kernels.numerics import UNIT_SCALE, reciprocal, root, scale_and_inverse, sum_of_squares
 from qlayers.kernels.tiles import alternate_columns, load, locate, parts, program, store_halves, there_and_back
 
 
@@ -20,14 +18,14 @@ def empty_planes(like: Tensor, rows: int, width: int, split: bool, multiple: int
 @kernel
 def pack_kernel(
     state: tl.tensor,
-    ids: Any,
-    mask: Any,
+    ids: tl.tensor,
+    mask: tl.tensor,
     norms: tl.tensor,
-    planes: Any,
+    planes: tl.tensor,
     tokens: tl.int64,
     table_rows: tl.int64,
-    dim: Any,
-    pitch: Any,
+    dim: tl.tensor,
+    pitch: tl.tensor,
     PARTS: tl.constexpr,
     DOUBLED: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -54,6 +52,39 @@ def pack_kernel(
                 else:
                     store_halves(planes, token, inside, start, pitch, tile, SPLIT)
     tl.store(norms + token, root(squares), inside)
+
+
+@kernel
+def scale_rows_kernel(
+    matrix: tl.tensor,
+    peaks: tl.tensor,
+    planes: tl.tensor,
+    rows: tl.int64,
+    width: tl.tensor,
+    pitch: tl.tensor,
+    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = program() * ROWS + tl.arange(0, ROWS)
+    blocks = tl.cdiv(width, BLOCK)
+    peak = tl.full((ROWS,), 0, tl.float32)
+    for step in range(2 * blocks - 1):
+        start = there_and_back(step, blocks, BLOCK)
+        tile = load(matrix, row, row < rows, start, width, BLOCK)
+        peak = tl.maximum(peak, tl.max(tl.abs(tile), 1))
+        if step >= blocks - 1:
+            store_halves(planes, row, row < rows, start, pitch, tile * scale_and_inverse(peak)[0][:, None], SPLIT)
+    tl.store(peaks + row, peak, row < rows)
+
+
+def scale_rows(matrix: Tensor, rows: int, width: int, split: bool) -> tuple[Tensor, Tensor]:
+    """Return the planes of a real matrix, and the peaks that scale its rows."""
+    tile_rows, block, options = row_tile(max(width, 64))
+    planes, peaks = empty_planes(matrix, rows, width, split), floats(matrix, rows)
+    sizes = rows, width, planes.shape[2], split, tile_rows, block
+    launch(scale_rows_kernel, cdiv(rows, tile_rows), options, matrix, peaks, planes, *sizes)
+    return planes, peaks
 
 
 def measure_norms(

@@ -54,7 +54,7 @@ def superpose_forward(call: Call, operands: Operands, buffers: Buffers) -> None:
 
 
 def superpose_backward(call: Call, operands: Operands, buffers: Buffers, upstream: Tensor, out: Operands) -> None:
-    state, phase, ids, weights, _, _ = operands
+    state, phase, ids, weights, mask, _ = operands
     batch, tokens, dim, _, _ = call.sizes
     norms, by_norm = _present(buffers.norms), call.weighting == "norm"
     incoming = floats(state, batch, 2 * dim)
@@ -66,6 +66,7 @@ def superpose_backward(call: Call, operands: Operands, buffers: Buffers, upstrea
             *(state, norms, incoming, batch * tokens, dim, out.state, "softmax" if by_norm else "shared"),
             phase=phase,
             out_phase=out.second,
+            mask=mask,
             coefficients=weights,
             dots=out.weights,
             count=tokens,
@@ -106,11 +107,11 @@ def _mixture_backward(
     source = operands.state, norms, incoming, batch * tokens, dim
     if call.weighting == "norm":  # a ket's gradient then depends on the whole sequence
         radial, all_dots = floats(norms, batch, tokens), floats(norms, batch, tokens)
-        tangent(*source, None, dots=all_dots)
+        tangent(*source, None, mask=operands.mask, dots=all_dots)
         coefficients_backward(norms, None, all_dots, radial, batch, tokens, "norm")
     elif call.weighting == "trace" and dots is not None:
         dots = floats(norms, batch, tokens)
-    tangent(*source, out.state, gain=2.0, coefficients=weights, radial=radial, dots=dots)
+    tangent(*source, out.state, gain=2.0, mask=operands.mask, coefficients=weights, radial=radial, dots=dots)
     if dots is not out.weights:
         coefficients_backward(norms, operands.weights, _present(dots), _present(out.weights), batch, tokens, "trace")
 
@@ -155,6 +156,8 @@ def _born_to_vectors(
 def _vectors_backward(operands: Operands, norms: Tensor, terms: Tensor, mode: str, out: Operands) -> None:
     vectors = _present(operands.vectors)
     operators, dim = vectors.shape
+    if terms.shape[0] > 16:  # a few programs would add them one by one
+        terms = terms.sum(0, keepdim=True)
     tangent(vectors, norms, terms, operators, dim, out.vectors, mode, gain=2.0, count=terms.shape[0])
 
 

@@ -1,7 +1,5 @@
 """The largest magnitude in each row and column of a matrix, from which the float16 scales come."""
 
-from typing import Any
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -13,11 +11,11 @@ from qlayers.kernels.tiles import load, program
 @kernel
 def peaks_kernel(
     matrix: tl.tensor,
-    factors: Any,
+    factors: tl.tensor,
     row_peaks: tl.tensor,
-    column_peaks: Any,
+    column_peaks: tl.tensor,
     rows: tl.int64,
-    width: Any,
+    width: tl.tensor,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:

@@ -1,7 +1,5 @@
 """Kets from amplitudes and phases, which may be rows of tables."""
 
-from typing import Any
-
 import triton.language as tl
 from torch import Tensor
 
@@ -14,13 +12,13 @@ from qlayers.kernels.tiles import load, locate, program, store_complex
 @kernel
 def polar_kernel(
     amplitude: tl.tensor,
-    phase: Any,
-    ids: Any,
-    mask: Any,
+    phase: tl.tensor,
+    ids: tl.tensor,
+    mask: tl.tensor,
     kets: tl.tensor,
     tokens: tl.int64,
     table_rows: tl.int64,
-    dim: Any,
+    dim: tl.tensor,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:

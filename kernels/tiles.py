@@ -14,14 +14,18 @@ def program() -> tl.tensor:
 
 
 @triton.jit
-def load(matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: Any, width: Any, BLOCK: tl.constexpr) -> tl.tensor:
+def load(
+    matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
     column = start + tl.arange(0, BLOCK)
     inside = live[:, None] & (column < width)[None, :]
     return tl.load(matrix + (row * width)[:, None] + column[None, :], inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def store(matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: Any, width: Any, tile: tl.tensor) -> None:
+def store(
+    matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: tl.tensor, width: tl.tensor, tile: tl.tensor
+) -> None:
     column = start + tl.arange(0, tile.shape[1])
     tl.store(matrix + (row * width)[:, None] + column[None, :], tile, live[:, None] & (column < width)[None, :])
 
@@ -43,20 +47,28 @@ def alternate_rows(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_complex(matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: Any, dim: Any, BLOCK: tl.constexpr) -> Any:
+def load_complex(
+    matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: tl.tensor, dim: tl.tensor, BLOCK: tl.constexpr
+) -> Any:
     return parts(load(matrix, row, live, 2 * start, 2 * dim, 2 * BLOCK))
 
 
 @triton.jit
 def store_complex(
-    matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: Any, dim: Any, x: tl.tensor, y: tl.tensor
+    matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: tl.tensor, dim: tl.tensor, x: tl.tensor, y: tl.tensor
 ) -> None:
     store(matrix, row, live, 2 * start, 2 * dim, alternate_columns(x, y))
 
 
 @triton.jit
 def store_halves(
-    planes: tl.tensor, row: tl.tensor, live: tl.tensor, start: Any, pitch: Any, tile: tl.tensor, SPLIT: tl.constexpr
+    planes: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    pitch: tl.tensor,
+    tile: tl.tensor,
+    SPLIT: tl.constexpr,
 ) -> None:
     """Write to planes `[rows, 2, pitch]` of high and low halves, or to `[rows, 1, pitch]` of high halves alone."""
     high, low = halves(tile)
@@ -69,7 +81,13 @@ def store_halves(
 
 @triton.jit
 def load_halves(
-    planes: tl.tensor, row: tl.tensor, live: tl.tensor, start: Any, pitch: Any, BLOCK: tl.constexpr, SPLIT: tl.constexpr
+    planes: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    pitch: tl.tensor,
+    BLOCK: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> Any:
     column = start + tl.arange(0, BLOCK)
     inside = live[:, None] & (column < pitch)[None, :]
@@ -79,7 +97,7 @@ def load_halves(
 
 
 @triton.jit
-def locate(ids: Any, mask: Any, token: tl.tensor, live: tl.tensor, table_rows: Any) -> Any:
+def locate(ids: tl.tensor, mask: tl.tensor, token: tl.tensor, live: tl.tensor, table_rows: tl.tensor) -> Any:
     """The row that each token reads, and whether it may: not under a false mask, nor with an id out of range."""
     if mask is not None:
         live = live & (tl.load(mask + token, live, 0) != 0)
@@ -91,7 +109,7 @@ def locate(ids: Any, mask: Any, token: tl.tensor, live: tl.tensor, table_rows: A
 
 
 @triton.jit
-def there_and_back(step: Any, blocks: Any, BLOCK: tl.constexpr) -> tl.tensor:
+def there_and_back(step: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """The first column at each of 2 · blocks − 1 steps over a row: out to sum over it, and back to write it.
 
     The last block serves both ways, so a row of one block is read once.
@@ -100,7 +118,7 @@ def there_and_back(step: Any, blocks: Any, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tile_pair(index: tl.tensor, tiles: Any) -> Any:
+def tile_pair(index: tl.tensor, tiles: tl.tensor) -> Any:
     """Two tile numbers, and whether they are new. Over tiles · (tiles // 2 + 1) indices each pair is new once."""
     first, offset = index // (tiles // 2 + 1), index % (tiles // 2 + 1)
     new = (2 * offset != tiles) | (first < offset)
@@ -114,7 +132,7 @@ def _store_block(
     live: tl.tensor,
     top: tl.tensor,
     left: tl.tensor,
-    dim: Any,
+    dim: tl.tensor,
     real: tl.tensor,
     imaginary: tl.tensor,
     PACKED: tl.constexpr,
@@ -138,7 +156,7 @@ def store_hermitian(
     live: tl.tensor,
     top: tl.tensor,
     left: tl.tensor,
-    dim: Any,
+    dim: tl.tensor,
     real: tl.tensor,
     imaginary: tl.tensor,
     PACKED: tl.constexpr,

@@ -4,8 +4,6 @@ A scale must be constant along the contracted axis, and the two backward product
 its own planes, and a batch row or an operator whose gradient is tiny beside the others' keeps its precision.
 """
 
-from typing import Any
-
 import triton.language as tl
 from torch import Tensor
 
@@ -19,18 +17,19 @@ from qlayers.kernels.tiles import alternate_columns, load, program, store_halves
 def weigh_kernel(
     amplitudes: tl.tensor,
     upstream: tl.tensor,
-    coefficients: Any,
+    coefficients: tl.tensor,
     peaks: tl.tensor,
     planes: tl.tensor,
     rows: tl.int64,
     tokens: tl.int64,
-    operators: Any,
-    pitch: Any,
+    width: tl.tensor,
+    pitch: tl.tensor,
     BY_OPERATOR: tl.constexpr,
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    operators = width // 2
     blocks = tl.cdiv(operators, BLOCK)
     row = program() // blocks * ROWS + tl.arange(0, ROWS)
     start = tl.program_id(0) % blocks * BLOCK
@@ -43,7 +42,7 @@ def weigh_kernel(
         factor *= scale_and_inverse(tl.load(peaks + column, column < operators, 0.0))[0][None, :]
     else:
         factor *= scale_and_inverse(tl.load(peaks + owner, live, 0.0))[0][:, None]
-    tile = load(amplitudes, row, live, 2 * start, 2 * operators, 2 * BLOCK) * alternate_columns(factor, factor)
+    tile = load(amplitudes, row, live, 2 * start, width, 2 * BLOCK) * alternate_columns(factor, factor)
     store_halves(planes, row, live, 2 * start, pitch, tile, SPLIT)
 
 
@@ -60,7 +59,7 @@ def weigh(
     """Return the planes of upstream · amplitude scaled by batch row, or of c times that scaled by operator."""
     operators = upstream.shape[-1]
     planes = empty_planes(upstream, rows, 2 * operators, split)
-    sizes = rows, tokens, operators, planes.shape[2], by_operator, split, 8, 128
+    sizes = rows, tokens, 2 * operators, planes.shape[2], by_operator, split, 8, 128
     programs = cdiv(rows, 8) * cdiv(operators, 128)
     launch(weigh_kernel, programs, Options(), amplitudes, upstream, coefficients, peaks, planes, *sizes)
     return planes

@@ -1,5 +1,8 @@
 """The Triton back end: whether it can run here. The kernels are in `qlayers.kernels`."""
 
+import os
+import shutil
+
 import torch
 from torch import Tensor
 
@@ -27,6 +30,8 @@ def obstacle(device: torch.device) -> str | None:
     if major < 8:
         name = torch.cuda.get_device_name(device)
         return f"the Triton kernels need a GPU of sm_80 (Ampere) or newer, and the {name} is sm_{major}{minor}"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton builds its launchers with a C compiler and finds none; install gcc or clang, or set CC"
     return None
 
 

@@ -1,0 +1,63 @@
+"""Real tensor cores truncate as they add, which the interpreter does not, so long sums are tested here."""
+
+import pytest
+import torch
+
+from tests.kernels.cases import check, make, step
+
+# For each product, the longest contraction that is likely to be asked of it.
+LONG = [
+    ("factored", (4, 16, 16384, 64)),
+    ("factored", (4, 16, 64, 32768)),
+    ("factored", (512, 1024, 64, 64)),
+    ("factored", (2, 131072, 64, 64)),
+    ("packed", (2, 131072, 64, 64)),
+    ("density", (2, 131072, 64, 0)),
+    ("density", (2, 16, 4096, 0)),
+    ("dense", (4, 0, 2048, 64)),
+    ("dense", (4, 0, 64, 32768)),
+    ("dense", (32768, 0, 64, 64)),
+    ("applied", (2, 0, 4096, 64)),
+    ("applied", (2, 0, 64, 32768)),
+    ("pair", (64, 128, 128, 64)),
+    ("superpose", (2, 131072, 64, 0)),
+    ("superpose", (2, 16, 65536, 0)),
+    ("bag", (512, 1024, 64, 16)),
+]
+BENCHMARKED = [
+    ("superpose", (128, 128, 768, 0)),
+    ("bag", (64, 128, 768, 30522)),
+    ("density", (64, 5, 768, 0)),
+    ("density", (64, 128, 768, 0)),
+    ("dense", (64, 0, 768, 1400)),
+    ("dense", (4096, 0, 50, 200)),
+    ("factored", (64, 5, 768, 1400)),
+    ("factored", (64, 128, 768, 1400)),
+    ("packed", (256, 64, 50, 200)),
+    ("pair", (6400, 32, 32, 256)),
+]
+benchmarked = pytest.mark.parametrize(("algebra", "sizes"), BENCHMARKED, indirect=["algebra"])
+
+
+@pytest.mark.parametrize(("algebra", "sizes"), LONG, indirect=["algebra"])
+def test_long_contractions(algebra, sizes, sized):
+    check(algebra, make(algebra, *sized(*sizes), mean=1.0))  # terms of one sign make truncation add up
+
+
+@benchmarked
+def test_a_full_device_is_right_and_repeats_bit_for_bit(algebra, sizes, sized):
+    """A race would show as a result that moves."""
+    inputs = make(algebra, *sized(*sizes))
+    upstream = torch.randn_like(check(algebra, inputs)[0])
+    first = step(algebra, inputs, lambda _: upstream)
+    for _ in range(4):
+        assert all(map(torch.equal, step(algebra, inputs, lambda _: upstream), first))
+
+
+@pytest.mark.parametrize(("algebra", "sizes"), BENCHMARKED[3:8:2], indirect=["algebra"])
+def test_lower_precision_when_asked(algebra, sizes, sized, monkeypatch):
+    inputs = make(algebra, *sized(*sizes))
+    exact = step(algebra, inputs, torch.ones_like)[0]
+    matmul = torch.backends.cuda.matmul if torch.cuda.is_available() else torch.backends.mkldnn.matmul
+    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
+    assert not torch.equal(check(algebra, inputs, tolerance=5e-3)[0], exact)

@@ -1,0 +1,195 @@
+"""Compile the kernels for a GPU that is not there, and print what they use.
+
+    python -m tests.kernels.ahead_of_time 90 [--json] [--more] [CASE ...]
+
+The back end makes its real launches through Triton's real dispatch. Only the driver is a stand-in, which runs nothing.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from qlayers import passes
+from qlayers.backends.operations import Operands
+from qlayers.kernels import launch
+
+# Every card but Hopper gets the same tiles, so sm_80 is held to the least shared memory that any of them has.
+SHARED_BYTES = {80: 101_376, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+PROCESSORS = 132
+
+
+class Case(NamedTuple):
+    name: str
+    batch: int
+    tokens: int
+    dim: int
+    rows: int = 0  # operators, or rows of the tables
+    weighting: str = "trace"
+    precision: str = "float32"
+    dtype: torch.dtype = torch.float32
+
+
+# Between them these launch every kernel, at the sizes of the benchmarks.
+CASES = {
+    "polar": Case("polar", 64, 128, 768, weighting="given"),
+    "superpose": Case("superpose", 512, 128, 768, weighting="given"),
+    "bag": Case("superpose", 64, 128, 768, 30522, "given"),
+    "density": Case("density", 64, 128, 768),
+    "factored": Case("factored", 64, 128, 768, 1400),
+    "dense": Case("dense", 64, 1, 768, 1400),
+    "pair": Case("pair", 6400, 1, 32, 256),
+}
+# The other branches, tiles and alignments.
+MORE = {
+    "embedding": Case("polar", 64, 128, 300, 1000, "given", dtype=torch.bfloat16),
+    "softmax": Case("superpose", 64, 128, 50, weighting="norm", dtype=torch.float16),
+    "wide-bag": Case("superpose", 4, 16, 4096, 100, "norm"),
+    "unit": Case("superpose", 4, 1, 4097, weighting="given", dtype=torch.complex64),
+    "packed": Case("packed", 256, 64, 50, 200, "norm"),
+    "applied": Case("applied", 2, 1, 19, 35),
+    "factored-odd": Case("factored", 3, 5, 51, 67),
+    "factored-fast": Case("factored", 64, 128, 768, 1400, precision="tf32"),
+    "packed-fast": Case("packed", 64, 512, 768, 1400, precision="tf32"),
+    "packed-one": Case("packed", 1, 1, 1, 1, "given"),
+    "factored-one": Case("factored", 1, 1, 1, 1, "given"),
+    "pair-one": Case("pair", 1, 1, 1, 1),
+    "bag-one": Case("superpose", 1, 1, 1, 1, "given"),
+}
+
+
+def operands_of(case):
+    """Operands that are never read, and so take no memory."""
+    name, batch, tokens, dim, rows, weighting, _, dtype = case
+
+    def kets(*shape):
+        return torch.empty(shape, dtype=torch.complex64)
+
+    if name == "pair":
+        return Operands(kets(batch, dim), kets(batch, dim), vectors=kets(rows, dim * dim))
+    if name in ("dense", "applied"):
+        return Operands(kets(batch, dim, dim), vectors=kets(rows, dim))
+    weights = None if weighting == "norm" or name == "polar" else torch.empty(batch, tokens)
+    mask = torch.empty(batch, tokens, dtype=torch.bool)
+    if name not in ("polar", "superpose"):
+        return Operands(kets(batch, tokens, dim), None, None, weights, mask, kets(rows, dim) if rows else None)
+    state = torch.empty((rows, dim) if rows else (batch, tokens, dim), dtype=dtype)
+    ids = torch.empty(batch, tokens, dtype=torch.int64) if rows else None
+    return Operands(state, None if state.is_complex() else torch.empty_like(state), ids, weights, mask)
+
+
+def run(case):
+    operands = operands_of(case)
+    call, buffers = passes.forward("triton", case.name, case.weighting, case.precision, operands, True)
+    needed = [x is not None and (x.is_floating_point() or x.is_complex()) for x in operands]
+    passes.backward("triton", call, operands, buffers, torch.empty_like(buffers.result), needed)
+
+
+class Driver:
+    """What Triton asks of a driver. It keeps each kernel that is loaded, and the arguments of each launch."""
+
+    def __init__(self, capability):
+        self.capability, self.loaded, self.launches = capability, [], []
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": 2**20},
+            load_binary=lambda name, binary, shared, device: (
+                self.loaded.append((name, binary, shared)) or (1, 1, 0, 0, 1024)
+            ),
+        )
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def launcher_cls(self, source, metadata):
+        def record(programs, y, z, stream, function, packed, described, on_entry, on_exit, *arguments):
+            assert len(arguments) == len(source.signature)
+            # Addresses differ from call to call.
+            kinds = zip(source.signature.values(), arguments, strict=True)
+            values = [kind if kind.startswith("*") else value for kind, value in kinds]
+            if programs:
+                self.launches.append((metadata.hash, programs, values))
+
+        return record
+
+
+def figures(name, binary, shared):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d\s+)?([A-Z0-9_]+)", code)
+    return {
+        "kernel": name.removesuffix("_kernel"),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "shared": shared,
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "instructions": len(instructions),
+        "wgmma": instructions.count("HGMMA"),
+        "mma": instructions.count("HMMA"),
+        "cp.async": instructions.count("LDGSTS"),
+    }
+
+
+def compile_cases(capability, names):
+    """Return the figures of each kernel, and for each case what happens when it is repeated or its length changes."""
+    driver = Driver(capability)
+    triton.runtime.driver.set_active(driver)
+    launch.WITHOUT_GPU = launch.Limits(PROCESSORS, capability == 90)
+    kernels, cases = [], {}
+    for name in names:
+        case = (CASES | MORE)[name]
+        driver.loaded.clear()
+        driver.launches.clear()
+        run(case)
+        kernels += [{"case": name, **figures(*loaded)} for loaded in driver.loaded]
+        first = driver.launches.copy()
+        driver.loaded.clear()
+        driver.launches.clear()
+        run(case)
+        repeats = driver.launches == first
+        for batch, tokens in [(1, 1), (3, 5), (16, 16), (5, 131), (1, 5000)]:
+            run(case._replace(batch=batch, tokens=tokens))
+        cases[name] = {"launches": len(first), "repeats": repeats, "recompiled": [x[0] for x in driver.loaded]}
+    return {"kernels": kernels, "cases": cases}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("capability", type=int, choices=SHARED_BYTES)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES | MORE))
+    parser.add_argument("--more", action="store_true", help="also compile the less common variants")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_intermixed_args()
+    if launch.INTERPRETED:
+        parser.error("unset TRITON_INTERPRET")
+    report = compile_cases(arguments.capability, arguments.cases or (CASES | MORE if arguments.more else CASES))
+    if arguments.json:
+        print(json.dumps(report))
+        return
+    columns = list(report["kernels"][0])
+    for row in [columns, ["---"] * len(columns), *(kernel.values() for kernel in report["kernels"])]:
+        print("|", " | ".join(map(str, row)), "|")
+    for name, case in report["cases"].items():
+        print(
+            f"{name}: {case['launches']} launches; a new length compiles {', '.join(case['recompiled']) or 'nothing'}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Shapes that take several tiles, spans, terms or pieces, which the contract suite's small ones do not."""
+
+import pytest
+import torch
+
+import qlayers as ql
+from qlayers import passes
+from qlayers.backends.operations import Operands
+from qlayers.kernels import dispatch, launch, projectors
+from tests.kernels.cases import DEVICE, FUNCTIONS, check, make, step
+
+
+@pytest.fixture
+def processors(request, monkeypatch):
+    """How many processors the interpreter plans for. More cut the work finer. A GPU keeps its own number."""
+    monkeypatch.setattr(launch, "WITHOUT_GPU", launch.Limits(abs(request.param), request.param > 0))
+    launch.limits.cache_clear()
+    yield
+    launch.limits.cache_clear()
+
+
+# A negative number of processors stands for a card with little shared memory.
+SHAPES = {
+    "spans": ("superpose", 2, (2, 43, 20, 0)),
+    "spans with softmax": ("superpose", 2, (2, 43, 20, 0, True)),
+    "wide kets": ("superpose", 2, (1, 3, 2100, 0, True)),
+    "wide complex kets": ("unit", 2, (1, 2, 4100, 0)),
+    "wide phases": ("polar", 2, (1, 2, 2100, 0)),
+    "frequent ids": ("bag", 2, (9, 30, 40, 19, True)),
+    "frequent ids, unsummed": ("embedding", 2, (9, 30, 12, 5)),
+    "wide tables": ("bag", 2, (1, 4, 2100, 2)),
+    "wide tables, unsummed": ("embedding", 2, (1, 2, 2100, 2)),
+    "odd number of tiles": ("density", 2, (1, 9, 130, 0)),
+    "gram in spans": ("density", 2, (1, 530, 9, 0, True)),
+    "sequences across tiles, split inner axis": ("factored", -8, (2, 150, 9, 3)),
+    "several tiles each way": ("factored", 2, (27, 5, 70, 70)),
+    "whole sequences in a tile": ("factored", 2, (7, 40, 5, 3, True)),
+    "wide operands": ("factored", 2, (1, 2, 2060, 2)),
+    "many matrices": ("dense", 2, (70, 0, 9, 70)),
+    "rows in spans": ("dense", 8, (2, 0, 35, 3)),
+    "many operators": ("applied", 2, (1, 0, 9, 300)),
+    "long factors": ("pair", 2, (3, 35, 33, 2)),
+}
+
+
+@pytest.mark.parametrize(
+    ("algebra", "processors", "sizes"), SHAPES.values(), ids=SHAPES, indirect=["algebra", "processors"]
+)
+def test_tiling(algebra, processors, sizes):
+    check(algebra, make(algebra, *sizes))
+
+
+@pytest.mark.parametrize("algebra", ["factored"], indirect=True)
+def test_more_than_a_band_of_tiles(algebra):
+    inputs = make(algebra, 17, 128, 2, 65).flat()
+    with ql.use_backend("triton"):
+        found = FUNCTIONS[algebra](*inputs)
+    with ql.use_backend("reference"):
+        torch.testing.assert_close(found, FUNCTIONS[algebra](*inputs))
+
+
+@pytest.mark.parametrize(("algebra", "processors"), [("dense", 1)], indirect=True)
+def test_jobs_that_share_a_term(algebra, processors, monkeypatch):
+    monkeypatch.setattr(projectors, "_TERM_BYTES", 0)
+    check(algebra, make(algebra, 130, 0, 3, 2))
+
+
+@pytest.mark.parametrize("algebra", ["factored", "packed", "pair", "dense"], indirect=True)
+def test_batch_in_pieces(algebra, monkeypatch):
+    monkeypatch.setattr(dispatch, "SCRATCH_BYTES", 1)
+    check(algebra, make(algebra, 2, 3, 5, 3))
+
+
+@pytest.mark.parametrize("algebra", ["factored", "packed", "pair", "dense", "applied"], indirect=True)
+def test_operators_with_very_different_gradients(algebra):
+    check(algebra, make(algebra, 3, 4, 5, 3), scale=torch.tensor([1e-12, 1, 1e12], device=DEVICE))
+
+
+@pytest.mark.parametrize("algebra", ["dense", "applied"], indirect=True)
+def test_matrices_of_very_different_sizes(algebra):
+    inputs = make(algebra, 3, 0, 5, 4)
+    sizes = torch.tensor([[1e-15], [1], [1e15]], device=DEVICE)
+    inputs.batched[0].mul_(sizes[..., None])
+    check(algebra, inputs, scale=1 / sizes)
+
+
+@pytest.mark.parametrize("algebra", ["density", "dense"], indirect=True)
+def test_matrices_are_exactly_hermitian(algebra):
+    matrices = step(algebra, make(algebra, 1, 3, 19, 4), torch.randn_like)[algebra == "dense"]
+    assert torch.equal(matrices, matrices.mH)
+
+
+def test_sine_and_cosine_at_every_exponent():
+    phase = (torch.rand(1, 160, 8, device=DEVICE) * 2 - 1) * 2.0 ** torch.arange(-32, 128, device=DEVICE)[:, None]
+    kets = step("polar", make("polar", 1, 1, 1, 0)._replace(batched=[torch.ones_like(phase), phase]), torch.ones_like)[
+        0
+    ]
+    assert (kets - torch.exp(1j * phase.double())).abs().max() < 2e-7
+
+
+@pytest.mark.parametrize("name", ["polar", "superpose"])
+def test_ids_out_of_range_count_as_masked(name):
+    """The layer's own check is asynchronous on a GPU, so the kernels still run on such ids."""
+    tables = torch.randn(2, 5, 6, device=DEVICE)
+    ids = torch.tensor([[1, -1, 5, 2**40, 3, -(2**50), 2**32 + 1]], device=DEVICE)
+    inside = (ids >= 0) & (ids < 5)
+    results = []
+    for operands in (Operands(*tables, ids), Operands(*tables, ids * inside, None, inside)):
+        call, buffers = passes.forward("triton", name, "given", "float32", operands, True)
+        needed = [True, True, False, False, False, False]
+        gradients = passes.backward("triton", call, operands, buffers, torch.ones_like(buffers.result), needed)
+        results.append([buffers.result, *gradients[:2]])
+    assert all(map(torch.equal, *results))
