@@ -14,6 +14,9 @@ from qlayers.backends import reference
 from qlayers.backends.operations import Operands, Weighting
 from qlayers.batching import Batched, Mapper, broadcast, contract, known, register_state
 
+# Older torch cannot read a gradient as complex if an axis of one has an odd stride, which a view on the way mends.
+_REFUSES_ODD_STRIDES = torch.__version__ < "2.13"
+
 
 def as_complex(kets: Tensor) -> Tensor:
     """Kets as complex64, or as complex128 if they are in double precision."""
@@ -28,7 +31,8 @@ def kron(first: Tensor, second: Tensor) -> Tensor:
 
 def parts(z: Tensor) -> Tensor:
     """The real and imaginary parts on a last axis. Its backward pass is a view, unlike that of `.real` and `.imag`."""
-    return torch.view_as_real(z.resolve_conj())
+    pairs = torch.view_as_real(z.resolve_conj())
+    return pairs.view_as(pairs) if _REFUSES_ODD_STRIDES else pairs
 
 
 def squared_modulus(z: Tensor) -> Tensor:
