@@ -36,8 +36,10 @@ def _sweep(
     live = row < batch
     top = tl.full((ROWS,), LOWEST, tl.float32)
     if WEIGHTING == "norm":
-        for start in range(0, tokens, BLOCK):
-            top = tl.maximum(top, tl.max(load(norms, row, live, start, tokens, BLOCK), 1))
+        tops = tl.full((ROWS, BLOCK), LOWEST, tl.float32)
+        for start in range(0, tokens, BLOCK):  # Triton 3.6 crashes on a loop that reduces a load directly
+            tops = tl.maximum(tops, load(norms, row, live, start, tokens, BLOCK))
+        top = tl.max(tops, 1)
     share = tl.full((ROWS,), 1, tl.float32)
     mean = tl.full((ROWS,), 0, tl.float32)
     if WEIGHTING != "given":

@@ -44,7 +44,7 @@ def _operand(
         column = (outer + tl.arange(0, _TILE)) % pitch
         pointers = planes + ((inner + tl.arange(0, DEPTH)) * stride)[:, None] + column[None, :]
     else:
-        row = tl.minimum(outer + tl.arange(0, _TILE), rows - 1)
+        row = outer + tl.minimum(tl.arange(0, _TILE), tl.minimum(rows - 1 - outer, _TILE).to(tl.int32)).to(tl.int64)
         pointers = planes + (row * stride)[:, None] + (inner + tl.arange(0, DEPTH))[None, :]
     return pointers, DEPTH * stride if DOWN else DEPTH
 
