@@ -183,7 +183,7 @@ def _eigh_kernel(matrix: Tensor, backend: str | None) -> tuple[Tensor, Tensor]:
 
 
 def _fake_eigh(matrix: Tensor, backend: str | None) -> tuple[Tensor, Tensor]:
-    return matrix.new_empty(matrix.shape[:-1], dtype=torch.float64), matrix.new_empty(matrix.shape)
+    return matrix.new_empty(matrix.shape[:-1], dtype=matrix.dtype.to_real()), matrix.new_empty(matrix.shape)
 
 
 def _batched_eigh(info: Any, axes: tuple[int, None], matrix: Tensor, backend: str | None) -> tuple[Any, Any]:
@@ -209,7 +209,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(x, output[1])
 
 
-def _differentiate(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, None, None, None]:
+def _differentiate(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     x, gradient = ctx.saved_tensors
     if upstream is None:
         return None, None, None, None

@@ -8,6 +8,7 @@ from torch import Tensor
 from qlayers import checks, pure, spectra
 from qlayers.batching import known
 from qlayers.functional.observables import overlap
+from qlayers.functional.subsystems import checked_dims
 from qlayers.pure import ProductState, Pure
 from qlayers.states import DensityMatrix, State, as_density, as_matrix_state, check_pair
 
@@ -87,17 +88,12 @@ def entropy(rho: State) -> Tensor:
     return (divisor * (normalised - normalised.detach().clamp_max(0) - logarithm)).to(weights.dtype)
 
 
-def _checked_dims(state: Pure, dims: Sequence[int] | None) -> tuple[int, int]:
+def _two_dims(state: Pure, dims: Sequence[int] | None) -> tuple[int, int]:
     if dims is None and not isinstance(state, Tensor):
         dims = state.dims
     if not isinstance(dims, (tuple, list)) or len(dims) != 2:
         raise ValueError(f"dims must be the dimensions (D1, D2) of two subsystems, got {dims!r}")
-    first, second = [dim if isinstance(dim, torch.SymInt) else checks.size("each of dims", dim) for dim in dims]
-    if first * second != state.shape[-1]:
-        raise ValueError(
-            f"dims must multiply to the state's dimension, {state.shape[-1]}, got {tuple(dims)}; "
-            "flatten a state [..., D1, D2] with .flatten(-2)"
-        )
+    first, second = checked_dims(dims, state.shape[-1])
     return first, second
 
 
@@ -118,7 +114,7 @@ def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tens
         tensor([0.6931, 0.0000])
     """
     state = pure.as_pure("state", state)
-    dims = _checked_dims(state, dims)
+    dims = _two_dims(state, dims)
     if isinstance(state, ProductState) and len(pure.common_blocks(state.dims, dims)) == 2:
         first, *others = [(factor * 0).real.sum(-1) for factor in state.factors]  # zeros that keep a NaN and a graph
         return sum(others, first)
