@@ -1,6 +1,7 @@
 """Mixing states into density matrices."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ _NEGATIVE = "weights of a mixture must not be negative; for scores or log-weight
 
 def checked_window(window: int | Sequence[int]) -> int | tuple[int, ...]:
     several = isinstance(window, (tuple, list, range))
-    lengths = tuple(window) if isinstance(window, (tuple, list, range)) else (window,)
+    lengths: tuple[Any, ...] = tuple(window) if isinstance(window, (tuple, list, range)) else (window,)
     if not all([isinstance(length, int) and not isinstance(length, bool) for length in lengths]):
         raise TypeError(f"window must be an int, a sequence of ints or None, got {window!r}")
     if not lengths or min(lengths) < 1:

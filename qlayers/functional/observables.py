@@ -36,8 +36,8 @@ def expectation(state: State, observables: Tensor | DensityMatrix) -> Tensor:
     Example:
         >>> import torch
         >>> pauli = torch.tensor([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
-        >>> expectation(torch.tensor([1, 1j]), pauli)
-        tensor([0.0000, 1.0000, 0.0000])
+        >>> expectation(torch.tensor([2, 1j]), pauli)
+        tensor([0.0000, 0.8000, 0.6000])
     """
     rho = as_density("state", state)
     if not isinstance(observables, DensityMatrix):

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from qlayers.pure import ProductState
 from qlayers.states import DensityMatrix, State, as_density, from_terms
 
 
-def _integers(name: str, values: object) -> list[int]:
+def _integers(name: str, values: object) -> list[Any]:
     if not isinstance(values, (tuple, list, range)) or not all([hasattr(value, "__index__") for value in values]):
         raise TypeError(f"{name} must be a sequence of ints, got {values!r}")
     return [value if isinstance(value, (int, torch.SymInt)) else operator.index(value) for value in values]
@@ -67,8 +68,8 @@ def _split(kets: Tensor, dims: list[int], keep: list[int]) -> Tensor:
 
 def _trace_out(rho: DensityMatrix, dims: list[int], keep: list[int]) -> DensityMatrix:
     if rho.matrix is not None:
-        index = _split(torch.arange(rho.shape[-1], device=rho.device), dims, keep)
-        return DensityMatrix(matrix=rho.matrix[..., index.unsqueeze(-1), index.unsqueeze(-2)].sum(-3))
+        rows_split = _split(rho.matrix.mT, dims, keep).movedim(-3, -1)
+        return DensityMatrix(matrix=_split(rows_split, dims, keep).diagonal(0, -4, -2).sum(-1))
     kets, weights = rho._terms()
     weighting: Weighting = "given" if rho.weighting == "given" else "trace"
     if isinstance(kets, ProductState) and keep:

@@ -130,8 +130,8 @@ class Lindblad(Learned):
         steps: how many a call takes.
 
     Example:
-        >>> Lindblad(8, num_jumps=2)(torch.randn(5, 8)).trace().detach()
-        tensor([1.0000, 1.0000, 1.0000, 1.0000, 1.0000])
+        >>> round(Lindblad(8, num_jumps=2)(torch.randn(8)).trace().item(), 4)
+        1.0
     """
 
     def __init__(

@@ -44,8 +44,8 @@ class Measurement(Learned):
     Example:
         >>> Measurement(8, 20)(torch.randn(4, 8)).shape
         torch.Size([4, 20])
-        >>> Measurement(8, 8, orthonormal=True)(torch.randn(8)).sum().detach()
-        tensor(1.0000)
+        >>> round(Measurement(8, 8, orthonormal=True)(torch.randn(8)).sum().item(), 4)
+        1.0
     """
 
     def __init__(
@@ -153,8 +153,8 @@ class POVM(Learned):
             `[K, R, D, 2]`.
 
     Example:
-        >>> POVM(8, num_effects=3)(torch.randn(8)).sum().detach()
-        tensor(1.0000)
+        >>> round(POVM(8, num_effects=3)(torch.randn(8)).sum().item(), 4)
+        1.0
     """
 
     def __init__(

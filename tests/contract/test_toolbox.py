@@ -1,5 +1,7 @@
 """Every toolbox function on every kind of state against the textbook: outputs and gradients, on every back end."""
 
+import os
+
 import pytest
 import torch
 
@@ -168,8 +170,19 @@ def composed(kind, function):
     )
 
 
-@pytest.mark.parametrize("function", FUNCTIONS)
-@pytest.mark.parametrize("kind", KINDS)
+def on_each_back_end(functions):
+    """Every kind with every function. Triton's slow interpreter takes a seventh, unless QLAYERS_ALL_PAIRS is set."""
+    whole = torch.cuda.is_available() or "QLAYERS_ALL_PAIRS" in os.environ
+    return [
+        (backend, kind, function)
+        for backend in ("reference", "native", "triton")
+        for row, kind in enumerate(KINDS)
+        for column, function in enumerate(functions)
+        if backend != "triton" or whole or (row + column) % 7 == 0
+    ]
+
+
+@pytest.mark.parametrize(("backend", "kind", "function"), on_each_back_end(FUNCTIONS), indirect=["backend"])
 def test_function(device, kind, function):
     agree(*composed(kind, function), device=device)
 
@@ -180,7 +193,7 @@ def test_variant(kind, function):
     agree(*composed(kind, function))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("backend", "kind"), [case[:2] for case in on_each_back_end([None])], indirect=["backend"])
 def test_lindblad_step(device, kind):
     """Its formula is checked against QuTiP. Here every kind of state must match the dense one in double precision."""
     build, written_out, make = KINDS[kind]
@@ -236,6 +249,25 @@ def test_windows_of_any_length(tokens, operators, window):
     )
     states, mask = kets(3, tokens, 2), ragged_mask(3, tokens)
     torch.testing.assert_close(F.mix(states, None, mask, window).to_dense(), in_windows(states, None, mask, window))
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
+@pytest.mark.parametrize("window", [None, 2, (1, 20)])
+@pytest.mark.parametrize("operators", [0, 2])
+def test_sizes_of_zero(shape, window, operators):
+    states, dim = kets(*shape).requires_grad_(), shape[-1]
+    for tokens in (states, F.tensor_product(states, kets(1)), F.entangle(states, kets(1), kets(dim, 1))):
+        rho = F.mix(tokens, "norm", torch.ones(shape[:-1], dtype=torch.bool), window)
+        results = [
+            (F.measure(rho, F.tensor_product(kets(operators, dim), kets(1))), [operators]),
+            (F.expectation(rho, hermitian(operators, dim)), [operators]),
+            (F.apply_channel(rho, kets(operators, 3, dim)).to_dense(), [3, 3]),
+            (F.purity(rho + rho), []),
+        ]
+        for result, own_axes in results:
+            assert result.shape == (*rho.batch_shape, *own_axes)
+            assert not result.any()
+        assert not torch.autograd.grad(sum(result.real.sum() for result, _ in results), states)[0].any()
 
 
 def test_softmax_is_taken_inside_each_window():

@@ -92,3 +92,15 @@ def test_nested_states_cross_the_boundary_of_a_saved_program(kind):
     torch.export.save(torch.export.export(Identity(), (state,)), file)
     file.seek(0)
     torch.testing.assert_close(dense(torch.export.load(file).module()(state)), dense(state))
+
+
+def test_inductor_gives_the_right_gradients():
+    """Only generated code shows the two faults that `pure.parts` and `orthonormal_columns` steer around."""
+    layer = ql.Measurement(6, 4, orthonormal=True)
+
+    def function(offset, x, y, gate):
+        return torch.func.functional_call(layer, {"offset": offset}, F.entangle(x, y, gate))
+
+    inputs = layer.offset, kets(5, 2), kets(5, 3), kets(2, 3)
+    expected, upstream = evaluate(function, inputs)
+    torch.testing.assert_close(evaluate(torch.compile(function, fullgraph=True), inputs, upstream)[0], expected)
