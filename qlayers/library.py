@@ -5,7 +5,8 @@ choice puts no guard on a dynamic shape, and calls `qlayers::NAME_forward`, whos
 exported program thus holds nothing of the buffers, and decides on each run whether to keep any for a backward pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -44,7 +45,7 @@ def _resolve(name: str, *arguments: Any) -> Tensor:
     return getattr(torch.ops.qlayers, f"{name}_forward")(*operands, weighting, autocast, wanted, train)[0]
 
 
-def _check(name: str, operands: Operands) -> None:
+def _check(name: str, operands: Operands, weighting: Weighting) -> None:
     """A traced program has left the checks of `functional` behind, and the kernels trust dtypes and shapes."""
     state, second, ids, _, _, vectors = operands
     shape, dtype = state.shape, state.dtype
@@ -74,6 +75,16 @@ def _check(name: str, operands: Operands) -> None:
             )
     if (vectors is None) != (name in ("polar", "superpose", "density")) or (name == "pair" and second is None):
         raise ValueError(f"qlayers::{name} was given the operands of another operation")
+    if name == "superpose" and weighting == "trace":
+        raise ValueError("qlayers::superpose takes the weighting 'given' or 'norm'; only a mixture has a trace")
+
+
+@contextmanager
+def _lazy_bits_honoured() -> Iterator[None]:
+    """Below a dispatch mode, such as the compiler's first run, torch would ignore the `.conj()` of a formula."""
+    switch, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with switch(keys.Conjugate, False), switch(keys.Negative, False):
+        yield
 
 
 def _fake_forward(name: str, *arguments: Any) -> list[Tensor]:
@@ -84,10 +95,11 @@ def _forward(name: str, *arguments: Any) -> list[Tensor]:
     operands, (weighting, autocast, wanted, train) = Operands(*arguments[:6]), arguments[6:]
     device = operands.state.device
     backend = backends.choose(device, operands.state.dtype in DOUBLE, wanted)
-    _check(name, operands)
+    _check(name, operands, weighting)
     if backend == "reference":  # a program exported elsewhere, or an install with no extension
         result, *unused = _fake_forward(name, *arguments)
-        return [result.copy_(reference.FORMULAS[name](operands, weighting)), *(buffer.zero_() for buffer in unused)]
+        with _lazy_bits_honoured():
+            return [result.copy_(reference.FORMULAS[name](operands, weighting)), *(x.zero_() for x in unused)]
     precision = backends.precision(device.type, autocast)
     return _present(passes.forward(backend, name, weighting, precision, operands, train)[1])
 
@@ -101,11 +113,11 @@ def _backward(name: str, *arguments: Any) -> list[Tensor]:
     device = operands.state.device
     backend = backends.choose(device, False, wanted)
     if backend == "reference":
-        # A kernel runs with autograd switched off, which torch.func alone can undo.
-        fields = [field for field, need in zip(Operands._fields, needed, strict=True) if need]
-        primals = {field: getattr(operands, field) for field in fields}
-        _, pull = torch.func.vjp(lambda x: reference.FORMULAS[name](operands._replace(**x), weighting), primals)[:2]
-        return [out.copy_(x) for out, x in zip(_fake_backward(*arguments), pull(upstream)[0].values(), strict=True)]
+        with torch.inference_mode(False), _lazy_bits_honoured(), torch.no_grad():  # the first brings autograd back
+            pairs = zip(operands, needed, strict=True)
+            leaves = [x if x is None else x.detach().requires_grad_(need) for x, need in pairs]
+            found = _present(passes.reference_backward(name, weighting, leaves, upstream, needed))
+            return [out.copy_(x) for out, x in zip(_fake_backward(*arguments), found, strict=True)]
     call = Call(name, weighting, backends.precision(device.type, autocast), operations.sizes_of(name, operands))
     buffers = Buffers._make([None if buffer is None else passes.plain(buffer) for buffer in saved])
     return _present(passes.backward(backend, call, operands, buffers, upstream, needed))

@@ -61,7 +61,10 @@ def test_forward_mode(model, inputs):
         loss = loss_function(model)(pytree.tree_map(forward_ad.make_dual, parameters, direction), inputs)
         found = forward_ad.unpack_dual(loss).tangent
     expected = gradients(model, inputs)
-    assert abs(found - inner(expected, direction)) <= 2e-5 * (inner(expected, expected) * inner(direction, direction)) ** 0.5
+    assert (
+        abs(found - inner(expected, direction))
+        <= 2e-5 * (inner(expected, expected) * inner(direction, direction)) ** 0.5
+    )
 
 
 def test_a_tangent_on_the_upstream_gradient_is_not_dropped():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.export import Dim, ShapesCollection, export
 from torch.utils import _pytree as pytree
+from torch.utils.flop_counter import FlopCounterMode
 
 import qlayers as ql
 from qlayers import backends, plan
@@ -71,6 +72,14 @@ def test_a_program_runs_where_the_extension_is_missing(chain, kernels, monkeypat
     assert kernels.taken() == (0, 0)
 
 
+def test_the_reference_exports_as_torch_operators_alone(chain):
+    model, inputs, _ = chain
+    with ql.use_backend("reference"):
+        program = export(model, inputs)
+    assert "qlayers" not in {getattr(node.target, "namespace", None) for node in program.graph.nodes}
+    assert_close(program.module()(*inputs), model(*inputs))
+
+
 def test_torch_func_works_on_a_program(chain):
     model, (words, weights, mask), program = chain
 
@@ -103,7 +112,7 @@ def trainable(name):
     return [x if x is None else x.requires_grad_(is_number(x)) for x in operands_of(name)]
 
 
-SETTINGS = "trace", None, None
+SETTINGS = "given", None, None
 
 
 @pytest.mark.parametrize("name", [*operations.NAMES, *plan.FAMILIES])
@@ -123,6 +132,19 @@ def test_opcheck_of_each_pass(name):
     saved = [result, None, *kept] if name == "applied" else [result, *kept, None, None][:3]
     needed = [x is not None and is_number(x) for x in operands]
     torch.library.opcheck(backward, (*operands, *SETTINGS, saved, torch.randn_like(result), needed))
+
+
+@pytest.mark.parametrize("name", operations.NAMES)
+def test_the_reference_serves_an_operation_also_below_a_dispatch_mode(name):
+    operands = trainable(name)
+
+    def results(backend):
+        with FlopCounterMode(display=False):
+            output = getattr(torch.ops.qlayers, name)(*operands, "given", None, backend)
+            leaves = [x for x in operands if x is not None and x.requires_grad]
+            return output, torch.autograd.grad(output, leaves, output.detach().roll(1, -1))
+
+    assert_close(results("reference"), results("native"))
 
 
 @pytest.mark.parametrize("name", operations.NAMES)
