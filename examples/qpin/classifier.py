@@ -23,7 +23,7 @@ from qlayers.functional import unit
 FORMAT, FORMAT_VERSION = "qlayers-qpin", "1"
 MIN_WORD_COUNT = 5  # rarer words get no phase of their own
 MAX_SVM_ROWS = 10_000  # its time grows with the square of the rows
-RATES = {"word_phase": 1e-2, "speaker_score": 3e-2, "turn_score": 1e-2}
+RATES = {"measurement": 3e-4, "word_phase": 1e-2, "turn_score": 1e-2, "speaker_score": 0.1}  # the rest: 1e-3
 
 
 class Corpus:

@@ -27,7 +27,7 @@ from examples.qpin.model import Design
 
 ENCODER, LAYER = "google-bert/bert-base-cased", 9
 REDDIT_DESIGN = Design(context_turns=2, measurements=800, dropout=0.5)
-EPOCHS, REDDIT_EPOCHS, MIN_STEPS = 8, 2, 40
+EPOCHS, REDDIT_EPOCHS, MIN_STEPS = 12, 2, 60
 QUICK_TRAIN_ROWS, QUICK_TEST_ROWS = 64, 32
 
 
