@@ -8,13 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch, limits
+from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch, short_of_registers
 from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
 from qlayers.kernels.tiles import alternate_columns, alternate_rows, load, load_complex, parts, program, store_complex
 
 # One compiled kernel holds a tile for a few kets and one for many, so that no length compiles anything.
 _FEW = tl.constexpr(8)
-_MANY = tl.constexpr(64)
 _DEPTH = tl.constexpr(16)
 
 
@@ -73,11 +72,12 @@ def images_kernel(
     dim: tl.tensor,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
+    MANY: tl.constexpr,
 ) -> None:
     if tokens <= _FEW:
         _images(matrices, kets, norms, out, tokens, stride, dim, SPLIT, BLOCK, _FEW)
     else:
-        _images(matrices, kets, norms, out, tokens, stride, dim, SPLIT, BLOCK, _MANY)
+        _images(matrices, kets, norms, out, tokens, stride, dim, SPLIT, BLOCK, MANY)
 
 
 def images(
@@ -85,8 +85,7 @@ def images(
 ) -> None:
     """Fill `out`, complex `[batch, tokens, dim]`. Each matrix has its own kets, unless they are `shared`."""
     dim = kets.shape[-1]
-    block = fitted(dim, 64)
-    programs = batch * cdiv(tokens, _MANY.value) * cdiv(dim, block)
-    sizes = tokens, 0 if shared else tokens, dim, split, block
-    options = Options(num_warps=4 if limits(kets.device).hopper else 8, num_stages=3)
-    launch(images_kernel, programs, options, matrices, kets, norms, out, *sizes)
+    block, many = fitted(dim, 64), 32 if short_of_registers(kets.device, dim) else 64
+    programs = batch * cdiv(tokens, many) * cdiv(dim, block)
+    sizes = tokens, 0 if shared else tokens, dim, split, block, many
+    launch(images_kernel, programs, Options(num_stages=3), matrices, kets, norms, out, *sizes)

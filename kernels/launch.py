@@ -21,6 +21,7 @@ class Options(NamedTuple):
     num_warps: int = 4
     num_stages: int = 1
     enable_fp_fusion: bool = True
+    maxnreg: int | None = None
 
 
 class Limits(NamedTuple):
@@ -98,9 +99,15 @@ def fitted(size: int, largest: int) -> int:
 
 @functools.cache
 def row_tile(dim: int) -> tuple[int, int, Options]:
-    """Rows, columns and options for a kernel that holds whole kets in registers, eight entries a thread."""
+    """Rows, columns and options for a kernel that holds whole kets in registers, up to eight entries a thread."""
     block = fitted(dim, 2048)
-    return max(1024 // block, 1), block, Options(num_warps=max(block // 256, 4))
+    entries = 512 if dim % 16 else 1024  # narrow loads spread a thread over more rows, and each row has its addresses
+    return max(entries // block, 1), block, Options(num_warps=max(block // 256, 4))
+
+
+def short_of_registers(device: torch.device, dim: int) -> bool:
+    """Whether a thread must hold a product's operands, or the many addresses of narrow loads, beside its sums."""
+    return not limits(device).hopper or dim % 16 != 0
 
 
 def floats(like: Tensor, *shape: int) -> Tensor:

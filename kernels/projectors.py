@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.kernels.fold import fold
-from qlayers.kernels.launch import Options, cdiv, fitted, floats, kernel, launch, limits
+from qlayers.kernels.launch import Options, cdiv, fitted, floats, kernel, launch, limits, short_of_registers
 from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
 from qlayers.kernels.pack import scale_rows
 from qlayers.kernels.tiles import (
@@ -203,7 +203,7 @@ def pull_vectors_kernel(
 
 def _partition(planes: Tensor, tiles: int, dim: int) -> tuple[int, int, int]:
     """Cut a matrix into enough parts to fill the device. Return their width, their height and their number."""
-    block = fitted(dim, 64 if limits(planes.device).hopper else 32)
+    block = fitted(dim, 32 if short_of_registers(planes.device, dim) else 64)
     blocks = cdiv(dim, block)
     span = max(cdiv(dim, max(2 * limits(planes.device).processors // (tiles * blocks), 1)), 16)
     return block, span, blocks * cdiv(dim, span)

@@ -137,16 +137,13 @@ def _store_block(
     imaginary: tl.tensor,
     PACKED: tl.constexpr,
 ) -> None:
-    count: tl.constexpr = real.shape[0]
     side: tl.constexpr = real.shape[1]
-    i = top + tl.arange(0, side)
-    row = tl.reshape(matrix[:, None] * dim + i[None, :], (count * side,))
-    inside = tl.reshape(live[:, None] & (i < dim)[None, :], (count * side,))
-    real, imaginary = tl.reshape(real, (count * side, side)), tl.reshape(imaginary, (count * side, side))
-    if PACKED:
-        store(matrices, row, inside, left, dim, real + imaginary)
-    else:
-        store_complex(matrices, row, inside, left, dim, real, imaginary)
+    PARTS: tl.constexpr = 1 if PACKED else 2
+    tile = real + imaginary if PACKED else tl.reshape(tl.join(real, imaginary), (real.shape[0], side, 2 * side))
+    i, j = (top + tl.arange(0, side))[None, :, None], (PARTS * left + tl.arange(0, PARTS * side))[None, None, :]
+    within = matrices + i.to(tl.int64) * (PARTS * dim) + j
+    inside = live[:, None, None] & ((i < dim) & (j < PARTS * dim))
+    tl.store(within + (matrix * dim * (PARTS * dim))[:, None, None], tile, inside)
 
 
 @triton.jit

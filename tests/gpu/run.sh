@@ -37,15 +37,22 @@ stage() {
 pytest=("$python" -m pytest -q --tb=short -rfE -p no:cacheprovider)
 workers=()
 if "$python" -c "import xdist" 2> /dev/null; then
-    workers=(-n "$(($(nproc) > 12 ? 12 : $(nproc)))")
+    workers=(-n "$(($(nproc) > 14 ? 14 : $(nproc)))")
 fi
 
-# The tests of limits need most of the GPU's memory, and so run one at a time. They do not need the extension.
-stage build 110 "$python" setup.py build_ext --inplace &
-OMP_NUM_THREADS=1 stage limits 110 "${pytest[@]}" tests/gpu/test_limits.py
-wait
-OMP_NUM_THREADS=1 stage tests 230 "${pytest[@]}" "${workers[@]}" --ignore=tests/gpu/test_limits.py \
-    tests/contract tests/gpu tests/kernels/test_tiling.py tests/spectra/test_jacobi.py
+# Three lines of work run side by side. Only the first needs the extension. The tests of limits take half of a large
+# GPU's memory each, and so run one at a time.
+(
+    export OMP_NUM_THREADS=1
+    {
+        stage build 150 "$python" setup.py build_ext --inplace
+        stage others 220 "${pytest[@]}" tests/spectra/test_jacobi.py tests/contract -k "cuda or reference"
+    } &
+    stage limits 220 "${pytest[@]}" tests/gpu/test_limits.py &
+    stage kernels 220 "${pytest[@]}" "${workers[@]}" -k "not native and not reference" \
+        --ignore=tests/gpu/test_limits.py tests/gpu tests/kernels/test_tiling.py tests/contract
+    wait
+)
 stage benchmarks 515 "$python" -m pytest tests/benchmarks -q --benchmark-quiet \
     --benchmark-json="$out/speed.json" --stop-after $((470 - SECONDS))
 

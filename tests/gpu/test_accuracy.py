@@ -55,9 +55,11 @@ def test_a_full_device_is_right_and_repeats_bit_for_bit(algebra, sizes, sized):
 
 
 @pytest.mark.parametrize(("algebra", "sizes"), BENCHMARKED[3:8:2], indirect=["algebra"])
-def test_lower_precision_when_asked(algebra, sizes, sized, monkeypatch):
+def test_lower_precision_when_asked(algebra, sizes, sized):
     inputs = make(algebra, *sized(*sizes))
     exact = step(algebra, inputs, torch.ones_like)[0]
-    matmul = torch.backends.cuda.matmul if torch.cuda.is_available() else torch.backends.mkldnn.matmul
-    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
-    assert not torch.equal(check(algebra, inputs, tolerance=5e-3)[0], exact)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert not torch.equal(check(algebra, inputs, tolerance=5e-3)[0], exact)
+    finally:
+        torch.set_float32_matmul_precision("highest")

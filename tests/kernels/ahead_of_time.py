@@ -51,6 +51,7 @@ CASES = {
 MORE = {
     "embedding": Case("polar", 64, 128, 300, 1000, "given", dtype=torch.bfloat16),
     "softmax": Case("superpose", 64, 128, 50, weighting="norm", dtype=torch.float16),
+    "narrow-bag": Case("superpose", 64, 128, 40, 1000, "norm"),
     "wide-bag": Case("superpose", 4, 16, 4096, 100, "norm"),
     "unit": Case("superpose", 4, 1, 4097, weighting="given", dtype=torch.complex64),
     "packed": Case("packed", 256, 64, 50, 200, "norm"),
