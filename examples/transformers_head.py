@@ -12,7 +12,7 @@ from typing import Any
 
 import transformers
 from torch import Tensor, nn
-from transformers import BertConfig, BertForSequenceClassification, BertModel, BertPreTrainedModel
+from transformers import BertForSequenceClassification, BertModel, BertPreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 import qlayers as ql
@@ -27,7 +27,7 @@ LABELS = ["not sarcastic", "sarcastic"]
 class BertWithMeasurement(BertPreTrainedModel):
     """`from_pretrained` on a plain BERT starts the head afresh; qlayers' layers need no `_init_weights`."""
 
-    def __init__(self, config: BertConfig, dim: int = 32, num_operators: int = 128) -> None:
+    def __init__(self, config: Any, dim: int = 32, num_operators: int = 128) -> None:
         super().__init__(config)
         self.bert = BertModel(config, add_pooling_layer=False)
         self.waves = nn.Linear(config.hidden_size, 2 * dim)
@@ -44,7 +44,7 @@ class BertWithMeasurement(BertPreTrainedModel):
         return SequenceClassifierOutput(loss, logits)
 
 
-def fine_tune(model_type: Any, args: Namespace, on_cpu: bool, train: list[Any], folder: str) -> transformers.Trainer:
+def fine_tune(model_type: Any, args: Namespace, on_cpu: bool, train: list[Any], folder: str) -> Any:
     transformers.set_seed(args.seed)
     settings = transformers.TrainingArguments(
         folder,

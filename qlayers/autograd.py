@@ -32,7 +32,7 @@ class FusedOperation(torch.autograd.Function):
         if not ordinary or torch.is_grad_enabled() or forward_ad._current_level >= 0:
             return None, *passes.reference_backward(call.name, call.weighting, operands, upstream, needed)
         buffers = Buffers(  # a hook for saved tensors may hand them back in another layout
-            result if result is None else result.contiguous(),
+            result.contiguous() if call.name == "superpose" else result,
             norms if norms is None else norms.contiguous(),
             kept if kept is None else kept.contiguous(),
         )
