@@ -69,7 +69,7 @@ def forward(call: Call, operands: Operands, buffers: Buffers) -> None:
             run(call, operands, buffers)
             return
         for piece, inputs, outputs in _pieces(call, size, operands[:5], buffers):
-            run(piece, Operands(*inputs, operands.vectors), Buffers(*outputs))
+            run(piece, Operands._make([*inputs, operands.vectors]), Buffers(*outputs))
 
 
 def backward(call: Call, operands: Operands, buffers: Buffers, upstream: Tensor, out: Operands) -> None:
@@ -85,6 +85,12 @@ def backward(call: Call, operands: Operands, buffers: Buffers, upstream: Tensor,
         for piece, inputs, saved, (incoming,), outputs in _pieces(
             call, size, operands[:5], buffers, [upstream], out[:5]
         ):
-            run(piece, Operands(*inputs, operands.vectors), Buffers(*saved), incoming, Operands(*outputs, share))
+            run(
+                piece,
+                Operands._make([*inputs, operands.vectors]),
+                Buffers(*saved),
+                incoming,
+                Operands._make([*outputs, share]),
+            )
             if out.vectors is not None and share is not None:
                 out.vectors.add_(share)
