@@ -3,24 +3,22 @@
 Poria, Hazarika, Majumder, Naik, Cambria and Mihalcea, ACL 2019; https://github.com/declare-lab/MELD. Text only.
 """
 
-import csv
-import io
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 from examples.common.cli import InputError
-from examples.common.files import DataFile, read_text
+from examples.common.files import parsing, pinned, read_table
 
 SOURCE = "https://raw.githubusercontent.com/declare-lab/MELD/2d2011b409d3ca2d7e94460cd007d434b1d0a102/data/MELD"
-FILES = [
-    DataFile(name, f"{SOURCE}/{name}", sha256)
-    for name, sha256 in {
+FILES = pinned(
+    SOURCE,
+    {
         "train_sent_emo.csv": "d2fa2d6529cf03cac2989efec05c9b27d8fd2f4c8fc5974c7ae88aa537fa02db",
         "dev_sent_emo.csv": "2e89c6f8aa182d6f62f8c6331aece905ac7273ca4999660bfb5213e1d0370c1c",
         "test_sent_emo.csv": "8d37103938f7067600839fe29d5a114a6cd1bcdafb75bec101e06464c5006888",
-    }.items()
-]
+    },
+)
 EMOTIONS = ("neutral", "joy", "surprise", "anger", "sadness", "disgust", "fear")
 SENTIMENTS = ("negative", "neutral", "positive")
 
@@ -37,8 +35,8 @@ Conversation = list[Turn]
 
 
 def read_conversations(path: Path) -> list[Conversation]:
-    try:
-        rows = list(csv.DictReader(io.StringIO(read_text(path), newline="")))
+    with parsing(path, "MELD's columns and labels"):
+        rows = read_table(path)
         rows.sort(key=lambda row: (int(row["Dialogue_ID"]), int(row["Utterance_ID"])))
         conversations = [
             [
@@ -49,8 +47,6 @@ def read_conversations(path: Path) -> list[Conversation]:
             ]
             for _, turns in groupby(rows, key=lambda row: int(row["Dialogue_ID"]))
         ]
-    except (ValueError, KeyError, TypeError, csv.Error) as error:
-        raise InputError(f"{path} does not have MELD's columns and labels: {error!r}") from error
     if not conversations:
         raise InputError(f"{path} has no utterances")
     return conversations

@@ -4,14 +4,12 @@ It has no pinned link and no official split. The folder holds `train.txt` (colum
 (`data/GUID.txt` and `data/GUID.jpg`).
 """
 
-import csv
-import io
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from examples.common.cli import InputError
-from examples.common.files import DataFile, read_text
+from examples.common.files import DataFile, parsing, read_table
 from examples.datasets.meld import SENTIMENTS
 
 
@@ -25,10 +23,8 @@ class Post:
 def read_mvsa(folder: Path | None) -> list[Post]:
     """The posts that `train.txt` lists, in its order."""
     labels, archive = DataFile("train.txt").locate(folder), DataFile("data.zip").locate(folder)
-    try:
-        rows = [(row["guid"], SENTIMENTS.index(row["tag"])) for row in csv.DictReader(io.StringIO(read_text(labels)))]
-    except (ValueError, KeyError, csv.Error) as error:
-        raise InputError(f"{labels} must have the columns guid and tag, one of {SENTIMENTS}: {error!r}") from error
+    with parsing(labels, f"the columns guid and tag, one of {SENTIMENTS}"):
+        rows = [(row["guid"], SENTIMENTS.index(row["tag"])) for row in read_table(labels)]
     if not rows:
         raise InputError(f"{labels} lists no posts")
     try:
