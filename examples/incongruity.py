@@ -177,7 +177,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         validate=lambda: accuracy_score(labels[validation.rows], trainer.predict(model, validation).argmax(1)),
     )
     means = torch.cat([part.mean() for part in parts], 1)
-    linear = fit_linear(*[(means[split.rows], labels[split.rows]) for split in (train, validation)])
+    linear = fit_linear((means[train.rows], labels[train.rows]), (means[validation.rows], labels[validation.rows]))
 
     def score(predicted: ArrayLike) -> Metrics:
         metrics = classification_metrics(labels[test.rows], predicted)

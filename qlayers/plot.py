@@ -1,4 +1,4 @@
-"""Pictures of states and of what a model does with each token. They need matplotlib: `pip install qlayers[plot]`.
+"""Pictures of states and of what a model does with each token. They need matplotlib, the `plot` extra.
 
 Each function draws on the axes that it is given, or on a new pyplot figure, and returns the figure. Labels are drawn
 as they are written: a `$` in a token is never read as mathematics.
@@ -21,7 +21,7 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("qlayers.plot needs matplotlib: pip install 'qlayers[plot]'", name=error.name) from error
+    raise ModuleNotFoundError("qlayers.plot needs matplotlib: pip install matplotlib", name=error.name) from error
 
 __all__ = ["bloch_sphere", "density_matrix", "token_entropies", "token_phases", "token_weights"]
 

@@ -93,7 +93,8 @@ def train_fold(
 
 def pooled_metrics(folds: Sequence[Fold], predicted: Sequence[Tasks]) -> Metrics:
     """Accuracy and weighted F1 over all the folds' test rows. Further tasks put their name in front."""
-    labels, metrics = [fold.targets(fold.test) for fold in folds], {}
+    labels = [fold.targets(fold.test) for fold in folds]
+    metrics: Metrics = {}
     for position, task in enumerate(labels[0]):
         figures = classification_metrics(*(torch.cat([each[task] for each in side]) for side in (labels, predicted)))
         metrics |= {f"{task}_{name}" if position else name: figures[name] for name in ("accuracy", "f1")}
