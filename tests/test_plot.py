@@ -39,7 +39,7 @@ def test_matplotlib_is_needed_by_the_plots_alone():
     code = "import sys; sys.modules['matplotlib'] = None; import qlayers; print('core'); import qlayers.plot"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=DOCS.parent)
     assert result.stdout == "core\n"
-    assert "pip install 'qlayers[plot]'" in result.stderr
+    assert "pip install matplotlib" in result.stderr
 
 
 def test_a_density_matrix_shows_both_parts_on_one_scale():
