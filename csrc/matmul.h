@@ -94,7 +94,7 @@ class Product {
             const Index tasks =
                 ceil_div(rows_, band_) * ceil_div(columns_, strip_) * std::max<Index>(1, ceil_div(terms_, part_));
             const Index longest = std::max({band_, strip_, part_ / 8});
-            if (tasks >= 0.94 * round_up(tasks, threads_) || longest <= NR) return;
+            if (tasks >= 0.94 * round_up(tasks, threads_) || longest <= std::max(MR, NR)) return;
             ++(longest == band_ ? bands : longest == strip_ ? strips : parts);
         }
     }

@@ -1,0 +1,24 @@
+// Plans matrix products with NEON's tile, which alone is higher than it is wide, on any CPU.
+#include <cstdio>
+
+#include "runtime.h"
+
+#define QLAYERS_WIDTH 4
+#define QLAYERS_REGISTERS 32
+
+namespace qlayers {
+#include "simd.h"
+#include "microkernel.h"
+#include "matmul.h"
+}  // namespace qlayers
+
+int main() {
+    using namespace qlayers;
+    int planned = 0;
+    for (const int threads : {4, 8, 16, 32, 64})
+        for (Index rows = 16; rows <= 2048; rows += 16)
+            for (const Index columns : {2, 8, 16})
+                for (const Index terms : {24, 64, 96, 300, 768})
+                    planned += Product({threads, false}, Field::complex, rows, columns, terms).band() % MR == 0;
+    std::printf("%d", planned);
+}
