@@ -1,6 +1,8 @@
 """Argument checks. Each error names the argument and the cure."""
 
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,12 +55,18 @@ def compatible(name: str, value: Tensor, other_name: str, other: Tensor) -> None
         )
 
 
-def size(name: str, value: object) -> int:
-    if not isinstance(value, int) or isinstance(value, bool):
+def integer(name: str, value: Any) -> int:
+    """Take NumPy's and torch's integers too, as torch's own layers do."""
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an int, got {value!r}")
-    if value < 0:
-        raise ValueError(f"{name} must be at least zero, got {value}")
-    return value
+    return value if isinstance(value, int) else operator.index(value)
+
+
+def size(name: str, value: object) -> int:
+    count = integer(name, value)
+    if count < 0:
+        raise ValueError(f"{name} must be at least zero, got {count}")
+    return count
 
 
 def parameter_dtype(dtype: torch.dtype | None) -> torch.dtype | None:

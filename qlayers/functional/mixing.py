@@ -22,9 +22,8 @@ _NEGATIVE = "weights of a mixture must not be negative; for scores or log-weight
 
 def checked_window(window: int | Sequence[int]) -> int | tuple[int, ...]:
     several = isinstance(window, (tuple, list, range))
-    lengths: tuple[Any, ...] = tuple(window) if isinstance(window, (tuple, list, range)) else (window,)
-    if not all([isinstance(length, int) and not isinstance(length, bool) for length in lengths]):
-        raise TypeError(f"window must be an int, a sequence of ints or None, got {window!r}")
+    given: tuple[Any, ...] = tuple(window) if isinstance(window, (tuple, list, range)) else (window,)
+    lengths = tuple([checks.integer("each window", length) for length in given])
     if not lengths or min(lengths) < 1:
         raise ValueError(f"window must hold at least one token, got {window!r}; None mixes the whole sequence")
     return lengths if several else lengths[0]
@@ -83,7 +82,8 @@ def _mix_windows(
     sizes = windows.cut(pure.token_sizes(kets, mask, weighting), window)
     shares = reference.coefficients(sizes, None if weights is None else windows.cut(weights, window), weighting)
     each = pure.map_factors(kets, lambda factor: factor.unsqueeze(-2))
-    return DensityMatrix(tokens=DensityMatrix(each, None, None if mask is None else mask.unsqueeze(-1)), shares=shares)
+    tokens = DensityMatrix(each, None, None if mask is None else mask.unsqueeze(-1), None, "trace")
+    return DensityMatrix(tokens=tokens, shares=shares)
 
 
 def _mix_matrices(states: DensityMatrix, weights: Tensor | None, mask: Tensor | None, window: Window) -> DensityMatrix:

@@ -1,6 +1,7 @@
 """Parts of composite systems."""
 
 import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +29,7 @@ def checked_dims(dims: Sequence[int], dim: int) -> list[int]:
 
 
 def _checked_keep(keep: int | Sequence[int], count: int) -> list[int]:
-    given = _integers("keep", [keep] if isinstance(keep, int) else keep)
+    given = _integers("keep", [keep] if isinstance(keep, (int, numbers.Integral)) else keep)
     keep = [position % count for position in given]
     if any([not -count <= position < count for position in given]) or len(set(keep)) < len(keep):
         raise ValueError(f"keep must list positions in dims, 0 to {count - 1}, each at most once, got {given}")

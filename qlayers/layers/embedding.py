@@ -25,8 +25,9 @@ class _ComplexTable(Learned):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.num_embeddings = checks.size("num_embeddings", num_embeddings)
-        self.embedding_dim = checks.size("embedding_dim", embedding_dim)
+        self.num_embeddings = num_embeddings = checks.size("num_embeddings", num_embeddings)
+        self.embedding_dim = embedding_dim = checks.size("embedding_dim", embedding_dim)
+        padding_idx = None if padding_idx is None else checks.integer("padding_idx", padding_idx)
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx must be a row of the table, 0 to {num_embeddings - 1}, got {padding_idx}")
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings

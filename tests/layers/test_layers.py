@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -199,3 +200,21 @@ def test_layers_chain_in_a_sequential_and_ignore_padding():
     )
     assert_close(network(torch.tensor([[4, 9, 0, 0]])), network(torch.tensor([[4, 9]])))
     assert network.bfloat16()(torch.tensor([[4, 9]])).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("integer", [np.int64, torch.tensor])
+def test_sizes_may_be_the_integers_of_numpy_or_torch(integer):
+    for layer, *sizes in [
+        (ql.ComplexEmbeddingBag, 5, 3, -1),
+        (ql.Mixture, 2),
+        (ql.Measurement, 3, 2),
+        (ql.Entanglement, 2, 3),
+        (ql.Unitary, 3),
+        (ql.Channel, 3, 2, 2),
+        (ql.Lindblad, 3, 2),
+        (ql.POVM, 3, 2, 2),
+    ]:
+        built = layer(*map(integer, sizes))
+        assert repr(built) == repr(layer(*sizes))
+        assert not any(isinstance(value, (np.integer, torch.Tensor)) for value in vars(built).values())
+    assert F.partial_trace(kets(DIM), DIMS, np.int64(1)).shape == (3, 3)
