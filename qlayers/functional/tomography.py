@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from qlayers import checks
-from qlayers.functional.kets import unit
-from qlayers.pure import as_complex
+from qlayers.pure import as_complex, unit_kets
 from qlayers.states import DensityMatrix
 
 
@@ -39,7 +38,7 @@ def estimate_state(probabilities: Tensor, vectors: Tensor) -> DensityMatrix:
     vectors = as_complex(vectors)
     dtype, dim = vectors.dtype, vectors.shape[1]
     kets = vectors if vectors.device.type == "mps" else vectors.to(torch.complex128)
-    kets = unit(kets)
+    kets = unit_kets(kets)
     mixed = torch.eye(dim, dtype=kets.dtype, device=kets.device) / dim
     present = (kets != 0).any(-1)[:, None, None]
     # p_g - 1/D = tr((ρ - I/D)(v_g v_g† - I/D)) is a real dot product, and the shortest solution has no trace.

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import qlayers.functional as F
-from qlayers import DensityMatrix
+from qlayers import DensityMatrix, use_backend
 
 
 def kets(*shape, dtype=torch.complex64):
@@ -48,3 +48,10 @@ def test_gradients():
 def test_a_vector_for_each_probability_is_required():
     with pytest.raises(ValueError, match=r"shape \[3, D\], one row for each probability"):
         F.estimate_state(torch.rand(3), kets(4, 2))
+
+
+def test_single_precision_is_served_under_a_forced_back_end():
+    p, vectors = torch.rand(3), kets(3, 2)
+    with use_backend("native"):
+        found = F.estimate_state(p, vectors)
+    torch.testing.assert_close(found.to_dense(), F.estimate_state(p, vectors).to_dense())
