@@ -14,8 +14,10 @@ from torch.autograd import forward_ad
 
 from qlayers import backends, passes
 from qlayers.backends import jacobi, reference
+from qlayers.batching import contract
 
 EPSILON = 2.0**-52
+_PRODUCT = "...ij,...jr->...ir"
 
 # From eigenvalues [..., n] and the floor below which they are rounding noise: the eigenvalues with noise set to zero,
 # and a function's value, slope and curvature at each.
@@ -147,10 +149,10 @@ def _decompose_in_basis(rho: Tensor, basis: Tensor | None) -> tuple[Tensor, Tens
     A root turns the noise of 1e-8 in a pure complex64 matrix into 1e-4. The bound is taken entry by entry, so that a
     small eigenvalue which the entries do fix, as in a diagonal matrix, is kept.
     """
-    matrix = _hermitian_part(rho if basis is None else basis.mH @ rho.to(torch.complex128) @ basis)
+    matrix = _hermitian_part(rho if basis is None else basis.mH @ contract(_PRODUCT, rho.to(torch.complex128), basis))
     values, vectors, floor = _decompose(matrix, backends.forced())
     reach = (vectors if basis is None else basis.detach() @ vectors).abs()
-    noise = (reach * (rho.detach().abs().double() @ reach)).sum(-2) * (2 * torch.finfo(rho.dtype).eps)
+    noise = (reach * contract(_PRODUCT, rho.detach().abs().double(), reach)).sum(-2) * (2 * torch.finfo(rho.dtype).eps)
     return matrix, values, vectors, torch.maximum(floor, noise)
 
 

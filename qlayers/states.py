@@ -18,6 +18,8 @@ from qlayers.pure import EntangledState, ProductState, Pure, as_complex
 
 __all__ = ["DensityMatrix", "EntangledState", "ProductState", "Pure", "State", "as_complex", "as_density"]
 
+_UNSTATED: Any = None  # a weighting that becomes "trace"
+
 
 @dataclass(eq=False, repr=False)
 class DensityMatrix(Batched):
@@ -42,11 +44,18 @@ class DensityMatrix(Batched):
     weights: Tensor | None = None  # [..., L]
     mask: Tensor | None = None  # [..., L]
     matrix: Tensor | None = None  # [..., D, D]
-    weighting: Weighting = "trace"
+    weighting: Weighting = _UNSTATED
     tokens: DensityMatrix | None = None  # [..., L, D, D]
     shares: Tensor | None = None  # as in windows.py
 
     def __post_init__(self) -> None:
+        if self.weighting is None:
+            if self.kets is not None and self.weights is None and self.mask is None:
+                raise TypeError(
+                    "DensityMatrix(x) cannot tell matrices from kets; wrap matrices with DensityMatrix.from_dense(x), "
+                    "or use mix(x) for tokens and DensityMatrix.from_state(x) for pure states"
+                )
+            self.weighting = "trace"
         # FSDP's mixed precision rebuilds a state that enters a module, with its real tensors cast down.
         if self.weights is not None:
             self.weights = _at_least_single(self.weights)
@@ -57,8 +66,7 @@ class DensityMatrix(Batched):
     def from_dense(rho: Tensor) -> DensityMatrix:
         """Wrap Hermitian matrices `[..., D, D]` as they are. The gradient that reaches `rho` is Hermitian."""
         checks.numbers("rho", rho, "[..., D, D]", 2)
-        if rho.shape[-1] != rho.shape[-2]:
-            raise ValueError(f"rho must be square, [..., D, D], got {list(rho.shape)}; for kets use mix")
+        _check_square(rho)
         return DensityMatrix(matrix=as_complex(rho))
 
     @staticmethod
@@ -124,6 +132,8 @@ class DensityMatrix(Batched):
     def _operands(self, held: Tensor, vectors: Tensor | None = None) -> Operands:
         """What a kernel reads, checked again: `mix` has not seen a state that was built or altered by hand."""
         weights, mask = self.weights, self.mask
+        if self.matrix is not None:
+            _check_square(held)
         if not held.is_complex():
             held = as_complex(checks.numbers("kets", held, "[..., L, D]", 2))
         if weights is not None or mask is not None:
@@ -288,7 +298,8 @@ def as_density(name: str, state: object) -> DensityMatrix:
     """Check for a state of any kind and hold it as a `DensityMatrix`. A bare tensor means kets."""
     if isinstance(state, DensityMatrix):
         return state
-    return DensityMatrix(pure.map_factors(pure.as_pure(name, state), lambda factor: factor.unsqueeze(-2)))
+    kets = pure.map_factors(pure.as_pure(name, state), lambda factor: factor.unsqueeze(-2))
+    return DensityMatrix(kets, weighting="trace")
 
 
 def as_matrix_state(name: str, state: object) -> DensityMatrix:
@@ -326,6 +337,12 @@ def join(states: Sequence[Pure], combine: Callable[[list[Tensor]], Tensor]) -> P
         return combine([state if isinstance(state, Tensor) else pure.unit_kets(state) for state in states])
     factors = [[expand(factor, state.batch_shape, 1) for factor in state.factors] for state in products]
     return ProductState(tuple([combine([each[i] for each in factors]) for i in range(len(factors[0]))]))
+
+
+def _check_square(rho: Tensor) -> None:
+    shape = rho.shape
+    if shape[-1] != shape[-2]:
+        raise ValueError(f"rho must be square, [..., D, D], got {list(shape)}; for kets use mix")
 
 
 def _at_least_single(value: Any) -> Any:

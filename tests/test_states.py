@@ -143,3 +143,10 @@ def test_a_factor_does_not_change_the_state_it_scales():
     scaled += rho
     assert torch.equal(rho.to_dense(), before)
     assert_close(scaled.to_dense(), 3 * before)
+
+
+def test_a_product_built_by_hand_may_have_real_factors():
+    x, y, vectors = torch.randn(4, 2, requires_grad=True), torch.randn(4, 3), kets(5, DIM)
+    found, expected = (F.measure(state, vectors) for state in (ql.ProductState((x, y)), F.tensor_product(x, y)))
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(p.sum(), x) for p in (found, expected)))

@@ -5,7 +5,7 @@ from typing import overload
 from torch import Tensor
 
 from qlayers import checks, pure
-from qlayers.batching import broadcast
+from qlayers.batching import broadcast, known
 from qlayers.pure import EntangledState, ProductState, Pure, as_complex
 from qlayers.states import DensityMatrix, State, as_density, from_terms
 
@@ -60,13 +60,13 @@ def _factors(state: Pure) -> tuple[Tensor, ...]:
 
 
 def _mixed_product(rho: DensityMatrix, sigma: DensityMatrix) -> DensityMatrix:
-    if rho.num_kets is None or sigma.num_kets is None:
+    ours, theirs, dim, other_dim = rho.num_kets, sigma.num_kets, rho.shape[-1], sigma.shape[-1]
+    if ours is None or theirs is None or known(ours * theirs * (dim + other_dim) > 2 * (dim * other_dim) ** 2):
         entries = rho.to_dense()[..., :, None, :, None] * sigma.to_dense()[..., None, :, None, :]
         return DensityMatrix(matrix=entries.flatten(-4, -3).flatten(-2))
     (first, first_weights), (second, second_weights) = rho._terms(), sigma._terms()
-    counts = rho.num_kets, sigma.num_kets
     grid = [x.unsqueeze(-2) for x in _factors(first)] + [y.unsqueeze(-3) for y in _factors(second)]
-    factors = [factor.expand(*factor.shape[:-3], *counts, -1).flatten(-3, -2) for factor in grid]
+    factors = [factor.expand(*factor.shape[:-3], ours, theirs, -1).flatten(-3, -2) for factor in grid]
     return from_terms(ProductState(_aligned("kets", factors)), pure.kron(first_weights, second_weights))
 
 

@@ -77,9 +77,19 @@ def _written_out(vectors: Tensor | ProductState) -> Tensor:
     return vectors if isinstance(vectors, Tensor) else pure.unit_kets(vectors)
 
 
+def _cut(dims: tuple[int, ...]) -> int:
+    """Where the later factors start, which are written out together: at about the square root of the dimension."""
+    cut = len(dims) - 1
+    while cut > 1 and known(math.prod(dims[cut:]) < math.prod(dims[:cut])):
+        cut -= 1
+    return cut
+
+
 def _few(kets: Pure, vectors: Tensor | ProductState) -> bool:
     """Whether contracting the kets with one factor after another takes less memory than writing the vectors out."""
-    return isinstance(vectors, ProductState) and known(math.prod(kets.shape[:-1]) < vectors.dims[-1])
+    if not isinstance(vectors, ProductState):
+        return False
+    return known(math.prod(kets.shape[:-1]) < math.prod(vectors.dims[_cut(vectors.dims) :]))
 
 
 def _measure_mixed(rho: DensityMatrix, vectors: Tensor | ProductState) -> Tensor:
@@ -123,14 +133,20 @@ def _measure_pure(state: Pure, vectors: Tensor | ProductState) -> Tensor:
 
 
 def _pair(first: Tensor, second: Tensor, vectors: Tensor, batch: torch.Size) -> Tensor:
+    # The kernels trust dtypes and devices, and `tensor_product` has not seen a state that was built by hand.
+    if not (first.dtype == second.dtype == vectors.dtype and first.is_complex() and first.device == second.device):
+        checks.compatible("a factor", second, "another", first)
+        checked = [checks.numbers("a factor", x, "[..., D]", 1) for x in (first, second, vectors)]
+        first, second, vectors = [as_complex(x) for x in checked]
     if first.shape[:-1] != second.shape[:-1]:
         first, second = expand(first, batch, 1), expand(second, batch, 1)
     return autograd.run("pair", Operands(first, second, vectors=vectors))
 
 
 def _contract_in_turn(kets: Tensor, vectors: ProductState) -> Tensor:
-    *leading, last = [pure.unit_kets(factor) for factor in vectors.factors]
-    amplitudes = kets.unflatten(-1, vectors.dims) @ last.mH
+    cut = _cut(vectors.dims)
+    *leading, last = [pure.unit_kets(x) for x in (*vectors.factors[:cut], pure.product_of(vectors.factors[cut:]))]
+    amplitudes = kets.unflatten(-1, (*vectors.dims[:cut], last.shape[-1])) @ last.mH
     for factor in reversed(leading):
         amplitudes = (amplitudes * factor.mH).sum(-2)
     return pure.squared_modulus(amplitudes)

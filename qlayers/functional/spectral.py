@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qlayers import checks, pure, spectra
-from qlayers.batching import known
+from qlayers.batching import contract, expand, known
 from qlayers.functional.observables import overlap
 from qlayers.functional.subsystems import checked_dims
 from qlayers.pure import ProductState, Pure
@@ -34,7 +34,8 @@ def _inner(first: Pure, second: Pure) -> Tensor:
         for left, right in zip(first.factors[1:], second.factors[1:], strict=True):
             product = product * _inner(left, right)
         return product
-    return pure.unit_kets(_double(first)).conj() @ pure.unit_kets(_double(second)).mT
+    bras = pure.unit_kets(_double(first))
+    return contract("...rd,...sd->...rs", bras.conj(), bras if second is first else pure.unit_kets(_double(second)))
 
 
 def _matrices(rho: DensityMatrix) -> Tensor:
@@ -177,13 +178,18 @@ def trace_distance(a: State, b: State) -> Tensor:
         tensor(0.6000)
     """
     rho, sigma = as_density("a", a), as_density("b", b)
-    check_pair("a", rho, "b", sigma)
+    batch = check_pair("a", rho, "b", sigma)
     first, second, dtype = rho.num_kets, sigma.num_kets, rho._held.real.dtype
     if first is None or second is None or not known(first + second < rho.shape[-1]):
         difference = _matrices(rho) - _matrices(sigma)
         return (spectra.spectral_sum("trace_norm", difference) / 2).to(dtype)
-    kets, weights = (rho.to(torch.float64) - sigma.to(torch.float64))._terms()
-    coordinates = spectra.factor(_inner(kets, kets))
+    (ours, added), (theirs, subtracted) = rho.to(torch.float64)._terms(), sigma.to(torch.float64)._terms()
+    weights = torch.cat([expand(added, batch, 1), -expand(subtracted, batch, 1)], -1)
+    # The Gram matrix is made in blocks, so that kets which broadcast are not copied.
+    across = _inner(ours, theirs)
+    top = torch.cat([expand(_inner(ours, ours), batch, 2), across], -1)
+    bottom = torch.cat([across.mH, expand(_inner(theirs, theirs), batch, 2)], -1)
+    coordinates = spectra.factor(torch.cat([top, bottom], -2))
     difference = coordinates.mH @ (weights.unsqueeze(-1) * coordinates)
     distance = spectra.spectral_sum("trace_norm", difference) / 2
     # Between equal states only rounding is left, whose signs would steer the gradient.

@@ -332,3 +332,22 @@ def test_length_never_matters(kind, function):
     for length in (2.0**-100, 2.0**100):
         scaled = [x * length for x in (first, *rest[:count])]
         torch.testing.assert_close(call(*scaled, *rest[count:]), call(first, *rest))
+
+
+@pytest.mark.parametrize("batch", [1, 5, 7])
+def test_kets_measured_by_products_of_many_factors(device, batch):
+    def written_out(x, a, b, c, d):
+        return textbook.measure_kets(x, textbook.kron(textbook.kron(a, b), textbook.kron(c, d)))
+
+    factors = [kets(4, size) for size in (3, 2, 3, 2)]
+    agree(lambda x, *xs: F.measure(x, F.tensor_product(*xs)), written_out, kets(batch, 36), *factors, device=device)
+
+
+def test_a_product_of_long_mixtures_turns_dense(device):
+    def product(x, y):
+        rho = F.tensor_product(F.mix(x), F.mix(y))
+        assert rho.num_kets is None
+        return rho.to_dense()
+
+    inputs = kets(2, 9, 2), kets(8, 3)
+    agree(product, lambda x, y: matrix_kron(textbook.mix(x), textbook.mix(y)), *inputs, device=device)

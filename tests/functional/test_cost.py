@@ -48,6 +48,15 @@ CALLS = {
     "all pairs with matrices": lambda: F.overlap(
         planned(99, 1, 128), ql.DensityMatrix.from_dense(planned(99, 128, 128))
     ),
+    "all pairs of fidelities": lambda: F.fidelity(F.mix(planned(50, 1, 3, 4096)), F.mix(planned(50, 3, 4096))),
+    "all pairs of distances": lambda: F.trace_distance(F.mix(planned(50, 1, 3, 4096)), F.mix(planned(50, 3, 4096))),
+    "fidelities with matrices": lambda: F.fidelity(
+        F.mix(planned(50, 1, 2, 128)), ql.DensityMatrix.from_dense(planned(50, 128, 128))
+    ),
+    "product of long mixtures": lambda: F.measure(
+        F.tensor_product(F.mix(planned(64, 512, 4)), F.mix(planned(64, 512, 4))), planned(8, 16)
+    ),
+    "kets of many qubits": lambda: F.measure(planned(4, 2**18), F.tensor_product(*[planned(600, 2)] * 18)),
     "channel on kets": lambda: F.purity(F.apply_channel(F.mix(planned(200, 3, 1024)), planned(2, 1024, 1024))),
     "expectation of kets": lambda: F.expectation(planned(500, 1024), planned(2, 1024, 1024)),
     "long sequence": lambda: F.measure(F.mix(planned(100_000, 8), window=4), planned(8, 8)),

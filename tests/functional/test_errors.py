@@ -49,7 +49,11 @@ MISTAKES = [
     (lambda: F.stack([rho, rho], 2), IndexError, "-2 to 1"),
     (lambda: F.stack([]), ValueError, "at least one"),
     (lambda: ql.DensityMatrix.from_dense(x), ValueError, "for kets use mix"),
+    (lambda: F.measure(ql.DensityMatrix(matrix=x), vectors), ValueError, "must be square"),
     # Types, precision and devices
+    (lambda: ql.DensityMatrix(identity / D), TypeError, "cannot tell matrices from kets"),
+    (lambda: F.measure(ql.ProductState((x, double)), kets(5, D * D)), TypeError, "a factor is torch.complex128"),
+    (lambda: F.measure(ql.ProductState((x, meta)), kets(5, D * D)), ValueError, "a factor is on meta"),
     (lambda: F.mix([x]), TypeError, "states must be a tensor, got list"),
     (lambda: F.mix(torch.ones(B, L, dtype=torch.int64)), TypeError, "ComplexEmbedding"),
     (lambda: F.mix(identity.to_sparse()), TypeError, "dense tensor"),
@@ -107,6 +111,7 @@ MISTAKES = [
     (lambda: rho * rho, TypeError, "got DensityMatrix"),
     (lambda: torch.ones(B) / rho, TypeError, "unsupported operand"),
     # Layers
+    (lambda: ql.ComplexEmbedding(4, 2, padding_idx=1.5), TypeError, "padding_idx must be an int"),
     (lambda: ql.Measurement(4.0, 2), TypeError, "dim must be an int"),
     (lambda: ql.Measurement((), 2), ValueError, "dim is empty"),
     (lambda: ql.Measurement(4, -1), ValueError, "num_operators must be at least zero"),
