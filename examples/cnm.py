@@ -139,12 +139,13 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         )
         return test.score(trainer, model)
 
+    in_order = {"order in the article": ranking_metrics(-torch.arange(len(test.asked)), test.questions)}
     return publish(
         args,
         trainer,
         model=("CNM", train_and_score(CNM(table.vectors, args.operators))),
         baseline=("pooled words", train_and_score(PooledWords(table.vectors, args.operators))),
-        others={"order in the file": ranking_metrics(-torch.arange(len(test.asked)), test.questions)},
+        others=in_order if args.dataset == "wikiqa" else None,  # TrecQA's files are sorted by label
     )
 
 

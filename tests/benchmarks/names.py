@@ -19,6 +19,7 @@ GROUPS = {
     "window": "windowed measurement",
     "precision": 'autocast and the matmul precision "high"',
     "training": "a whole training step",
+    "examples": "a training step of each example model",
     "largest": "chain-large at the largest batch where naive torch fits",
     "bandwidth": "the speed of a plain copy",
 }
