@@ -86,6 +86,6 @@ def gram(
     width = dim * dim * (2 if out.is_complex() else 1)
     partial = out if spans == 1 else floats(kets, batch * spans, width)
     sizes = tokens, 0 if shared else tokens, spans, span, dim, not out.is_complex(), split, block, 16 if hopper else 8
-    options = Options(num_warps=block // 16, num_stages=3)
+    options = Options(num_warps=block // 16, num_stages=3, maxnreg=255)  # left to choose, the assembler may spill
     launch(gram_kernel, batch * spans * pairs, options, kets, norms, coefficients, peaks, partial, *sizes)
     fold(partial, out, batch, spans, width)

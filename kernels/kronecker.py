@@ -113,4 +113,5 @@ def contract(
     tile_rows = 1024 // (height * width)
     programs = cdiv(rows, tile_rows) * cdiv(dims[kept], (height, width)[kept])
     sizes = rows, *dims, kept == 0, tile_rows, height, width
-    launch(contract_kernel, programs, Options(), joint, factors[1 - kept], norms[1 - kept], out, *sizes)
+    options = Options(maxnreg=128)  # left to choose, the assembler may spill
+    launch(contract_kernel, programs, options, joint, factors[1 - kept], norms[1 - kept], out, *sizes)

@@ -99,6 +99,7 @@ class Driver:
     def __init__(self, capability):
         self.capability, self.loaded, self.launches = capability, [], []
         self.utils = SimpleNamespace(
+            unload_module=lambda module: None,
             get_device_properties=lambda device: {"max_shared_mem": 2**20},
             load_binary=lambda name, binary, shared, device: (
                 self.loaded.append((name, binary, shared)) or (1, 1, 0, 0, 1024)
