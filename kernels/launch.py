@@ -52,6 +52,11 @@ def limits(device: torch.device) -> Limits:
     return Limits(properties.multi_processor_count, properties.major == 9)
 
 
+def start_driver() -> Any:
+    """On first use Triton compiles its bindings to the driver, with what it will need for every launcher."""
+    return triton.runtime.driver.active
+
+
 def launch_slowly(function: Any, programs: int, options: Options, arguments: tuple[Any, ...]) -> Any:
     """Go through Triton's own dispatch, which compiles on first use, and return the compiled kernel."""
     real = [torch.view_as_real(x) if isinstance(x, Tensor) and x.is_complex() else x for x in arguments]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import torch
 from torch import Tensor
@@ -32,6 +33,10 @@ def obstacle(device: torch.device) -> str | None:
         return f"the Triton kernels need a GPU of sm_80 (Ampere) or newer, and the {name} is sm_{major}{minor}"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton builds its launchers with a C compiler and finds none; install gcc or clang, or set CC"
+    try:
+        launch.start_driver()
+    except subprocess.CalledProcessError:
+        return "Triton cannot compile its launchers; install Python's headers (python3-dev), or set CC to a working gcc"
     return None
 
 

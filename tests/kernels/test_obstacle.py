@@ -1,4 +1,5 @@
 import importlib.util
+import subprocess
 import sys
 
 import pytest
@@ -14,6 +15,7 @@ CUDA = torch.device("cuda", 0)
 def card(monkeypatch):
     def pretend(capability):
         monkeypatch.setenv("CC", "cc")
+        monkeypatch.setattr(launch, "start_driver", lambda: None)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some GPU")
@@ -40,6 +42,15 @@ def test_no_compiler(card, monkeypatch):
     monkeypatch.delenv("CC")
     monkeypatch.setenv("PATH", "")
     assert "C compiler" in backend.obstacle(CUDA)
+
+
+def test_no_python_headers(card, monkeypatch):
+    def fail():
+        raise subprocess.CalledProcessError(1, "cc")
+
+    card((9, 0))
+    monkeypatch.setattr(launch, "start_driver", fail)
+    assert "python3-dev" in backend.obstacle(CUDA)
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch):
