@@ -51,4 +51,5 @@ def test_tables_past_two_to_the_31_elements(algebra, sized):
 
 @pytest.mark.parametrize("algebra", FUNCTIONS, indirect=True)
 def test_batch_over_65535(algebra, sized):
-    check(algebra, make(algebra, *sized(70_000, 4, 16, 16)))
+    # With fewer tokens, the gradient of the weights nearly cancels in some of so many rows, and rounding fails them.
+    check(algebra, make(algebra, *sized(70_000, 16, 16, 16)))
