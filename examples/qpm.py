@@ -110,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     details: dict[str, Any] = {}
     if len(classes) == 2:
         details["incompatibility"] = fmean(
-            incompatibility(*(each.get_submodule(f"measurements.{task}").vectors for task in classes))
+            incompatibility(*(layer.vectors for layer in each.modules() if isinstance(layer, ql.Measurement)))
             for each in models
         )
         trainer.print(f"incompatibility of the two tasks' measurements: {details['incompatibility']:.3f}")
