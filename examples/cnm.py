@@ -20,7 +20,7 @@ from examples.common.training import Batch, Schedule, Split, Trainer
 from examples.common.words import WordTable, word_table
 from examples.datasets.answers import FILES, Question, read_questions
 
-SCHEDULE = Schedule(epochs=6, batch_size=32, learning_rate=3e-3)
+SCHEDULE = Schedule(epochs=6, batch_size=32, learning_rate=1e-3)
 DIM, OPERATORS = 50, 300
 WINDOWS = (1, 2, 3, 4)
 MARGIN = 0.1

@@ -65,8 +65,8 @@ def qpm_step(batch):
 
 STEPS = {
     "qpdn": (qpdn_step, qpdn.SCHEDULE.batch_size),
-    "cnm": (cnm_step, cnm.SCHEDULE.batch_size),
-    "qmf": (qmf_step, 4),  # the naive form stores 8 MB for each word of each window
+    "cnm": (cnm_step, 8),  # at the usual batch of 32, the naive forms of these two store gigabytes
+    "qmf": (qmf_step, 2),
     "qmnn": (qmnn_step, qmnn.SCHEDULES["meld"].batch_size),
     "qmn": (qmn_step, qmn.SCHEDULES["meld"].batch_size),
     "qpm": (qpm_step, qpm.SCHEDULE.batch_size),
