@@ -28,7 +28,6 @@ SCHEDULES = {
 }
 DIMS = {"meld": 100, "mosi": 16}
 HIDDEN = 64
-MEMORY = -1.0
 
 
 def classifier(width: int, classes: dict[str, int]) -> nn.Module:
@@ -44,7 +43,7 @@ class QMNN(nn.Module):
         self.encoders = nn.ModuleList(nn.Linear(size, dim) for size in sizes)
         self.frequency, self.offset = (nn.Parameter(torch.zeros(SPEAKERS, len(sizes), dim)) for _ in range(2))
         self.input_unitary, self.hidden_unitary = ql.Unitary(dim), ql.Unitary(dim)
-        self.memory = nn.Parameter(torch.tensor(MEMORY))  # λ, before the sigmoid
+        self.memory = nn.Parameter(torch.tensor(-1.0))  # λ, before the sigmoid
         self.start = nn.Buffer(torch.eye(dim)[0])  # h_0 = |0⟩⟨0|
         self.basis = ql.Measurement(dim, dim, orthonormal=True)
         self.classifier = classifier(dim, classes)
