@@ -37,6 +37,14 @@ def test_qpdn_measures_the_weighted_mixture_and_ignores_padding():
     assert_close(model(torch.tensor([[3, 5, 8, 0, 0]]))["class"], expected)
 
 
+def test_words_are_dropped_in_training_only():
+    drop, ids = qpdn.DropWords(0.25), torch.randint(1, 50, (100, 40))
+    dropped = drop(ids)
+    assert ((dropped == ids) | (dropped == 0)).all()
+    assert (dropped == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    assert torch.equal(drop.eval()(ids), ids)
+
+
 def test_cnm_keeps_the_strongest_window_of_each_length():
     model, ids = shaken(cnm.CNM(torch.randn(9, 4), 6)), torch.tensor([3, 5, 8, 1, 2])
     kets, expected = model.words(ids), []
@@ -184,4 +192,5 @@ def test_quick_run(data_root, tmp_path, example, dataset, figure):
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["metrics"].keys() == report["baseline"].keys()
     assert ("majority" in report) == (figure == "accuracy")
-    assert 0 < report["metrics"][figure] <= 1
+    # The other sets are thinned to too few rows to learn from.
+    assert {"trec": 0.35, "mosi": 0.68}.get(dataset, 0) < report["metrics"][figure] <= 1
