@@ -44,6 +44,7 @@ def test_a_thousand_steps_leak_nothing(kernels):
             optimiser.step()
             kernels.passes.clear()
         gc.collect()
+        sys._clear_type_cache()  # it holds a few thousand names, and their number wanders
         return psutil.Process().memory_info().rss, sys.getallocatedblocks()
 
     before, after = footprint(100), footprint(1000)
