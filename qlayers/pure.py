@@ -31,9 +31,10 @@ def kron(first: Tensor, second: Tensor) -> Tensor:
 
 def parts(z: Tensor) -> Tensor:
     """The real and imaginary parts on a last axis. Its backward pass is a view, unlike that of `.real` and `.imag`."""
-    # Inductor (torch 2.13) may overwrite a saved real view while the backward pass still needs the complex tensor under
-    # it. So a compiled graph views a copy, made in a way that is not optimised out.
-    pairs = torch.view_as_real(z + 0 if torch.compiler.is_compiling() else z.resolve_conj())
+    # Inductor (torch 2.13 and 2.14) may overwrite a saved real view while the backward pass still needs the complex
+    # tensor under it. So a compiled graph views a copy. It would optimise a clone or z + 0 out, but not these signs.
+    z = z.resolve_conj()
+    pairs = -torch.view_as_real(-z) if torch.compiler.is_compiling() else torch.view_as_real(z)
     return pairs.view_as(pairs) if _REFUSES_ODD_STRIDES else pairs
 
 

@@ -9,6 +9,8 @@ from qlayers.backends.operations import Operands, Weighting
 
 
 def squared_modulus(z: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        z = -z  # inductor may overwrite the saved parts, so they must not be views of the caller's tensor
     z = z.resolve_conj()  # vmap cannot take the imaginary part of a lazy conjugate
     return z.real.square() + z.imag.square() if z.is_complex() else z.square()
 
