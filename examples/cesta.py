@@ -19,7 +19,7 @@ from torchcrf import CRF
 
 import qlayers as ql
 from examples.common.cli import launch
-from examples.common.conversations import encode_meld
+from examples.common.conversations import encode_conversations
 from examples.common.linear import fit_linear
 from examples.common.options import chosen_schedule, dataset_parser
 from examples.common.report import Metrics, classification_metrics, publish
@@ -119,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         args.dataset = "dailydialog"
     trainer = Trainer(args.device, args.seed)
     read, schedule, figure = DATASETS[args.dataset]
-    data = encode_meld(args, trainer.device, read)
+    data = encode_conversations(args, trainer.device, read)
     train, validation, test = data.parts
 
     def labels(rows: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import qlayers.functional as F
 from examples.common.cli import launch
-from examples.common.conversations import MELD_CLASSES, SPEAKERS, encode_meld
+from examples.common.conversations import MELD_CLASSES, SPEAKERS, encode_conversations
 from examples.common.folds import Heads, Tasks, score_majority, summed_cross_entropy, train_and_score
 from examples.common.options import chosen_schedule, dataset_parser
 from examples.common.posts import POST_CLASSES, MeanTokens, Tokens, encode_posts, token_sizes
@@ -156,7 +156,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     trainer = Trainer(args.device, args.seed)
     schedule = chosen_schedule(args, SCHEDULES[args.dataset])
     if args.dataset == "meld":
-        meld = encode_meld(args, trainer.device)
+        meld = encode_conversations(args, trainer.device)
         size = meld.tokens.vectors.shape[1]
         folds = [
             meld.fold(

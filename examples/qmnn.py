@@ -15,7 +15,7 @@ import qlayers as ql
 import qlayers.functional as F
 from examples.common import opinions
 from examples.common.cli import launch
-from examples.common.conversations import MELD_CLASSES, SPEAKERS, Conversations, encode_meld
+from examples.common.conversations import MELD_CLASSES, SPEAKERS, Conversations, encode_conversations
 from examples.common.folds import Fold, Heads, Tasks, score_majority, train_and_score
 from examples.common.options import chosen_schedule, dataset_parser
 from examples.common.report import publish
@@ -81,7 +81,7 @@ class PlainGRU(nn.Module):
 
 
 def meld_fold(args: Namespace, device: torch.device) -> Fold:
-    meld = encode_meld(args, device)
+    meld = encode_conversations(args, device)
     features = meld.tokens.mean()
     return meld.fold(lambda turns, mask: [[features[turns]], meld.speakers[turns], mask])
 

@@ -37,7 +37,7 @@ class Conversations:
 
 
 @dataclass(frozen=True)
-class EncodedMeld(Conversations):
+class EncodedConversations(Conversations):
     tokens: TokenFeatures
     speakers: Tensor  # [N], below SPEAKERS
     voices: Tensor  # [N], a number for every name, which tells the rarer speakers apart
@@ -48,14 +48,16 @@ class EncodedMeld(Conversations):
         return Fold(lambda rows: inputs(*self.pad(rows)), self.targets, *self.parts)
 
 
-def encode_meld(args: Namespace, device: torch.device, read: Callable[..., list[Any]] = read_meld) -> EncodedMeld:
+def encode_conversations(
+    args: Namespace, device: torch.device, read: Callable[..., list[Any]] = read_meld
+) -> EncodedConversations:
     parts = [thinned(part, args, count) for part, count in zip(read(args.data), (30, 5, 8), strict=True)]
     conversations = [conversation for part in parts for conversation in part]
     turns = [turn for conversation in conversations for turn in conversation]
     heard = Counter(turn.speaker for conversation in parts[0] for turn in conversation)
     numbers = {name: number for number, (name, _) in enumerate(heard.most_common(SPEAKERS - 1), 1)}
     train, validation, test = consecutive([len(part) for part in parts])
-    return EncodedMeld(
+    return EncodedConversations(
         consecutive([len(conversation) for conversation in conversations]),
         {task: torch.tensor([getattr(turn, task) for turn in turns]) for task in MELD_CLASSES},
         TextEncoder(args.encoder, device)([turn.text for turn in turns]),

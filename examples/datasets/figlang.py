@@ -6,31 +6,28 @@ Ghosh, Vajpayee and Muresan, FigLang 2020; https://github.com/EducationalTesting
 import json
 from pathlib import Path
 
-from examples.common.cli import InputError
-from examples.common.files import DataFile, read_text
+from examples.common.files import parsing, pinned, read_text
 from examples.datasets.dialogues import Dialogue, Fold
 
 SOURCE = "https://raw.githubusercontent.com/EducationalTestingService/sarcasm/a3cf26d81909cc4801b2fd77faf3287ec9e7372d"
-REDDIT = [
-    DataFile(name, f"{SOURCE}/reddit/{name}", sha256)
-    for name, sha256 in {
+REDDIT = pinned(
+    f"{SOURCE}/reddit",
+    {
         "sarcasm_detection_shared_task_reddit_training.jsonl": (
             "aa69ff5a809e63b3336fa297dbfbd1d8f884c27dd68001b0633c128ad5f07059"
         ),
         "sarcasm_detection_shared_task_reddit_testing.jsonl": (
             "401a451af95f89c402c48a83c66034c2c8931aade35a73b2907d03f0efbffb95"
         ),
-    }.items()
-]
+    },
+)
 LABELS = {"SARCASM": "sarcastic", "NOT_SARCASM": "not sarcastic"}
 
 
 def read_responses(path: Path) -> list[Dialogue]:
-    try:
+    with parsing(path, "the shared task's JSON lines"):
         rows = [json.loads(line) for line in read_text(path).split("\n") if line.strip()]
         return [Dialogue(row["response"], LABELS[row["label"]], tuple(row["context"])) for row in rows]
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not the shared task's file: {error!r}") from error
 
 
 def read_reddit(folder: Path | None) -> tuple[list[Dialogue], list[Fold]]:

@@ -86,7 +86,8 @@ def test_one_data_sets_folder_is_not_the_root(tmp_path):
 
 
 def test_quick_run(data_root):
-    report = main(["--data", str(data_root), "--quick", "--style", "politeness", "--prompt", "Could you"])
+    report = main(["--data", str(data_root), "--quick", "--separate", "--style", "politeness", "--prompt", "Could you"])
+    assert 0 < report["others"]["the same model for each style"]["accuracy"] <= 1
     assert list(report["by_style"]["shared decoder"]) == list(STYLES)
     assert report["correlations"]["joy"]["joy"] == pytest.approx(1)
     assert list(report["samples"]) == ["unguided", "rude", "polite"]
