@@ -28,6 +28,7 @@ def _section(run, huge, folder):
         tables.memory_and_errors(run),
         tables.hardware_use(run),
         tables.training(run),
+        tables.examples(run),
         tables.others(run),
         tables.overhead(run),
         swept and "#### Sweeps",

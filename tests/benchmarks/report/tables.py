@@ -163,6 +163,11 @@ def training(run):
     return table(f"#### A whole training step\n\n{shape(contest.ours)}:", rows)
 
 
+def examples(run):
+    rows = [_against_the_fastest(contest) for contest in run.contests("examples", "step").values()]
+    return table("#### A training step of each example", rows)
+
+
 def others(run):
     titles = {
         "bag": "`ComplexEmbeddingBag`, ",
