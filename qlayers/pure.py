@@ -243,3 +243,18 @@ def common_blocks(first: Sequence[int], second: Sequence[int]) -> list[tuple[sli
 
 def product_of(factors: Sequence[Tensor]) -> Tensor | ProductState:
     return factors[0] if len(factors) == 1 else ProductState(tuple(factors))
+
+
+def block_by_block(function: Callable[..., Tensor], first: Pure, second: Pure) -> Tensor | None:
+    """The product of a function of two states over their common blocks; None unless both split into several."""
+    if not (isinstance(first, ProductState) and isinstance(second, ProductState)):
+        return None
+    blocks = common_blocks(first.dims, second.dims)
+    if len(blocks) < 2:
+        return None
+    total, *others = [
+        function(product_of(first.factors[ours]), product_of(second.factors[theirs])) for ours, theirs in blocks
+    ]
+    for other in others:
+        total = total * other
+    return total

@@ -106,19 +106,11 @@ def _measure_mixed(rho: DensityMatrix, vectors: Tensor | ProductState) -> Tensor
 
 
 def _measure_pure(state: Pure, vectors: Tensor | ProductState) -> Tensor:
-    if isinstance(state, ProductState):
-        if isinstance(vectors, ProductState):
-            blocks = pure.common_blocks(state.dims, vectors.dims)
-            if len(blocks) > 1:
-                first, *others = [
-                    _measure_pure(pure.product_of(state.factors[ours]), pure.product_of(vectors.factors[theirs]))
-                    for ours, theirs in blocks
-                ]
-                for other in others:
-                    first = first * other
-                return first
-        if len(state.factors) == 1:
-            return _measure_pure(state.factors[0], vectors)
+    factored = pure.block_by_block(_measure_pure, state, vectors)
+    if factored is not None:
+        return factored
+    if isinstance(state, ProductState) and len(state.factors) == 1:
+        return _measure_pure(state.factors[0], vectors)
     if isinstance(vectors, ProductState) and _few(state, vectors):
         return _contract_in_turn(pure.unit_kets(state), vectors)
     vectors = _written_out(vectors)

@@ -5,7 +5,7 @@ from torch import Tensor
 from qlayers import checks, pure, windows
 from qlayers.batching import contract, known
 from qlayers.functional.measuring import measure
-from qlayers.pure import ProductState, Pure, as_complex
+from qlayers.pure import Pure, as_complex
 from qlayers.states import DensityMatrix, State, as_density, as_matrix_state, check_pair
 
 _PACK_FROM = 64  # observables, from which halving the product pays for the passes that pack the matrices
@@ -73,16 +73,9 @@ def _expect_matrices(rho: DensityMatrix, observables: Tensor) -> Tensor:
 
 def _transitions(first: Pure, second: Pure) -> Tensor:
     """|⟨ψ_r|φ_s⟩|² of unit kets, `[..., R, S]`, factor by factor where both are products."""
-    if isinstance(first, ProductState) and isinstance(second, ProductState):
-        blocks = pure.common_blocks(first.dims, second.dims)
-        if len(blocks) > 1:
-            total, *others = [
-                _transitions(pure.product_of(first.factors[ours]), pure.product_of(second.factors[theirs]))
-                for ours, theirs in blocks
-            ]
-            for other in others:
-                total = total * other
-            return total
+    factored = pure.block_by_block(_transitions, first, second)
+    if factored is not None:
+        return factored
     kets = pure.unit_kets(first)
     bras = (kets if second is first else pure.unit_kets(second)).conj()
     return pure.squared_modulus(contract("...rd,...sd->...rs", kets, bras))
