@@ -8,8 +8,7 @@ from torch.autograd import forward_ad
 
 from qlayers import backends, library, passes, plan
 from qlayers.backends import reference
-from qlayers.backends.operations import Buffers, Operands, Precision, Weighting
-from qlayers.library import DOUBLE
+from qlayers.backends.operations import DOUBLE, Buffers, Operands, Precision, Weighting
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 

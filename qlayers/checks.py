@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from qlayers.backends import native
-from qlayers.backends.operations import Weighting
+from qlayers.backends.operations import DOUBLE, Weighting
 
 _REAL = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
-_DOUBLE = (torch.float64, torch.complex128)
 
 
 def tensor(name: str, value: object) -> Tensor:
@@ -48,7 +47,7 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
 def compatible(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     """Check that two tensors share a device, and that both or neither are in double precision."""
     same_device(name, value, other_name, other)
-    if (value.dtype in _DOUBLE) != (other.dtype in _DOUBLE):
+    if (value.dtype in DOUBLE) != (other.dtype in DOUBLE):
         raise TypeError(
             f"{name} is {value.dtype} but {other_name} is {other.dtype}; "
             "cast one with .to() so that both or neither are in double precision"
@@ -141,7 +140,7 @@ def weights(
             raise ValueError(f"weights must be a tensor, None or 'norm', got {value!r}")
         return None, "norm"
     value = per_token("weights", value, tokens, owner)
-    dtype = torch.float64 if owner.dtype in _DOUBLE else torch.float32
+    dtype = torch.float64 if owner.dtype in DOUBLE else torch.float32
     if value.dtype == dtype:
         return value, weighting
     if value.is_complex():

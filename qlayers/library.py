@@ -16,13 +16,12 @@ from torch.autograd import forward_ad
 
 from qlayers import backends, passes, plan
 from qlayers.backends import operations, reference
-from qlayers.backends.operations import Buffers, Call, Operands, Weighting
+from qlayers.backends.operations import DOUBLE, Buffers, Call, Operands, Weighting
 
 _ARGUMENTS = (
     "Tensor state, Tensor? second, Tensor? ids, Tensor? weights, Tensor? mask, Tensor? vectors, "
     "str weighting, ScalarType? autocast, str? backend"
 )
-DOUBLE = (torch.float64, torch.complex128)
 _AMPLITUDES = (torch.float32, torch.bfloat16, torch.float16)
 _library = torch.library.Library("qlayers", "DEF")
 

@@ -33,6 +33,7 @@ Weighting = Literal["given", "trace", "norm"]
 Precision = Literal["float32", "tf32", "bfloat16", "float16"]
 
 NAMES = ("polar", "superpose", "density", "factored", "packed", "pair", "dense", "applied")
+DOUBLE = (torch.float64, torch.complex128)  # which only the reference serves
 
 
 class Operands(NamedTuple):
