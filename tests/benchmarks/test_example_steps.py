@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+pytest.importorskip("pooch", reason='needs the examples: pip install ".[examples]"')
+
 from examples import cnm, qmf, qmn, qmnn, qpdn, qpm
 from examples.common.conversations import MELD_CLASSES, SPEAKERS
 from examples.common.posts import IDS, Tokens
