@@ -1,0 +1,48 @@
+"""Models that release 0.1.0 saved must load, and give the same outputs, in every later release. Never rewrite one.
+
+Each was trained on made-up words and written by its example's `--save`, and the `.jsonl` of its name holds that
+release's outputs. To keep them small, the encoder is a random BERT and QPIN has 16 measurements.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from examples.qpin.command import main
+
+SAVED = Path(__file__).with_name("release-0.1.0")
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("name", ["qpin-mixture", "qpin-product"])
+def test_qpin(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("examples.common.features.fast_dtype", lambda device: torch.float32)  # on any hardware
+    files = {
+        "model": SAVED / f"{name}.safetensors",
+        "encoder": SAVED / "encoder",
+        "predict": SAVED / "dialogues.jsonl",
+        "output": tmp_path / "labels.jsonl",
+    }
+    main([f"--{option}={path}" for option, path in files.items()])
+    for answer, stored in zip(rows(files["output"]), rows(SAVED / f"{name}.jsonl"), strict=True):
+        assert answer == stored | {"probabilities": pytest.approx(stored["probabilities"], abs=3e-4)}
+
+
+def test_transformers_head():
+    from transformers import AutoTokenizer
+
+    from examples.transformers_head import BertWithMeasurement
+
+    folder, stored = SAVED / "transformers_head", rows(SAVED / "transformers_head.jsonl")
+    model, loading = BertWithMeasurement.from_pretrained(folder, output_loading_info=True)
+    assert not loading["missing_keys"] and not loading["unexpected_keys"]
+    batch = AutoTokenizer.from_pretrained(folder)(
+        [row["utterance"] for row in stored], padding=True, return_tensors="pt"
+    )
+    logits = model(batch["input_ids"], batch["attention_mask"]).logits
+    torch.testing.assert_close(logits, torch.tensor([row["logits"] for row in stored]), rtol=0, atol=1e-4)
