@@ -7,7 +7,7 @@ utterances of one of MUStARD's official folds.
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
 import transformers
@@ -16,7 +16,8 @@ from transformers import BertForSequenceClassification, BertModel, BertPreTraine
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 import qlayers as ql
-from examples.common.cli import InputError, launch, make_parser, output_file, positive
+from examples.common.cli import InputError, launch, make_parser, new_folder, positive
+from examples.common.files import replacing
 from examples.common.report import classification_metrics, majority_metrics, publish
 from examples.common.training import Trainer
 from examples.datasets.mustard import read_mustard
@@ -68,10 +69,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a BERT (%(default)s)")
     parser.add_argument("--fold", type=int, choices=range(5), default=0, help="the fold to test on (default: 0)")
     parser.add_argument("--epochs", type=positive, default=3, metavar="N", help="(default: 3)")
-    parser.add_argument("--save", type=output_file, metavar="DIR", help="a new folder for from_pretrained")
+    parser.add_argument("--save", type=new_folder, metavar="DIR", help="a new folder for from_pretrained")
     args = parser.parse_args(argv)
-    if args.save is not None and args.save.exists():
-        raise InputError(f"{args.save} exists already: name a new folder")
     dialogues, folds = read_mustard(args.data)
     try:
         kind = transformers.AutoConfig.from_pretrained(args.model).model_type
@@ -88,16 +87,13 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     train_labels, test_labels = ([row["labels"] for row in part] for part in (train, test))
 
     trainer, metrics = Trainer(args.device, args.seed), []
-    if args.save is not None:
-        args.save.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=args.save and args.save.parent) as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         for model_type in (BertForSequenceClassification, BertWithMeasurement):
             tuner = fine_tune(model_type, args, trainer.device.type == "cpu", train, scratch)
             metrics.append(classification_metrics(test_labels, tuner.predict(test).predictions.argmax(-1)))
         if args.save is not None:
-            tuner.save_model(f"{scratch}/model")
-            if trainer.is_main:
-                Path(scratch, "model").rename(args.save)  # whole or not at all
+            with replacing(args.save) if trainer.is_main else nullcontext(scratch) as folder:
+                tuner.save_model(folder)
     return publish(
         args,
         trainer,

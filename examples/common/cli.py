@@ -1,8 +1,10 @@
 """The command line that every example has."""
 
 import argparse
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -10,6 +12,15 @@ import torch
 
 class InputError(Exception):
     """A mistake in the user's files or options, shown as a message with no traceback."""
+
+
+@contextmanager
+def refusing(problem: str) -> Iterator[None]:
+    """Shows any failure of the block after `problem`: a damaged file makes a decoder raise almost anything."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{problem}: {getattr(error, 'strerror', None) or str(error) or repr(error)}") from error
 
 
 def positive(text: str) -> int:
@@ -33,14 +44,32 @@ def usable_device(name: str) -> torch.device:
     return device
 
 
-def output_file(text: str) -> Path:
+def output_path(text: str) -> Path:
     """Refuses now a path that would otherwise fail only after the training."""
     path = Path(text)
-    if path.is_dir():
+    real = path if os.path.exists(path) else Path(os.path.realpath(path))
+    for nearest in (real, *real.parents):
+        try:
+            nearest.stat()
+            break
+        except FileNotFoundError:
+            continue
+        except OSError as error:  # such as a loop of links, or a file in the place of a folder
+            raise argparse.ArgumentTypeError(f"cannot write {path}: {error.strerror}") from error
+    if not os.access(nearest, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {path}: {nearest} is read-only")
+    return path
+
+
+def output_file(text: str) -> Path:
+    if (path := output_path(text)).is_dir():
         raise argparse.ArgumentTypeError(f"{path} is a folder: name a file")
-    nearest = next(parent for parent in path.absolute().parents if parent.exists())
-    if not nearest.is_dir():
-        raise argparse.ArgumentTypeError(f"cannot write {path}: {nearest} is not a folder")
+    return path
+
+
+def new_folder(text: str) -> Path:
+    if (path := output_path(text)).exists():
+        raise argparse.ArgumentTypeError(f"{path} exists already: name a new folder")
     return path
 
 

@@ -4,35 +4,52 @@ import csv
 import gzip
 import io
 import os
-import uuid
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from zipfile import BadZipFile
 
 import pooch
+from safetensors import SafetensorError
 
 from examples.common.cli import InputError
 
 
 def cache_folder() -> Path:
     """Holds downloads and encoder features; safe to delete."""
-    return Path(os.environ.get("QLAYERS_CACHE") or pooch.os_cache("qlayers"))
+    return Path(os.path.realpath(os.environ.get("QLAYERS_CACHE") or pooch.os_cache("qlayers")))
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a scratch path to write to, which becomes `path` only if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    """Gives a scratch path for a file or a new folder, which becomes `path` only if the block ends well.
+
+    Links are written through, and a file keeps its owner and permissions.
+    """
     try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+        real, old = Path(os.path.realpath(path)), path.stat() if path.exists() else None
+        # A rename would part a file from its hard links, and remove a pipe or a device such as /dev/stdout.
+        in_place = old and not (old.st_nlink == 1 and path.is_file() and os.access(real.parent, os.W_OK))
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(".partial", ".", None if in_place else real.parent) as folder:
+            yield (scratch := Path(folder, real.name))
+            if in_place:
+                path.write_bytes(scratch.read_bytes())
+                return
+            for written in filter(Path.is_file, Path(folder).rglob("*")):
+                with written.open("rb+") as file:
+                    os.fsync(file.fileno())
+            if old is not None:
+                for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+                    with suppress(OSError, AttributeError):  # as far as this user may; Windows has no chown
+                        os.chown(scratch, *owner)
+                shutil.copymode(real, scratch)
+            scratch.replace(real)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot write {path}: {error}") from error
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ It also trains on your own file (--train, --save), and labels new rows with a sa
 """
 
 import json
+import os
 import random
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
@@ -55,6 +56,11 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
+def file_identity(path: Path) -> object:
+    """Equal for all names of one file: its links, and on some systems its other cases and Unicode forms."""
+    return (path.stat().st_dev, path.stat().st_ino) if os.path.exists(path) else os.path.realpath(path)
+
+
 def check_options(parser: ArgumentParser, args: Namespace) -> None:
     """Refuses options that would be ignored, and outputs that would replace another file of this run."""
     given = {name for name, value in vars(args).items() if value != parser.get_default(name)}
@@ -66,7 +72,7 @@ def check_options(parser: ArgumentParser, args: Namespace) -> None:
     for name, excluded in {"predict": training, "train": {"data", "dataset"}}.items():
         if name in given and given & excluded:
             parser.error(f"--{min(given & excluded).replace('_', '-')} does not go with --{name}")
-    files = {name: value.resolve() for name, value in vars(args).items() if isinstance(value, Path)}
+    files = {name: file_identity(value) for name, value in vars(args).items() if isinstance(value, Path)}
     for output in sorted(files.keys() & {"save", "report", "output"}):
         for other, path in files.items():
             if other != output and path == files[output]:

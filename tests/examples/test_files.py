@@ -2,11 +2,14 @@ import functools
 import gzip
 import hashlib
 import http.server
+import os
+import stat
 import threading
+from argparse import ArgumentTypeError
 
 import pytest
 
-from examples.common.cli import InputError
+from examples.common.cli import InputError, new_folder, output_file
 from examples.common.files import DataFile, read_text, replacing
 
 CONTENT = "café\n".encode()
@@ -71,3 +74,77 @@ def test_an_interrupted_write_leaves_the_old_file_alone(tmp_path):
         raise KeyboardInterrupt
     assert list(path.parent.iterdir()) == [path]
     assert path.read_text() == "old"
+
+
+def write(path, text="new"):
+    with replacing(output_file(str(path))) as scratch:
+        scratch.write_text(text)
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_chain_of_links_is_written_through(tmp_path, exists):
+    real = tmp_path / "disk" / "runs" / "real"
+    if exists:
+        write(real, "old")
+    (tmp_path / "latest").symlink_to("disk/runs/real")
+    (tmp_path / "link").symlink_to("latest")
+    write(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "latest").is_symlink()
+    assert list(real.parent.iterdir()) == [real] and real.read_text() == "new"
+
+
+def test_a_folder_on_the_way_may_be_a_dangling_link(tmp_path):
+    (tmp_path / "link").symlink_to("disk/runs")
+    write(tmp_path / "link" / "report")
+    assert (tmp_path / "disk/runs/report").read_text() == "new"
+
+
+def test_hard_links_stay_one_file(tmp_path):
+    write(tmp_path / "real", "the old text")
+    (tmp_path / "link").hardlink_to(tmp_path / "real")
+    with pytest.raises(KeyboardInterrupt), replacing(tmp_path / "link") as scratch:
+        scratch.write_text("ha")
+        raise KeyboardInterrupt
+    assert (tmp_path / "real").read_text() == "the old text"
+    write(tmp_path / "link")
+    assert (tmp_path / "real").read_text() == "new"
+
+
+def test_a_link_to_a_pipe_is_written_to():
+    """As /dev/stdout is, or the shell's >(command)."""
+    reader, writer = os.pipe()
+    write(f"/dev/fd/{writer}")
+    os.close(writer)
+    with open(reader) as pipe:
+        assert pipe.read() == "new"
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_file_keeps_its_permissions_and_owner(tmp_path, mode):
+    real, owner = tmp_path / "real", (os.getuid() or 1234, os.getgid() if os.getuid() else 1234)
+    real.touch()
+    real.chmod(mode)
+    os.chown(real, *owner)
+    (tmp_path / "link").symlink_to("real")
+    write(tmp_path / "link")
+    assert (stat.S_IMODE(real.stat().st_mode), real.stat().st_uid, real.stat().st_gid) == (mode, *owner)
+
+
+@pytest.mark.parametrize("check", [output_file, new_folder])
+@pytest.mark.parametrize("target", ["link", "link/below", "file/below", "."])
+def test_a_link_that_cannot_be_written_is_refused_at_the_start(tmp_path, check, target):
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to(target)
+    with pytest.raises(ArgumentTypeError, match="link"):
+        check(str(tmp_path / "link"))
+
+
+def test_a_failed_write_names_the_file(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="report"), replacing(tmp_path / "file" / "report"):
+        pass
+
+
+def test_the_cache_may_be_a_dangling_link(server, cache):
+    cache.symlink_to("disk/cache")
+    assert DataFile("a.txt", f"{server}/served.txt", SHA256).locate(None).read_bytes() == CONTENT

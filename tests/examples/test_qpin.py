@@ -159,3 +159,12 @@ def test_quick_run_on_reddit(data_root, tiny_encoder):
     assert report["design"]["measurements"] == 800 and report["majority"]["accuracy"] == 0.5
     with pytest.raises(InputError, match="needs speakers"):
         main([*options, "--speakers", "name"])
+
+
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_an_output_may_not_be_a_link_to_an_input(tmp_path, link, capsys):
+    train = write_rows(tmp_path / "a.jsonl", "utterance")
+    getattr(tmp_path / "link", link)(train)
+    with pytest.raises(SystemExit):
+        main(["--train", train, "--report", str(tmp_path / "link")])
+    assert "--train" in capsys.readouterr().err.splitlines()[-1]
