@@ -16,7 +16,7 @@ from transformers import BertForSequenceClassification, BertModel, BertPreTraine
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 import qlayers as ql
-from examples.common.cli import InputError, launch, make_parser, new_folder, positive
+from examples.common.cli import InputError, launch, make_parser, new_folder, positive, refusing
 from examples.common.files import replacing
 from examples.common.report import classification_metrics, majority_metrics, publish
 from examples.common.training import Trainer
@@ -57,7 +57,8 @@ def fine_tune(model_type: Any, args: Namespace, on_cpu: bool, train: list[Any], 
         seed=args.seed,
         use_cpu=on_cpu,
     )
-    model = model_type.from_pretrained(args.model, id2label=dict(enumerate(LABELS)))
+    with refusing(f"cannot load the model {args.model!r}"):
+        model = model_type.from_pretrained(args.model, id2label=dict(enumerate(LABELS)))
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     tuner = transformers.Trainer(model, settings, train_dataset=train, processing_class=tokenizer)
     tuner.train()
@@ -72,11 +73,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--save", type=new_folder, metavar="DIR", help="a new folder for from_pretrained")
     args = parser.parse_args(argv)
     dialogues, folds = read_mustard(args.data)
-    try:
+    with refusing(f"cannot load the model {args.model!r}"):
         kind = transformers.AutoConfig.from_pretrained(args.model).model_type
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load the model {args.model!r}: {error}") from error
     if kind != "bert":
         raise InputError(f"{args.model} is of the type {kind!r}; this example subclasses BERT")
     rows = [

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +21,13 @@ def refusing(problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise InputError(f"{problem}: {getattr(error, 'strerror', None) or str(error) or repr(error)}") from error
+        cause = f"{error} is missing" if isinstance(error, KeyError) else getattr(error, "strerror", None) or str(error)
+        raise InputError(f"{problem}: {cause or repr(error)}") from error
+
+
+def composed(text: str) -> str:
+    """The one Unicode form (NFC) in which text is compared and encoded: é may also come as e and an accent."""
+    return unicodedata.normalize("NFC", text)
 
 
 def positive(text: str) -> int:

@@ -3,17 +3,19 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from examples.common.cli import InputError
+from examples.common.cli import InputError, refusing
 from examples.common.files import cache_folder, replacing
 
 TOKENS_PER_BATCH = 2048
@@ -33,15 +35,27 @@ def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, default=describe).encode()).hexdigest()
 
 
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata of a safetensors file."""
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+
+
+def checksum(tensors: dict[str, Tensor], *settings: Any) -> str:
+    """For the metadata: safetensors itself does not notice a changed byte."""
+    return fingerprint(sorted(tensors.items()), *settings)
+
+
 def cached(key: Sequence[Any], compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
     """The result of `compute()`, which runs once for each content of `key`: list there all that the result needs."""
     path = cache_folder() / "features" / f"{fingerprint(*key)}.safetensors"
-    try:
-        return load_file(path)
-    except (FileNotFoundError, SafetensorError):
-        tensors = compute()
+    with suppress(FileNotFoundError, SafetensorError):
+        tensors, metadata = read_tensors(path)
+        if metadata.get("checksum") == checksum(tensors):
+            return tensors
+    tensors = compute()
     with replacing(path) as scratch:
-        save_file(tensors, scratch)
+        save_file(tensors, scratch, {"checksum": checksum(tensors)})
     return tensors
 
 
@@ -87,10 +101,9 @@ def load_pretrained(name: str, kind: str = "AutoModel") -> tuple[Any, Any]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would list the unused pretraining heads; missing parts raise
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model, loading = getattr(transformers, kind).from_pretrained(name, output_loading_info=True)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load the encoder {name!r}: {error}") from error
+        with refusing(f"cannot load the encoder {name!r}"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            model, loading = getattr(transformers, kind).from_pretrained(name, output_loading_info=True)
     finally:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):

@@ -1,21 +1,25 @@
-"""Finding or downloading data files, and writing files whole or not at all."""
+"""Finding, downloading and reading data files, and writing files whole or not at all."""
 
 import csv
 import gzip
 import io
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from zipfile import BadZipFile
+from zipfile import ZipFile
 
 import pooch
 from safetensors import SafetensorError
 
-from examples.common.cli import InputError
+from examples.common.cli import InputError, composed, refusing
+
+QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"([^"]*(?:""[^"]*)*)"(?![^\t\r\n])')  # of a TSV
 
 
 def cache_folder() -> Path:
@@ -31,7 +35,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """
     try:
         real, old = Path(os.path.realpath(path)), path.stat() if path.exists() else None
-        # A rename would part a file from its hard links, and remove a pipe or a device such as /dev/stdout.
+        # A rename would part a file from its hard links, and remove a pipe or a device such as /dev/null.
         in_place = old and not (old.st_nlink == 1 and path.is_file() and os.access(real.parent, os.W_OK))
         real.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(".partial", ".", None if in_place else real.parent) as folder:
@@ -97,22 +101,88 @@ def parsing(path: Path, form: str) -> Iterator[None]:
     """Turns what goes wrong in parsing `path` into a message that names the file and the `form` that it must have."""
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, csv.Error, BadZipFile) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, SyntaxError) as error:
         raise InputError(f"{path} must hold {form}: {error!r}") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    """The content of a plain or gzipped file."""
+    with refusing(f"cannot read {path}"):
+        content = path.read_bytes()
+    with refusing(f"{path} is damaged, or not a gzip file"):
+        return gzip.decompress(content) if path.suffix.lower() == ".gz" else content
+
+
+def read_zip(path: Path) -> dict[str, bytes]:
+    """The files in a zip or npz archive, by name. Reading each to its end verifies its checksum."""
+    content = read_bytes(path)
+    with refusing(f"{path} is damaged, or not a zip file"), ZipFile(io.BytesIO(content)) as archive:
+        return {composed(name): archive.read(name) for name in archive.namelist()}
 
 
 def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
     """The text of a plain or gzipped file, with its line ends as they are."""
     try:
-        content = path.read_bytes()
-        return (gzip.decompress(content) if path.suffix == ".gz" else content).decode(encoding)
+        return read_bytes(path).decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not {error.encoding.upper()} text; save it in that encoding") from error
-    except (OSError, EOFError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def read_table(path: Path, delimiter: str = ",") -> list[dict[str, str]]:
-    """The rows of a CSV file that has a header."""
-    return list(csv.DictReader(io.StringIO(read_text(path), newline=""), delimiter=delimiter))
+def format_suffix(path: Path) -> str:
+    """The suffix that says how to read the file: `.csv` for `Chats.CSV.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def has_quoted_cells(path: Path, text: str, tabs: int) -> bool:
+    """Whether a TSV with `tabs` in its first row quotes its cells as a CSV does, or has the marks as plain text."""
+    cells, rest = list(QUOTED_CELL.finditer(text)), QUOTED_CELL.sub("", text)
+    if any('""' in cell[0] for cell in cells):
+        return True
+    long_cells = [cell for cell in cells if re.search("[\t\r\n]", cell[0])]
+    for cell in long_cells:  # would its lines be rows of this table if the marks were text?
+        before, after = text[: cell.start()].rpartition("\n")[2], text[cell.end() :].partition("\n")[0]
+        lines = (before + cell[0] + after).splitlines()
+        if (tabs and "\t" not in cell[0]) or any(line.count("\t") > tabs for line in lines):
+            return True
+    if '"' in rest:
+        return False
+    if cells and text.lstrip().startswith('"') and cells[0] not in long_cells:  # a quoted header
+        return True
+    if long_cells:
+        line = text.count("\n", 0, long_cells[0].start()) + 1
+        raise InputError(f"{path}, line {line}: the quotation marks may enclose one cell or several; save it as CSV")
+    return "," not in rest and all("," in cell[0] for cell in cells)  # Excel quotes the cells that hold a comma
+
+
+def read_rows(path: Path, delimiter: str | None = None) -> Iterator[tuple[int, list[str]]]:
+    """The rows of a CSV or TSV file that are not empty, numbered as a spreadsheet shows them."""
+    text, row = read_text(path), 0
+    first = next((line for line in text.splitlines() if line.strip()), "")
+    delimiter = delimiter or max("\t,;" if format_suffix(path) == ".tsv" else ",;\t", key=first.count)
+    quotechar = '"' if delimiter != "\t" or has_quoted_cells(path, text, first.count("\t")) else None
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, quotechar=quotechar, strict=True)
+    try:
+        for row, cells in enumerate(rows, 1):
+            if any(cell.strip() for cell in cells):
+                yield row, [*map(composed, cells)]
+    except csv.Error as error:
+        raise InputError(f"{path}, row {row + 1}: {error}; check the quotation marks") from error
+
+
+def read_with_header(path: Path) -> Iterator[tuple[int, list[tuple[str, str]]]]:
+    """The header and then the other rows, each as pairs of a column's name and its cell."""
+    header: list[str] = []
+    for row, cells in read_rows(path):
+        if not header:
+            header, width = cells, max(at for at, name in enumerate(cells, 1) if name.strip())
+        elif len(cells) > len(header) or any(cell.strip() for cell in cells[width:]):
+            raise InputError(f"{path}, row {row}: more cells than columns in {header}; quote text with separators")
+        elif cells == header:
+            raise InputError(f"{path}, row {row}: the header again; remove this row")
+        yield row, list(zip_longest(header, cells, fillvalue=""))
+
+
+def read_table(path: Path) -> list[dict[str, str]]:
+    """The rows under the header of a CSV or TSV file."""
+    return [dict(fields) for _, fields in read_with_header(path)][1:]

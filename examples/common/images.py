@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from examples.common.cli import InputError
+from examples.common.cli import refusing
 from examples.common.features import cached, fast_dtype
 
 IMAGES_PER_BATCH = 32
@@ -18,10 +18,8 @@ IMAGES_PER_BATCH = 32
 
 def pixels(file: bytes, size: int) -> Tensor:
     """An image file as `[3, size, size]`, scaled by ImageNet's mean and deviation."""
-    try:
+    with refusing(f"an image of {len(file)} bytes is damaged, or not an image"):
         image = Image.open(io.BytesIO(file)).convert("RGB").resize((size, size))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read an image of {len(file)} bytes: {error}") from error
     colours = torch.from_numpy(np.array(image)) / 255
     return ((colours - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])).permute(2, 0, 1)
 
@@ -33,11 +31,9 @@ def image_regions(
     import transformers  # takes seconds, which `--help` and bad input should not wait for
 
     transformers.logging.disable_progress_bar()
-    try:
+    with refusing(f"cannot load the image encoder {name!r}"):
         # Loaded with its head, so that no weight is reported as unused.
         model = transformers.ResNetForImageClassification.from_pretrained(name).resnet
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load the image encoder {name!r}: {error}") from error
     dtype = fast_dtype(device)
 
     @torch.no_grad()

@@ -3,11 +3,10 @@
 Li, Su, Shen, Li, Cao and Niu, IJCNLP 2017. The links are to a third-party copy of the authors' three archives.
 """
 
-import zipfile
 from pathlib import Path
 
 from examples.common.cli import InputError
-from examples.common.files import parsing, pinned
+from examples.common.files import parsing, pinned, read_zip
 from examples.datasets.meld import EMOTIONS, SENTIMENTS, Conversation, Turn
 
 FILES = pinned(
@@ -28,10 +27,10 @@ UNLABELLED = SENTIMENTS.index("neutral")  # the corpus has no sentiments
 
 
 def read_archive(path: Path, split: str) -> list[Conversation]:
-    with parsing(path, f"{split}/dialogues_{split}.txt and its emotions"), zipfile.ZipFile(path) as archive:
+    files = read_zip(path)
+    with parsing(path, f"{split}/dialogues_{split}.txt and its emotions"):
         texts, labels = (
-            archive.read(f"{split}/dialogues_{part}{split}.txt").decode().strip().split("\n")
-            for part in ("", "emotion_")
+            files[f"{split}/dialogues_{part}{split}.txt"].decode().strip().split("\n") for part in ("", "emotion_")
         )
         dialogues = [
             (text.split("__eou__")[:-1], emotions.split()) for text, emotions in zip(texts, labels, strict=True)

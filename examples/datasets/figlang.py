@@ -8,6 +8,7 @@ from pathlib import Path
 
 from examples.common.files import parsing, pinned, read_text
 from examples.datasets.dialogues import Dialogue, Fold
+from examples.datasets.user_files import as_texts
 
 SOURCE = "https://raw.githubusercontent.com/EducationalTestingService/sarcasm/a3cf26d81909cc4801b2fd77faf3287ec9e7372d"
 REDDIT = pinned(
@@ -27,7 +28,7 @@ LABELS = {"SARCASM": "sarcastic", "NOT_SARCASM": "not sarcastic"}
 def read_responses(path: Path) -> list[Dialogue]:
     with parsing(path, "the shared task's JSON lines"):
         rows = [json.loads(line) for line in read_text(path).split("\n") if line.strip()]
-        return [Dialogue(row["response"], LABELS[row["label"]], tuple(row["context"])) for row in rows]
+        return [Dialogue(row["response"], LABELS[row["label"]], as_texts(row["context"], "context")) for row in rows]
 
 
 def read_reddit(folder: Path | None) -> tuple[list[Dialogue], list[Fold]]:

@@ -8,9 +8,7 @@ utterances. So no other split is fair, and a validation set cut from the trainin
 the model. `rehearsal` makes one that is not.
 """
 
-import csv
 import io
-import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,8 +18,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from examples.common.cli import InputError
-from examples.common.files import DataFile, read_text
+from examples.common.cli import InputError, composed, refusing
+from examples.common.files import DataFile, read_rows, read_text, read_zip
 
 SOURCE = (
     "https://raw.githubusercontent.com/declare-lab/contextual-utterance-level-multimodal-sentiment-analysis"
@@ -90,7 +88,7 @@ def standardised(features: Tensor, train: Tensor) -> Tensor:
 
 
 def number_videos(names: list[str]) -> Tensor:
-    return torch.from_numpy(np.unique(names, return_inverse=True)[1])
+    return torch.from_numpy(np.unique([*map(composed, names)], return_inverse=True)[1])
 
 
 def read_numbers(path: Path) -> Tensor:
@@ -107,10 +105,10 @@ def read_utterances(folder: Path | None) -> Utterances:
     """The utterance features, with their own split by video: 1,447 for training and 752 for testing."""
     path = FILES["transcripts.csv"].locate(folder)
     try:
-        names, texts, _, classes = zip(*csv.reader(io.StringIO(read_text(path))), strict=True)
+        names, texts, _, classes = zip(*(cells for _, cells in read_rows(path)), strict=True)
         clips = [(video, int(clip)) for video, clip in (name.rsplit("_", 1) for name in names)]
         labels = torch.tensor([int(label) for label in classes])
-    except (ValueError, csv.Error) as error:
+    except ValueError as error:
         raise InputError(f"{path} is not MOSI's transcripts (id, text, video, label): {error}") from error
     train, test = (read_numbers(FILES[f"text_{part}.csv"].locate(folder))[:, 0].long() for part in ("train", "test"))
     if sorted(torch.cat([train, test]).tolist()) != list(range(len(names))):
@@ -169,15 +167,14 @@ def read_word_aligned(path: Path) -> Segments:
     It holds `segment` (such as "VIDEO[3]"), `label` (the score) and `length` for each utterance, and `words`, `visual`
     and `acoustic` for all their words, end to end.
     """
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            lengths, scores = file["length"].tolist(), torch.from_numpy(file["label"]).float()
-            videos = number_videos([name.rsplit("[", 1)[0] for name in file["segment"].tolist()])
-            vocabulary, ids = np.unique(file["words"], return_inverse=True)
-            columns = [ids + 1, file["visual"].astype(np.float32), file["acoustic"].astype(np.float32)]
+    with refusing(f"{path} is not a file of word-aligned features"):
+        members = read_zip(path).items()
+        file = {name[:-4]: np.load(io.BytesIO(content)) for name, content in members if name.endswith(".npy")}
+        lengths, scores = file["length"].tolist(), torch.from_numpy(file["label"]).float()
+        videos = number_videos([name.rsplit("[", 1)[0] for name in file["segment"].tolist()])
+        vocabulary, ids = np.unique(file["words"], return_inverse=True)
+        columns = [ids + 1, file["visual"].astype(np.float32), file["acoustic"].astype(np.float32)]
         words, video, audio = (pad_sequence([*torch.from_numpy(x).split(lengths)], batch_first=True) for x in columns)
-    except (OSError, EOFError, KeyError, ValueError, TypeError, RuntimeError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is not a file of word-aligned features: {error}") from error
     if not len(lengths) == len(scores) == len(videos) or (scores.ndim, video.ndim, audio.ndim) != (1, 3, 3):
         raise InputError(f"{path} must have one segment, label and length an utterance, and one feature row a word")
     if not all(values.isfinite().all() for values in (scores, video, audio)):

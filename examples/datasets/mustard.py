@@ -9,6 +9,7 @@ from pathlib import Path
 from examples.common.cli import InputError
 from examples.common.files import DataFile, read_text
 from examples.datasets.dialogues import Dialogue, Fold
+from examples.datasets.user_files import as_text, as_texts
 
 CLIPS = DataFile(
     "sarcasm_data.json",
@@ -28,9 +29,9 @@ def read_mustard(folder: Path | None, hold_out_friends: bool = False) -> tuple[l
             Dialogue(
                 clip["utterance"],
                 "sarcastic" if clip["sarcasm"] else "not sarcastic",
-                tuple(clip["context"]),
-                clip["speaker"],
-                tuple(clip["context_speakers"]),
+                as_texts(clip["context"], "context"),
+                as_text(clip["speaker"], "speaker"),
+                as_texts(clip["context_speakers"], "context_speakers"),
             )
             for clip in clips
         ]

@@ -4,12 +4,11 @@ It has no pinned link and no official split. The folder holds `train.txt` (colum
 (`data/GUID.txt` and `data/GUID.jpg`).
 """
 
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from examples.common.cli import InputError
-from examples.common.files import DataFile, parsing, read_table
+from examples.common.cli import InputError, refusing
+from examples.common.files import DataFile, parsing, read_table, read_zip
 from examples.datasets.meld import SENTIMENTS
 
 
@@ -27,12 +26,8 @@ def read_mvsa(folder: Path | None) -> list[Post]:
         rows = [(row["guid"], SENTIMENTS.index(row["tag"])) for row in read_table(labels)]
     if not rows:
         raise InputError(f"{labels} lists no posts")
-    try:
-        with zipfile.ZipFile(archive) as files:
-            # A quarter of the published texts hold bytes that are not UTF-8.
-            texts = [files.read(f"data/{guid}.txt").decode(errors="replace").strip() for guid, _ in rows]
-            return [
-                Post(text, files.read(f"data/{guid}.jpg"), tag) for text, (guid, tag) in zip(texts, rows, strict=True)
-            ]
-    except (OSError, KeyError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read the posts of {labels} from {archive}: {error}") from error
+    with refusing(f"cannot read the posts of {labels} from {archive}"):
+        files = read_zip(archive)
+        # A quarter of the published texts hold bytes that are not UTF-8.
+        texts = [files[f"data/{guid}.txt"].decode(errors="replace").strip() for guid, _ in rows]
+        return [Post(text, files[f"data/{guid}.jpg"], tag) for text, (guid, tag) in zip(texts, rows, strict=True)]

@@ -6,7 +6,7 @@ Wilson and Cardie, 2005. SST-2: Socher, Perelygin, Wu, Chuang, Manning, Ng and P
 
 from pathlib import Path
 
-from examples.common.cli import InputError
+from examples.common.cli import InputError, composed
 from examples.common.files import DataFile, read_text
 
 SOURCE = "https://raw.githubusercontent.com/wabyking/qnn/77f549372d4371e7f2d52e77bc18df5096dd4779/data"
@@ -49,7 +49,8 @@ def locate(files: dict[str, str], folder: Path | None) -> list[Path]:
 
 def numbered_lines(path: Path, encoding: str = "utf-8-sig") -> list[tuple[int, str]]:
     """The lines that are not blank."""
-    lines = [(number, line) for number, line in enumerate(read_text(path, encoding).split("\n"), 1) if line.strip()]
+    text = composed(read_text(path, encoding))
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise InputError(f"{path} is empty")
     return lines

@@ -87,7 +87,7 @@ def read_hummingbird(folder: Path | None) -> dict[str, list[tuple[str, float]]]:
     styles = {}
     for file in HUMMINGBIRD:
         with parsing(path := file.locate(folder), "the columns orig_text and human_label"):
-            rows = [(row["orig_text"].strip(), 1 - float(row["human_label"])) for row in read_table(path, "\t")]
+            rows = [(row["orig_text"].strip(), 1 - float(row["human_label"])) for row in read_table(path)]
         styles[Path(file.name).stem] = rows
     if len({tuple(text for text, _ in rows) for rows in styles.values()}) > 1:
         raise InputError(f"the eight files in {folder} must list the same texts in the same order")

@@ -1,24 +1,35 @@
 """A user's own dialogues, from a CSV or JSON-lines file."""
 
 import ast
-import csv
-import io
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from examples.common.cli import InputError
-from examples.common.files import read_text
+from examples.common.cli import InputError, composed
+from examples.common.files import format_suffix, read_text, read_with_header
 from examples.datasets.dialogues import Dialogue
 
 COLUMNS = ("utterance", "label", "context", "speaker", "context_speakers")
 SYNONYMS = {"text": "utterance"}
 MISSING_LABELS = {"", "nan", "na", "n/a", "#n/a", "null"}  # as pandas, R and spreadsheets write an empty cell
 Record = dict[str, Any]
+
+# Lists as JSON, Python, NumPy and pandas print them. "[laughs] Sure." and "[...]" are turns, not lists.
+STRING = r"""u?(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
+MISSING = ("nan", "NaN", "None", "null", "<NA>")
+BARE = "|".join([*MISSING, r"-?\d+(?:\.\d*)?"])
+ENTRY = re.compile(rf"(?:np\.\w+\()?({STRING}|{BARE}|\.\.\.)\)?(?:[\s,]+|$)")
+LIST = re.compile(
+    r"""<\w+Array>|(?:\[\s*|array\()*\[\s*(?:[bu]?["']|]|np\.\w+\()"""  # an array's name, or a first string
+    rf"""|\[\s*(?:{BARE})(?:[\s,]+(?:{BARE}|\.\.\.))*(?:\s*]$|[\s,]+["'])"""  # numbers or missing values first
+    rf"|\({STRING},(?: {STRING},?)*\)$"  # a tuple
+    r"|\[[‘’“”].*[‘’“”\"']]$"  # a list whose quotes an editor has curled
+)
 
 
 def known_columns(fields: Iterable[tuple[str, Any]], where: str, required: Sequence[str]) -> Record:
@@ -38,26 +49,10 @@ def known_columns(fields: Iterable[tuple[str, Any]], where: str, required: Seque
 
 
 def csv_records(path: Path, required: Sequence[str]) -> Iterator[tuple[int, Record]]:
-    """Rows are numbered as a spreadsheet shows them, from the header."""
-    text = read_text(path)
-    delimiter = max(",;\t", key=text.lstrip("\r\n").partition("\n")[0].count)
-    header, row = None, 0
-    try:
-        for row, cells in enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True), 1):
-            if not any(cell.strip() for cell in cells):
-                continue
-            if header is None:
-                header = cells
-                places = known_columns(((name, at) for at, name in enumerate(header)), f"{path}, row {row}", required)
-                width = max(at for at, name in enumerate(header, 1) if name.strip())
-            elif len(cells) > len(header) or any(cell.strip() for cell in cells[width:]):
-                raise InputError(f"{path}, row {row}: more cells than columns; quote text that holds {delimiter!r}")
-            elif cells == header:
-                raise InputError(f"{path}, row {row}: the header again; remove this row")
-            else:
-                yield row, {column: cells[at] if at < len(cells) else "" for column, at in places.items()}
-    except csv.Error as error:
-        raise InputError(f"{path}, row {row + 1}: {error}; check the quotation marks") from error
+    for position, (row, fields) in enumerate(read_with_header(path)):
+        record = known_columns(fields, f"{path}, the header in row {row}", required)
+        if position:
+            yield row, record
 
 
 def json_records(path: Path, required: Sequence[str]) -> Iterator[tuple[int, Record]]:
@@ -79,28 +74,34 @@ def as_text(value: Any, column: str) -> str:
         raise ValueError(f"{column} must be text, not a list or an object")
     if re.search("[\ud800-\udfff]", str(value)):
         raise ValueError(f"{column} holds half of a Unicode character")
-    return str(value).strip()
+    return composed(str(value).strip())
+
+
+def parse_list(text: str, column: str) -> list[Any]:
+    """Reads entry by entry: NumPy prints no commas, and Python would join the strings into one."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    inner = text[1:-1].strip()
+    if text[0] + text[-1] in ("[]", "()") and not ENTRY.sub("", inner):
+        entries = ENTRY.findall(inner)
+        if "..." in entries:
+            raise ValueError(f"{column} was shortened with '...' when it was saved; save it whole, with .tolist()")
+        with suppress(ValueError, SyntaxError):
+            return [None if entry in MISSING else ast.literal_eval(entry) for entry in entries]
+    raise ValueError(f"{column} starts like a list but is not a plain list of texts; save an array with .tolist()")
 
 
 def as_texts(value: Any, column: str) -> tuple[str, ...]:
-    """A list, a list written out as JSON or Python does, or a text with one entry on each line."""
+    """A list, a list written out as JSON, Python or NumPy does, or a text with one entry on each line."""
     if not isinstance(value, list):
         text = as_text(value, column)
-        if not re.match(r"""\[\s*["'\]]""", text):
-            return tuple(line.strip() for line in text.splitlines() if line.strip())
-        try:
-            value = json.loads(text)
-        except ValueError:
-            try:
-                value = ast.literal_eval(text)
-            except (ValueError, SyntaxError, TypeError) as error:
-                raise ValueError(f"{column} starts like a list but is not one") from error
+        value = parse_list(text, column) if LIST.match(text) else [*filter(str.strip, text.splitlines())]
     return tuple(as_text(entry, f"each entry of {column}") for entry in value)
 
 
 def label_key(label: str) -> str:
     """Spreadsheets and pandas turn true into TRUE and 1 into 1.0, which still mean the same class."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", label).casefold()
+    return composed(re.sub(r"^(-?\d+)\.0+$", r"\1", label).casefold())
 
 
 def as_dialogue(record: Record, labelled: bool) -> Dialogue:
@@ -127,7 +128,7 @@ def read_dialogues(path: Path, labelled: bool = True, labels: Iterable[str] | No
         labels: The only labels allowed, for a test file.
     """
     readers = {".csv": csv_records, ".tsv": csv_records, ".jsonl": json_records, ".ndjson": json_records}
-    reader = readers.get(Path(path.name.removesuffix(".gz")).suffix.lower())
+    reader = readers.get(format_suffix(path))
     if reader is None:
         raise InputError(f"{path}: the name must end in {', '.join(readers)}, which says how to read it")
     spellings = {label_key(label): label for label in labels or ()}

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from sklearn.svm import SVC
 from torch import Tensor, nn
 
-from examples.common.cli import InputError
-from examples.common.features import TextEncoder
+from examples.common.cli import composed, refusing
+from examples.common.features import TextEncoder, checksum, read_tensors
 from examples.common.files import replacing
 from examples.common.training import Batch, Schedule, Split, Trainer
 from examples.datasets.dialogues import Dialogue
@@ -27,11 +26,18 @@ RATES = {"measurement": 3e-4, "word_phase": 1e-2, "turn_score": 1e-2, "speaker_s
 
 
 class Corpus:
-    """Dialogues with their encoder features. Axis U holds the utterance, then its context from the newest turn."""
+    """Dialogues with their encoder features. Axis U holds the utterance, then its context from the newest turn.
 
-    def __init__(self, dialogues: Sequence[Dialogue], encoder: TextEncoder, design: Design) -> None:
+    `known` are a saved model's speakers, who are looked up and encoded in the Unicode form that it was trained with.
+    """
+
+    def __init__(
+        self, dialogues: Sequence[Dialogue], encoder: TextEncoder, design: Design, known: Sequence[str] = ()
+    ) -> None:
         turns = [dialogue.turns(design.context_turns) for dialogue in dialogues]
-        texts, speakers = zip(*(turn for dialogue in turns for turn in dialogue), strict=True)
+        texts, names = zip(*(turn for dialogue in turns for turn in dialogue), strict=True)
+        spellings = {composed(name): name for name in known}
+        speakers = [spellings.get(name, name) for name in names]
         self.labels = [dialogue.label for dialogue in dialogues]
         self.tokens = encoder(texts)
         self.means = self.tokens.mean()
@@ -129,22 +135,26 @@ class Classifier(nn.Module):
         sizes = {"dim": len(self.center), "labels": self.labels, "speakers": self.speakers, "words": self.words}
         described = {"design": asdict(self.design), "sizes": sizes, "encoder": encoder}
         metadata = {"format": FORMAT, "format_version": FORMAT_VERSION, "model": json.dumps(described)}
+        metadata["checksum"] = checksum(self.state_dict(), described["design"], sizes, encoder["layer"])
         with replacing(path) as scratch:
             save_file(self.state_dict(), scratch, metadata)
 
     @classmethod
     def load(cls, path: Path) -> tuple["Classifier", dict[str, Any]]:
         """The classifier and the description of its encoder."""
-        try:
-            with safe_open(path, "pt") as file:
-                metadata, weights = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        with refusing(f"cannot load the model {path}"):
+            weights, metadata = read_tensors(path)
             if metadata.get("format") != FORMAT:
                 raise ValueError("it was not written by --save")
             if metadata["format_version"] != FORMAT_VERSION:
                 raise ValueError(f"it has format {metadata['format_version']}, and this release reads {FORMAT_VERSION}")
             described = json.loads(metadata["model"])
-            self = cls(Design(**described["design"]), **described["sizes"])
+            design, sizes = described["design"], described["sizes"]
+            encoder = {key: described["encoder"][key] for key in ("name", "layer", "identity")}
+            # Release 0.1.0 stored no checksum.
+            changed = metadata.get("checksum") not in (None, checksum(weights, design, sizes, encoder["layer"]))
+            if changed or not all(weight.isfinite().all() for weight in weights.values()):
+                raise ValueError("the file is damaged")
+            self = cls(Design(**design), **sizes)
             self.load_state_dict(weights)
-            return self, described["encoder"]
-        except (OSError, SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
-            raise InputError(f"cannot load the model {path}: {error}") from error
+            return self, encoder

@@ -191,7 +191,7 @@ def predict(args: Namespace) -> None:
         encoder = TextEncoder(args.encoder or source["name"], trainer.device, source["layer"])
         if encoder.identity != source["identity"]:
             raise InputError(f"{args.model} was trained with other encoder weights: pass --encoder {source['name']}")
-        corpus = Corpus(list(dialogues.values()), encoder, classifier.design)
+        corpus = Corpus(list(dialogues.values()), encoder, classifier.design, classifier.speakers)
     probabilities = classifier.probabilities(trainer, corpus, list(range(len(dialogues))))
     lines = []
     for (row, dialogue), chances in zip(dialogues.items(), probabilities, strict=True):

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from sklearn.metrics import accuracy_score, f1_score
 from torch import Tensor, nn
 
-from examples.common.cli import InputError, launch, make_parser, positive
+from examples.common.cli import InputError, composed, launch, make_parser, positive
 from examples.common.features import TextEncoder, TokenFeatures, load_pretrained
 from examples.common.linear import fit_linear
 from examples.common.report import Metrics, format_table, mean_metrics, publish
@@ -130,7 +130,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     parser.add_argument("--model", default="google-t5/t5-small", metavar="NAME", help="a T5 (default: %(default)s)")
     writing = parser.add_argument_group("generation")
     writing.add_argument("--style", choices=NAMES, default="sentiment", help="(default: %(default)s)")
-    writing.add_argument("--prompt", default="I bought this phone last week and", metavar="TEXT")
+    writing.add_argument("--prompt", type=composed, default="I bought this phone last week and", metavar="TEXT")
     writing.add_argument("--samples", type=positive, default=1, metavar="N", help="for each label (default: 1)")
     writing.add_argument("--strength", type=float, default=5.0, metavar="X", help="power of p(style | x) (default: 5)")
     writing.add_argument("--language-model", default="openai-community/gpt2", metavar="NAME", help="gives p(x)")

@@ -54,6 +54,10 @@ def test_the_cache_computes_once_and_heals(cache):
     next(cache.rglob("*.safetensors")).write_bytes(b"cut short")
     assert cached(key, compute)["x"].tolist() == [0, 1, 2]
     assert len(calls) == 2
+    path = next(cache.rglob("*.safetensors"))
+    path.write_bytes(path.read_bytes()[:-1] + b"\x01")  # still a well-formed file
+    assert cached(key, compute)["x"].tolist() == cached(key, compute)["x"].tolist() == [0, 1, 2]
+    assert len(calls) == 3
 
 
 def test_bad_encoders_are_refused(tiny_encoder, tmp_path):
@@ -61,3 +65,11 @@ def test_bad_encoders_are_refused(tiny_encoder, tmp_path):
         TextEncoder(tiny_encoder, CPU, layer=9)
     with pytest.raises(InputError, match="cannot load the encoder"):
         TextEncoder(str(tmp_path), CPU)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json"])
+def test_a_damaged_encoder_is_named(tiny_encoder, tmp_path, name):
+    folder = shutil.copytree(tiny_encoder, tmp_path / "copy")
+    (folder / name).write_bytes((folder / name).read_bytes()[:200])
+    with pytest.raises(InputError, match="copy"):
+        TextEncoder(str(folder), CPU)

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import json
 from collections import Counter
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import pytest
 
 from examples.common.cli import InputError
 from examples.common.images import pixels
-from examples.datasets import answers, sentences
-from examples.datasets.meld import read_meld
+from examples.datasets import answers, figlang, goemotions, sentences
+from examples.datasets.meld import read_conversations, read_meld
 from examples.datasets.mustard_pp import read_mustard_pp
 from examples.datasets.mvsa import read_mvsa
 
@@ -93,3 +94,30 @@ def test_bad_files_are_named(tmp_path, read, files, content, message):
     with pytest.raises(InputError, match=message) as raised:
         read(tmp_path)
     assert files[0] in str(raised.value)
+
+
+def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
+    header = "Utterance;Speaker;Emotion;Sentiment;Dialogue_ID;Utterance_ID"
+    rows = ["", header, "Oh, hi;Zo\u00eb;joy;positive;0;0", ";;;;;", "Bye;Zoe\u0308;joy;positive;0;1"]
+    (tmp_path / "a.csv").write_text("\n".join(rows), encoding="utf-8")
+    (turns,) = read_conversations(tmp_path / "a.csv")
+    assert [(turn.text, turn.speaker) for turn in turns] == [("Oh, hi", "Zo\u00eb"), ("Bye", "Zo\u00eb")]
+
+
+def test_a_question_in_either_unicode_form_is_one_question(tmp_path):
+    (tmp_path / "a.txt").write_text('Caf\u00e9?\t"Yes\t1\nCafe\u0301?\tNo"\t0\n', encoding="utf-8")
+    assert answers.read_answerable(tmp_path / "a.txt") == [
+        answers.Question("Caf\u00e9?", ['"Yes', 'No"'], [True, False])
+    ]
+
+
+def test_comments_with_plain_quotation_marks(tmp_path):
+    (tmp_path / "emotions.txt").write_text("joy\nfear")
+    for file in goemotions.FILES:
+        (tmp_path / file.name).write_text('"Great" work\t0,1\tid\n"Never closed\t1\tid\n')
+    assert goemotions.read_goemotions(tmp_path)[0] == [('"Great" work', ["joy", "fear"]), ('"Never closed', ["fear"])]
+
+
+def test_a_context_that_went_through_pandas(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"response": "Sure", "label": "SARCASM", "context": "['Hi' 'Ho']"}))
+    assert figlang.read_responses(tmp_path / "a.jsonl")[0].context == ("Hi", "Ho")

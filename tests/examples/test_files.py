@@ -2,15 +2,19 @@ import functools
 import gzip
 import hashlib
 import http.server
+import io
 import os
 import stat
 import threading
+import zipfile
 from argparse import ArgumentTypeError
 
+import numpy as np
 import pytest
 
 from examples.common.cli import InputError, new_folder, output_file
-from examples.common.files import DataFile, read_text, replacing
+from examples.common.files import DataFile, read_text, read_zip, replacing
+from examples.datasets import dailydialog, mosi, mvsa
 
 CONTENT = "café\n".encode()
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
@@ -148,3 +152,48 @@ def test_a_failed_write_names_the_file(tmp_path):
 def test_the_cache_may_be_a_dangling_link(server, cache):
     cache.symlink_to("disk/cache")
     assert DataFile("a.txt", f"{server}/served.txt", SHA256).locate(None).read_bytes() == CONTENT
+
+
+def zipped(files):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
+
+
+def word_aligned():
+    content, features = io.BytesIO(), {"visual": np.eye(2), "acoustic": np.eye(2)}
+    np.savez_compressed(content, segment=["a[0]"], label=[1.0], length=[2], words=["so", "good"], **features)
+    return content.getvalue()
+
+
+ARCHIVES = {
+    "a.txt.GZ": (gzip.compress(20 * CONTENT), read_text),
+    "dev.zip": (
+        zipped({"dev/dialogues_dev.txt": "Hi __eou__ Ho __eou__", "dev/dialogues_emotion_dev.txt": "0 4"}),
+        lambda path: dailydialog.read_archive(path, "dev"),
+    ),
+    "data.zip": (zipped({"data/1.txt": "Hi", "data/1.jpg": "image"}), lambda path: mvsa.read_mvsa(path.parent)),
+    "a.npz": (word_aligned(), lambda path: repr(mosi.read_word_aligned(path))),
+}
+
+
+@pytest.mark.parametrize("name", ARCHIVES)
+def test_a_damaged_archive_reads_right_or_is_named(tmp_path, name):
+    (whole, read), path = ARCHIVES[name], tmp_path / name
+    (tmp_path / "train.txt").write_text("guid,tag\n1,neutral")
+    path.write_bytes(whole)
+    expected = read(path)
+    for at in range(1, len(whole)):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x11]) + whole[at + 1 :]):
+            path.write_bytes(damaged)
+            try:
+                assert read(path) == expected
+            except InputError as error:
+                assert name in str(error)
+
+
+def test_an_archive_may_be_gzipped_and_have_names_in_either_unicode_form(tmp_path):
+    (tmp_path / "a.zip.gz").write_bytes(gzip.compress(zipped({"cafe\u0301": "1"})))
+    assert read_zip(DataFile("a.zip").locate(tmp_path)) == {"caf\u00e9": b"1"}

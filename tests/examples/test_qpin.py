@@ -111,6 +111,16 @@ def test_train_save_and_predict(tmp_path, tiny_encoder, capsys):
         save_file(load_file(model), tmp_path / "changed", metadata | change)
         with pytest.raises(InputError, match=message):
             main(["--model", str(tmp_path / "changed"), "--predict", test])
+    whole = model.read_bytes()
+    for damaged in (
+        whole[:-9],
+        whole[:-4] + bytes(4),
+        whole.replace(b"wry", b"wrx"),
+        whole.replace(b"layer", b"lbyer"),
+    ):
+        (tmp_path / "damaged").write_bytes(damaged)
+        with pytest.raises(InputError, match="damaged"):
+            main(["--model", str(tmp_path / "damaged"), "--predict", test])
     with pytest.raises(InputError, match="cannot load the model"):
         main(["--model", train, "--predict", test])
 

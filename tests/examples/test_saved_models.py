@@ -6,6 +6,7 @@ release's outputs. To keep them small, the encoder is a random BERT and QPIN has
 
 import json
 from pathlib import Path
+from unicodedata import normalize
 
 import pytest
 import torch
@@ -19,13 +20,16 @@ def rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.parametrize("form", ["NFD", "NFC"])  # the models know a speaker in the first
 @pytest.mark.parametrize("name", ["qpin-mixture", "qpin-product"])
-def test_qpin(name, tmp_path, monkeypatch):
+def test_qpin(name, form, tmp_path, monkeypatch):
     monkeypatch.setattr("examples.common.features.fast_dtype", lambda device: torch.float32)  # on any hardware
+    lines = (json.dumps(row, ensure_ascii=False) for row in rows(SAVED / "dialogues.jsonl"))
+    (tmp_path / "new.jsonl").write_text(normalize(form, "\n".join(lines)), encoding="utf-8")
     files = {
         "model": SAVED / f"{name}.safetensors",
         "encoder": SAVED / "encoder",
-        "predict": SAVED / "dialogues.jsonl",
+        "predict": tmp_path / "new.jsonl",
         "output": tmp_path / "labels.jsonl",
     }
     main([f"--{option}={path}" for option, path in files.items()])

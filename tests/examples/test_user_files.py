@@ -1,6 +1,10 @@
+import csv
 import gzip
+import io
 import json
+from unicodedata import normalize
 
+import numpy as np
 import pytest
 
 from examples.common.cli import InputError
@@ -69,6 +73,7 @@ def test_spellings_of_a_label_are_one_class(tmp_path):
         ("a.jsonl", '{"utterance": "\\ud83d", "label": 1}', "row 1: utterance holds half"),
         ("a.jsonl", '\n{"utterance": "hi"', "row 2: each line must be one JSON object"),
         ("a.jsonl", "[1]", "row 1: each line must be one JSON object"),
+        ("a.csv", "Chats of May\n\nutterance,label\nhi,1\n", "header in row 1: .*Chats of May"),
         ("a.xlsx", "", "must end in .csv"),
     ],
 )
@@ -80,3 +85,125 @@ def test_errors_name_the_file_and_row(tmp_path, name, text, message):
 def test_a_test_file_may_only_use_the_training_labels(tmp_path):
     with pytest.raises(InputError, match=r"row 3: the label 'maybe' is not one of \['no', 'yes'\]"):
         read_dialogues(written(tmp_path, "a.csv", "utterance,label\na,Yes\nb,maybe\n"), labels=["yes", "no"])
+
+
+def table(rows, **dialect):
+    """As pandas writes a frame: each cell's str, through the csv module."""
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def read(folder, name, text, **options):
+    return list(read_dialogues(written(folder, name, text), **options).values())
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t")])
+@pytest.mark.parametrize("container", [np.array, lambda x: np.array(x, object), lambda x: list(np.array(x)), tuple])
+@pytest.mark.parametrize(
+    "turns",
+    [
+        ["It rains."],
+        ["It rains.", "Come along?"],
+        ["It's wet.", 'He said "no".', "\"It's\" 'a', 'b'", "...", "Well ... ] [", "a\\b\nc\td", "nan", "Ça va 🙂"],
+        [f"Turn {number} is so long that NumPy breaks the line." for number in range(5)],
+    ],
+)
+def test_arrays_as_pandas_writes_them(tmp_path, name, delimiter, container, turns):
+    rows = [["text", "label", "context", "context_speakers"], ["Sure.", 1, container(turns), container(turns)]]
+    (row,) = read(tmp_path, name, table(rows, delimiter=delimiter))
+    assert row.context == row.context_speakers == tuple(turns)
+
+
+@pytest.mark.parametrize(
+    ("speakers", "names"), [([np.nan, "Al"], ("", "Al")), (["Al", None], ("Al", "")), ([7, 12], ("7", "12"))]
+)
+def test_an_array_of_speakers_may_have_gaps_or_numbers(tmp_path, speakers, names):
+    rows = [["text", "label", "context", "context_speakers"], ["Sure.", 1, "a\nb", np.array(speakers, object)]]
+    assert read(tmp_path, "a.csv", table(rows))[0].context_speakers == names
+
+
+@pytest.mark.parametrize("turn", ["[...]", "[1] says so", "[None of it]", '("Really")', "(sighs) 'No', 'yes'"])
+def test_a_turn_in_brackets_is_not_a_list(tmp_path, turn):
+    assert read(tmp_path, "a.csv", table([["text", "label", "context"], ["Sure.", 1, turn]]))[0].context == (turn,)
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        np.array(["Hi."] * 1001),
+        np.arange(1001),
+        "['a', ..., 'z']",
+        "[“a”, “b”]",
+        "['It rains.' 'Come al...",
+        np.array([["a", "b"], ["c", "d"]]),
+        np.array([b"a", b"b"]),
+        [np.array(["a", "b"])],
+        "<StringArray>\n['a', 'it's']\nLength: 2, dtype: str",
+    ],
+)
+def test_an_array_that_cannot_be_read_whole_is_refused(tmp_path, context):
+    with pytest.raises(InputError, match=r"row 2: context .*tolist"):
+        read(tmp_path, "a.csv", table([["text", "label", "context"], ["Sure.", 1, context]]))
+
+
+TEXTS = [
+    ['"Great" work, that.', "Fine."],
+    ['"Great"', "Fine."],
+    ['"Oh, great."', "Well, fine."],
+    ['"Oh, great."', 'A 5" nail'],
+    ['"Never closed', "Fine."],
+    ['"So it begins', 'and ends"', '"Great" work'],
+    ['"Yes" or "no"', '""Wow""'],
+]
+
+
+@pytest.mark.parametrize("texts", TEXTS)
+@pytest.mark.parametrize("line", ["{text}\t{label}\n", "{label}\t{text}\r\n"])
+def test_plain_quotation_marks_in_a_tsv_are_text(tmp_path, texts, line):
+    lines = [line.format(text="text", label="label"), *(line.format(text=text, label=1) for text in texts)]
+    assert [row.utterance for row in read(tmp_path, "a.tsv", "".join(lines))] == texts
+
+
+@pytest.mark.parametrize("texts", [*TEXTS, ["Fine."], ["Two\nlines"], ["A\ttab"]])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC])
+def test_a_tsv_may_quote_its_cells(tmp_path, texts, quoting):
+    text = table([["text", "label"], *([text, 1] for text in texts)], delimiter="\t", quoting=quoting)
+    assert [row.utterance for row in read(tmp_path, "a.tsv", text)] == texts
+
+
+def test_excel_quotes_commas_in_a_tsv(tmp_path):
+    assert read(tmp_path, "a.tsv", 'text\tlabel\n"Oh, super"\t1\nFine.\t0\n')[0].utterance == "Oh, super"
+
+
+def test_a_tsv_of_one_column_keeps_its_commas(tmp_path):
+    assert read(tmp_path, "a.tsv", 'text\n"Great" work, that.\n', labelled=False) == [Dialogue('"Great" work, that.')]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'text\tlabel\n"So it begins\tyes\nFine.\tno\nand ends"\tyes\n',
+        'text\n"So it begins\nand ends"\n',
+        'text\tcontext\n"So it begins\tand ends"\n',
+    ],
+)
+def test_quotation_marks_never_swallow_cells_of_a_tsv(tmp_path, text):
+    with pytest.raises(InputError, match=r"line 2: .*quotation marks"):
+        read(tmp_path, "a.tsv", text, labelled=False)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_either_unicode_form_reads_the_same(tmp_path, name):
+    columns = HEADER.strip().split(",")
+    rows = [[normalize(form, "José")] * 5 for form in ("NFD", "NFC")]
+    lines = "\n".join(json.dumps(dict(zip(columns, row, strict=True))) for row in rows)  # with escaped accents
+    text = table([columns, *rows]) if name == "a.csv" else lines
+    assert read(tmp_path, name, text) == 2 * [Dialogue("José", "José", ("José",), "José", ("José",))]
+    known = normalize("NFD", "JOSÉ")
+    assert [row.label for row in read(tmp_path, name, text, labels=[known])] == [known, known]
+
+
+def test_a_greek_question_mark_is_no_separator(tmp_path):
+    """Its composed form is a semicolon."""
+    assert read(tmp_path, "a.csv", "text;label\nΤι\u037e;1\n") == [Dialogue("Τι;", "1")]
