@@ -56,6 +56,29 @@ inline void unpack(int threads, const float* packed, Index dim, float* matrix) {
     });
 }
 
+// The packed form of (U + U†) / 2.
+inline void pack_hermitian_part(int threads, const float* matrix, Index dim, float* packed) {
+    for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
+        Vec mirror[W];
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) {
+            const float* const source = matrix + 2 * ((left + i) * dim + top);
+            if (dim > 64) prefetch(source + 4 * W * dim, 2 * W);
+            const Complex value = i < width ? load_complex(source, height) : Complex{};
+            mirror[i] = 0.5f * value.re - 0.5f * value.im;
+        }
+        transpose(mirror);
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) {
+            if (i >= height) break;
+            const Index at = (top + i) * dim + left;
+            if (dim > 64) prefetch(matrix + 2 * at + 8 * W, 2 * W);
+            const Complex own = load_complex(matrix + 2 * at, width);
+            store(packed + at, 0.5f * own.re + 0.5f * own.im + mirror[i], width);
+        }
+    });
+}
+
 // U + U†.
 inline void add_adjoint(int threads, const float* matrix, Index dim, float* target) {
     for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
@@ -88,8 +111,16 @@ inline void apply(Engine engine, const float* hermitian, float scale, const Kets
              IntoComplexRows{images, kets.dim});
 }
 
-inline Index work_of_mixture(const Call& call) {
-    return call.dim * (call.dim * (2 + call.tokens / 16) + 4 * call.tokens);
+// The same for U + U†, given any U. `spare` holds 2 packed_floats(count, D).
+inline void apply_with_adjoint(Engine engine, const float* matrix, float scale, const Kets& kets, Index count,
+                               float* spare, float* images) {
+    if (is_thin(count, kets.dim)) return apply_thin(engine.threads, matrix, scale, kets, count, images);
+    add_adjoint(engine.threads, matrix, kets.dim, spare);
+    apply(engine, spare, scale, kets, count, images);
+}
+
+inline Index work_of(const Mixture& mixture) {
+    return mixture.dim * (mixture.dim * (2 + mixture.tokens / 16) + 4 * mixture.tokens);
 }
 
 // Σ c ψ ψ†. `spare` holds packed_floats(count, D).
@@ -102,46 +133,25 @@ inline void outer_sum(Engine engine, const Kets& kets, const float* coefficients
 }
 
 // Finds the norms and the coefficients of one state's kets, and returns the kets.
-inline Kets prepare_mixture(const Call& call, Index state, int threads, float* coefficients) {
-    const Index first = state * call.tokens;
-    const Kets kets = tokens_of(call).from(first);
-    kets.find_norms(threads, call.tokens, call.in.mask ? call.in.mask + first : nullptr);
-    weigh(call, state, coefficients);
+inline Kets prepare_mixture(const Mixture& mixture, Index state, int threads, float* coefficients) {
+    const Index first = state * mixture.tokens;
+    const Kets kets = mixture.kets.from(first);
+    kets.find_norms(threads, mixture.tokens, mixture.mask ? mixture.mask + first : nullptr);
+    mixture.weigh(state, coefficients);
     return kets;
 }
 
 // The gradients of all kets and weights. find_images(state, engine, kets, spare, images) applies twice the state's
 // Hermitian upstream gradient to its unit kets, with `spare_floats` to work in.
-inline void pull_back_mixtures(const Call& call, Index spare_floats,
+inline void pull_back_mixtures(const Mixture& mixture, Index spare_floats,
                                Callback<void(Index, Engine, const Kets&, float*, float*)> find_images) {
-    const Index tokens = call.tokens, floats = 2 * tokens * call.dim;
-    float* const gradient = static_cast<float*>(call.gradient.state);
+    const Index tokens = mixture.tokens, floats = 2 * tokens * mixture.dim;
+    float* const gradient = mixture.kets_gradient;
     const Index own_floats = 3 * tokens + (gradient ? 0 : floats);
-    for_each_state(
-        call, work_of_mixture(call), spare_floats + own_floats, [&](Index state, Engine engine, float* spare) {
-            float *const own = spare + spare_floats, *const images =
-                                                         gradient ? gradient + state * floats : own + 3 * tokens;
-            find_images(state, engine, tokens_of(call).from(state * tokens), spare, images);
-            finish_mixture(call, state, images, own);
-        });
-}
-
-inline void density_forward(const Call& call) {
-    const Index tokens = call.tokens, dim = call.dim, packed = packed_floats(tokens, dim);
-    for_each_state(call, work_of_mixture(call), packed + tokens, [&](Index state, Engine engine, float* spare) {
-        const Kets kets = prepare_mixture(call, state, engine.threads, spare + packed);
-        outer_sum(engine, kets, spare + packed, tokens, spare, call.result + 2 * state * dim * dim);
+    for_each_state(mixture, work_of(mixture), spare_floats + own_floats, [&](Index state, Engine engine, float* spare) {
+        float *const own = spare + spare_floats, *const images =
+                                                     gradient ? gradient + state * floats : own + 3 * tokens;
+        find_images(state, engine, mixture.kets.from(state * tokens), spare, images);
+        mixture.finish(state, images, own);
     });
-}
-
-inline void density_backward(const Call& call) {
-    const Index tokens = call.tokens, dim = call.dim;
-    pull_back_mixtures(call, 2 * packed_floats(tokens, dim),
-                       [&](Index state, Engine engine, const Kets& kets, float* spare, float* images) {
-                           const float* const upstream = call.upstream + 2 * state * dim * dim;
-                           if (is_thin(tokens, dim))
-                               return apply_thin(engine.threads, upstream, 1, kets, tokens, images);
-                           add_adjoint(engine.threads, upstream, dim, spare);
-                           apply(engine, spare, 1, kets, tokens, images);
-                       });
 }

@@ -1,10 +1,11 @@
 // The Jacobi solver as a C library for CUDA, which qlayers/backends/jacobi.py loads with ctypes.
 //
-// Each function returns null, or the text of CUDA's error.
+// The functions that can fail return null, or the text of CUDA's error.
 
 #include <cuda_runtime.h>
 
 #define JACOBI_FUNCTION __host__ __device__ __forceinline__
+#include "index.h"
 #include "jacobi_threads.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
@@ -28,6 +29,8 @@ const char* describe(cudaError_t status) { return status == cudaSuccess ? nullpt
 
 }  // namespace
 
+EXPORTED const char* qlayers_source() { return QLAYERS_SOURCE; }
+
 // Whether the driver can run this build on the device.
 EXPORTED const char* qlayers_jacobi_probe(int device) {
     cudaFuncAttributes attributes;
@@ -36,10 +39,12 @@ EXPORTED const char* qlayers_jacobi_probe(int device) {
 }
 
 // Queue a job on a stream, without waiting for it.
-EXPORTED const char* qlayers_jacobi(int kind, int is_double, long long batch, long long rows, long long columns,
-                                    const void* input, void* values, void* matrices, int device, void* stream) {
-    jacobi::Job job = {kind, is_double != 0, batch, rows, columns, input, values, matrices};
-    if (batch < 1 || job.side() < 1 || job.side() > jacobi::kMaxSide) return describe(cudaErrorInvalidValue);
+EXPORTED const char* qlayers_jacobi(const char* operation, int is_double, long long batch, long long rows,
+                                    long long columns, const void* input, void* values, void* matrices, int device,
+                                    void* stream) {
+    jacobi::Job job = {jacobi::kind_of(operation), is_double != 0, batch, rows, columns, input, values, matrices};
+    if (job.kind == jacobi::kUnknown || batch < 1 || job.side() < 1 || job.side() > jacobi::kMaxSide)
+        return describe(cudaErrorInvalidValue);
     if (const cudaError_t status = cudaSetDevice(device)) return describe(status);
     jacobi::Launch launch(job);
     void* arguments[] = {&job, &launch};

@@ -115,21 +115,32 @@ class Solver {
         second = {c * y.re + s.re * x.re - s.im * x.im, c * y.im + s.re * x.im + s.im * x.re};
     }
 
-    // Find the rotation that zeroes the entry (p, q), p < q, apply it to that 2 x 2 block, and leave its c and s at p.
-    // A lane whose entry is negligible or NaN turns by exactly the identity, so a matrix gets the same numbers
-    // whichever others lie beside it.
-    JACOBI_FUNCTION void aim(int p, int q, Real negligible) const {
-        const Complex a = entry(p, q);
-        const Real square = a.re * a.re + a.im * a.im, zero = all(0);
-        const auto active = square > negligible;
-        const Real half_gap = (diagonal(q) - diagonal(p)) * 0.5;
+    struct Rotation {
+        Real c;
+        Complex s;
+        Real shift;  // what moves from the first diagonal entry to the second
+    };
+
+    // The rotation that makes the Hermitian [[first, a], [conj(a), second]] diagonal. A lane that is not active turns
+    // by exactly the identity, so a matrix gets the same numbers whichever others lie beside it.
+    template <class Flags>
+    JACOBI_FUNCTION static Rotation rotation_for(Real first, Real second, Complex a, Flags active) {
+        const Real square = a.re * a.re + a.im * a.im, zero = all(0), half_gap = (second - first) * 0.5;
         const Real radius = Team::sqrt(half_gap * half_gap + square), reach = magnitude(half_gap) + radius;
         const Real inverse = 1.0 / Team::sqrt(2.0 * radius * reach), lean = half_gap < 0.0 ? -inverse : inverse;
-        const Real shift = active ? 2.0 * radius * inverse * lean * square : zero;
-        diagonal(p) -= shift, diagonal(q) += shift;
-        set_entry(p, q, {active ? zero : a.re, active ? zero : a.im});
-        reals[p] = active ? reach * inverse : all(1);
-        column[p] = {active ? a.re * lean : zero, active ? a.im * lean : zero};
+        return {active ? reach * inverse : all(1),
+                {active ? a.re * lean : zero, active ? a.im * lean : zero},
+                active ? 2.0 * radius * inverse * lean * square : zero};
+    }
+
+    // Find the rotation that zeroes the entry (p, q), p < q, apply it to that 2 x 2 block, and leave its c and s at p.
+    JACOBI_FUNCTION void aim(int p, int q, Real negligible) const {
+        const Complex a = entry(p, q);
+        const auto active = a.re * a.re + a.im * a.im > negligible;
+        const Rotation rotation = rotation_for(diagonal(p), diagonal(q), a, active);
+        diagonal(p) -= rotation.shift, diagonal(q) += rotation.shift;
+        set_entry(p, q, {active ? all(0) : a.re, active ? all(0) : a.im});
+        reals[p] = rotation.c, column[p] = rotation.s;
     }
 
     // Turn the entries (k, p) and (k, q). Those below the diagonal are stored as their conjugates.
@@ -158,14 +169,20 @@ class Solver {
         return true;
     }
 
-    // The pairs with p + q = round (mod n) share no index, so their square roots can be taken side by side.
-    JACOBI_FUNCTION bool run_round(int round, Real negligible) const {
+    // The pairs with p + q = round (mod n) share no index, so they can be taken side by side.
+    template <class Body>
+    JACOBI_FUNCTION void for_each_pair(int round, const Body& body) const {
         const int low = (round + 1) / 2, pairs = low + (n - 1 - round) / 2;
         for (int pair = team.rank; pair < pairs; pair += team.size) {
             const int p = pair < low ? pair : pair - low + round + 1;
-            aim(p, pair < low ? round - p : round + n - p, negligible);
+            body(p, pair < low ? round - p : round + n - p);
         }
         team.sync();
+    }
+
+    JACOBI_FUNCTION bool run_round(int round, Real negligible) const {
+        for_each_pair(round, [&](int p, int q) { aim(p, q, negligible); });
+        const int low = (round + 1) / 2;
         bool moved = false;
         for (int p = 0; p < low; ++p) moved |= rotate(p, round - p);
         for (int p = round + 1; 2 * p < round + n; ++p) moved |= rotate(p, round + n - p);
@@ -193,7 +210,7 @@ class Solver {
     }
 
     // Sum the job's function over the eigenvalues, which are `unit` times the diagonal, and leave its slopes in reals.
-    // What is within rounding of zero counts as zero. These are the rules of qlayers/spectra.py.
+    // What is within rounding of zero counts as zero. These are the rules of qlayers/ops/.
     JACOBI_FUNCTION Real sum_function(Real unit) const {
         Real floor = all(0), total = all(0);
         for (int i = 0; i < n; ++i) floor = larger(floor, magnitude(diagonal(i)));
@@ -247,10 +264,78 @@ class Solver {
         }
     }
 
+    JACOBI_FUNCTION Complex dot(int p, int q) const {
+        Complex sum = {all(0), all(0)};
+        for (int k = 0; k < length; ++k) {
+            const Complex x = vectors[p * pitch + k], y = vectors[q * pitch + k];
+            sum.re += x.re * y.re + x.im * y.im, sum.im += x.re * y.im - x.im * y.re;
+        }
+        return sum;
+    }
+
+    // Leaves a nonzero mark in column[p] if the rows turn.
+    JACOBI_FUNCTION void orthogonalise(int p, int q, Real negligible) const {
+        const Real first = dot(p, p).re, second = dot(q, q).re;
+        const Complex a = dot(p, q);
+        const Real limit = first * second * (4 * length * kEpsilon * kEpsilon);
+        const auto active = (a.re * a.re + a.im * a.im > limit) & (first > negligible) & (second > negligible);
+        if (!Team::any(active)) return;
+        const Rotation rotation = rotation_for(first, second, a, active);
+        const int width = job.matrices ? length + n : length;
+        for (int k = 0; k < width; ++k) turn(vectors[p * pitch + k], vectors[q * pitch + k], rotation.c, rotation.s);
+        column[p].re = all(1);
+    }
+
+    // Rows [X | I] turn until those of X are orthogonal. No square of X is formed, so small singular values survive.
+    JACOBI_FUNCTION void run_nuclear_norm(Real unit) const {
+        for (int i = team.rank; i < n; i += team.size) {
+            for (int k = 0; k < length; ++k) vectors[i * pitch + k] = read(place(i, k), 1.0 / unit);
+            for (int j = 0; j < n; ++j) vectors[i * pitch + length + j] = {all(i == j), all(0)};
+        }
+        team.sync();
+        Real squares = all(0), total = all(0), floor = all(0);
+        for (int i = 0; i < n; ++i) squares += dot(i, i).re;
+        bool moved = true;
+        for (int sweep = 0; moved && sweep < kMaxSweeps; ++sweep) {
+            team.sync();
+            for (int i = team.rank; i < n; i += team.size) column[i].re = all(0);
+            team.sync();
+            for (int round = 0; round < n; ++round)
+                for_each_pair(round, [&](int p, int q) { orthogonalise(p, q, squares * (kEpsilon * kEpsilon / 4)); });
+            moved = false;
+            for (int i = 0; i < n; ++i) moved |= Team::any(column[i].re > 0.0);
+        }
+        for (int i = team.rank; i < n; i += team.size) reals[i] = Team::sqrt(dot(i, i).re);
+        team.sync();
+        for (int i = 0; i < n; ++i) total += reals[i], floor = larger(floor, reals[i] * (4 * n * kEpsilon));
+        const Real one = 1.0 + squares * 0.0;
+        if (team.rank == 0) team.store(job.values, 1, 0, total * unit * one);
+        if (!job.matrices) return;
+        for (int i = team.rank; i < n; i += team.size) column[i].re = reals[i] > floor ? 1.0 / reals[i] : all(0);
+        team.sync();
+        for (int i = team.rank; i < n; i += team.size) {
+            for (int k = 0; k < length; ++k) {
+                Complex sum = {all(0), all(0)};
+                for (int j = 0; j < n; ++j) {
+                    const Complex e = vectors[j * pitch + length + i], w = vectors[j * pitch + k];
+                    sum.re += column[j].re * (e.re * w.re + e.im * w.im);
+                    sum.im += column[j].re * (e.re * w.im - e.im * w.re);
+                }
+                write(place(i, k), sum, one);
+            }
+        }
+    }
+
   public:
     JACOBI_FUNCTION Solver(const Job& job, const Team& team, Real* workspace)
-        : job(job), team(team), n(job.side()), pitch(job.pitch()), length(job.rows + job.columns - n),
-          packed(workspace), vectors(reinterpret_cast<Complex*>(packed + n * pitch)), column(vectors + n * pitch),
+        : job(job),
+          team(team),
+          n(job.side()),
+          pitch(job.pitch()),
+          length(job.rows + job.columns - n),
+          packed(workspace),
+          vectors(reinterpret_cast<Complex*>(packed + (job.kind == jacobi::kNuclearNorm ? 0 : n * pitch))),
+          column(vectors + n * pitch),
           reals(reinterpret_cast<Real*>(column + n)) {}
 
     JACOBI_FUNCTION void run() const {
@@ -258,6 +343,7 @@ class Solver {
         // Dividing by the peak keeps fourth powers in range, as they are anyway for single-precision input.
         const Real peak = job.is_double ? find_peak() : all(1);
         Real unit = peak < 0x1p-1022 ? all(0x1p-1022) : peak > 0x1p1022 ? all(0x1p1022) : peak;
+        if (job.kind == jacobi::kNuclearNorm) return run_nuclear_norm(unit);
         const Real scale = 1.0 / unit;
         if (gram) {
             read_gram_matrix(scale);

@@ -68,9 +68,15 @@ struct Lanes {
     }
 };
 
-void solve_in_lanes(const jacobi::Job& job, int threads) {
+// The arguments are the names of the operation, of its two sizes and of its two buffers.
+void solve_in_lanes(const Call& call, const char* operation, const char* rows, const char* columns, const char* values,
+                    const char* matrices) {
+    const jacobi::Job job = {jacobi::kind_of(operation), call.dtype("matrices") == Dtype::complex128,
+                             call.size("batch"),         call.size(rows),
+                             call.size(columns),         call.operand<void>("matrices"),
+                             call.buffer<void>(values),  call.buffer<void>(matrices)};
     const Index side = job.side(), work = side * side * 16 * (8 * side + job.rows + job.columns);
-    parallel_ranges(threads, ceil_div(job.batch, Lanes::count), work, [&](Index begin, Index end, int) {
+    parallel_ranges(call.threads, ceil_div(job.batch, Lanes::count), work, [&](Index begin, Index end, int) {
         Scratch<double> memory(job.workspace() * Lanes::count);
         auto* const workspace = reinterpret_cast<Lanes::Real*>(static_cast<double*>(memory));
         for (Index group = begin; group < end; ++group) {

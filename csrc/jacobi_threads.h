@@ -46,7 +46,7 @@ struct Threads {
     }
 };
 
-// A block is one warp. At most 26 KB of shared memory, which every GPU has.
+// A block is one warp. At most 35 KB of shared memory, which every GPU has.
 struct Launch {
     int team_size = 2, teams, shared_bytes;
     unsigned blocks;

@@ -1,4 +1,5 @@
-#include "runtime.h"
+#include "call.h"
+#include "jacobi_job.h"
 
 #if defined(__x86_64__)
 #define QLAYERS_LEVEL avx2

@@ -1,11 +1,13 @@
-#include "runtime.h"
+#include "call.h"
+#include "jacobi_job.h"
 
 #if defined(__x86_64__)
 #define QLAYERS_LEVEL avx512
 #define QLAYERS_WIDTH 16
 #define QLAYERS_REGISTERS 32
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma,avx512f,avx512dq,avx512bw,avx512vl"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,fma,avx512f,avx512dq,avx512bw,avx512vl"))), \
+                             apply_to = function)
 #include "level.h"
 #pragma clang attribute pop
 #else

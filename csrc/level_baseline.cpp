@@ -1,5 +1,6 @@
 // What every CPU of the architecture has: SSE2 on x86-64, NEON on aarch64.
-#include "runtime.h"
+#include "call.h"
+#include "jacobi_job.h"
 
 #define QLAYERS_LEVEL baseline
 #define QLAYERS_WIDTH 4

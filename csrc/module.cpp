@@ -3,17 +3,18 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "runtime.h"
+#include <map>
+#include <string>
+
+#include "call.h"
+#include "index.h"
 
 namespace qlayers {
 namespace {
 
-constexpr int INTERFACE = 1;  // qlayers/backends/native.py refuses a build whose number differs from its own
-
 struct Level {
     const char* name;
-    void (*run)(const Call&);
-    void (*solve)(const jacobi::Job&, int threads);
+    const Kernel* kernels;
 };
 
 // Fastest first, and only those that this CPU has.
@@ -27,19 +28,19 @@ void find_levels() {
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-        levels[level_count++] = {"avx512", avx512::run, avx512::solve};
+        levels[level_count++] = {"avx512", avx512::kernels};
         has_bfloat16 = __builtin_cpu_supports("avx512bf16");
     }
-    if (has_avx2) levels[level_count++] = {"avx2", avx2::run, avx2::solve};
-    levels[level_count++] = {"sse2", baseline::run, baseline::solve};
+    if (has_avx2) levels[level_count++] = {"avx2", avx2::kernels};
+    levels[level_count++] = {"sse2", baseline::kernels};
 #elif defined(__aarch64__)
-    levels[level_count++] = {"neon", baseline::run, baseline::solve};
+    levels[level_count++] = {"neon", baseline::kernels};
 #else
-    levels[level_count++] = {"generic", baseline::run, baseline::solve};
+    levels[level_count++] = {"generic", baseline::kernels};
 #endif
 }
 
-PyObject *data_ptr_name, *nbytes_name;
+PyObject *data_ptr_name, *nbytes_name, *dtype_name;
 
 struct PythonError {};
 
@@ -51,38 +52,60 @@ Index take_integer(PyObject* owned) {
     return value;
 }
 
-// Null for None alone: an empty tensor gets an address too, so that it still counts as present.
-template <class T>
-T* address_of(PyObject* tensor, bool output) {
+const char* text_of(PyObject* string) {
+    const char* const text = PyUnicode_AsUTF8AndSize(string, nullptr);
+    if (!text) throw PythonError{};
+    return text;
+}
+
+// torch has one object for each dtype, so its name is read once. The GIL guards the table.
+Dtype dtype_of(PyObject* object) {
+    static std::map<PyObject*, Dtype> seen;
+    if (const auto found = seen.find(object); found != seen.end()) return found->second;
+    static const std::map<std::string, Dtype> named = {{"torch.float32", Dtype::float32},
+                                                       {"torch.bfloat16", Dtype::bfloat16},
+                                                       {"torch.float16", Dtype::float16},
+                                                       {"torch.complex64", Dtype::complex64},
+                                                       {"torch.complex128", Dtype::complex128}};
+    PyObject* const name = PyObject_Str(object);
+    if (!name) throw PythonError{};
+    const auto found = named.find(text_of(name));
+    Py_DECREF(name), Py_INCREF(object);
+    return seen[object] = found == named.end() ? Dtype::other : found->second;
+}
+
+// An empty tensor gets an address too, so that it still counts as present.
+void read_tensor(PyObject* tensor, Call::Entry& entry) {
     alignas(64) static char nothing[64];
-    if (!tensor) throw PythonError{};
-    if (tensor == Py_None) return nullptr;
     void* const address =
         reinterpret_cast<void*>(take_integer(PyObject_CallMethodObjArgs(tensor, data_ptr_name, nullptr)));
-    const Index bytes = output || !address ? take_integer(PyObject_GetAttr(tensor, nbytes_name)) : 0;
-    if (!address && bytes) {
+    entry.bytes = take_integer(PyObject_GetAttr(tensor, nbytes_name));
+    if (!address && entry.bytes) {
         PyErr_SetString(PyExc_RuntimeError, "a tensor has a shape but no memory; gather or materialise it first");
         throw PythonError{};
     }
-    prefer_huge_pages(address, bytes);
-    return static_cast<T*>(address ? address : nothing);
+    entry.address = address ? address : nothing;
+    PyObject* const dtype = PyObject_GetAttr(tensor, dtype_name);
+    if (!dtype) throw PythonError{};
+    entry.dtype = dtype_of(dtype);
+    Py_DECREF(dtype);
 }
 
-Operands operands_of(PyObject* tensors, bool output) {
-    const auto item = [&](int index) { return PyTuple_GetItem(tensors, index); };
-    return {address_of<void>(item(0), output),  address_of<void>(item(1), output), address_of<Index>(item(2), output),
-            address_of<float>(item(3), output), address_of<bool>(item(4), output), address_of<float>(item(5), output)};
-}
-
-// Python has checked the ids, except in a traced graph, where its assert may run late or have been dropped.
-void check_ids(const Call& call) {
-    for (Index token = 0; call.in.ids && token < call.batch * call.tokens; ++token) {
-        const Index id = call.in.ids[token];
-        if ((id >= 0 && id < call.rows) || (call.in.mask && !call.in.mask[token])) continue;
-        PyErr_Format(PyExc_IndexError, "ids must be at least 0 and below num_embeddings, %lld, got %lld",
-                     static_cast<long long>(call.rows), static_cast<long long>(id));
-        throw PythonError{};
+// The texts stay the dictionary's, which outlives the call.
+void read_entries(PyObject* values, Call& call) {
+    PyObject *name, *value;
+    for (Py_ssize_t position = 0; PyDict_Next(values, &position, &name, &value);) {
+        if (call.count == Call::CAPACITY) {
+            PyErr_SetString(PyExc_ValueError, "a call has too many names");
+            throw PythonError{};
+        }
+        Call::Entry& entry = call.entries[call.count++] = {text_of(name), "", 0, 0, nullptr, 0, Dtype::other};
+        if (PyLong_Check(value)) entry.number = double(entry.integer = PyLong_AsLongLong(value));
+        else if (PyFloat_CheckExact(value)) entry.number = PyFloat_AsDouble(value);
+        else if (PyUnicode_Check(value)) entry.text = text_of(value);
+        else if (value != Py_None) read_tensor(value, entry);
     }
+    if (PyErr_Occurred()) throw PythonError{};
 }
 
 class WithoutGil {
@@ -100,6 +123,12 @@ PyObject* guarded(const Body& body) {
         body();
     } catch (const PythonError&) {
         return nullptr;
+    } catch (const MissingName& error) {
+        return PyErr_Format(PyExc_KeyError, "a C++ kernel asks for %s%s, which its record lacks", error.name,
+                            error.suffix);
+    } catch (const IdOutOfRange& error) {
+        return PyErr_Format(PyExc_IndexError, "ids must be at least 0 and below num_embeddings, %lld, got %lld",
+                            static_cast<long long>(error.rows), static_cast<long long>(error.id));
     } catch (const OutOfMemory& error) {
         return PyErr_Format(PyExc_MemoryError,
                             "qlayers cannot allocate %lld bytes of scratch memory; use a smaller batch",
@@ -108,53 +137,32 @@ PyObject* guarded(const Body& body) {
     Py_RETURN_NONE;
 }
 
-const Level& level_at(int index) {
-    if (index >= 0 && index < level_count) return levels[index];
-    PyErr_SetString(PyExc_ValueError, "this CPU has no such SIMD level");
+auto find_pass(int level, const char* operation, bool backward) {
+    if (level < 0 || level >= level_count) {
+        PyErr_SetString(PyExc_ValueError, "this CPU has no such SIMD level");
+        throw PythonError{};
+    }
+    const Kernel* kernel = levels[level].kernels;
+    while (kernel->name && std::strcmp(kernel->name, operation)) ++kernel;
+    if (const auto pass = backward ? kernel->backward : kernel->forward) return pass;
+    PyErr_Format(PyExc_NotImplementedError, "C++ has no such pass of %s", operation);
     throw PythonError{};
 }
 
 PyObject* run(PyObject*, PyObject* arguments) {
-    Call call{};
-    int level, operation, weighting, dtype, bfloat16;
-    long long sizes[5];
-    PyObject *operands, *buffers, *upstream, *gradients;
-    if (!PyArg_ParseTuple(arguments, "iiiiip(LLLLL)OOOO", &level, &call.threads, &operation, &weighting, &dtype,
-                          &bfloat16, sizes, sizes + 1, sizes + 2, sizes + 3, sizes + 4, &operands, &buffers, &upstream,
-                          &gradients))
+    Call call;
+    int level, backward;
+    const char* operation;
+    PyObject* values;
+    if (!PyArg_ParseTuple(arguments, "iispO!", &level, &call.threads, &operation, &backward, &PyDict_Type, &values))
         return nullptr;
     return guarded([&] {
-        const Level& chosen = level_at(level);
-        const bool forward = upstream == Py_None;
-        call.operation = Operation(operation), call.weighting = Weighting(weighting), call.dtype = Dtype(dtype);
-        call.bfloat16 = bfloat16 && has_bfloat16 && level == 0;
-        call.batch = sizes[0], call.tokens = sizes[1], call.dim = sizes[2], call.rows = sizes[3],
-        call.second_dim = sizes[4];
-        call.in = operands_of(operands, false);
-        call.result = address_of<float>(PyTuple_GetItem(buffers, 0), forward);
-        call.norms = address_of<float>(PyTuple_GetItem(buffers, 1), forward);
-        call.kept = address_of<float>(PyTuple_GetItem(buffers, 2), forward);
-        call.upstream = address_of<float>(upstream, false);
-        if (!forward) call.gradient = operands_of(gradients, true);
-        check_ids(call);
+        const auto pass = find_pass(level, operation, backward);
+        read_entries(values, call);
+        call.backward = backward;
+        call.bfloat16 = has_bfloat16 && level == 0 && call.is("precision", "bfloat16");
         const WithoutGil unlocked;
-        chosen.run(call);
-    });
-}
-
-PyObject* solve(PyObject*, PyObject* arguments) {
-    jacobi::Job job{};
-    int level, threads, is_double;
-    PyObject *input, *values, *matrices;
-    if (!PyArg_ParseTuple(arguments, "iiipLLLOOO", &level, &threads, &job.kind, &is_double, &job.batch, &job.rows,
-                          &job.columns, &input, &values, &matrices))
-        return nullptr;
-    return guarded([&] {
-        const Level& chosen = level_at(level);
-        job.is_double = is_double, job.input = address_of<void>(input, false);
-        job.values = address_of<void>(values, true), job.matrices = address_of<void>(matrices, true);
-        const WithoutGil unlocked;
-        chosen.solve(job, threads);
+        pass(call);
     });
 }
 
@@ -162,9 +170,9 @@ PyObject* solve(PyObject*, PyObject* arguments) {
 PyObject* any_sign_bit(PyObject*, PyObject* tensor) {
     std::uint32_t bits = 0;
     PyObject* const done = guarded([&] {
-        const std::uint32_t* const values = address_of<std::uint32_t>(tensor, false);
-        const Index count = take_integer(PyObject_GetAttr(tensor, nbytes_name)) / sizeof bits;
-        for (Index i = 0; i < count; ++i) bits |= values[i];
+        Call::Entry entry{};
+        read_tensor(tensor, entry);
+        for (Index i = 0; i < entry.bytes / 4; ++i) bits |= static_cast<const std::uint32_t*>(entry.address)[i];
     });
     Py_XDECREF(done);
     return done ? PyBool_FromLong(bits >> 31) : nullptr;
@@ -182,9 +190,17 @@ PyObject* level_names(PyObject*, PyObject*) {
     return names;
 }
 
+PyObject* operation_names(PyObject*, PyObject*) {
+    int count = 0;
+    while (baseline::kernels[count].name) ++count;
+    PyObject* const names = PyTuple_New(count);
+    for (int i = 0; names && i < count; ++i) PyTuple_SetItem(names, i, PyUnicode_FromString(baseline::kernels[i].name));
+    return names;
+}
+
 PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, "Run the forward or backward pass of an operation."},
-    {"solve", solve, METH_VARARGS, "Run a job of the Jacobi solver."},
+    {"operations", operation_names, METH_NOARGS, "Name the operations that have kernels."},
     {"any_sign_bit", any_sign_bit, METH_O,
      "Say whether a contiguous float32 tensor has an entry with its sign bit set."},
     {"share_threads", share_threads, METH_O, "Take the address of torch_parallel_for."},
@@ -212,7 +228,8 @@ PyMODINIT_FUNC PyInit__qlayers_native() {
     find_levels();
     data_ptr_name = PyUnicode_InternFromString("data_ptr");
     nbytes_name = PyUnicode_InternFromString("nbytes");
-    PyObject* module = data_ptr_name && nbytes_name ? PyModule_Create(&definition) : nullptr;
-    if (module && PyModule_AddIntConstant(module, "INTERFACE", INTERFACE) < 0) Py_CLEAR(module);
+    dtype_name = PyUnicode_InternFromString("dtype");
+    PyObject* module = data_ptr_name && nbytes_name && dtype_name ? PyModule_Create(&definition) : nullptr;
+    if (module && PyModule_AddStringConstant(module, "SOURCE", QLAYERS_SOURCE) < 0) Py_CLEAR(module);
     return module;
 }

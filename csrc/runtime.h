@@ -5,12 +5,11 @@
 #include <atomic>
 #include <cfloat>
 #include <cmath>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
 #include <utility>
-
-#include "call.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -20,6 +19,8 @@
 #endif
 
 namespace qlayers {
+
+using Index = std::int64_t;
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 inline Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }

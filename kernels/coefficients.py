@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qlayers.backends.operations import Weighting
 from qlayers.kernels.launch import Options, cdiv, floats, kernel, launch
 from qlayers.kernels.numerics import LOWEST
 from qlayers.kernels.tiles import load, program, store
@@ -16,6 +15,8 @@ _SHORT_ROWS = tl.constexpr(16)
 
 @triton.jit
 def _unscaled(norm: tl.tensor, weight: tl.tensor, top: tl.tensor, WEIGHTING: tl.constexpr) -> tl.tensor:
+    if WEIGHTING == "length":
+        weight = weight * norm * norm
     return tl.where(norm == 0, 0.0, tl.exp(norm - top[:, None]) if WEIGHTING == "norm" else weight)
 
 
@@ -42,7 +43,7 @@ def _sweep(
         top = tl.max(tops, 1)
     share = tl.full((ROWS,), 1, tl.float32)
     mean = tl.full((ROWS,), 0, tl.float32)
-    if WEIGHTING != "given":
+    if WEIGHTING != "length":
         total = tl.full((ROWS,), 0, tl.float32)
         for start in range(0, tokens, BLOCK):
             weight = 1.0 if weights is None else load(weights, row, live, start, tokens, BLOCK)
@@ -85,13 +86,13 @@ def coefficients_kernel(
         _sweep(norms, weights, dots, out, peaks, batch, tokens, WEIGHTING, 1, 512)
 
 
-def _launch(tensors: tuple[Tensor | None, ...], batch: int, tokens: int, weighting: Weighting) -> None:
+def _launch(tensors: tuple[Tensor | None, ...], batch: int, tokens: int, weighting: str) -> None:
     programs = cdiv(batch, _SHORT_ROWS.value) if tokens <= _SHORT.value else batch
     launch(coefficients_kernel, programs, Options(), *tensors, batch, tokens, weighting)
 
 
 def coefficients(
-    norms: Tensor, weights: Tensor | None, batch: int, tokens: int, weighting: Weighting
+    norms: Tensor, weights: Tensor | None, batch: int, tokens: int, weighting: str
 ) -> tuple[Tensor, Tensor]:
     """Return the coefficients `[batch, tokens]` and the largest magnitude among each row's."""
     out, peaks = floats(norms, batch, tokens), floats(norms, batch)
@@ -100,7 +101,7 @@ def coefficients(
 
 
 def coefficients_backward(
-    norms: Tensor, weights: Tensor | None, dots: Tensor, out: Tensor, batch: int, tokens: int, weighting: Weighting
+    norms: Tensor, weights: Tensor | None, dots: Tensor, out: Tensor, batch: int, tokens: int, weighting: str
 ) -> None:
     """Turn `dots`, the gradient of the coefficients, into that of the weights or, under "norm", of the norms."""
     _launch((norms, weights, dots, out, None), batch, tokens, weighting)

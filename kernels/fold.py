@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
+from qlayers.kernels.numerics import clamped
 from qlayers.kernels.tiles import load, program, store
 
 
@@ -28,7 +29,7 @@ def fold_kernel(
     total = tl.full((ROWS, BLOCK), 0, tl.float32)
     for term in range(tl.max(count)):
         total += load(partial, first + term, term < count, start, width, BLOCK)
-    store(out, row, row < rows, start, width, tl.where(total < 0, 0.0, total) if CLAMP else total)
+    store(out, row, row < rows, start, width, clamped(total) if CLAMP else total)
 
 
 def fold(partial: Tensor, out: Tensor, rows: int, terms: int, width: int, tile: int = 1, clamp: bool = False) -> None:

@@ -81,10 +81,17 @@ def images_kernel(
 
 
 def images(
-    matrices: Tensor, kets: Tensor, norms: Tensor, batch: int, tokens: int, shared: bool, split: bool, out: Tensor
+    matrices: Tensor,
+    kets: Tensor,
+    norms: Tensor,
+    batch: int,
+    tokens: int,
+    dim: int,
+    shared: bool,
+    split: bool,
+    out: Tensor,
 ) -> None:
     """Fill `out`, complex `[batch, tokens, dim]`. Each matrix has its own kets, unless they are `shared`."""
-    dim = kets.shape[-1]
     block, many = fitted(dim, 64), 32 if short_of_registers(kets.device, dim) else 64
     programs = batch * cdiv(tokens, many) * cdiv(dim, block)
     sizes = tokens, 0 if shared else tokens, dim, split, block, many

@@ -12,9 +12,13 @@ import triton.language as tl
 from torch import Tensor
 from triton import knobs
 
+from qlayers.backends import Call, KernelFailure
+
 INTERPRETED: bool = knobs.runtime.interpret
 _REMEMBERED_LAUNCHES = 8192
-_launches: dict[tuple[Any, ...], Callable[..., None]] = {}
+_compiled: dict[tuple[Any, ...], Any] = {}
+# For each kernel, which of its arguments are lengths.
+_lengths: dict[Callable[..., None], tuple[bool, ...]] = {}
 
 
 class Options(NamedTuple):
@@ -41,6 +45,7 @@ def kernel(function: Callable[..., None]) -> Any:
     """
     parameters = inspect.signature(function).parameters
     free = [name for name, p in parameters.items() if p.annotation is tl.int64 or name.endswith("norms")]
+    _lengths[function] = tuple(p.annotation is tl.int64 for p in parameters.values())
     return triton.jit(function, do_not_specialize=free)
 
 
@@ -57,40 +62,55 @@ def start_driver() -> Any:
     return triton.runtime.driver.active
 
 
+def describe(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[-1] if lines else 'no message'}"
+
+
 def launch_slowly(function: Any, programs: int, options: Options, arguments: tuple[Any, ...]) -> Any:
     """Go through Triton's own dispatch, which compiles on first use, and return the compiled kernel."""
     real = [torch.view_as_real(x) if isinstance(x, Tensor) and x.is_complex() else x for x in arguments]
-    with numpy.errstate(all="ignore"):  # the interpreter would warn of values that a mask discards
-        return function[(programs,)](*real, **options._asdict())
+    try:
+        with numpy.errstate(all="ignore"):  # the interpreter would warn of values that a mask discards
+            return function[(programs,)](*real, **options._asdict())
+    except Exception as error:  # Triton raises many kinds
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in str(error):
+            raise
+        raise KernelFailure(f"cannot be compiled or started ({describe(error)})") from error
 
 
 def launch(function: Any, programs: int, options: Options, *arguments: Any) -> None:
     """Run a kernel on the current stream of its first argument's device. Complex tensors arrive as real pairs.
 
     Small calls are bound by the host, so a launch that was seen before skips Triton's dispatch. Its key holds all that
-    Triton specialises on. A launch of no programs still compiles, so that a later length finds the kernel ready.
+    Triton specialises on, and no length. A launch of no programs still compiles, so a later length finds it ready.
     """
     if INTERPRETED:
         if programs:
             launch_slowly(function, programs, options, arguments)
         return
     device = arguments[0].get_device()
-    key, raw = [function.fn, programs, options, device], []
-    for argument in arguments:
+    key, raw = [function.fn, options, device], []
+    for argument, is_length in zip(arguments, _lengths[function.fn], strict=True):
         if isinstance(argument, Tensor):
             address = argument.data_ptr()
             key.append((argument.dtype, address % 16))
             raw.append(address)
         else:
-            key.append(argument)
+            key.append(is_length or argument)
             raw.append(argument)
-    runner = _launches.get(tuple(key))
-    if runner is None:
-        if len(_launches) >= _REMEMBERED_LAUNCHES:
-            _launches.clear()
-        _launches[tuple(key)] = launch_slowly(function, programs, options, arguments)[(programs, 1, 1)]
+    compiled = _compiled.get(tuple(key))
+    if compiled is None:
+        if len(_compiled) >= _REMEMBERED_LAUNCHES:
+            _compiled.clear()
+        _compiled[tuple(key)] = launch_slowly(function, programs, options, arguments)
     elif programs:
-        runner(*raw, stream=triton.runtime.driver.active.get_current_stream(device))
+        compiled[programs, 1, 1](*raw, stream=triton.runtime.driver.active.get_current_stream(device))
+
+
+def splits(call: Call) -> bool:
+    """Whether to take three products. One, of scaled float16, is as exact as any of the lower precisions."""
+    return call.precision == "float32"
 
 
 def cdiv(size: int, step: int) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qlayers.kernels.fold import fold
 from qlayers.kernels.launch import Options, cdiv, floats, kernel, launch, limits
-from qlayers.kernels.numerics import UNIT_INVERSE, product, scale_and_inverse
+from qlayers.kernels.numerics import UNIT_INVERSE, clamped, product, scale_and_inverse
 from qlayers.kernels.tiles import parts, store
 
 _TILE = tl.constexpr(128)
@@ -104,6 +104,7 @@ def born_kernel(
     straddles: tl.int64,
     width: tl.tensor,
     pitch: tl.tensor,
+    CLAMP: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
@@ -122,14 +123,18 @@ def born_kernel(
     if coefficients is not None:
         squares *= tl.load(coefficients + top + local, local < count, 0.0)[:, None]
     if group == 1:
-        store(out, top + local, local < count, left // 2, operators, squares)
+        store(out, top + local, local < count, left // 2, operators, clamped(squares) if CLAMP else squares)
     else:
         column = left // 2 + tl.arange(0, _TILE // 2)
         for owner in range(top // group, tl.cdiv(top + count, group)):
             first = tl.maximum(owner * group - top, 0).to(tl.int32)
             last = tl.minimum((owner + 1) * group - top, count).to(tl.int32)
             sums = tl.sum(tl.where(((local >= first) & (local < last))[:, None], squares, 0.0), 0)
-            tl.store(out + (owner + tile * straddles) * operators + column, sums, column < operators)
+            tl.store(
+                out + (owner + tile * straddles) * operators + column,
+                clamped(sums) if CLAMP else sums,
+                column < operators,
+            )
 
 
 @kernel
@@ -168,7 +173,13 @@ def _depth_and_options(planes: Tensor) -> tuple[int, bool, Options]:
 
 
 def born(
-    kets: Tensor, vectors: Tensor, coefficients: Tensor | None, tokens: int, amplitudes: Tensor | None, result: Tensor
+    kets: Tensor,
+    vectors: Tensor,
+    coefficients: Tensor | None,
+    tokens: int,
+    clamp: bool,
+    amplitudes: Tensor | None,
+    result: Tensor,
 ) -> None:
     """Fill the result with Σ_l c_l |⟨v_g|ψ_l⟩|², from the planes of unit kets and doubled unit vectors."""
     rows, _, pitch = kets.shape
@@ -184,9 +195,9 @@ def born(
         group, stride, straddles, slots = tokens, size, 1, batch + cdiv(rows, size)
     partial = result if slots == batch else floats(kets, slots, operators)
     depth, split, options = _depth_and_options(kets)
-    sizes = rows, group, stride, straddles, 2 * operators, pitch, depth, split
+    sizes = rows, group, stride, straddles, 2 * operators, pitch, clamp, depth, split
     launch(born_kernel, cdiv(rows, stride) * across, options, kets, vectors, coefficients, amplitudes, partial, *sizes)
-    fold(partial, result, batch, tokens, operators, size if straddles else 1)
+    fold(partial, result, batch, tokens, operators, size if straddles else 1, clamp)
 
 
 def combine_vectors(weighed: Tensor, vectors: Tensor, peaks: Tensor, tokens: int, dim: int, out: Tensor) -> None:

@@ -61,23 +61,56 @@ def cos_and_sin(angle: tl.tensor) -> Any:
 
 
 @triton.jit
-def sum_of_squares(x: tl.tensor) -> tl.tensor:
-    """Of each row, in float64, where no square of a float32 overflows or vanishes."""
-    wide = x.to(tl.float64)
-    return tl.sum(wide * wide, 1)
+def _power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return (tl.maximum(exponent + 127, 0) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def root(squares: tl.tensor) -> tl.tensor:
-    """The length in float32. Below the smallest normal number it is zero, so that its reciprocal is finite."""
-    length = tl.sqrt(squares).to(tl.float32)
-    return tl.where(length * 16777216.0 < 1.9721522630525295e-31, 0.0, length)
+def no_squares(ROWS: tl.constexpr) -> Any:
+    """A sum of squares for each row is a pair: an exponent e, and the sum for the row times 2^-e.
+
+    So no square overflows or vanishes, with no float64, which consumer cards run at 1/64 of the rate.
+    """
+    return tl.full((ROWS,), -126, tl.int32), tl.full((ROWS,), 0, tl.float32)
+
+
+@triton.jit
+def add_squares(exponent: tl.tensor, squares: tl.tensor, x: tl.tensor) -> Any:
+    own = (tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1) >> 23) - 127
+    larger = tl.minimum(tl.maximum(exponent, own), 126)
+    scaled = x * _power_of_two(-larger)[:, None]
+    return larger, squares * _power_of_two(2 * (exponent - larger)) + tl.sum(scaled * scaled, 1)
+
+
+@triton.jit
+def root(exponent: tl.tensor, squares: tl.tensor, SHORTEST: tl.constexpr = 0.0) -> tl.tensor:
+    """The length, lifted to `SHORTEST`. Below the smallest normal number it is zero, so its reciprocal is finite."""
+    length = tl.sqrt_rn(squares) * _power_of_two(exponent)
+    length = tl.where(length * 16777216.0 < 1.9721522630525295e-31, 0.0, length)
+    return tl.where((squares > 0) & (length < SHORTEST), SHORTEST, length) if SHORTEST > 0 else length
+
+
+@triton.jit
+def lifted(x: tl.tensor, exponent: tl.tensor, squares: tl.tensor, SHORTEST: tl.constexpr) -> tl.tensor:
+    """A tile of rows, with those that are short but not zero at the length `SHORTEST`."""
+    short = (squares > 0) & (root(exponent, squares) < SHORTEST)
+    scale, stretch = (
+        tl.where(short, _power_of_two(-exponent), 1.0),
+        tl.where(short, SHORTEST / tl.sqrt_rn(squares), 1.0),
+    )
+    return x * scale[:, None] * stretch[:, None]
 
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
     """1 / x, and zero at zero."""
     return tl.where(x == 0, 0.0, 1.0 / x)
+
+
+@triton.jit
+def clamped(p: tl.tensor) -> tl.tensor:
+    """Into [0, 1], but NaN stays."""
+    return tl.where(p < 0, 0.0, tl.where(p > 1, 1.0, p))
 
 
 @triton.jit

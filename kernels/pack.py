@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.kernels.launch import cdiv, floats, kernel, launch, row_tile
-from qlayers.kernels.numerics import UNIT_SCALE, reciprocal, root, scale_and_inverse, sum_of_squares
+from qlayers.kernels.numerics import UNIT_SCALE, add_squares, no_squares, reciprocal, root, scale_and_inverse
 from qlayers.kernels.tiles import alternate_columns, load, locate, parts, program, store_halves, there_and_back
 
 
@@ -26,6 +26,7 @@ def pack_kernel(
     table_rows: tl.int64,
     dim: tl.tensor,
     pitch: tl.tensor,
+    SHORTEST: tl.constexpr,
     PARTS: tl.constexpr,
     DOUBLED: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -36,22 +37,22 @@ def pack_kernel(
     inside = token < tokens
     row, live = locate(ids, mask, token, inside, table_rows)
     blocks = tl.cdiv(dim, BLOCK)
-    squares = tl.full((ROWS,), 0, tl.float64)
+    exponent, squares = no_squares(ROWS)
     for step in range(blocks if planes is None else 2 * blocks - 1):
         start = there_and_back(step, blocks, PARTS * BLOCK)
         tile = load(state, row, live, start, PARTS * dim, PARTS * BLOCK)
         if step < blocks:
-            squares += sum_of_squares(tile)
+            exponent, squares = add_squares(exponent, squares, tile)
         if planes is not None:  # noqa: SIM102 (decided when compiling, unlike the next)
             if step >= blocks - 1:
-                tile = tile * reciprocal(root(squares))[:, None] * UNIT_SCALE
+                tile = tile * reciprocal(root(exponent, squares))[:, None] * UNIT_SCALE
                 if DOUBLED:
                     x, y = parts(tile)
                     store_halves(planes, 2 * token, inside, start, pitch, tile, SPLIT)
                     store_halves(planes, 2 * token + 1, inside, start, pitch, alternate_columns(-y, x), SPLIT)
                 else:
                     store_halves(planes, token, inside, start, pitch, tile, SPLIT)
-    tl.store(norms + token, root(squares), inside)
+    tl.store(norms + token, root(exponent, squares, SHORTEST), inside)
 
 
 @kernel
@@ -88,11 +89,18 @@ def scale_rows(matrix: Tensor, rows: int, width: int, split: bool) -> tuple[Tens
 
 
 def measure_norms(
-    state: Tensor, ids: Tensor | None, mask: Tensor | None, norms: Tensor, tokens: int, table_rows: int, dim: int
+    state: Tensor,
+    ids: Tensor | None,
+    mask: Tensor | None,
+    norms: Tensor,
+    tokens: int,
+    table_rows: int,
+    dim: int,
+    shortest: float = 0.0,
 ) -> Tensor:
     """Fill and return the norm of each real or complex token. A masked one gets zero, which stands for the mask."""
     rows, block, options = row_tile(dim)
-    sizes = tokens, table_rows, dim, None, 2 if state.is_complex() else 1, False, False, rows, block
+    sizes = tokens, table_rows, dim, None, shortest, 2 if state.is_complex() else 1, False, False, rows, block
     launch(pack_kernel, cdiv(tokens, rows), options, state, ids, mask, norms, None, *sizes)
     return norms
 
@@ -108,6 +116,6 @@ def pack(kets: Tensor, mask: Tensor | None, norms: Tensor, count: int, dim: int,
     """
     rows, block, options = row_tile(max(dim, 32))
     planes = empty_planes(kets, 2 * count if doubled else count, 2 * dim, split)
-    sizes = count, 0, dim, planes.shape[2], 2, doubled, split, rows, block
+    sizes = count, 0, dim, planes.shape[2], 0.0, 2, doubled, split, rows, block
     launch(pack_kernel, cdiv(count, rows), options, kets, None, mask, norms, planes, *sizes)
     return planes

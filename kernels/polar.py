@@ -1,12 +1,12 @@
 """Kets from amplitudes and phases, which may be rows of tables."""
 
 import triton.language as tl
-from torch import Tensor
 
-from qlayers.backends.operations import Operands, Sizes
+from qlayers.backends import Call
 from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
-from qlayers.kernels.numerics import cos_and_sin
-from qlayers.kernels.tiles import load, locate, program, store_complex
+from qlayers.kernels.numerics import cos_and_sin, lifted
+from qlayers.kernels.tiles import load, locate, program, squares_of_rows, store_complex
+from qlayers.kernels.tokens import Table
 
 
 @kernel
@@ -19,6 +19,7 @@ def polar_kernel(
     tokens: tl.int64,
     table_rows: tl.int64,
     dim: tl.tensor,
+    SHORTEST: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -27,6 +28,9 @@ def polar_kernel(
     start = tl.program_id(0) % blocks * BLOCK
     row, live = locate(ids, mask, token, token < tokens, table_rows)
     x = load(amplitude, row, live, start, dim, BLOCK)
+    if SHORTEST > 0:
+        exponent, squares = squares_of_rows(amplitude, row, live, dim, BLOCK)
+        x = lifted(x, exponent, squares, SHORTEST)
     if phase is None:
         y = tl.full(x.shape, 0, tl.float32)
     else:
@@ -35,9 +39,9 @@ def polar_kernel(
     store_complex(kets, token, token < tokens, start, dim, x, y)
 
 
-def polar(operands: Operands, sizes: Sizes, kets: Tensor) -> None:
-    block = fitted(sizes.dim, 256)
+def polar(call: Call, table: Table) -> None:
+    block = fitted(call.dim, 1024 if table.shortest else 256)  # each program of a row must measure it whole
     rows = 1024 // block
-    programs = cdiv(sizes.batch, rows) * cdiv(sizes.dim, block)
-    tensors = operands.state, operands.second, operands.ids, operands.mask, kets
-    launch(polar_kernel, programs, Options(), *tensors, sizes.batch, sizes.rows, sizes.dim, rows, block)
+    programs = cdiv(call.batch, rows) * cdiv(call.dim, block)
+    tensors = call.amplitude, call.phase, table.ids, call.mask, call.result
+    launch(polar_kernel, programs, Options(), *tensors, call.batch, table.rows, call.dim, table.shortest, rows, block)

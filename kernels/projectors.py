@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qlayers.kernels.fold import fold
 from qlayers.kernels.launch import Options, cdiv, fitted, floats, kernel, launch, limits, short_of_registers
-from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
+from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, clamped, halves, product, reciprocal, scale_and_inverse
 from qlayers.kernels.pack import scale_rows
 from qlayers.kernels.tiles import (
     load,
@@ -100,7 +100,7 @@ def expect_kernel(
     _, inverse = scale_and_inverse(tl.load(peaks + matrix, matrix < batch, 0.0))
     total *= inverse[None, :]
     if CLAMP:
-        total = tl.where((total < 0) & (terms == 1), 0.0, total)
+        total = tl.where(terms == 1, clamped(total), total)
     store(out, matrix * terms + term, matrix < batch, first_operator, operators, tl.trans(total))
 
 

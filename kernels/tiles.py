@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from qlayers.kernels.numerics import halves
+from qlayers.kernels.numerics import add_squares, halves, no_squares
 
 
 @triton.jit
@@ -28,6 +28,14 @@ def store(
 ) -> None:
     column = start + tl.arange(0, tile.shape[1])
     tl.store(matrix + (row * width)[:, None] + column[None, :], tile, live[:, None] & (column < width)[None, :])
+
+
+@triton.jit
+def squares_of_rows(matrix: tl.tensor, row: tl.tensor, live: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> Any:
+    exponent, squares = no_squares(row.shape[0])
+    for start in range(0, width, BLOCK):
+        exponent, squares = add_squares(exponent, squares, load(matrix, row, live, start, width, BLOCK))
+    return exponent, squares
 
 
 @triton.jit

@@ -53,11 +53,11 @@ def weigh(
     peaks: Tensor,
     rows: int,
     tokens: int,
+    operators: int,
     by_operator: bool,
     split: bool,
 ) -> Tensor:
     """Return the planes of upstream · amplitude scaled by batch row, or of c times that scaled by operator."""
-    operators = upstream.shape[-1]
     planes = empty_planes(upstream, rows, 2 * operators, split)
     sizes = rows, tokens, 2 * operators, planes.shape[2], by_operator, split, 8, 128
     programs = cdiv(rows, 8) * cdiv(operators, 128)

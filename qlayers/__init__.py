@@ -1,12 +1,13 @@
 """Fused kernels for quantum-inspired neural networks, as drop-in `torch.nn` layers."""
 
 from qlayers import functional
-from qlayers.backends import active_backend, use_backend
 from qlayers.layers.combining import Mixture, Superposition
 from qlayers.layers.embedding import ComplexEmbedding, ComplexEmbeddingBag
 from qlayers.layers.entanglement import Entanglement
 from qlayers.layers.evolution import Channel, Lindblad, Unitary
 from qlayers.layers.measurement import POVM, Measurement
+from qlayers.runtime.dispatch import active_backend, use_backend
+from qlayers.runtime.explain import explain
 from qlayers.states import DensityMatrix, EntangledState, ProductState
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "Superposition",
     "Unitary",
     "active_backend",
+    "explain",
     "functional",
     "use_backend",
 ]

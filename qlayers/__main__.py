@@ -1,14 +1,51 @@
-"""Print which back end is active and why, check it against the reference, and time it against naive torch."""
+"""Print which back end is active and why, check each of its kernels, and time it against naive torch."""
 
 import argparse
 import importlib.util
 import sys
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
+from torch.utils.benchmark import Timer
 
 import qlayers
-from qlayers import backends, diagnosis
+from qlayers import backends
 from qlayers.backends import native
+from qlayers.functional import measure, mix, polar
+from qlayers.runtime import self_check
+from qlayers.runtime.library import OPERATIONS
+
+TOLERANCE = 1e-5
+
+
+def chain(amplitude: Tensor, phase: Tensor, weights: Tensor, vectors: Tensor) -> Tensor:
+    return measure(mix(polar(amplitude, phase), weights), vectors)
+
+
+def naive_chain(amplitude: Tensor, phase: Tensor, weights: Tensor, vectors: Tensor) -> Tensor:
+    """The same numbers as a paper writes them, with every outer product stored."""
+    kets = torch.nn.functional.normalize(amplitude, dim=-1) * torch.exp(1j * phase)
+    shares = weights / weights.sum(-1, keepdim=True)
+    rho = (shares[..., None, None] * kets[..., :, None] * kets.conj()[..., None, :]).sum(-3)
+    vectors = vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+    return (rho.flatten(-2) @ (vectors.conj()[:, :, None] * vectors[:, None, :]).flatten(-2).T).real
+
+
+def sample(device: torch.device) -> list[Tensor]:
+    """Amplitudes, phases, weights and vectors of a small text model: B = 32, L = 32, D = 50, G = 100."""
+    generator = torch.Generator().manual_seed(0)
+    amplitude, phase = torch.randn(2, 32, 32, 50, generator=generator)
+    weights = torch.rand(32, 32, generator=generator) + 0.1
+    vectors = torch.randn(100, 50, dtype=torch.complex64, generator=generator)
+    return [tensor.to(device).requires_grad_() for tensor in (amplitude, phase, weights, vectors)]
+
+
+def milliseconds(model: Callable[..., Tensor], inputs: list[Tensor]) -> float:
+    def step() -> None:
+        torch.autograd.grad(model(*inputs).square().sum(), inputs)
+
+    return 1e3 * Timer("step()", globals={"step": step}, num_threads=torch.get_num_threads()).timeit(7).median
 
 
 def describe(device: torch.device, backend: str) -> str:
@@ -16,19 +53,26 @@ def describe(device: torch.device, backend: str) -> str:
         return f"C++ with {native.LEVELS[0]}, threads: {torch.get_num_threads()}"
     if backend == "triton":
         return torch.cuda.get_device_name(device)
-    return f"plain torch, because {backends.obstacle('native' if device.type == 'cpu' else 'triton', device)}"
+    obstacle = backends.load("native" if device.type == "cpu" else "triton").obstacle(device)
+    return f"plain torch, because {obstacle or 'it was asked for'}"
 
 
 def report(device: torch.device) -> tuple[bool, bool]:
     """Return whether a fused back end serves the device, and whether its numbers are right."""
     backend = qlayers.active_backend(device)
     print(f"\n{device}: the {backend} back end is active ({describe(device, backend)})")
-    inputs, right = diagnosis.sample(device), True
-    for name, model in diagnosis.MODELS.items():
-        error = diagnosis.worst_error(model, inputs)
-        right = right and error <= diagnosis.TOLERANCE
-        print(f"  {name:26} error {error:.1e}  {'ok' if error <= diagnosis.TOLERANCE else 'WRONG'}")
-    ours, naive = (diagnosis.milliseconds(model, inputs) for model in (diagnosis.chain, diagnosis.naive_chain))
+    right = True
+    for name, operation in OPERATIONS.items():
+        try:
+            server, error = self_check.examine(operation, device)
+        except backends.KernelFailure as failure:
+            right = False
+            print(f"  {name:13} FAILED: its kernel {failure}")
+            continue
+        right = right and error <= TOLERANCE
+        verdict = f"error {error:.1e}  {'ok' if error <= TOLERANCE else 'WRONG'}"
+        print(f"  {name:13} {server.backend:10}{verdict if server.kernel else server.refusals[-1]}")
+    ours, naive = (milliseconds(model, sample(device)) for model in (chain, naive_chain))
     print(f"  mix and measure, forward plus backward: {ours:.2f} ms; naive torch {naive:.2f} ms ({naive / ours:.1f}x)")
     return backend != "reference", right
 

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qlayers import checks
-from qlayers.states import State, as_density
+from qlayers.runtime import checks
+from qlayers.states import State
+from qlayers.states.density import as_density
 
 try:
     import matplotlib.pyplot as plt

@@ -6,7 +6,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import qlayers
-from qlayers import plan
+from qlayers.backends import native
+from qlayers.runtime import dispatch, jobs, library
+from tests.overrule import overruled
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
@@ -50,7 +52,25 @@ def device(backend):
 
 
 @pytest.fixture
-def algebra(request, monkeypatch):
+def algebra(request):
     """Overrule the cost model with the operation that the test names by indirect parametrisation."""
-    monkeypatch.setattr(plan, "resolve", lambda name, operands: request.param if name in plan.FAMILIES else name)
-    return request.param
+    with overruled(lambda chosen, names: request.param if request.param in names else chosen):
+        yield request.param
+
+
+@pytest.fixture
+def forgetful(monkeypatch):
+    """What the test teaches the runtime about its back ends is forgotten after it."""
+    for module, name in [(jobs, "remembered"), (dispatch, "retired"), (dispatch, "_warned")]:
+        monkeypatch.setattr(module, name, type(getattr(module, name))())
+    monkeypatch.setattr(library, "_served_by_formula", set())
+
+
+@pytest.fixture
+def lose_extension(monkeypatch, forgetful):
+    def lose():
+        monkeypatch.setattr(native, "extension", None)
+        monkeypatch.setattr(native, "_missing", "it is not built")
+        jobs.remembered.clear()
+
+    return lose

@@ -28,7 +28,7 @@ def test_indexing_and_iteration(kind):
     assert state.shape == state.to_dense().shape
     for index in INDICES:
         expected = matrices[(*(index if isinstance(index, tuple) else (index,)), slice(None), slice(None))]
-        assert type(state[index]) is type(state)
+        assert isinstance(state[index], ql.DensityMatrix if isinstance(state, ql.DensityMatrix) else type(state))
         assert_close(dense(state[index]), expected)
     assert len(state) == 2
     assert_close([dense(row) for row in state], list(matrices))

@@ -1,17 +1,29 @@
-"""The batched Jacobi solver of `csrc/jacobi.h`: in the C++ extension for CPUs, and in a library of its own for CUDA."""
+"""What the Jacobi solver of `csrc/jacobi.h` takes, and its build for CUDA, which is a library of its own."""
 
 import ctypes
 import functools
 import importlib.util
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
 
-from qlayers import backends
+from qlayers.backends import Call
 
-KINDS = ("eigen", "entropy", "trace_norm", "entanglement")
+# For each operation, the buffers that take the solver's values and its matrices.
+OPERATIONS = {
+    "eigh": ("values", "vectors"),
+    **dict.fromkeys(("entropy", "trace_norm", "entanglement", "nuclear_norm"), ("result", "slopes")),
+}
 MAX_SIDE = 32
+
+
+def _shape(sizes: Mapping[str, int]) -> tuple[int, int]:
+    return (sizes["dim"], sizes["dim"]) if "dim" in sizes else (sizes["rows"], sizes["columns"])
+
+
+def refusal(operation: str, sizes: Mapping[str, int]) -> str | None:
+    side = (max if operation == "nuclear_norm" else min)(_shape(sizes))
+    return None if side <= MAX_SIDE else f"the Jacobi solver takes sides up to {MAX_SIDE}"
 
 
 @functools.cache
@@ -21,55 +33,37 @@ def cuda_library() -> ctypes.CDLL | None:
     if spec is None or spec.origin is None:
         return None
     library = ctypes.CDLL(spec.origin)
-    number, size, address = ctypes.c_int, ctypes.c_longlong, ctypes.c_void_p
-    library.qlayers_jacobi.argtypes = [number, number, size, size, size, address, address, address, number, address]
+    text, number, size, address = ctypes.c_char_p, ctypes.c_int, ctypes.c_longlong, ctypes.c_void_p
+    library.qlayers_jacobi.argtypes = [text, number, size, size, size, address, address, address, number, address]
     library.qlayers_jacobi_probe.argtypes = [number]
-    library.qlayers_jacobi.restype = library.qlayers_jacobi_probe.restype = ctypes.c_char_p
+    library.qlayers_jacobi.restype = library.qlayers_jacobi_probe.restype = library.qlayers_source.restype = text
     return library
 
 
-def obstacle(device: torch.device) -> str | None:
-    """Say why the solver cannot run on the device, or return None if it can."""
-    return _cuda_obstacle(device) if device.type == "cuda" else backends.obstacle("native", device)
-
-
 @functools.cache
-def _cuda_obstacle(device: torch.device) -> str | None:
+def obstacle(device: torch.device, source: str) -> str | None:
     try:
         library = None if torch.version.hip else cuda_library()
-    except OSError as error:
-        return f"the CUDA library does not load: {error}"
-    if library is None:
-        return "the CUDA library is not built; install qlayers with nvcc on the PATH"
+    except (OSError, AttributeError) as error:
+        return f"the CUDA library does not load ({error}); reinstall qlayers"
+    if library is None or library.qlayers_source().decode() != source:
+        return "the CUDA library is not built from these sources; install qlayers with nvcc on the PATH"
     with torch.cuda.device(device):
         problem = library.qlayers_jacobi_probe(torch.cuda.current_device())
     return None if problem is None else f"the CUDA library cannot run: {problem.decode()}"
 
 
-def serves(matrices: Tensor, wanted: str | None) -> bool:
-    """Whether this solver takes the matrices, rather than torch's."""
-    if wanted == "reference":
-        return False
-    reason = obstacle(matrices.device)
-    if reason and wanted == "native":
-        raise RuntimeError(f"use_backend('native') cannot serve this call: {reason}. 'reference' serves any call")
-    return reason is None and matrices.numel() > 0 and min(matrices.shape[-2:]) <= MAX_SIDE
-
-
-def solve(kind: str, matrices: Tensor, values: Tensor, results: Tensor | None) -> None:
-    """Fill `values` and `results` as `Kind` in `csrc/jacobi_job.h` says. All are plain C arrays of one precision."""
-    rows, columns = matrices.shape[-2:]
-    if not matrices.is_complex() or matrices.element_size() < 8 or (rows != columns and kind != "entanglement"):
-        raise ValueError(f"{kind} needs square complex matrices, got {matrices.dtype} {list(matrices.shape)}")
-    job = KINDS.index(kind), matrices.dtype == torch.complex128, matrices.numel() // (rows * columns), rows, columns
-    if matrices.is_cpu:
-        native: Any = backends.load("native")
-        return native.extension.solve(native.level, torch.get_num_threads(), *job, matrices, values, results)
-    library = cuda_library()
+def solve(operation: str, call: Call) -> None:
+    library, matrices = cuda_library(), call.matrices
     assert library is not None
-    addresses = matrices.data_ptr(), values.data_ptr(), None if results is None else results.data_ptr()
+    if matrices.numel() == 0:
+        return
+    job = operation.encode(), matrices.dtype == torch.complex128, call.batch, *_shape(vars(call))
+    tensors = matrices, *[getattr(call, name) for name in OPERATIONS[operation]]
+    addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
     with torch.cuda.device(matrices.device):
-        stream = torch.cuda.current_stream().cuda_stream
-        problem = library.qlayers_jacobi(*job, *addresses, matrices.device.index, stream)
+        problem = library.qlayers_jacobi(
+            *job, *addresses, matrices.get_device(), torch.cuda.current_stream().cuda_stream
+        )
     if problem is not None:
         raise RuntimeError(f"the Jacobi kernel did not start: {problem.decode()}")

@@ -1,23 +1,27 @@
 """The Triton back end: whether it can run here. The kernels are in `qlayers.kernels`."""
 
+import functools
+import importlib
+import importlib.util
 import os
 import shutil
 import subprocess
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
 
-from qlayers.backends.operations import Buffers, Call, Operands
+from qlayers.backends import Kernel
 
 try:
     from qlayers.kernels import dispatch, launch
-except ImportError as error:
+except Exception as error:
     _missing: str | None = f"its kernels cannot be imported ({error}); install a CUDA build of torch, or triton>=3.6"
 else:
     _missing = None
 
 
-def obstacle(device: torch.device) -> str | None:
+@functools.cache
+def obstacle(device: torch.device, operation: str | None = None) -> str | None:
     if _missing:
         return _missing
     if device.type == "cpu":
@@ -37,12 +41,18 @@ def obstacle(device: torch.device) -> str | None:
         launch.start_driver()
     except subprocess.CalledProcessError:
         return "Triton cannot compile its launchers; install Python's headers (python3-dev), or set CC to a working gcc"
+    except Exception as error:  # it raises many kinds, even AssertionError for a missing libcuda
+        return f"Triton cannot start ({launch.describe(error)})"
     return None
 
 
-def forward(call: Call, operands: Operands, buffers: Buffers) -> None:
-    dispatch.forward(call, operands, buffers)
+@functools.cache
+def _kernel(operation: str) -> Kernel | str:
+    name = f"qlayers.kernels.ops.{operation}"
+    if importlib.util.find_spec(name) is None:
+        return "it has no such kernel"
+    return dispatch.guarded(importlib.import_module(name))
 
 
-def backward(call: Call, operands: Operands, buffers: Buffers, upstream: Tensor, out: Operands) -> None:
-    dispatch.backward(call, operands, buffers, upstream, out)
+def kernel(operation: str, sizes: Mapping[str, int]) -> Kernel | str:
+    return _kernel(operation) if all(sizes.values()) else "the input is empty"

@@ -4,10 +4,13 @@ from typing import overload
 
 from torch import Tensor
 
-from qlayers import checks, pure
-from qlayers.batching import broadcast, known
-from qlayers.pure import EntangledState, ProductState, Pure, as_complex
-from qlayers.states import DensityMatrix, State, as_density, from_terms
+from qlayers.runtime import checks
+from qlayers.runtime.tensors import broadcast, known, kron
+from qlayers.states import Dense, DensityMatrix, EntangledState, ProductState, Pure, State, pure
+from qlayers.states.batched import keep
+from qlayers.states.density import as_density
+from qlayers.states.pure import as_complex
+from qlayers.states.weighted import from_rows
 
 
 def _aligned(what: str, factors: list[Tensor]) -> tuple[Tensor, ...]:
@@ -46,11 +49,11 @@ def tensor_product(*kets: State) -> ProductState | DensityMatrix:
             checks.compatible(f"kets[{position}]", other._held, "kets[0]", joint._held)
             broadcast("kets", joint.batch_shape, other.batch_shape)
             joint = _mixed_product(joint, other)
-        return joint
+        return keep(joint)
     factors: list[Tensor] = []
     for position, ket in enumerate(kets):
         name = f"kets[{position}]"
-        factors.extend(_factors(pure.as_pure(name, ket)))
+        factors.extend(_factors(keep(pure.as_pure(name, ket))))
         checks.compatible(name, factors[-1], "kets[0]", factors[0])
     return ProductState(_aligned("kets", factors))
 
@@ -63,11 +66,11 @@ def _mixed_product(rho: DensityMatrix, sigma: DensityMatrix) -> DensityMatrix:
     ours, theirs, dim, other_dim = rho.num_kets, sigma.num_kets, rho.shape[-1], sigma.shape[-1]
     if ours is None or theirs is None or known(ours * theirs * (dim + other_dim) > 2 * (dim * other_dim) ** 2):
         entries = rho.to_dense()[..., :, None, :, None] * sigma.to_dense()[..., None, :, None, :]
-        return DensityMatrix(matrix=entries.flatten(-4, -3).flatten(-2))
-    (first, first_weights), (second, second_weights) = rho._terms(), sigma._terms()
+        return Dense(entries.flatten(-4, -3).flatten(-2))
+    (first, first_weights), (second, second_weights) = rho._rows(), sigma._rows()
     grid = [x.unsqueeze(-2) for x in _factors(first)] + [y.unsqueeze(-3) for y in _factors(second)]
     factors = [factor.expand(*factor.shape[:-3], ours, theirs, -1).flatten(-3, -2) for factor in grid]
-    return from_terms(ProductState(_aligned("kets", factors)), pure.kron(first_weights, second_weights))
+    return from_rows(ProductState(_aligned("kets", factors)), kron(first_weights, second_weights))
 
 
 def entangle(x: Pure, y: Pure, gate: Tensor) -> EntangledState:
@@ -88,7 +91,7 @@ def entangle(x: Pure, y: Pure, gate: Tensor) -> EntangledState:
         >>> entangle(torch.ones(2), torch.ones(2), torch.eye(2)).to_dense().real
         tensor([0.7071, 0.0000, 0.0000, 0.7071])
     """
-    first, second = _as_factor(pure.as_pure("x", x)), _as_factor(pure.as_pure("y", y))
+    first, second = _as_factor(keep(pure.as_pure("x", x))), _as_factor(keep(pure.as_pure("y", y)))
     checks.compatible("y", second, "x", first)
     checks.compatible("gate", checks.numbers("gate", gate, "[D1, D2]", 2), "x", first)
     if gate.ndim != 2 or gate.shape[0] != first.shape[-1] or gate.shape[1] != second.shape[-1]:
@@ -96,4 +99,4 @@ def entangle(x: Pure, y: Pure, gate: Tensor) -> EntangledState:
             f"gate must have the shape [{first.shape[-1]}, {second.shape[-1]}], a row for each entry of x and a "
             f"column for each entry of y, got {list(gate.shape)}"
         )
-    return EntangledState(_aligned("x and y", [first, second]), as_complex(gate))
+    return EntangledState(_aligned("x and y", [first, second]), keep(as_complex(gate)))

@@ -6,11 +6,16 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from qlayers import checks, pure
-from qlayers.batching import broadcast, contract, known
 from qlayers.functional.isometries import orthonormal_columns
-from qlayers.pure import Pure, as_complex
-from qlayers.states import DensityMatrix, State, as_density, from_terms
+from qlayers.runtime import checks
+from qlayers.runtime.precision import rounding_of
+from qlayers.runtime.tensors import broadcast, contract, known
+from qlayers.states import Dense, DensityMatrix, Pure, State, pure
+from qlayers.states.density import as_density, as_state
+from qlayers.states.pure import as_complex
+from qlayers.states.weighted import from_rows
+
+_STEPS_BETWEEN_RESCALINGS = 64
 
 
 def _checked_operator(name: str, operator: Tensor, shape: str, axes: int, state: State) -> Tensor:
@@ -35,17 +40,16 @@ def _times(rows: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _apply(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
-    rho = rho._without_windows()
     count, dim_out, dim = kraus.shape[-3:]
     stacked = kraus.flatten(-3, -2)
     if rho.num_kets is not None and not known(rho.num_kets > dim):
-        kets, weights = rho.weighted_kets()
-        images = _times(kets, stacked.mT).unflatten(-1, (count, dim_out))
-        weights = weights.unsqueeze(-1) * pure.squared_norm(images)
-        return from_terms(images.flatten(-3, -2), weights.flatten(-2))._settled()
+        rows, weights = rho._rows()
+        images = _times(pure.written_out(rows), stacked.mT).unflatten(-1, (count, dim_out))
+        weights = weights.unsqueeze(-1).expand(*weights.shape, count)
+        return from_rows(images.flatten(-3, -2), weights.flatten(-2))._settled()
     # K ρ K† = (ρ K†)† K†, so both products have the batch on the left.
     half = _times(rho._matrices(), stacked.mH).unflatten(-1, (count, dim_out))
-    return DensityMatrix(matrix=_times(half.transpose(-3, -1).flatten(-2).conj(), kraus.mH.flatten(-3, -2)))
+    return Dense(_times(half.transpose(-3, -1).flatten(-2).conj(), kraus.mH.flatten(-3, -2)))
 
 
 def _apply_once(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
@@ -70,12 +74,11 @@ def evolve(state: State, unitary: Tensor) -> Tensor | DensityMatrix:
         >>> evolve(torch.tensor([1.0, 0.0]), torch.tensor([[0, -1j], [1j, 0]])).imag
         tensor([0., 1.])
     """
-    state = state if isinstance(state, DensityMatrix) else pure.as_pure("state", state)
+    state = as_state("state", state)
     unitary = _checked_operator("unitary", unitary, "[..., D, D]", 2, state)
     if isinstance(state, DensityMatrix):
         return _apply_once(state, unitary.unsqueeze(-3))
-    kets = state if isinstance(state, Tensor) else state.to_dense()
-    return _times(kets.unsqueeze(-2), unitary.mT).squeeze(-2)
+    return _times(pure.written_out(state).unsqueeze(-2), unitary.mT).squeeze(-2)
 
 
 def apply_channel(state: State, kraus: Tensor) -> DensityMatrix:
@@ -129,6 +132,17 @@ def _step_operators(hamiltonian: Tensor, jumps: Tensor, step_size: float) -> tup
     return complete(half @ half, quarter_turn @ quarter_turn, time), complete(half, quarter_turn, time / 2)
 
 
+def _at_trace(rho: DensityMatrix, trace: Tensor) -> DensityMatrix:
+    """Undo the drift of the trace: the rounded operators err the same way in every step.
+
+    A trace that is one but for rounding becomes one, so that many calls do not drift either. Where the trace is itself
+    rounding, as in a difference of states, nothing is scaled.
+    """
+    factor = torch.where((trace - 1).abs() <= rounding_of(trace), 1, trace) / rho.detach()._trace()
+    near = (factor - 1).abs() <= 2 * _STEPS_BETWEEN_RESCALINGS * rounding_of(trace)
+    return rho._scaled(torch.where(near & (trace.abs() > rho._magnitude() / 100), factor, 1))
+
+
 def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: float, steps: int = 1) -> DensityMatrix:
     """Take steps of dρ/dt = −i[H, ρ] + Σ_j (J_j ρ J_j† − ½{J_j† J_j, ρ}).
 
@@ -151,15 +165,18 @@ def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: f
         >>> rho.to_dense()[1, 1].real  # exp(-1)
         tensor(0.3679)
     """
-    rho = as_density("state", state)
+    rho = as_density("state", state, lasting=steps == 0)
     hamiltonian = _checked_operator("hamiltonian", hamiltonian, "[D, D]", 2, rho)
     jumps = _checked_operator("jumps", jumps, "[J, D, D]", 3, rho)
     check_steps(step_size, steps)
     whole, half = _step_operators(hamiltonian, jumps, step_size)
 
     def advance(rho: DensityMatrix) -> DensityMatrix:
-        for _ in range(steps):  # what jumps does so at the midpoint, and has half a step left
+        trace = rho.detach()._trace()
+        for step in range(1, steps + 1):  # what jumps does so at the midpoint, and has half a step left
             rho = _apply(rho, whole[:1]) + _apply(_apply(rho, whole[1:]), half)
+            if step == steps or step % _STEPS_BETWEEN_RESCALINGS == 0:
+                rho = _at_trace(rho, trace)
         return rho
 
     return rho._transform(advance)

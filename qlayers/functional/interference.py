@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from qlayers import checks, pure
-from qlayers.batching import broadcast
+from qlayers.runtime import checks
+from qlayers.runtime.tensors import broadcast, divide
 
 _ROUNDING = 1e-5  # how far below zero a measured probability may lie
 
@@ -64,4 +64,4 @@ def interfere(
     # As a squared modulus, paths that cancel cannot round below zero.
     fused = (alpha * root_p + beta * root_q * theta.cos()).square() + (beta * root_q * theta.sin()).square()
     fused = fused + alpha.square() * lost_p + beta.square() * lost_q
-    return pure.divide(fused, fused.sum(-1, True) if normalize else alpha.square() + beta.square()).to(dtype)
+    return divide(fused, fused.sum(-1, True) if normalize else alpha.square() + beta.square()).to(dtype)

@@ -5,10 +5,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qlayers import autograd, checks, pure
-from qlayers.backends import reference
-from qlayers.backends.operations import Operands
-from qlayers.pure import Pure, as_complex
+from qlayers.ops import formulas
+from qlayers.ops.polar import POLAR
+from qlayers.ops.superpose import SUPERPOSE
+from qlayers.runtime import checks
+from qlayers.runtime.autograd import run
+from qlayers.states import Pure, pure
+from qlayers.states.pure import as_complex
 
 Weights = Tensor | Literal["norm"] | None
 
@@ -29,11 +32,9 @@ def unit(x: Pure) -> Tensor:
         tensor([[0.6000, 0.8000],
                 [0.0000, 0.0000]])
     """
-    if not isinstance(x, Tensor):
+    if not isinstance(x, Tensor) or x.is_complex():
         return pure.unit_kets(pure.as_pure("x", x))
-    if checks.numbers("x", x, "[..., D]", 1).is_complex():
-        return autograd.run("superpose", Operands(as_complex(x).unsqueeze(-2)))
-    return reference.unit(x.to(torch.promote_types(x.dtype, torch.float32)))
+    return formulas.unit(checks.kets("x", x, "[..., D]", 1).to(torch.promote_types(x.dtype, torch.float32)))
 
 
 def _amplitude_and_phase(amplitude: Tensor, phase: Tensor, shape: str, axes: int) -> tuple[Tensor, Tensor]:
@@ -68,7 +69,7 @@ def polar(amplitude: Tensor, phase: Tensor) -> Tensor:
         >>> polar(torch.tensor([2.0, -1.0]), torch.tensor([0.0, torch.pi / 3]))
         tensor([ 2.0000+0.0000j, -0.5000-0.8660j])
     """
-    return autograd.run("polar", Operands(*_amplitude_and_phase(amplitude, phase, "[..., D]", 1)))
+    return run(POLAR, *_amplitude_and_phase(amplitude, phase, "[..., D]", 1), None)
 
 
 def _expanded(state: Pure, weights: Weights, mask: Tensor | None) -> Tensor:
@@ -98,11 +99,12 @@ def superpose(
     """
     if not isinstance(amplitude, Tensor):
         amplitude = _expanded(pure.as_pure("amplitude", amplitude, "[..., L, D]", 2), weights, mask)
+    elif phase is None:
+        checks.kets("amplitude", amplitude, "[..., L, D]", 2)
     if phase is not None:
         amplitude, phase = _amplitude_and_phase(amplitude, phase, "[..., L, D]", 2)
-    elif checks.numbers("amplitude", amplitude, "[..., L, D]", 2).is_complex():
+    elif amplitude.is_complex():
         amplitude = as_complex(amplitude)
     tokens = amplitude.shape[:-1]
     checked, weighting = checks.weights(weights, tokens, amplitude, "given")
-    operands = Operands(amplitude, phase, None, checked, checks.mask(mask, tokens, amplitude))
-    return autograd.run("superpose", operands, weighting)
+    return run(SUPERPOSE, amplitude, phase, checked, checks.mask(mask, tokens, amplitude), weighting)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qlayers import checks
+from qlayers.runtime import checks
 
 
 def masked_softmax(scores: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -1,19 +1,21 @@
 """Mixing states into density matrices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qlayers import checks, pure, windows
-from qlayers.backends import reference
-from qlayers.backends.operations import Weighting
-from qlayers.batching import broadcast, expand, known
+from qlayers import _torch
 from qlayers.functional.kets import Weights
-from qlayers.pure import Pure, as_complex
-from qlayers.states import DensityMatrix, State, as_density, check_pair, from_terms, join
+from qlayers.ops import formulas
+from qlayers.runtime import checks
+from qlayers.runtime.tensors import broadcast, divide, expand, known
+from qlayers.states import Dense, DensityMatrix, Pooled, Pure, State, WeightedKets, pure, windows
+from qlayers.states.batched import Batched, keep
+from qlayers.states.density import as_density, check_pair
+from qlayers.states.weighted import from_rows
 
 Window = int | Sequence[int] | None
 
@@ -52,17 +54,12 @@ def mix(states: State, weights: Weights = None, mask: Tensor | None = None, wind
         >>> mix(torch.randn(4, 10, 8), "norm", window=(1, 2, 3)).shape
         torch.Size([4, 10, 3, 8, 8])
     """
-    source: State
-    if isinstance(states, Tensor):
-        source = held = as_complex(checks.numbers("states", states, "[..., L, D]", 2))
-        tokens = held.shape[:-1]
-    else:
-        source = states if isinstance(states, DensityMatrix) else pure.as_pure("states", states, "[..., L, D]", 2)
-        held, tokens = pure.held(source), states.batch_shape
-        if not tokens:
-            raise ValueError(
-                f"states must have the shape [..., L, D, D], got {list(states.shape)}; join several with stack"
-            )
+    source = states._intact() if isinstance(states, DensityMatrix) else pure.as_pure("states", states, "[..., L, D]", 2)
+    held, tokens = pure.held(source), source.shape[:-1] if isinstance(source, Tensor) else source.batch_shape
+    if not tokens:
+        raise ValueError(
+            f"states must have the shape [..., L, D, D], got {list(states.shape)}; join several with stack"
+        )
     mask = checks.mask(mask, tokens, held)
     checked, weighting = checks.weights(weights, tokens, held, "trace")
     if checked is not None:
@@ -70,47 +67,45 @@ def mix(states: State, weights: Weights = None, mask: Tensor | None = None, wind
     if isinstance(source, DensityMatrix):
         if weighting == "norm":
             raise ValueError("weights='norm' reads the lengths of kets, which a DensityMatrix lacks; pass a tensor")
-        return _mix_matrices(source, checked, mask, window)
+        return _mix_matrices(keep(source), checked, keep(mask), window)
     if window is None:
-        return DensityMatrix(source, checked, mask, None, weighting)
-    return _mix_windows(source, checked, mask, weighting, checked_window(window))
+        return WeightedKets(keep(source), keep(checked), keep(mask), weighting)
+    return _mix_windows(keep(source), checked, keep(mask), weighting, checked_window(window))
 
 
 def _mix_windows(
-    kets: Pure, weights: Tensor | None, mask: Tensor | None, weighting: Weighting, window: int | tuple[int, ...]
+    kets: Pure, weights: Tensor | None, mask: Tensor | None, weighting: str, window: int | tuple[int, ...]
 ) -> DensityMatrix:
     sizes = windows.cut(pure.token_sizes(kets, mask, weighting), window)
-    shares = reference.coefficients(sizes, None if weights is None else windows.cut(weights, window), weighting)
+    shares = formulas.coefficients(sizes, None if weights is None else windows.cut(weights, window), weighting)
     each = pure.map_factors(kets, lambda factor: factor.unsqueeze(-2))
-    tokens = DensityMatrix(each, None, None if mask is None else mask.unsqueeze(-1), None, "trace")
-    return DensityMatrix(tokens=tokens, shares=shares)
+    return Pooled(WeightedKets(each, None, None if mask is None else mask.unsqueeze(-1)), shares)
 
 
 def _mix_matrices(states: DensityMatrix, weights: Tensor | None, mask: Tensor | None, window: Window) -> DensityMatrix:
-    states = states._without_windows()
+    states = states._unpooled()
     if mask is not None:
-        states = _cleared(states, mask)
+        states = states._cleared(mask)
     traces = states.trace()
     weights = torch.ones_like(traces) if weights is None else weights if mask is None else torch.where(mask, weights, 0)
     if window is not None:
         window = checked_window(window)
         total = windows.cut(weights * traces, window).sum(-1, True)
-        return DensityMatrix(tokens=states, shares=pure.divide(windows.cut(weights, window), total))
-    weights = pure.divide(weights, (weights * traces).sum(-1, True))
-    if states.matrix is not None:
-        return DensityMatrix(matrix=torch.einsum("...l,...lij->...ij", weights.to(states.dtype), states.matrix))
-    kets, inner = states._terms()
+        return Pooled(states, divide(windows.cut(weights, window), total))
+    weights = divide(weights, (weights * traces).sum(-1, True))
+    if states.num_kets is None:
+        return Dense(torch.einsum("...l,...lij->...ij", weights.to(states.dtype), states._matrices()))
+    kets, inner = states._rows()
     kets = pure.map_factors(kets, lambda factor: factor.expand(*inner.shape, -1).flatten(-3, -2))
-    return from_terms(kets, (weights.unsqueeze(-1) * inner).flatten(-2))
+    return from_rows(kets, (weights.unsqueeze(-1) * inner).flatten(-2))
 
 
-def _cleared(states: DensityMatrix, mask: Tensor) -> DensityMatrix:
-    """Zero the matrices that the mask leaves out."""
-    if states.kets is None:
-        return DensityMatrix(matrix=torch.where(mask[..., None, None], states._matrices(), 0))
-    inner = mask.unsqueeze(-1).expand(states.kets.shape[:-1])
-    inner = inner if states.mask is None else inner & states.mask
-    return DensityMatrix(states.kets, states.weights, inner, None, states.weighting)
+def _stack_pure(states: list[Pure], stacked: Callable[[list[Tensor]], Tensor]) -> Pure:
+    """Products that must be written out come at length one, since their own length may overflow."""
+    alike = len({None if isinstance(state, Tensor) else (type(state), state.dims) for state in states}) == 1
+    return pure.join(
+        states if alike else [x if isinstance(x, Tensor) else pure.unit_factors(x) for x in states], stacked
+    )
 
 
 def stack(states: Sequence[State], dim: int = 0) -> State:
@@ -139,10 +134,17 @@ def stack(states: Sequence[State], dim: int = 0) -> State:
         return torch.stack([expand(x, batch, own_axes) for x in tensors], dim % (len(batch) + 1))
 
     if not any([isinstance(state, DensityMatrix) for state in states]):
-        return join([pure.as_pure("states", state) for state in states], lambda factors: stacked(factors, 1))
+        return _stack_pure(
+            [pure.as_vectors("states", state, "[..., D]", 1) for state in states], lambda xs: stacked(xs, 1)
+        )
     counts = [rho.num_kets for rho in matrices if rho.num_kets is not None]
     if len(counts) < len(matrices) or known(max(counts) > matrices[0].shape[-1]):
-        return DensityMatrix(matrix=stacked([rho._matrices() for rho in matrices], 2))
-    terms, most = [rho._terms() for rho in matrices], max(counts)
-    kets = join([kets for kets, _ in terms], lambda xs: stacked([pad(x, (0, 0, 0, most - x.shape[-2])) for x in xs], 2))
-    return from_terms(kets, stacked([pad(weights, (0, most - weights.shape[-1])) for _, weights in terms], 1))
+        return Dense(stacked([rho._matrices() for rho in matrices], 2))
+    terms, most = [rho._rows() for rho in matrices], max(counts)
+    kets = pure.join(
+        [kets for kets, _ in terms], lambda xs: stacked([pad(x, (0, 0, 0, most - x.shape[-2])) for x in xs], 2)
+    )
+    return from_rows(kets, stacked([pad(weights, (0, most - weights.shape[-1])) for _, weights in terms], 1))
+
+
+_torch.register_collator(Batched, stack)

@@ -1,24 +1,27 @@
 """Traces of products: expectation values, overlap and purity."""
 
+import torch
 from torch import Tensor
 
-from qlayers import checks, pure, windows
-from qlayers.batching import contract, known
 from qlayers.functional.measuring import measure
-from qlayers.pure import Pure, as_complex
-from qlayers.states import DensityMatrix, State, as_density, as_matrix_state, check_pair
+from qlayers.ops.confine import confine
+from qlayers.runtime import checks
+from qlayers.runtime.tensors import contract, hermitian_part, known, parts, squared_modulus, trace_of
+from qlayers.states import DensityMatrix, Pure, State, pure
+from qlayers.states.density import as_density, as_matrix_state, check_pair
+from qlayers.states.pure import as_complex
 
 _PACK_FROM = 64  # observables, from which halving the product pays for the passes that pack the matrices
 
 
 def _entries(matrices: Tensor) -> Tensor:
     """Real vectors whose dot product is Re tr(A†B)."""
-    return pure.parts(matrices).flatten(-3)
+    return parts(matrices).flatten(-3)
 
 
 def _packed(hermitian: Tensor) -> Tensor:
     """Re A + Im A, flattened: half as long as `_entries`, with the same dot products between Hermitian matrices."""
-    real, imaginary = pure.parts(hermitian).unbind(-1)
+    real, imaginary = parts(hermitian).unbind(-1)
     return (real + imaginary).flatten(-2)
 
 
@@ -48,52 +51,75 @@ def expectation(state: State, observables: Tensor | DensityMatrix) -> Tensor:
         raise ValueError(
             f"observables must have the shape [G, {dim}, {dim}] for a state of dimension {dim}, got {list(shape)}"
         )
-    if rho.tokens is not None and rho.shares is not None:
-        return windows.combine(expectation(rho.tokens, observables), rho.shares)
     if isinstance(observables, DensityMatrix):
+        sizes = observables._intact()._size()
         if observables.num_kets is not None and known(4 * observables.num_kets <= dim):
             kets, weights = observables._terms()
             vectors = pure.map_factors(kets, lambda factor: factor.expand(*weights.shape, -1).flatten(0, 1))
-            return (measure(rho, vectors).unflatten(-1, weights.shape) * weights).sum(-1)
-        observables = observables._matrices()
-    return _expect_matrices(rho, as_complex(observables))
+            found = (measure(rho, vectors).unflatten(-1, weights.shape) * weights).sum(-1)
+            return confine(found, product_of_sizes(rho._size(), _largest(sizes)))
+        matrices = observables._matrices()
+    else:
+        matrices = as_complex(observables)
+        # The trace is zero for an observable such as Pauli's, whose small negative values must stay.
+        sizes = trace_of(matrices.detach()).minimum(torch.linalg.matrix_norm(matrices.detach()))
+    found = rho._read(lambda part: _expect_matrices(part, matrices))
+    return confine(found, product_of_sizes(rho._size(), _largest(sizes)))
+
+
+def _largest(sizes: Tensor | None) -> Tensor | None:
+    return None if sizes is None else torch.nn.functional.pad(sizes, (0, 1)).amax()
+
+
+def product_of_sizes(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """What rounding is relative to in a trace of two states' product."""
+    return second if first is None else first if second is None else first * second
 
 
 def _expect_matrices(rho: DensityMatrix, observables: Tensor) -> Tensor:
     count, dim, _ = observables.shape
     if rho.num_kets is not None and known(rho.num_kets * count < dim):  # the images of the kets are smaller than ρ
-        kets, weights = rho.weighted_kets()
-        images = pure.parts(kets @ observables.flatten(0, 1).mT).flatten(-2).unflatten(-1, (count, 2 * dim))
-        return contract("...rk,...rgk->...g", weights.unsqueeze(-1) * pure.parts(kets).flatten(-2), images)
-    hermitian = (observables + observables.mH) / 2
+        rows, weights = rho._rows()
+        kets = pure.written_out(rows)
+        images = parts(kets @ observables.flatten(0, 1).mT).flatten(-2).unflatten(-1, (count, 2 * dim))
+        return contract("...rk,...rgk->...g", weights.unsqueeze(-1) * parts(kets).flatten(-2), images)
+    hermitian = hermitian_part(observables)
     if known(count >= _PACK_FROM):
         return contract("...k,gk->...g", _packed(rho.to_dense()), _packed(hermitian))
     return contract("...k,gk->...g", _entries(rho._matrices()), _entries(hermitian))
 
 
 def _transitions(first: Pure, second: Pure) -> Tensor:
-    """|⟨ψ_r|φ_s⟩|² of unit kets, `[..., R, S]`, factor by factor where both are products."""
+    """|⟨ψ_r|φ_s⟩|² of rows, `[..., R, S]`, factor by factor where both are products."""
     factored = pure.block_by_block(_transitions, first, second)
     if factored is not None:
         return factored
-    kets = pure.unit_kets(first)
-    bras = (kets if second is first else pure.unit_kets(second)).conj()
-    return pure.squared_modulus(contract("...rd,...sd->...rs", kets, bras))
+    kets = pure.written_out(first)
+    bras = (kets if second is first else pure.written_out(second)).conj()
+    return squared_modulus(contract("...rd,...sd->...rs", kets, bras))
 
 
-def _overlap(a: DensityMatrix, b: DensityMatrix) -> Tensor:
+def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
     dim, ours, theirs = a.shape[-1], a.num_kets, b.num_kets
     if ours is not None and theirs is not None and not known(ours * theirs > dim * dim):
-        first, first_weights = a._terms()
-        second, second_weights = (first, first_weights) if b is a else b._terms()
+        first, first_weights = a._rows()
+        second, second_weights = (first, first_weights) if b is a else b._rows()
         return (first_weights.unsqueeze(-1) * _transitions(first, second) * second_weights.unsqueeze(-2)).sum((-2, -1))
     for few, other in ((a, b), (b, a)):
         if few.num_kets is not None and known(few.num_kets < dim):
-            kets, weights = few.weighted_kets()
+            rows, weights = few._rows()
+            kets = pure.written_out(rows)
             images = contract("...ij,...rj->...ri", other._matrices(), kets)
-            return (weights * (pure.parts(images) * pure.parts(kets)).sum((-2, -1))).sum(-1)
-    entries = _entries(a._matrices())
+            return (weights * (parts(images) * parts(kets)).sum((-2, -1))).sum(-1)
+    entries = _entries(a._to_dense())  # one Hermitian side leaves only the Hermitian part of the other
     return contract("...k,...k->...", entries, entries if b is a else _entries(b._matrices()))
+
+
+def _overlap(a: DensityMatrix, b: DensityMatrix) -> Tensor:
+    size = a._size()
+    return confine(
+        _trace_of_product(a, b).unsqueeze(-1), product_of_sizes(size, size if b is a else b._size())
+    ).squeeze(-1)
 
 
 def overlap(a: State, b: State) -> Tensor:

@@ -5,52 +5,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qlayers import checks, pure, spectra
-from qlayers.batching import contract, expand, known
-from qlayers.functional.observables import overlap
+from qlayers.functional import factoring
+from qlayers.functional.factoring import Factor, has_few_kets, inner, units
+from qlayers.functional.observables import overlap, product_of_sizes
 from qlayers.functional.subsystems import checked_dims
-from qlayers.pure import ProductState, Pure
-from qlayers.states import DensityMatrix, State, as_density, as_matrix_state, check_pair
-
-_NEGATIVE = (
-    "the state holds kets of negative weight, from a subtraction or a negative factor; "
-    "if it is positive all the same, pass DensityMatrix.from_dense(rho.to_dense())"
-)
-
-
-def _has_few_kets(rho: DensityMatrix) -> bool:
-    count = rho.num_kets
-    return count is not None and known(count <= rho.shape[-1])
-
-
-def _double(kets: Pure) -> Pure:
-    return kets.to(torch.complex128)
+from qlayers.ops.confine import confine
+from qlayers.ops.entanglement import ENTANGLEMENT
+from qlayers.ops.entropy import ENTROPY
+from qlayers.ops.nuclear_norm import NUCLEAR_NORM
+from qlayers.ops.spectra import EPSILON, spectrum_of
+from qlayers.ops.trace_norm import TRACE_NORM
+from qlayers.runtime.autograd import run
+from qlayers.runtime.precision import rounding_of
+from qlayers.runtime.record import Operation
+from qlayers.runtime.tensors import expand, known, may_hold
+from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
+from qlayers.states.density import as_density, as_matrix_state, check_pair
 
 
-def _inner(first: Pure, second: Pure) -> Tensor:
-    """⟨a_r|b_s⟩ of unit kets `[..., R, D]` and `[..., S, D]`, in complex128."""
-    if isinstance(first, ProductState) and isinstance(second, ProductState) and first.dims == second.dims:
-        product = _inner(first.factors[0], second.factors[0])
-        for left, right in zip(first.factors[1:], second.factors[1:], strict=True):
-            product = product * _inner(left, right)
-        return product
-    bras = pure.unit_kets(_double(first))
-    return contract("...rd,...sd->...rs", bras.conj(), bras if second is first else pure.unit_kets(_double(second)))
-
-
-def _matrices(rho: DensityMatrix) -> Tensor:
-    """Dense matrices. Those made of kets are made in double precision, so that rounding adds nothing to their rank."""
-    if rho.num_kets is None:
-        return rho._matrices()
-    kets, weights = rho._terms()
-    kets = pure.unit_kets(_double(kets))
-    return (weights.unsqueeze(-1) * kets).mT @ kets.conj()
-
-
-def _roots(weights: Tensor) -> Tensor:
-    """Square roots of weights, with a gradient of zero at zero."""
-    checks.forbid(weights < 0, _NEGATIVE)
-    return torch.where(weights == 0, 0, torch.where(weights == 0, 1, weights).sqrt())
+def _spectral_sum(operation: Operation, matrices: Tensor) -> Tensor:
+    return matrices.real.sum((-2, -1)) if matrices.numel() == 0 else run(operation, matrices)
 
 
 def entropy(rho: State) -> Tensor:
@@ -72,20 +46,27 @@ def entropy(rho: State) -> Tensor:
     """
     rho = as_matrix_state("rho", rho)
     if rho.num_kets is None:
-        return spectra.spectral_sum("entropy", rho._matrices())
+        found = _spectral_sum(ENTROPY, rho._matrices())
+        below = found.detach().clamp_max(0)  # an eigenvalue just above one gives this
+        return found - torch.where(below >= -4 * rounding_of(found), below, 0)
     kets, weights = rho._terms()
     trace = weights.double().sum(-1)
     divisor = torch.where(trace <= 0, 1, trace)
-    if not _has_few_kets(rho):
-        normalised = spectra.spectral_sum("entropy", _matrices(rho) / divisor[..., None, None])
+    shares = weights / divisor.unsqueeze(-1)
+    if not has_few_kets(rho):
+        normalised = _spectral_sum(ENTROPY, factoring.outer_sum(units(kets), shares))
+    elif factoring.may_return(kets, weights) is not None:  # a root would hide the slope of a weight of zero
+        factoring.forbid_negative(weights)
+        kets = units(kets)
+        normalised = _spectral_sum(ENTROPY, factoring.outer_sum(factoring.in_span(inner(kets, kets))[0], shares))
     elif isinstance(kets, ProductState):
-        roots = _roots(weights / divisor.unsqueeze(-1))
-        normalised = spectra.spectral_sum("entropy", roots.unsqueeze(-1) * _inner(kets, kets) * roots.unsqueeze(-2))
+        roots, kets = factoring.roots(shares), units(kets)
+        normalised = _spectral_sum(ENTROPY, roots.unsqueeze(-1) * inner(kets, kets) * roots.unsqueeze(-2))
     else:  # the entanglement between the kets and their labels
-        normalised = spectra.spectral_sum("entanglement", _roots(weights).unsqueeze(-1) * pure.unit_kets(kets))
+        normalised = _spectral_sum(ENTANGLEMENT, factoring.roots(weights).unsqueeze(-1) * pure.unit_kets(kets))
     # Weights that sum to one but for rounding must not give a pure state an entropy of ±1e-7.
-    excess = (divisor - 1).detach()
-    logarithm = (divisor - torch.where(excess.abs() < 8 * torch.finfo(weights.dtype).eps, excess, 0)).log()
+    excess, rounding = (divisor - 1).detach(), rounding_of(weights)
+    logarithm = (divisor - torch.where((excess >= -rounding) & (excess <= 4 * rounding), excess, 0)).log()
     return (divisor * (normalised - normalised.detach().clamp_max(0) - logarithm)).to(weights.dtype)
 
 
@@ -120,13 +101,41 @@ def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tens
         first, *others = [(factor * 0).real.sum(-1) for factor in state.factors]  # zeros that keep a NaN and a graph
         return sum(others, first)
     kets = state if isinstance(state, Tensor) else pure.unit_kets(state)
-    return spectra.spectral_sum("entanglement", kets.unflatten(-1, dims))
+    return _spectral_sum(ENTANGLEMENT, kets.unflatten(-1, dims))
+
+
+def _factors(narrow: DensityMatrix, wide: DensityMatrix) -> tuple[Factor, Factor]:
+    """Factors of two states, or of two smaller ones with the same fidelity."""
+    ours, theirs = narrow.num_kets, wide.num_kets
+    if ours is None or not has_few_kets(narrow):
+        return factoring.of_matrices(factoring.matrices(narrow)), factoring.of_matrices(factoring.matrices(wide))
+    first = factoring.of_kets(*narrow._terms())
+    if theirs is not None and (known(theirs <= 4 * ours) or known(theirs <= 16)):
+        return first, factoring.of_kets(*wide._terms())
+    # With K the matrix of the few kets, ρ = K W K† meets σ as W meets K†σK.
+    if theirs is None:
+        second = factoring.of_matrices(wide._matrices(), pure.written_out(first.kets))
+    else:
+        kets, weights = wide._terms()
+        second = factoring.of_matrices(factoring.outer_sum(inner(first.kets, units(kets)).mT, weights))
+    basis = torch.eye(ours, dtype=torch.complex128, device=narrow.device)
+    return first._replace(kets=basis, returning=basis), second
+
+
+def _returning_slope(side: Factor, other: Factor, overlaps: Tensor) -> Tensor | float:
+    """Zero, with the slope of √F along what a side has no weight in yet: ½ tr((B†ρB)^(−1/2) B† dρ B) for σ = B B†."""
+    if side.gain is None:
+        return 0.0
+    values, vectors, floor = spectrum_of(overlaps.mH @ overlaps)
+    scales = torch.where(values > floor, values, torch.inf) ** -0.25
+    reach = inner(side.returning, other.kets) * other.roots.unsqueeze(-2)
+    return side.gain(reach.detach() @ vectors * scales.unsqueeze(-2)) / 2
 
 
 def fidelity(a: State, b: State) -> Tensor:
     """The fidelity (tr √(√ρ σ √ρ))², from 0 for orthogonal states to 1 for equal ones. QuTiP's is its square root.
 
-    If either state is pure it equals `overlap`. The matrix that is solved is as large as the smaller mixture.
+    If either state is pure it equals `overlap`. The matrix that is solved is about as large as the smaller mixture.
 
     Args:
         a: ρ, any kind of state. A bare tensor means kets.
@@ -142,23 +151,60 @@ def fidelity(a: State, b: State) -> Tensor:
     """
     narrow, wide = as_density("a", a), as_density("b", b)
     check_pair("a", narrow, "b", wide)
-    first, second = narrow.num_kets, wide.num_kets
-    if second is not None and (first is None or known(second < first)):
+    ours, theirs = narrow.num_kets, wide.num_kets
+    if theirs is not None and (ours is None or known(theirs < ours)):
         narrow, wide = wide, narrow
-    if narrow.num_kets is not None and known(narrow.num_kets == 1):
+    if narrow.shape[-1] == 0 or (narrow.num_kets is not None and known(narrow.num_kets <= 1)):
         found = overlap(narrow, wide)  # with no root, the gradient is exact at zero too
         return found - found.detach().clamp_max(0)
-    # For any B with B B† = narrow, the matrix under the root has the spectrum of B† wide B.
-    dtype = narrow._held.real.dtype
-    if not _has_few_kets(narrow):
-        return spectra.trace_of_root(_matrices(wide), spectra.factor(_matrices(narrow))).square().to(dtype)
-    kets, weights = narrow._terms()
-    roots = _roots(weights.double()).unsqueeze(-2)
-    if wide.num_kets is None:
-        return spectra.trace_of_root(wide._matrices(), pure.unit_kets(_double(kets)).mT * roots).square().to(dtype)
-    wide_kets, wide_weights = wide._terms()
-    inner = _inner(wide_kets, kets) * roots
-    return spectra.trace_of_root(inner.mH @ (wide_weights.unsqueeze(-1) * inner)).square().to(dtype)
+    # With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B.
+    first, second = _factors(narrow, wide)
+    overlaps = first.roots.unsqueeze(-1) * inner(first.kets, second.kets) * second.roots.unsqueeze(-2)
+    root = _spectral_sum(NUCLEAR_NORM, overlaps)
+    root = root + _returning_slope(first, second, overlaps) + _returning_slope(second, first, overlaps.mH)
+    found = root.square().to(narrow._held.real.dtype)
+    return confine(found.unsqueeze(-1), product_of_sizes(narrow._size(), wide._size())).squeeze(-1)
+
+
+def _trace_distance(ours: Tensor, theirs: Tensor, may_return: bool) -> Tensor:
+    difference, slope = ours.to(torch.complex128) - theirs, None
+    if may_return and difference.numel() > 0:
+        difference, slope = factoring.outside_support(ours, theirs, difference)
+    norm = _spectral_sum(TRACE_NORM, difference)
+    return (norm if slope is None else norm + slope) / 2
+
+
+def _distance_in_span(rho: DensityMatrix, sigma: DensityMatrix, batch: tuple[int, ...]) -> Tensor:
+    (ours, added), (theirs, subtracted) = rho.to(torch.float64)._terms(), sigma.to(torch.float64)._terms()
+    may_return = factoring.may_return(ours, added) is not None or factoring.may_return(theirs, subtracted) is not None
+    ours, theirs, count = units(ours), units(theirs), added.shape[-1]
+    # The Gram matrix is made in blocks, so that kets which broadcast are not copied.
+    across = expand(inner(ours, theirs), batch, 2)
+    top = torch.cat([expand(inner(ours, ours), batch, 2), across], -1)
+    bottom = torch.cat([across.mH, expand(inner(theirs, theirs), batch, 2)], -1)
+    kets, dependent = factoring.in_span(torch.cat([top, bottom], -2))
+
+    def distance(kets: Tensor, may_return: bool) -> Tensor:
+        first, second = (
+            factoring.outer_sum(kets[..., :count, :], added),
+            factoring.outer_sum(kets[..., count:, :], subtracted),
+        )
+        found = _trace_distance(first, second, may_return)
+        # Between equal states only rounding is left, whose signs would steer the gradient.
+        noise = 16 * kets.shape[-2] * EPSILON * (added.abs().sum(-1) + subtracted.abs().sum(-1))
+        return torch.where(found <= noise.detach(), 0, found)
+
+    found = distance(kets, may_return)
+    if (
+        rho.dtype == torch.complex128
+        and isinstance(ours, Tensor)
+        and isinstance(theirs, Tensor)
+        and may_hold(dependent)
+    ):
+        # A Gram matrix cannot tell kets apart that differ by under 1e-7, which matters in double precision alone.
+        both = torch.cat([expand(ours, batch, 2), expand(theirs, batch, 2)], -2).detach()
+        found = found + (distance(torch.linalg.qr(both.mT, "r").R.mT, False) - found).detach()
+    return found
 
 
 def trace_distance(a: State, b: State) -> Tensor:
@@ -179,19 +225,12 @@ def trace_distance(a: State, b: State) -> Tensor:
     """
     rho, sigma = as_density("a", a), as_density("b", b)
     batch = check_pair("a", rho, "b", sigma)
-    first, second, dtype = rho.num_kets, sigma.num_kets, rho._held.real.dtype
-    if first is None or second is None or not known(first + second < rho.shape[-1]):
-        difference = _matrices(rho) - _matrices(sigma)
-        return (spectra.spectral_sum("trace_norm", difference) / 2).to(dtype)
-    (ours, added), (theirs, subtracted) = rho.to(torch.float64)._terms(), sigma.to(torch.float64)._terms()
-    weights = torch.cat([expand(added, batch, 1), -expand(subtracted, batch, 1)], -1)
-    # The Gram matrix is made in blocks, so that kets which broadcast are not copied.
-    across = _inner(ours, theirs)
-    top = torch.cat([expand(_inner(ours, ours), batch, 2), across], -1)
-    bottom = torch.cat([across.mH, expand(_inner(theirs, theirs), batch, 2)], -1)
-    coordinates = spectra.factor(torch.cat([top, bottom], -2))
-    difference = coordinates.mH @ (weights.unsqueeze(-1) * coordinates)
-    distance = spectra.spectral_sum("trace_norm", difference) / 2
-    # Between equal states only rounding is left, whose signs would steer the gradient.
-    noise = 16 * (first + second) * spectra.EPSILON * weights.detach().abs().sum(-1)
-    return torch.where(distance <= noise, 0, distance).to(dtype)
+    ours, theirs = rho.num_kets, sigma.num_kets
+    if ours is not None and theirs is not None and known(ours + theirs < rho.shape[-1]) and known(ours + theirs > 0):
+        found = _distance_in_span(rho, sigma, batch)
+    else:
+        first, second = factoring.matrices(rho), factoring.matrices(sigma)
+        found = _trace_distance(first, second, factoring.may_gain_rank(first, second))
+    found = found.to(rho._held.real.dtype).unsqueeze(-1)
+    true = rho._size() is None and sigma._size() is None
+    return confine(found, None if true else found.new_zeros(())).squeeze(-1)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers import pure
-from qlayers.backends.operations import Weighting
-from qlayers.pure import ProductState
-from qlayers.states import DensityMatrix, State, as_density, from_terms
+from qlayers.runtime.tensors import squared_norm
+from qlayers.states import Dense, DensityMatrix, ProductState, State, pure
+from qlayers.states.density import as_density
+from qlayers.states.weighted import from_rows
 
 
 def _integers(name: str, values: object) -> list[Any]:
@@ -68,15 +68,15 @@ def _split(kets: Tensor, dims: list[int], keep: list[int]) -> Tensor:
 
 
 def _trace_out(rho: DensityMatrix, dims: list[int], keep: list[int]) -> DensityMatrix:
-    if rho.matrix is not None:
-        rows_split = _split(rho.matrix.mT, dims, keep).movedim(-3, -1)
-        return DensityMatrix(matrix=_split(rows_split, dims, keep).diagonal(0, -4, -2).sum(-1))
-    kets, weights = rho._terms()
-    weighting: Weighting = "given" if rho.weighting == "given" else "trace"
-    if isinstance(kets, ProductState) and keep:
-        blocks = pure.common_blocks(kets.dims, dims)
+    if rho.num_kets is None:
+        rows_split = _split(rho._matrices().mT, dims, keep).movedim(-3, -1)
+        return Dense(_split(rows_split, dims, keep).diagonal(0, -4, -2).sum(-1))
+    rows, weights = rho._rows()
+    if isinstance(rows, ProductState) and keep:
+        blocks = [rows.factors[ours] for ours, _ in pure.common_blocks(rows.dims, dims)]
         if len(blocks) == len(dims):  # each subsystem is made of whole factors
-            factors = [factor for position in keep for factor in kets.factors[blocks[position][0]]]
-            return from_terms(pure.product_of(factors), weights, weighting)
-    rows = _split(pure.unit_kets(kets), dims, keep)
-    return from_terms(rows.flatten(-3, -2), (weights.unsqueeze(-1) * pure.squared_norm(rows)).flatten(-2), weighting)
+            for traced in [factor for position, block in enumerate(blocks) if position not in keep for factor in block]:
+                weights = weights * squared_norm(traced)
+            return from_rows(pure.product_of([factor for position in keep for factor in blocks[position]]), weights)
+    pieces = _split(pure.written_out(rows), dims, keep)
+    return from_rows(pieces.flatten(-3, -2), weights.unsqueeze(-1).expand(*weights.shape, pieces.shape[-2]).flatten(-2))

@@ -5,8 +5,7 @@ from torch import Tensor, nn
 from qlayers.functional import mix, superpose
 from qlayers.functional.kets import Weights
 from qlayers.functional.mixing import Window, checked_window
-from qlayers.pure import Pure
-from qlayers.states import DensityMatrix, State
+from qlayers.states import DensityMatrix, Pure, State
 
 
 class Superposition(nn.Module):

@@ -5,10 +5,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from qlayers import autograd, checks
-from qlayers.backends.operations import Operands, Weighting
+from qlayers import _torch
 from qlayers.functional.kets import Weights
 from qlayers.layers.learned import Learned
+from qlayers.layers.parameters import shortest_row
+from qlayers.ops.bag import BAG
+from qlayers.ops.embedding import EMBEDDING
+from qlayers.runtime import checks
+from qlayers.runtime.autograd import run
+from qlayers.runtime.tensors import runs_eagerly
 
 Table = TypeVar("Table", bound="_ComplexTable")
 
@@ -68,9 +73,8 @@ class _ComplexTable(Learned):
         checks.same_device("ids", ids, "the layer", self.amplitude)
         return ids.long()
 
-    def _look_up(
-        self, name: str, ids: Tensor, weights: Tensor | None, mask: Tensor | None, weighting: Weighting
-    ) -> Tensor:
+    def _operands(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The tables, the row of them that each id reads, and the mask, which leaves padding out."""
         amplitude: Tensor = self.amplitude
         phase: Tensor = self.phase
         if phase.shape != amplitude.shape or phase.ndim != 2 or phase.dtype != amplitude.dtype:
@@ -90,20 +94,22 @@ class _ComplexTable(Learned):
         if self.padding_idx is not None:
             mask = ids != self.padding_idx if mask is None else mask & (ids != self.padding_idx)
         # DDP accepts sparse gradients from torch's own two classes alone.
-        if self.sparse and torch.is_grad_enabled() and nn.parallel.DistributedDataParallel._active_ddp_module is None:
-            return autograd.run(name, Operands(*self._gather(ids, mask), weights, mask), weighting)
-        return autograd.run(name, Operands(amplitude, phase, ids, weights, mask), weighting)
+        if self.sparse and torch.is_grad_enabled() and not _torch.may_be_inside_ddp():
+            return *self._gather(ids, mask), mask
+        return amplitude, phase, ids, mask
 
-    def _gather(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _gather(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Take rows by torch's own look-up, which makes the sparse gradients, and give each id's place among them."""
         if mask is not None and ids.numel() > 0:
             # Masked ids become one that counts: SparseAdam moves every row that is listed, even with a zero gradient.
             ids = torch.where(mask, ids, (ids * mask).max())
         # Counting the distinct rows would sync a GPU, and give a tracer or vmap a size that depends on values.
-        countable = ids.is_cpu and not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
-        rows, positions = ids.unique(return_inverse=True) if countable else (ids, None)
+        if ids.is_cpu and runs_eagerly(ids):
+            rows, places = ids.unique(return_inverse=True)
+        else:
+            rows, places = ids.flatten(), torch.arange(ids.numel(), device=ids.device).view(ids.shape)
         amplitude, phase = [nn.functional.embedding(rows, table, sparse=True) for table in (self.amplitude, self.phase)]
-        return amplitude, phase, positions
+        return amplitude, phase, places
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -127,7 +133,7 @@ class ComplexEmbedding(_ComplexTable):
     """
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self._look_up("polar", self._checked_ids(ids), None, None, "given")
+        return run(EMBEDDING, *self._operands(self._checked_ids(ids), None), shortest_row(self, self.amplitude))
 
 
 class ComplexEmbeddingBag(_ComplexTable):
@@ -145,5 +151,11 @@ class ComplexEmbeddingBag(_ComplexTable):
         ids = self._checked_ids(ids)
         if ids.ndim == 0:
             raise ValueError("ids must have the shape [..., L], got a scalar; add the missing axis")
+        if ids.ndim == 1 and isinstance(weights, Tensor) and weights.dtype in (torch.int64, torch.int32):
+            raise TypeError(
+                "integers beside one-dimensional ids look like the offsets of nn.EmbeddingBag, but the second argument "
+                "is the weights; pad the bags into ids [B, L], or call .float() on weights that are counts"
+            )
         checked, weighting = checks.weights(weights, ids.shape, self.amplitude, "given")
-        return self._look_up("superpose", ids, checked, checks.mask(mask, ids.shape, ids), weighting)
+        amplitude, phase, ids, mask = self._operands(ids, checks.mask(mask, ids.shape, ids))
+        return run(BAG, amplitude, phase, ids, checked, mask, weighting, shortest_row(self, self.amplitude))

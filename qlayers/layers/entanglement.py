@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from qlayers import checks
 from qlayers.functional import entangle
 from qlayers.layers.learned import Learned
-from qlayers.layers.parameters import Device, from_pairs, pairs, start_gaussian
-from qlayers.pure import EntangledState, Pure
+from qlayers.layers.parameters import Device, from_pairs, lifted, pairs, start_gaussian
+from qlayers.runtime import checks
+from qlayers.states import EntangledState, Pure
 
 
 class Entanglement(Learned):
@@ -35,11 +35,10 @@ class Entanglement(Learned):
     @property
     def gate(self) -> Tensor:
         """The complex gate, `[D1, D2]`."""
-        return from_pairs(self.weight)
+        return from_pairs(lifted(self, self.weight, 3))
 
     def forward(self, x: Pure, y: Pure) -> EntangledState:
-        # The state is read later, when FSDP may have freed the parameter's memory, so it gets a gate of its own.
-        return entangle(x, y, self.gate.clone())
+        return entangle(x, y, self.gate)
 
     def extra_repr(self) -> str:
         return f"{self.dim_a}, {self.dim_b}"

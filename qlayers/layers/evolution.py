@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qlayers import checks
 from qlayers.functional import apply_channel, evolve, lindblad_step
 from qlayers.functional.dynamics import check_steps
 from qlayers.layers.learned import Learned
@@ -20,6 +19,8 @@ from qlayers.layers.parameters import (
     start_offset,
     to_pairs,
 )
+from qlayers.runtime import checks
+from qlayers.runtime.tensors import hermitian_part
 from qlayers.states import DensityMatrix, State
 
 
@@ -160,8 +161,7 @@ class Lindblad(Learned):
     @property
     def hamiltonian(self) -> Tensor:
         """The Hermitian H, `[D, D]`."""
-        weight = from_pairs(self.hamiltonian_weight)
-        return (weight + weight.mH) / 2
+        return hermitian_part(from_pairs(self.hamiltonian_weight))
 
     @property
     def jumps(self) -> Tensor:

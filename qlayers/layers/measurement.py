@@ -8,14 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qlayers import checks, pure
-from qlayers.batching import expand
-from qlayers.functional import expectation, measure, unit
+from qlayers.functional import expectation, measure
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,
     from_pairs,
     isometry,
+    lifted,
     offset_of,
     pairs,
     stacked_isometry,
@@ -23,14 +22,14 @@ from qlayers.layers.parameters import (
     start_offset,
     to_pairs,
 )
-from qlayers.pure import ProductState
-from qlayers.states import DensityMatrix, State, from_terms
+from qlayers.runtime import checks
+from qlayers.runtime.tensors import expand
+from qlayers.states import DensityMatrix, ProductState, State, WeightedKets, pure
+from qlayers.states.pure import unit_kets
 
 
 class Measurement(Learned):
     """Measure states along G learned vectors: p_g = ⟨v_g|ρ|v_g⟩, `[..., G]`. See `functional.measure`.
-
-    The p_g are about 1/D, so put a normalisation such as `nn.BatchNorm1d` before a dense layer.
 
     Args:
         dim: D, or a tuple (D1, D2, ...) for product vectors v_g = a_g ⊗ b_g ⊗ ..., which measure a `ProductState`
@@ -40,6 +39,8 @@ class Measurement(Learned):
         orthonormal: keep the vectors orthonormal, so that with G = D the p_g sum to one. The parameter is then
             `.offset`. With a tuple `dim`, each factor has a basis, `[D1, D1, 2]` and so on, flattened and joined in
             `.offset`, and the vectors are the first G products of those bases in the order of `torch.kron`.
+        scaled: return D p_g, which is about one. The p_g themselves are about 1/D, too small for the layers that
+            follow to learn from, and for the running variance of a batch norm.
 
     Example:
         >>> Measurement(8, 20)(torch.randn(4, 8)).shape
@@ -54,6 +55,7 @@ class Measurement(Learned):
         num_operators: int,
         orthonormal: bool = False,
         *,
+        scaled: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -67,7 +69,7 @@ class Measurement(Learned):
             self.dim = checks.size("dim", dim)
             self.dims = (self.dim,)
         self.num_operators = checks.size("num_operators", num_operators)
-        self.orthonormal = orthonormal
+        self.orthonormal, self.scaled = orthonormal, scaled
         if not orthonormal:
             self.weight = pairs(num_operators, sum(self.dims), device=device, dtype=dtype)
         elif num_operators > math.prod(self.dims):
@@ -88,29 +90,32 @@ class Measurement(Learned):
             start_gaussian(self.weight, sum(self.dims) // len(self.dims))
 
     @classmethod
-    def from_vectors(cls, vectors: Tensor | ProductState, orthonormal: bool = False) -> Measurement:
+    def from_vectors(
+        cls, vectors: Tensor | ProductState, orthonormal: bool = False, *, scaled: bool = False
+    ) -> Measurement:
         """Start at a copy of the given kets `[G, D]`, scaled to length one. A `ProductState` gives product vectors."""
-        state = pure.as_pure("vectors", vectors, "[G, D]", 2)
+        state = pure.as_vectors("vectors", vectors, "[G, D]", 2)
         if len(state.shape) != 2:
             raise ValueError(f"vectors must have the shape [G, D], got {list(state.shape)}; give one vector a row")
         count, dim = state.shape
         if isinstance(state, ProductState):
             if orthonormal:
                 raise ValueError("orthonormal vectors start from a tensor [G, D]; pass vectors.to_dense()")
-            layer = cls(state.dims, count, device="meta")
-            layer.weight = to_pairs(torch.cat([expand(unit(factor), (count,), 1) for factor in state.factors], 1))
+            layer = cls(state.dims, count, scaled=scaled, device="meta")
+            layer.weight = to_pairs(torch.cat([expand(unit_kets(factor), (count,), 1) for factor in state.factors], 1))
             return layer
-        layer = cls(dim, count, orthonormal, device="meta")
+        layer = cls(dim, count, orthonormal, scaled=scaled, device="meta")
         if orthonormal:
-            layer.offset = to_pairs(offset_of(unit(state).mT, "vectors must be orthogonal to each other").mT)
+            layer.offset = to_pairs(offset_of(unit_kets(state).mT, "vectors must be orthogonal to each other").mT)
         else:
-            layer.weight = to_pairs(unit(state))
+            layer.weight = to_pairs(unit_kets(state))
         return layer
 
     def _raw_vectors(self) -> Tensor | ProductState:
         if not self.orthonormal:
-            vectors = from_pairs(self.weight)
-            return vectors if len(self.dims) == 1 else ProductState(tuple(vectors.split(self.dims, 1)))
+            weight = self.weight
+            pieces = [weight] if len(self.dims) == 1 else weight.split(self.dims, 1)
+            return pure.product_of([from_pairs(lifted(self, piece, 2)) for piece in pieces])
         offset = from_pairs(self.offset)
         if len(self.dims) == 1:
             return isometry(offset.mT).mT
@@ -123,22 +128,23 @@ class Measurement(Learned):
     @property
     def vectors(self) -> Tensor:
         """The unit complex vectors, `[G, D]`. For products that is `[G, D1 * D2 * ...]`; see also `factors`."""
-        return unit(self._raw_vectors())
+        return unit_kets(self._raw_vectors())
 
     @property
     def factors(self) -> tuple[Tensor, ...]:
         """The unit complex factors of the vectors, `[G, D1]`, `[G, D2]` and so on."""
         raw = self._raw_vectors()
-        return tuple([unit(factor) for factor in (raw.factors if isinstance(raw, ProductState) else (raw,))])
+        return tuple([unit_kets(factor) for factor in (raw.factors if isinstance(raw, ProductState) else (raw,))])
 
     def forward(self, state: State) -> Tensor:
-        if self.orthonormal:
-            return measure(state, self._raw_vectors()).to(self.offset.dtype)
-        weight = self.weight
-        return measure(state, from_pairs(weight) if len(self.dims) == 1 else self._raw_vectors()).to(weight.dtype)
+        probabilities = measure(state, self._raw_vectors())
+        if self.scaled:
+            probabilities = probabilities * math.prod(self.dims)
+        return probabilities.to((self.offset if self.orthonormal else self.weight).dtype)
 
     def extra_repr(self) -> str:
-        return f"{self.dim}, {self.num_operators}{', orthonormal=True' if self.orthonormal else ''}"
+        options = "".join(f", {name}=True" for name in ("orthonormal", "scaled") if getattr(self, name))
+        return f"{self.dim}, {self.num_operators}{options}"
 
 
 class POVM(Learned):
@@ -182,8 +188,7 @@ class POVM(Learned):
         start_offset(self.offset, self.num_effects * self.rank)
 
     def _effects(self) -> DensityMatrix:
-        kets = stacked_isometry(self.offset).conj()
-        return from_terms(kets, pure.squared_norm(kets))
+        return WeightedKets(stacked_isometry(self.offset).conj(), weighting="length")
 
     @property
     def effects(self) -> Tensor:
@@ -191,10 +196,7 @@ class POVM(Learned):
         return self._effects().to_dense()
 
     def forward(self, state: State) -> Tensor:
-        probabilities = expectation(state, self._effects())
-        # Rounding can leave a probability of zero just below it, where a logarithm would give NaN.
-        below = probabilities.detach().clamp_max(0)
-        return (probabilities - torch.where(below > -1e-5, below, 0)).to(self.offset.dtype)
+        return expectation(state, self._effects()).to(self.offset.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.num_effects}{'' if self.rank == self.dim else f', rank={self.rank}'}"

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from qlayers import checks
 from qlayers.functional.isometries import orthonormal_columns
-from qlayers.pure import as_complex, parts
+from qlayers.ops.lift import LIFT, SHORTEST, lift
+from qlayers.runtime import checks
+from qlayers.runtime.autograd import run
+from qlayers.runtime.tensors import compiling, parts
+from qlayers.states.pure import as_complex
 
 Device = torch.device | str | None
 
@@ -20,9 +23,24 @@ def from_pairs(parameter: Tensor) -> Tensor:
     if parameter.dtype not in (torch.float32, torch.float64):
         parameter = parameter.float()
     # A view of a flat buffer may start in the middle of a complex number, and a traced graph cannot ask.
-    elif torch.compiler.is_compiling() or parameter.storage_offset() % 2:
+    elif compiling() or parameter.storage_offset() % 2:
         return torch.complex(*parameter.unbind(-1))
     return torch.view_as_complex(parameter.contiguous())
+
+
+def shortest_row(layer: nn.Module, parameter: Tensor) -> float:
+    """The length to which a layer lifts its learned vectors, so that weight decay cannot blow their gradient up."""
+    return SHORTEST if layer.training and parameter.requires_grad else 0.0
+
+
+def lifted(layer: nn.Module, parameter: Tensor, axes: int) -> Tensor:
+    """A parameter whose last `axes` axes make one vector, with those that are too short lifted."""
+    shortest = shortest_row(layer, parameter)
+    if not shortest:
+        return parameter
+    rows = parameter.flatten(-axes)
+    rows = lift(rows, shortest) if rows.dtype == torch.float64 else run(LIFT, rows.float(), shortest)
+    return rows.view(parameter.shape)
 
 
 def to_pairs(values: Tensor) -> nn.Parameter:

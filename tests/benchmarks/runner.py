@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
-from unittest import mock
 
 import pytest
 import torch
 
-from qlayers import plan
+import qlayers
 from tests.benchmarks import accuracy, estimates, meters
 from tests.benchmarks.meters import DEVICE
 from tests.benchmarks.names import BOTH, FORWARD, GRAPH, ONE_THREAD, OTHER_ALGEBRA, OURS
+from tests.overrule import overruled
 
 TOLERANCE = {"float32": 1e-5, "high": 5e-3, "autocast": 5e-2}
 RIVAL_TOLERANCE = 1e-3  # enough to show that a rival computes the same thing
 HOPELESS = 3  # times the estimate of the best rival
-_SWAPPED = {"factored": "packed", "packed": "factored", "dense": "applied", "applied": "dense"}
 # These need gigabytes or many seconds a call on a CPU, though their estimates do not show it.
 _SLOW_ON_CPU = {"dense-large": ("expert", "packed", "packed compiled", "packed oneDNN")}
 
@@ -115,34 +114,13 @@ def _conditions(case, contender):
         if contender == ONE_THREAD:
             stack.enter_context(_restoring(torch.set_num_threads, 1, torch.get_num_threads()))
         if contender == OTHER_ALGEBRA:
-            resolve = plan.resolve
-
-            def overrule(name, operands):
-                return _SWAPPED[resolve(name, operands)] if name in plan.FAMILIES else name
-
-            stack.enter_context(mock.patch.object(plan, "resolve", overrule))
+            stack.enter_context(overruled(lambda chosen, names: names[names.index(chosen) - 1]))
         yield
 
 
 def _algebra(function, inputs):
-    """The algebra that the cost model picks for a call, which is cut short there."""
-
-    class Picked(Exception):
-        pass
-
-    resolve = plan.resolve
-
-    def spy(name, operands):
-        if name in plan.FAMILIES:
-            raise Picked(resolve(name, operands))
-        return name
-
-    try:
-        with mock.patch.object(plan, "resolve", spy):
-            function(*inputs)
-    except Picked as picked:
-        return picked.args[0]
-    return None
+    with torch.no_grad():
+        return next((step.operation for step in qlayers.explain(function, *inputs) if step.costs), None)
 
 
 def _screen(timer, case, contender):

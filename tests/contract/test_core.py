@@ -132,7 +132,7 @@ def test_measure_mixture(device, algebra, shape, operators, weighting):
 @mixture_algebras
 def test_unscaled_mixture_takes_weights_of_either_sign(device, algebra):
     def function(states, weights, vectors):
-        return F.measure(ql.DensityMatrix(states, weights, weighting="given"), vectors)
+        return F.measure(sum(weights[:, r] * F.mix(states[:, r : r + 1]) for r in range(5)), vectors)
 
     def expected(states, weights, vectors):
         return (weights[..., None] * textbook.measure_kets(states, vectors)).sum(-2)

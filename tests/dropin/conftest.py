@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from qlayers.backends import native
+from qlayers.runtime.library import OPERATIONS
 from tests.dropin.cases import CASES, Model, make_inputs, step
 
 
@@ -27,10 +28,11 @@ class Kernels:
     def __init__(self):
         self.passes = []
 
-    def watching(self, direction, function):
-        def watched(call, *tensors):
-            self.passes.append((direction, call))
-            function(call, *tensors)
+    def watching(self, run):
+        def watched(operation, backward, call):
+            if OPERATIONS[operation].backward is None:  # the others have only a forward kernel
+                self.passes.append(("backward" if backward else "forward", call))
+            run(operation, backward, call)
 
         return watched
 
@@ -42,10 +44,9 @@ class Kernels:
 
 
 @pytest.fixture
-def kernels(monkeypatch):
+def kernels(monkeypatch, forgetful):
     spy = Kernels()
-    for direction in ("forward", "backward"):
-        monkeypatch.setattr(native, direction, spy.watching(direction, getattr(native, direction)))
+    monkeypatch.setattr(native, "run", spy.watching(native.run))
     return spy
 
 

@@ -9,7 +9,6 @@ from torch import nn
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.backends import native
 from tests.dropin.cases import D, E, G, Model, V, assert_close, ids, kets, make_inputs, step, tokens
 
 
@@ -127,13 +126,13 @@ def test_autocast_reaches_both_passes(kernels):
     assert [call.precision for _, call in kernels.passes] == ["bfloat16"] * 2
 
 
-def test_inference_keeps_nothing_for_a_backward_pass(monkeypatch):
-    head, state, kept = ql.Measurement(D * E, G), F.tensor_product(kets(3, D), kets(3, E)), []
-    expected, run = head(state), native.forward
-    monkeypatch.setattr(native, "forward", lambda *xs: (kept.append(xs[2].kept), run(*xs)))
+def test_inference_keeps_nothing_for_a_backward_pass(kernels):
+    head, state = ql.Measurement(D * E, G), F.tensor_product(kets(3, D), kets(3, E))
+    expected = head(state)
+    kernels.taken()
     with torch.inference_mode():
         assert_close(compiled(head)(state), expected)
-    assert kept == [None]
+    assert [call.amplitudes for _, call in kernels.passes] == [None]
 
 
 def test_inductor_trains_a_whole_model(kernels):
@@ -150,3 +149,18 @@ def test_inductor_trains_a_whole_model(kernels):
     words[0, 0] = V
     with pytest.raises((RuntimeError, IndexError), match="num_embeddings"):
         fast(words)
+
+
+def test_inductor_does_not_overwrite_what_the_users_code_saves():
+    """Its backward pass takes a complex tensor and a real view of it for two buffers. `aot_eager` never shows that."""
+    layers = nn.ModuleList([ql.ComplexEmbeddingBag(V, D), ql.Unitary(D)])
+    words, scales = ids(8, 7), torch.randn(8, D, 2)
+
+    def function(x):
+        bag = layers[0](words)
+        results = bag, F.superpose(x), F.unit(x[:, 0]), layers[1](bag), F.mix(x).to_dense()[:, 0]
+        return sum(torch.view_as_real(result).square() * scales for result in results)
+
+    inputs = [kets(8, 7, D)]
+    assert_close(step(layers, inputs, compiled(function, backend="inductor")), step(layers, inputs, function))
+    assert torch._functorch.config.donated_buffer  # other graphs keep torch's setting

@@ -9,10 +9,9 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 import qlayers as ql
-from qlayers import backends, plan
-from qlayers.backends import operations
-from qlayers.backends.operations import Operands
-from tests.dropin.cases import D, E, G, Model, V, assert_close, ids, is_number, kets, make_inputs, step, tokens
+from qlayers.runtime.library import ALGEBRAS, OPERATIONS
+from tests.dropin.cases import Model, assert_close, is_number, make_inputs, step, tokens
+from tests.records import DIFFERENTIABLE, make
 
 
 def exported(model, inputs):
@@ -63,12 +62,13 @@ def test_a_program_lowered_for_inference_still_trains(chain):
     assert_close(named_step(lowered.module(), inputs), named_step(model, inputs))
 
 
-def test_a_program_runs_where_the_extension_is_missing(chain, kernels, monkeypatch):
+def test_a_program_runs_where_the_extension_is_missing(chain, kernels, lose_extension):
     model, inputs, program = chain
     expected = named_step(model, inputs)
     kernels.taken()
-    monkeypatch.setitem(backends._automatic, torch.device("cpu"), "reference")
-    assert_close(named_step(program.module(), inputs), expected)
+    lose_extension()
+    with pytest.warns(RuntimeWarning, match="not built"):
+        assert_close(named_step(program.module(), inputs), expected)
     assert kernels.taken() == (0, 0)
 
 
@@ -97,65 +97,55 @@ def test_a_program_refuses_inputs_of_another_dtype(chain, position):
         program.module()(*wrong)
 
 
-def operands_of(name):
-    state, weights, mask = tokens(3, 7)
-    if name in ("polar", "superpose"):
-        return Operands(torch.randn(V, D), torch.randn(V, D), ids(3, 7), None if name == "polar" else weights, mask)
-    if name == "pair":
-        return Operands(kets(3, D), kets(3, E), vectors=kets(G, D * E))
-    if name in ("dense", "applied", "measure_matrix"):
-        return Operands(state.mT @ state.conj(), vectors=kets(G, D))
-    return Operands(state, None, None, weights, mask, None if name == "density" else kets(G, D))
+def arguments_of(name, train=True):
+    record, operands, options = make(ALGEBRAS[name].operations[0].name if name in ALGEBRAS else name, 3, 7, 6, 5)
+    train = train and record.invariant is None
+    return [x if x is None else x.requires_grad_(train and is_number(x)) for x in operands], options
 
 
-def trainable(name):
-    return [x if x is None else x.requires_grad_(is_number(x)) for x in operands_of(name)]
-
-
-SETTINGS = "given", None, None
-
-
-@pytest.mark.parametrize("name", [*operations.NAMES, *plan.FAMILIES])
+@pytest.mark.parametrize("name", [*OPERATIONS, *ALGEBRAS])
 def test_opcheck(name):
-    torch.library.opcheck(getattr(torch.ops.qlayers, name), (*trainable(name), *SETTINGS))
+    operands, options = arguments_of(name)
+    torch.library.opcheck(getattr(torch.ops.qlayers, name), (*operands, *options, None, None))
 
 
-@pytest.mark.parametrize("name", operations.NAMES)
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if OPERATIONS[name].backward is None])
 def test_opcheck_of_each_pass(name):
     """The check of tracing is left out of the forward pass, whose buffers need not be filled; `test_opcheck` has it."""
     forward, backward = (getattr(torch.ops.qlayers, f"{name}_{direction}") for direction in ("forward", "backward"))
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
+    operands, options = arguments_of(name)
     for train in (True, False):
-        torch.library.opcheck(forward, (*trainable(name), *SETTINGS, train), test_utils=checks)
-    operands = operands_of(name)
-    result, *kept = forward(*operands, *SETTINGS, True)
-    saved = [result, None, *kept] if name == "applied" else [result, *kept, None, None][:3]
+        torch.library.opcheck(forward, (*operands, *options, None, None, train), test_utils=checks)
+    operands, record = arguments_of(name, train=False)[0], OPERATIONS[name]
+    buffers = dict(zip((*record.results, *record.kept), forward(*operands, *options, None, None, True), strict=True))
+    saved, upstream = [buffers[key] for key in record.saved], [torch.randn_like(buffers[key]) for key in record.results]
     needed = [x is not None and is_number(x) for x in operands]
-    torch.library.opcheck(backward, (*operands, *SETTINGS, saved, torch.randn_like(result), needed))
+    torch.library.opcheck(backward, (*operands, *options, None, None, saved, upstream, needed))
 
 
-@pytest.mark.parametrize("name", operations.NAMES)
-def test_the_reference_serves_an_operation_also_below_a_dispatch_mode(name):
-    operands = trainable(name)
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_the_reference_serves_an_operation_also_below_a_dispatch_mode(name, forgetful):
+    operands, options = arguments_of(name)
 
     def results(backend):
         with FlopCounterMode(display=False):
-            output = getattr(torch.ops.qlayers, name)(*operands, "given", None, backend)
+            output = getattr(torch.ops.qlayers, name)(*operands, *options, None, backend)
             leaves = [x for x in operands if x is not None and x.requires_grad]
-            return output, torch.autograd.grad(output, leaves, output.detach().roll(1, -1))
+            return output, torch.autograd.grad(output, leaves, output.detach().roll(1, -1), materialize_grads=True)
 
     assert_close(results("reference"), results("native"))
 
 
-@pytest.mark.parametrize("name", operations.NAMES)
+@pytest.mark.parametrize("name", OPERATIONS)
 def test_an_operation_refuses_operands_that_its_kernel_would_misread(name):
-    operands, operation = operands_of(name), getattr(torch.ops.qlayers, name)
-    for field, tensor in operands._asdict().items():
-        if tensor is None or field == "ids":
-            continue
-        wrong = [tensor.real if tensor.is_complex() else tensor.int()]
-        if name != "density" or field != "state":
+    (operands, options), record = arguments_of(name, train=False), OPERATIONS[name]
+    axes = " ".join(operand.axes for operand in record.operands.values()).replace("*", " ").split()
+    for position, (operand, tensor) in enumerate(zip(record.operands.values(), operands, strict=True)):
+        wrong = [tensor.real if tensor.is_complex() else tensor.short()]
+        if axes.count(operand.axes.split()[-1]) != 1:  # a size that no other axis must match may be anything
             wrong.append(tensor[..., 1:])
         for replacement in wrong:
+            arguments = *operands[:position], replacement, *operands[position + 1 :], *options, None, None
             with pytest.raises(ValueError, match=f"qlayers::{name} needs"):
-                operation(*operands._replace(**{field: replacement}), *SETTINGS)
+                getattr(torch.ops.qlayers, name)(*arguments)

@@ -42,7 +42,7 @@ def test_a_batch_over_65535_on_a_cpu():
 
 def test_no_kernel_is_autotuned_or_adds_atomically():
     """A maximum is the same in any order, and however often a tuner would repeat it."""
-    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in (ROOT / "kernels").glob("*.py")]
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in (ROOT / "kernels").rglob("*.py")]
     names = {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     assert "load" in names
     assert {name for name in names if name.startswith(("atomic", "autotune"))} <= {"atomic_max"}

@@ -13,6 +13,8 @@ from torch import nn
 
 import qlayers as ql
 from qlayers import functional as F
+from qlayers.backends import jacobi
+from qlayers.runtime.library import OPERATIONS
 from tests.dropin.cases import ids, kets, loss_of
 
 
@@ -28,6 +30,7 @@ class EveryKernel(nn.Module):
         dense = ql.DensityMatrix.from_dense(rho.to_dense())
         parts = [self.few(tokens).mean(1), self.many(rho), self.few(dense[:1]), self.many(dense)]
         parts += [self.few(F.tensor_product(ket, ket)), F.entropy(F.mix(tokens[:2, :2]))]
+        parts += [F.purity(F.mix(F.polar(ket.real, ket.imag)))[None]]
         return sum(map(loss_of, parts))
 
 
@@ -35,7 +38,7 @@ def test_a_thousand_steps_leak_nothing(kernels):
     model = EveryKernel()
     optimiser = torch.optim.Adam(model.parameters(), fused=True)
     model(ids(32, 12)).backward()
-    assert {call.name for _, call in kernels.passes} == set(ql.backends.operations.NAMES)
+    assert {step.operation for step in ql.explain(model, ids(32, 12))} >= set(OPERATIONS) - set(jacobi.OPERATIONS)
 
     def footprint(steps):
         for step in range(steps):

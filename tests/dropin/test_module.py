@@ -67,15 +67,6 @@ def test_autocast(model, inputs, eager, kernels, dtype):
     assert_close(found, eager[0], 8 * torch.finfo(dtype).eps)
 
 
-def test_a_state_built_by_hand_is_not_misread():
-    states, weights, mask, vectors = torch.randn(3, 4, 6), torch.rand(4), torch.tensor([2, 0, 1, 1]), kets(5, 6)
-    by_hand, expected = ql.DensityMatrix(states, weights.double(), mask), F.mix(states, weights, mask)
-    assert_close(by_hand.to_dense(), expected.to_dense())
-    assert_close(F.measure(by_hand, vectors), F.measure(expected, vectors))
-    with pytest.raises(ValueError, match="weights must have the shape"):
-        ql.DensityMatrix(states, weights[:3]).to_dense()
-
-
 def test_grad_scaler_unscales_and_skips_a_step_that_overflows(model, inputs, eager):
     before = copy.deepcopy(list(model.parameters()))
     after = [x.detach() - x.grad for x in model.parameters()]

@@ -77,9 +77,9 @@ def whole_state(model):
 
 def main(folder):
     dist.init_process_group("gloo")
-    share, results, backward = slice(dist.get_rank(), None, 2), {}, native.backward
+    share, results, kernel = slice(dist.get_rank(), None, 2), {}, native.run
     passes = []
-    native.backward = lambda *arguments: (passes.append(1), backward(*arguments))
+    native.run = lambda name, backward, call: (passes.extend([1] * backward), kernel(name, backward, call))
 
     def run(name, model, **options):
         passes.clear()

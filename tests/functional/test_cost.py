@@ -6,7 +6,6 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qlayers as ql
-from qlayers import autograd
 from qlayers import functional as F
 from tests.contract.harness import kets
 
@@ -70,30 +69,19 @@ def test_takes_megabytes(name):
     assert MEGABYTE / 4 < largest.size < 32 * MEGABYTE
 
 
-@pytest.fixture
-def measured(monkeypatch):
+def measured(function, *arguments):
     """The number of kets that each fused measurement reads."""
-    counts, run = [], autograd.run
-
-    def counting(name, operands, *rest):
-        if operands.vectors is not None:
-            counts.append(operands.state.shape[:-1].numel())
-        return run(name, operands, *rest)
-
-    monkeypatch.setattr(autograd, "run", counting)
-    return counts
+    return [step.sizes["batch"] * step.sizes["tokens"] for step in ql.explain(function, *arguments) if step.costs]
 
 
-def test_a_factor_that_broadcasts_is_measured_once(measured):
+def test_a_factor_that_broadcasts_is_measured_once():
     target, context, mask = kets(4, 1, 8), kets(4, 11, 8), torch.rand(4, 11) < 0.5
-    ql.Measurement((8, 8), 5)(F.mix(F.tensor_product(target, context), None, mask))
-    assert measured == [4, 44]
+    assert measured(ql.Measurement((8, 8), 5), F.mix(F.tensor_product(target, context), None, mask)) == [4, 44]
 
 
-def test_each_token_is_measured_once_for_all_windows(measured):
+def test_each_token_is_measured_once_for_all_windows():
     windows = F.mix(kets(3, 10, 8), "norm", window=(1, 2, 3, 4))
-    ql.Measurement(8, 5)(ql.Unitary(8)(2 * windows[1:]))
-    assert measured == [20]
+    assert measured(ql.Measurement(8, 5), ql.Unitary(8)(2 * windows[1:])) == [20]
 
 
 def test_mixing_tensors_computes_nothing():

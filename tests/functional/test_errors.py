@@ -49,7 +49,7 @@ MISTAKES = [
     (lambda: F.stack([rho, rho], 2), IndexError, "-2 to 1"),
     (lambda: F.stack([]), ValueError, "at least one"),
     (lambda: ql.DensityMatrix.from_dense(x), ValueError, "for kets use mix"),
-    (lambda: F.measure(ql.DensityMatrix(matrix=x), vectors), ValueError, "must be square"),
+    (lambda: ql.DensityMatrix(x), TypeError, "cannot tell matrices from kets"),
     # Types, precision and devices
     (lambda: ql.DensityMatrix(identity / D), TypeError, "cannot tell matrices from kets"),
     (lambda: F.measure(ql.ProductState((x, double)), kets(5, D * D)), TypeError, "a factor is torch.complex128"),

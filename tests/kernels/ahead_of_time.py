@@ -17,9 +17,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from qlayers import passes
-from qlayers.backends.operations import Operands
+from qlayers.backends import triton as backend
 from qlayers.kernels import launch
+from qlayers.runtime import passes
+from qlayers.runtime.dispatch import Server
+from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.record import shape_of
 
 # Every card but Hopper gets the same tiles, so sm_80 is held to the least shared memory that any of them has.
 SHARED_BYTES = {80: 101_376, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
@@ -34,63 +37,58 @@ class Case(NamedTuple):
     rows: int = 0  # operators, or rows of the tables
     weighting: str = "trace"
     precision: str = "float32"
-    dtype: torch.dtype = torch.float32
+    dtype: torch.dtype | None = None  # of the first operand, and of those like it
+    shortest: float = 1e-3
 
 
 # Between them these launch every kernel, at the sizes of the benchmarks.
 CASES = {
     "polar": Case("polar", 64, 128, 768, weighting="given"),
     "superpose": Case("superpose", 512, 128, 768, weighting="given"),
-    "bag": Case("superpose", 64, 128, 768, 30522, "given"),
+    "bag": Case("bag", 64, 128, 768, 30522, "given"),
     "density": Case("density", 64, 128, 768),
     "factored": Case("factored", 64, 128, 768, 1400),
     "dense": Case("dense", 64, 1, 768, 1400),
     "pair": Case("pair", 6400, 1, 32, 256),
+    "lift": Case("lift", 1400, 1, 1536),
 }
 # The other branches, tiles and alignments.
 MORE = {
-    "embedding": Case("polar", 64, 128, 300, 1000, "given", dtype=torch.bfloat16),
+    "embedding": Case("embedding", 64, 128, 300, 1000, "given", dtype=torch.bfloat16),
     "softmax": Case("superpose", 64, 128, 50, weighting="norm", dtype=torch.float16),
-    "narrow-bag": Case("superpose", 64, 128, 40, 1000, "norm"),
-    "wide-bag": Case("superpose", 4, 16, 4096, 100, "norm"),
+    "narrow-bag": Case("bag", 64, 128, 40, 1000, "norm"),
+    "wide-bag": Case("bag", 4, 16, 4096, 100, "norm"),
     "unit": Case("superpose", 4, 1, 4097, weighting="given", dtype=torch.complex64),
     "packed": Case("packed", 256, 64, 50, 200, "norm"),
     "applied": Case("applied", 2, 1, 19, 35),
     "factored-odd": Case("factored", 3, 5, 51, 67),
     "factored-fast": Case("factored", 64, 128, 768, 1400, precision="tf32"),
     "packed-fast": Case("packed", 64, 512, 768, 1400, precision="tf32"),
-    "packed-one": Case("packed", 1, 1, 1, 1, "given"),
-    "factored-one": Case("factored", 1, 1, 1, 1, "given"),
+    "packed-one": Case("packed", 1, 1, 1, 1, "length"),
+    "factored-one": Case("factored", 1, 1, 1, 1, "length"),
     "pair-one": Case("pair", 1, 1, 1, 1),
-    "bag-one": Case("superpose", 1, 1, 1, 1, "given"),
+    "bag-one": Case("bag", 1, 1, 1, 1, "given", shortest=0.0),
 }
 
 
-def operands_of(case):
-    """Operands that are never read, and so take no memory."""
-    name, batch, tokens, dim, rows, weighting, _, dtype = case
-
-    def kets(*shape):
-        return torch.empty(shape, dtype=torch.complex64)
-
-    if name == "pair":
-        return Operands(kets(batch, dim), kets(batch, dim), vectors=kets(rows, dim * dim))
-    if name in ("dense", "applied"):
-        return Operands(kets(batch, dim, dim), vectors=kets(rows, dim))
-    weights = None if weighting == "norm" or name == "polar" else torch.empty(batch, tokens)
-    mask = torch.empty(batch, tokens, dtype=torch.bool)
-    if name not in ("polar", "superpose"):
-        return Operands(kets(batch, tokens, dim), None, None, weights, mask, kets(rows, dim) if rows else None)
-    state = torch.empty((rows, dim) if rows else (batch, tokens, dim), dtype=dtype)
-    ids = torch.empty(batch, tokens, dtype=torch.int64) if rows else None
-    return Operands(state, None if state.is_complex() else torch.empty_like(state), ids, weights, mask)
-
-
 def run(case):
-    operands = operands_of(case)
-    call, buffers = passes.forward("triton", case.name, case.weighting, case.precision, operands, True)
-    needed = [x is not None and (x.is_floating_point() or x.is_complex()) for x in operands]
-    passes.backward("triton", call, operands, buffers, torch.empty_like(buffers.result), needed)
+    """Both passes, on operands that are never read and so take no memory."""
+    record, dim = OPERATIONS[case.name], case.dim
+    options = tuple(getattr(case, name) for name in record.options)
+    sizes = case._asdict() | {"first_dim": dim, "second_dim": dim, "operators": case.rows}
+    batch = (case.batch,) if any("tokens" in x.axes for x in record.operands.values()) else (case.batch, case.tokens)
+    dtypes = record.sample_dtypes(options)
+    for position, operand in enumerate(record.operands.values()):
+        if case.dtype and (position == 0 or operand.like):
+            dtypes[position] = None if operand.like and case.dtype.is_complex else case.dtype
+    pairs = zip(record.operands.values(), dtypes, strict=True)
+    tensors = [dtype and torch.empty(shape_of(operand.axes, batch, sizes), dtype=dtype) for operand, dtype in pairs]
+    server = Server("triton", backend.kernel(case.name, {}))
+    job = passes.make_job(record, tensors, options, server, case.precision, True)
+    values = passes.forward(job, tensors)
+    needed = [x is not None and (x.is_floating_point() or x.is_complex()) for x in tensors]
+    upstream = [torch.empty_like(values[name]) for name in record.results]
+    passes.backward(job, tensors, [values[name] for name in record.saved], upstream, needed)
 
 
 class Driver:
@@ -166,7 +164,7 @@ def compile_cases(capability, names):
         run(case)
         repeats = driver.launches == first
         for batch, tokens in [(1, 1), (3, 5), (16, 16), (5, 131), (1, 5000)]:
-            run(case._replace(batch=batch, tokens=tokens))
+            run(case._replace(batch=batch, tokens=tokens if case.tokens > 1 else 1))
         cases[name] = {"launches": len(first), "repeats": repeats, "recompiled": [x[0] for x in driver.loaded]}
     return {"kernels": kernels, "cases": cases}
 

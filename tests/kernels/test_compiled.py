@@ -34,7 +34,7 @@ def report(request):
 
 
 def test_every_kernel_is_compiled(report):
-    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "kernels").glob("*.py"))
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "kernels").rglob("*.py"))
     assert {kernel["kernel"] for kernel in report["kernels"]} == set(re.findall(r"def (\w+)_kernel\(", source))
 
 

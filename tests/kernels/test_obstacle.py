@@ -11,6 +11,11 @@ from qlayers.kernels import launch
 CUDA = torch.device("cuda", 0)
 
 
+@pytest.fixture(autouse=True)
+def forgetful(monkeypatch):
+    monkeypatch.setattr(backend, "obstacle", backend.obstacle.__wrapped__)
+
+
 @pytest.fixture
 def card(monkeypatch):
     def pretend(capability):

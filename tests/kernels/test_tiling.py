@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import qlayers as ql
-from qlayers import passes
-from qlayers.backends.operations import Operands
 from qlayers.kernels import dispatch, launch, projectors
+from tests.contract.harness import evaluate
 from tests.kernels.cases import DEVICE, FUNCTIONS, check, make, step
+from tests.native.test_fuzz import LOOK_UPS
 
 
 @pytest.fixture
@@ -98,16 +98,12 @@ def test_sine_and_cosine_at_every_exponent():
     assert (kets - torch.exp(1j * phase.double())).abs().max() < 2e-7
 
 
-@pytest.mark.parametrize("name", ["polar", "superpose"])
-def test_ids_out_of_range_count_as_masked(name):
+@pytest.mark.parametrize("look_up", LOOK_UPS.values(), ids=LOOK_UPS)
+def test_ids_out_of_range_count_as_masked(look_up):
     """The layer's own check is asynchronous on a GPU, so the kernels still run on such ids."""
-    tables = torch.randn(2, 5, 6, device=DEVICE)
-    ids = torch.tensor([[1, -1, 5, 2**40, 3, -(2**50), 2**32 + 1]], device=DEVICE)
+    tables, ids = torch.randn(2, 5, 6), torch.tensor([[1, -1, 5, 2**40, 3, -(2**50), 2**32 + 1]])
     inside = (ids >= 0) & (ids < 5)
-    results = []
-    for operands in (Operands(*tables, ids), Operands(*tables, ids * inside, None, inside)):
-        call, buffers = passes.forward("triton", name, "given", "float32", operands, True)
-        needed = [True, True, False, False, False, False]
-        gradients = passes.backward("triton", call, operands, buffers, torch.ones_like(buffers.result), needed)
-        results.append([buffers.result, *gradients[:2]])
-    assert all(map(torch.equal, *results))
+    with ql.use_backend("triton"):
+        found, upstream = evaluate(look_up, [tables, ids, None], device=DEVICE)
+        expected, _ = evaluate(look_up, [tables, ids * inside, inside], upstream, DEVICE)
+    assert all(map(torch.equal, found, expected))

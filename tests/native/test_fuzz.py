@@ -5,9 +5,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qlayers import autograd
-from qlayers.backends.operations import Operands
-from tests.native.shapes import OPERATIONS, check, make, threads
+from qlayers.ops.bag import BAG
+from qlayers.ops.embedding import EMBEDDING
+from qlayers.runtime.autograd import run
+from tests.native.shapes import OPERATIONS, threads
+from tests.records import check, make
+
+LOOK_UPS = {
+    "embedding": lambda tables, ids, mask: run(EMBEDDING, *tables, ids, mask, 0.0),
+    "bag": lambda tables, ids, mask: run(BAG, *tables, ids, None, mask, "given", 0.0),
+}
 
 
 def every_other(x):
@@ -26,7 +33,7 @@ def sizes(largest):
 @settings(max_examples=20)
 @given(
     shape=st.tuples(sizes(30), sizes(40), sizes(70), sizes(70)),
-    weighting=st.sampled_from(["given", "trace", "norm"]),
+    weighting=st.sampled_from(["given", "trace", "norm", "length"]),
     layout=st.sampled_from([torch.clone, every_other, transposed]),
     count=st.integers(1, 3),
 )
@@ -37,13 +44,13 @@ def test_random_shapes(level, operation, shape, weighting, layout, count):
         check(*make(operation, *shape, weighting), layout, tolerance=1e-5 if min(shape) > 2 else 1e-3)
 
 
-@pytest.mark.parametrize("name", ["polar", "superpose"])
+@pytest.mark.parametrize("look_up", LOOK_UPS.values(), ids=LOOK_UPS)
 @given(ids=st.lists(st.one_of(st.integers(-2, 6), st.integers(-(2**63), 2**63 - 1)), min_size=1, max_size=4))
-def test_ids_are_checked_before_memory_is_touched(name, ids):
+def test_ids_are_checked_before_memory_is_touched(look_up, ids):
     tables, ids = torch.ones(2, 5, 3, requires_grad=True), torch.tensor(ids)
     inside = (ids >= 0) & (ids < 5)
     if not inside.all():
         with pytest.raises(IndexError, match="num_embeddings"):
-            autograd.run(name, Operands(*tables, ids))
-    autograd.run(name, Operands(*tables, ids, mask=inside)).real.sum().backward()
+            look_up(tables, ids, None)
+    look_up(tables, ids, inside).real.sum().backward()
     assert tables.grad[1].any(-1).nonzero().flatten().tolist() == ids[inside].unique().tolist()

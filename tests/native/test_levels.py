@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from qlayers import autograd
 from qlayers import functional as F
-from qlayers.backends.operations import Operands
+from qlayers.runtime.autograd import run
 from tests.contract.harness import evaluate
-from tests.native.shapes import OPERATIONS, check, make, threads
+from tests.native.shapes import OPERATIONS, threads
+from tests.records import check, make
 
 # operation, B, L, D, G
 LARGE = [
@@ -32,10 +32,12 @@ LARGE = [
     ("dense", 3, 1, 271, 19),
     ("dense", 90, 1, 37, 5),
     ("dense", 300, 1, 23, 530),
+    ("dense", 600, 1, 90, 3),
     ("applied", 1, 1, 271, 300),
     ("applied", 9, 1, 35, 19),
     ("applied", 2, 1, 403, 3),
 ]
+PRODUCTS = ("density", "factored", "packed", "pair", "dense", "applied")
 
 
 @pytest.mark.parametrize("count", [1, 5])
@@ -51,12 +53,12 @@ def test_every_remainder_of_a_vector(level, operation):
         check(*make(operation, 2, 3, size + 1, size + 2, "norm" if size % 2 else "trace"))
 
 
-@pytest.mark.parametrize("case", [case for case in LARGE if case[0] in OPERATIONS[4:]], ids=str)
+@pytest.mark.parametrize("case", [case for case in LARGE if case[0] in PRODUCTS], ids=str)
 def test_bfloat16_products(case):
-    name, operands, weighting = make(*case)
+    record, operands, options = make(*case)
 
     def fused(*tensors):
-        return autograd.run(name, Operands(*tensors), weighting)
+        return run(record, *tensors, *options)
 
     expected, upstream = evaluate(fused, operands)
     found, _ = evaluate(torch.autocast("cpu", torch.bfloat16)(fused), operands, upstream)
@@ -92,9 +94,9 @@ def test_every_half_value_is_read_and_rounded_as_torch_does(level, dtype):
     torch.testing.assert_close(gradient, upstream.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("weighting", ["given", "trace", "norm"])
+@pytest.mark.parametrize("weighting", ["length", "trace", "norm"])
 @pytest.mark.parametrize("operation", ["density", "factored", "packed"])
 def test_few_kets_and_few_vectors_with_nan_under_the_mask(level, operation, weighting):
-    name, operands, weighting = make(operation, 3, 4, 37, 1, weighting)
-    operands.state[~operands.mask] = torch.nan
-    check(name, operands, weighting)
+    record, (kets, weights, mask, *vectors), options = make(operation, 3, 4, 37, 1, weighting)
+    kets[~mask] = torch.nan
+    check(record, [kets, weights, mask, *vectors], options)

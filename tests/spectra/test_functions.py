@@ -8,7 +8,7 @@ import torch
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.states import as_density
+from qlayers.states.density import as_density
 from tests.contract import kinds
 from tests.contract.harness import agree, evaluate, kets
 

@@ -9,12 +9,14 @@ import pytest
 import torch
 
 import qlayers
-from qlayers import spectra
 from qlayers.backends import jacobi, native
+from qlayers.runtime.autograd import run
+from qlayers.runtime.library import OPERATIONS
 from tests.contract.harness import evaluate, hermitian, kets
 from tests.native.shapes import threads
 
 HERE = Path(__file__).parent
+SUMS = [name for name in jacobi.OPERATIONS if name != "eigh"]
 
 
 @pytest.fixture(params=[*native.LEVELS, "cuda"])
@@ -29,7 +31,7 @@ def place(request, monkeypatch):
 
 
 def eigh(matrices, device):
-    return [x.cpu() for x in spectra.eigh(matrices.to(device), "native")]
+    return [x.cpu() for x in run(OPERATIONS["eigh"], matrices.to(device))]
 
 
 def assert_solved(matrices, values, vectors):
@@ -77,6 +79,12 @@ def test_a_matrix_is_solved_alike_beside_any_others(place):
 
 
 def inputs(kind, side, dtype):
+    if kind == "nuclear_norm":
+        short = (side + 1) // 2
+        low_rank = kets(5, side, short).to(dtype) @ kets(5, short, side).to(dtype)
+        return [kets(5, short, side).to(dtype), kets(5, side, short).to(dtype)] + [low_rank] * (
+            dtype == torch.complex128
+        )
     if kind == "entanglement":
         return [kets(5, side, side + 3).to(dtype), kets(5, side + 3, side).to(dtype).mT.contiguous().mH]
     x = kets(5, side, 2 * side).to(dtype)
@@ -84,15 +92,15 @@ def inputs(kind, side, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
-@pytest.mark.parametrize("kind", jacobi.KINDS[1:])
+@pytest.mark.parametrize("kind", SUMS)
 def test_fused_sums_match_the_formula(place, kind, dtype):
     tolerance = 1e-6 if dtype == torch.complex64 else 1e-11
     for x in (x for side in (1, 2, 5, 16, 32) for x in inputs(kind, side, dtype)):
         x[0] = 0
-        found, upstream = evaluate(lambda x: spectra.spectral_sum(kind, x), [x], device=place)
-        assert torch.equal(spectra.spectral_sum(kind, x.to(place)).cpu(), found[0])  # with no eigenvectors
+        found, upstream = evaluate(lambda x: run(OPERATIONS[kind], x), [x], device=place)
+        assert torch.equal(run(OPERATIONS[kind], x.to(place)).cpu(), found[0])  # with no eigenvectors
         with qlayers.use_backend("reference"):
-            expected, _ = evaluate(lambda x: spectra.spectral_sum(kind, x), [x], upstream)
+            expected, _ = evaluate(lambda x: run(OPERATIONS[kind], x), [x], upstream)
         torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
@@ -102,7 +110,7 @@ def test_the_cuda_library_was_built_and_answers():
     assert library is not None, "nvcc is here, but the install did not build csrc/jacobi.cu"
     assert (library.qlayers_jacobi_probe(0) is None) == torch.cuda.is_available()
     too_wide = jacobi.MAX_SIDE + 1
-    assert library.qlayers_jacobi(0, 1, 1, too_wide, too_wide, None, None, None, 0, None) == b"invalid argument"
+    assert library.qlayers_jacobi(b"eigh", 1, 1, too_wide, too_wide, None, None, None, 0, None) == b"invalid argument"
 
 
 @pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
@@ -110,19 +118,19 @@ def test_the_cuda_kernel_on_host_threads(tmp_path):
     build = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", f"-I{HERE.parents[1] / 'csrc'}"]
     subprocess.run([*build, HERE / "warp.cpp", "-o", tmp_path / "warp.so"], check=True)
     warp = ctypes.CDLL(str(tmp_path / "warp.so"))
-    warp.solve.argtypes = [ctypes.c_int] * 2 + [ctypes.c_longlong] * 3 + [ctypes.c_void_p] * 3
+    warp.solve.argtypes = [ctypes.c_char_p, ctypes.c_int] + [ctypes.c_longlong] * 3 + [ctypes.c_void_p] * 3
 
     def solve(kind, x):
-        values = torch.empty(x.shape[: 2 if kind == "eigen" else 1], dtype=x.real.dtype)
+        values = torch.empty(x.shape[: 2 if kind == "eigh" else 1], dtype=x.real.dtype)
         tensors = x.resolve_conj().contiguous(), values, torch.empty(x.shape, dtype=x.dtype)
-        warp.solve(jacobi.KINDS.index(kind), x.dtype == torch.complex128, *x.shape, *[t.data_ptr() for t in tensors])
+        warp.solve(kind.encode(), x.dtype == torch.complex128, *x.shape, *[t.data_ptr() for t in tensors])
         return tensors[1:]
 
     for batch, side in ((19, 1), (19, 3), (3, 10), (1, 17)):
         matrices = hermitian(batch, side).cdouble()
-        assert_solved(matrices, *solve("eigen", matrices))
-    for kind in jacobi.KINDS[1:]:
+        assert_solved(matrices, *solve("eigh", matrices))
+    for kind in SUMS:
         for x in inputs(kind, 5, torch.complex64):
             x[1, 0, 0] = torch.nan
-            expected = torch.ops.qlayers.spectral_sum(x, kind, True, "native")
-            torch.testing.assert_close(solve(kind, x), expected, equal_nan=True)
+            expected = getattr(torch.ops.qlayers, f"{kind}_forward")(x, None, "native", True)
+            torch.testing.assert_close(list(solve(kind, x)), expected, equal_nan=True)

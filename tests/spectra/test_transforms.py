@@ -9,9 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers import spectra
-from qlayers.backends import jacobi
-from tests.contract.harness import hermitian, kets
+from qlayers.runtime.autograd import run
+from qlayers.runtime.library import OPERATIONS
+from tests.contract.harness import kets
+from tests.spectra.test_jacobi import SUMS
 
 
 def gram(x):
@@ -84,32 +85,25 @@ def test_an_export_for_inference_takes_any_batch_and_still_trains():
     torch.testing.assert_close(with_gradient(program.module(), x), with_gradient(everything, x))
 
 
-@pytest.mark.parametrize("side", [3, jacobi.MAX_SIDE + 1])
-def test_opcheck(side):
-    torch.library.opcheck(torch.ops.qlayers.eigh, (hermitian(2, side).cdouble().mT, None))
-    for kind in ("entropy", "entanglement"):
-        x = hermitian(2, side).mT.requires_grad_()
-        torch.library.opcheck(torch.ops.qlayers.spectral_sum, (x, kind, True, None))
-
-
-def test_use_backend_picks_the_solver(monkeypatch):
-    calls, solve, x = [], jacobi.solve, torch.randn(4, 5, 2)
-    monkeypatch.setattr(jacobi, "solve", lambda *arguments: calls.append(solve(*arguments)))
+def test_use_backend_picks_the_solver():
+    x = torch.randn(4, 5, 2)
     with ql.use_backend("reference"):
         expected = with_gradient(everything, x)
-    assert not calls
+        assert {step.backend for step in ql.explain(everything, x)} == {"reference"}
     torch.testing.assert_close(with_gradient(everything, x), expected)
-    assert len(calls) >= len(ROUTES)
+    solved = [step.backend for step in ql.explain(everything, x) if step.operation in (*SUMS, "eigh")]
+    assert len(solved) >= len(ROUTES)
+    assert set(solved) == {"native"}
 
 
-def test_with_no_extension_torch_solves_unless_native_is_forced(monkeypatch):
+def test_with_no_extension_torch_solves_unless_native_is_forced(lose_extension):
     x = torch.randn(3, 4, 5, 2)
     expected = with_gradient(everything, x)
-    monkeypatch.setattr(jacobi, "obstacle", lambda device: "it is not built")
-    monkeypatch.setattr(jacobi, "solve", None)
-    torch.testing.assert_close(with_gradient(everything, x), expected)
-    for kind in jacobi.KINDS[1:]:
-        sum_of, matrix = partial(spectra.spectral_sum, kind), kets(4, 4)
+    lose_extension()
+    with pytest.warns(RuntimeWarning, match="not built"):
+        torch.testing.assert_close(with_gradient(everything, x), expected)
+    for kind in SUMS:
+        sum_of, matrix = partial(run, OPERATIONS[kind]), kets(4, 4)
         with FlopCounterMode(display=False):  # any dispatch mode
             found = with_gradient(sum_of, matrix)
         torch.testing.assert_close(found, with_gradient(sum_of, matrix))

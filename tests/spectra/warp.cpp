@@ -16,9 +16,9 @@ struct Warp {
 
 }  // namespace
 
-extern "C" void solve(int kind, int is_double, long long batch, long long rows, long long columns, const void* input,
+extern "C" void solve(const char* operation, int is_double, long long batch, long long rows, long long columns, const void* input,
                       void* values, void* matrices) {
-    const jacobi::Job job = {kind, is_double != 0, batch, rows, columns, input, values, matrices};
+    const jacobi::Job job = {jacobi::kind_of(operation), is_double != 0, batch, rows, columns, input, values, matrices};
     jacobi::Launch launch(job);
     launch.blocks = 1;  // so that a team takes several matrices in turn, as it does in a very large batch
     barriers.clear();

@@ -1,0 +1,98 @@
+// The coefficients of the kets of a mixture or superposition, and their gradients.
+
+// What every operation has.
+struct Pass {
+    const Call& call;
+    int threads = call.threads;
+    Engine engine = {threads, call.bfloat16};
+    Index batch = call.size("batch");
+
+    explicit Pass(const Call& call) : call(call) {}
+};
+
+// Runs body(state, engine, spare) for each state: side by side if there are enough, else each on all threads.
+inline void for_each_state(const Pass& pass, Index floats, Index spare_floats,
+                           Callback<void(Index, Engine, float*)> body) {
+    const bool few = pass.batch < 0.8 * round_up(pass.batch, pass.threads) && floats > (1 << 18);
+    const Engine engine = few ? pass.engine : pass.engine.alone();
+    const int threads = few ? 1 : int(std::min<Index>(pass.threads, pass.batch));
+    if (!pass.batch) return;
+    const WorkerScratch spare(threads, spare_floats);
+    parallel_ranges(threads, pass.batch, floats, [&](Index begin, Index end, int worker) {
+        for (Index state = begin; state < end; ++state) body(state, engine, spare[worker]);
+    });
+}
+
+// qlayers/ops/formulas.py defines the weightings.
+struct Weighted : Pass {
+    using Pass::Pass;
+    const Index tokens = call.size("tokens"), dim = call.size("dim");
+    const bool by_norm = call.is("weighting", "norm"), by_length = call.is("weighting", "length");
+    const bool sums_to_one = by_norm || call.is("weighting", "trace");
+    const float* const weights = call.operand("weights");
+    const bool* const mask = call.operand<bool>("mask");
+    float *const norms = call.buffer("norms"), *const weights_gradient = call.gradient("weights");
+
+    float weight(Index token) const { return weights ? weights[token] : 1; }
+
+    // Fills the coefficients of one state's unit kets, and returns what their weights were divided by.
+    double weigh(Index state, float* coefficients) const {
+        const Index first = state * tokens;
+        const float* const own = norms + first;
+        const float peak = by_norm && tokens ? *std::max_element(own, own + tokens) : 0;
+        double total = 0;
+        for (Index l = 0; l < tokens; ++l) {
+            coefficients[l] = own[l] == 0 ? 0 : by_norm ? std::exp(own[l] - peak) : weight(first + l);
+            if (by_length) coefficients[l] = coefficients[l] * own[l] * own[l];
+            total += coefficients[l];
+        }
+        if (!sums_to_one) return 1;
+        const double scale = total == 0 ? 0 : 1 / total;
+        for (Index l = 0; l < tokens; ++l) coefficients[l] = float(coefficients[l] * scale);
+        return total;
+    }
+
+    // The adjoint. From the coefficients' gradients it stores the weights' and leaves the norms' in their place.
+    void unweigh(Index state, const float* coefficients, double total, float* gradients) const {
+        const Index first = state * tokens;
+        double mean = 0;
+        if (sums_to_one) {
+            double mass = 0;  // one but for rounding, which would swamp the gradient when a single token dominates
+            for (Index l = 0; l < tokens; ++l) mean += double(coefficients[l]) * gradients[l], mass += coefficients[l];
+            mean = mass == 0 ? 0 : mean / mass;
+        }
+        const double scale = total == 0 ? 0 : 1 / total;
+        for (Index l = 0; l < tokens; ++l) {
+            const double norm = norms[first + l], excess = norm == 0 ? 0 : gradients[l] - mean;
+            if (weights_gradient) weights_gradient[first + l] = float(excess * (by_length ? norm * norm : scale));
+            const double slope = by_norm ? coefficients[l] : by_length && norm != 0 ? 2 * norm * weight(first + l) : 0;
+            gradients[l] = by_norm || by_length ? float(slope * excess) : 0;
+        }
+    }
+};
+
+struct Mixture : Weighted {
+    using Weighted::Weighted;
+    const Kets kets = {call.operand("kets"), norms, dim};
+    float* const kets_gradient = call.gradient("kets");
+
+    double trace(Index state) const {
+        double total = 0;
+        for (Index token = state * tokens; token < (state + 1) * tokens; ++token)
+            if (norms[token] != 0) total += double(weight(token)) * norms[token] * norms[token];
+        return total;
+    }
+
+    // Finishes the gradients of one state's kets and weights. Each row of `images` holds 2 H ψ, for the Hermitian
+    // upstream gradient H and the unit ket ψ, and becomes that ket's gradient. `spare` holds 3 L floats.
+    void finish(Index state, float* images, float* spare) const {
+        const Index floats = 2 * dim;
+        const Kets own = kets.from(state * tokens);
+        float *const coefficients = spare, *const along = spare + tokens, *const gradients = spare + 2 * tokens;
+        const double total = weigh(state, coefficients);
+        for (Index l = 0; l < tokens; ++l) gradients[l] = (along[l] = own.dot(l, images + l * floats)) / 2;
+        unweigh(state, coefficients, total, gradients);
+        for (Index l = 0; kets_gradient && l < tokens; ++l)
+            own.pull_back(l, images + l * floats, along[l], coefficients[l], gradients[l]);
+    }
+};

@@ -1,0 +1,40 @@
+inline void weigh_all(const Mixture& mixture, float* coefficients) {
+    parallel_ranges(mixture.threads, mixture.batch, 16 * mixture.tokens, [&](Index begin, Index end, int) {
+        for (Index state = begin; state < end; ++state) mixture.weigh(state, coefficients + state * mixture.tokens);
+    });
+}
+
+inline void forward(const Call& call) {
+    const Mixture mixture(call);
+    const Born born(call, mixture.tokens, mixture.dim);
+    if (has_few_vectors(born)) {
+        few_vectors_forward(born, mixture);
+    } else {
+        const Scratch<float> coefficients(born.batch * born.tokens);
+        mixture.kets.find_norms(born.threads, born.batch * born.tokens, mixture.mask);
+        weigh_all(mixture, coefficients);
+        apply_born_rule(born, mixture.kets, coefficients);
+    }
+    born.confine_for(mixture);
+}
+
+inline void backward(const Call& call) {
+    const Mixture mixture(call);
+    const Born born(call, mixture.tokens, mixture.dim);
+    if (has_few_vectors(born)) return few_vectors_backward(born, mixture);
+    const Index tokens = born.tokens, count = born.batch * tokens, dim = born.dim;
+    const Scratch<float> coefficients(count);
+    if (float* const gradient = mixture.kets_gradient) {
+        Product(born.engine, Field::complex, count, dim, born.operators)
+            .run(along_terms(AmplitudeGradients{born, nullptr, 1}), across_terms(born.vectors),
+                 IntoComplexRows{gradient, dim});
+        for_each_state(born, 4 * tokens * dim, 3 * tokens, [&](Index state, Engine, float* spare) {
+            mixture.finish(state, gradient + 2 * state * tokens * dim, spare);
+        });
+    } else if (mixture.weights_gradient) {  // frozen kets need no product
+        pull_back_coefficients(born, mixture, coefficients, Scratch<float>(count));
+    }
+    if (!born.vectors_gradient) return;
+    weigh_all(mixture, coefficients);
+    pull_back_vectors(born, mixture.kets, coefficients);
+}

@@ -1,0 +1,180 @@
+// Tokens given as amplitudes and phases, which may be rows of tables. No token's ket is stored; the backward pass
+// computes sines and cosines again.
+
+struct Tokens : Pass {
+    const Index count;
+    Index dim = call.size("dim"), rows = 0;
+    const Dtype dtype = call.dtype("amplitude");
+    void *amplitude = const_cast<void*>(call.operand<void>("amplitude")),
+         *phase = const_cast<void*>(call.operand<void>("phase"));
+    void *amplitude_gradient = call.gradient<void>("amplitude"), *phase_gradient = call.gradient<void>("phase");
+    const bool* const mask = call.operand<bool>("mask");
+    const Index* ids = nullptr;
+    float shortest = 0;
+
+    Tokens(const Call& call, Index each_state) : Pass(call), count(batch * each_state) {}
+
+    bool counts(Index token) const { return !mask || mask[token]; }
+};
+
+struct TableRows : Tokens {
+    // Python has checked the ids, except in a traced graph, where its assert may run late or have been dropped.
+    TableRows(const Call& call, Index each_state) : Tokens(call, each_state) {
+        rows = call.size("rows"), ids = call.operand<Index>("ids"), shortest = float(call.number("shortest"));
+        for (Index token = 0; token < count; ++token)
+            if ((ids[token] < 0 || ids[token] >= rows) && counts(token)) throw IdOutOfRange{ids[token], rows};
+    }
+};
+
+// One token: complex (no phase, interleaved), real (no phase) or an amplitude with a phase.
+struct Token {
+    const float *amplitude, *phase;
+    bool complex;
+    Index dim;
+
+    float norm() const { return norm_of(amplitude, complex ? 2 * dim : dim); }
+
+    // Calls body(i, ket) for each vector of the ket times `scale`.
+    template <class Body>
+    INLINE void for_each_vector(float scale, const Body& body) const {
+        const Index n = dim;
+        const float *const a = amplitude, *const angle = phase;
+        if (angle) {
+            for (Index i = 0; i < n; i += W) {
+                const Vec length = load(a + i, n - i) * scale;
+                const Complex turn = rotation(load(angle + i, n - i));
+                body(i, Complex{length * turn.re, length * turn.im});
+            }
+        } else if (complex) {
+            for (Index i = 0; i < n; i += W) {
+                const Complex value = load_complex(a + 2 * i, n - i);
+                body(i, Complex{value.re * scale, value.im * scale});
+            }
+        } else {
+            for (Index i = 0; i < n; i += W) body(i, Complex{load(a + i, n - i) * scale, Vec{}});
+        }
+    }
+};
+
+// A worker's view of the amplitudes, the phases and their gradients.
+class Source {
+  public:
+    static Index floats(const Tokens& all) { return 5 * padded(all.dim); }
+
+    Source(const Tokens& all, float* spare) : all_(all), spare_(spare), pitch_(padded(all.dim)) {}
+
+    Index row_of(Index token) const { return all_.ids ? all_.ids[token] : token; }
+
+    Token read(Index row) const {
+        return {lifted(rows(all_.amplitude).read(row, spare_), all_.dim, all_.shortest, spare_),
+                rows(all_.phase).read(row, spare_ + pitch_), all_.dtype == Dtype::complex64, all_.dim};
+    }
+
+    // Rows of a table lie anywhere, so the hardware cannot guess the next.
+    void prefetch_token(Index token) const {
+        if (!all_.ids || token >= all_.count || !all_.counts(token)) return;
+        const Index floats = std::min<Index>(256, all_.dim * bytes_of(all_.dtype) / 4);
+        for (void* table : {all_.amplitude, all_.phase})
+            if (table) prefetch(reinterpret_cast<const float*>(rows(table).address(row_of(token))), floats);
+    }
+
+    void clear_gradient(Index row) const {
+        rows(all_.amplitude_gradient).clear(row), rows(all_.phase_gradient).clear(row);
+    }
+
+    // Stores a row's gradients, given `coefficient` times `upstream` as the gradient of its ket. With a norm, that
+    // ket is the unit one, and the result is Re <ket, upstream>.
+    float pull_back(Index row, const float* upstream, float coefficient, const float* norm, float norm_gradient) const {
+        const Token token = read(row);
+        const Index dim = all_.dim;
+        const Rows amplitudes = rows(all_.amplitude_gradient), phases = rows(all_.phase_gradient);
+        float* const of_amplitude = amplitudes.draft(row, spare_ + 2 * pitch_);
+        if (token.complex) {
+            float length = *norm;
+            const Kets ket{token.amplitude, &length, dim};
+            const float along = ket.dot(0, upstream);
+            if (!of_amplitude) return along;
+            std::memcpy(of_amplitude, upstream, 2 * dim * sizeof(float));
+            ket.pull_back(0, of_amplitude, along, coefficient, norm_gradient);
+            return along;
+        }
+        float *const of_phase = phases.draft(row, spare_ + 3 * pitch_), *const radial = spare_ + 4 * pitch_;
+        const float inverse = norm ? 1 / *norm : 1;
+        Vec products = {};
+        for (Index i = 0; i < dim; i += W) {
+            const Complex pull = load_complex(upstream + 2 * i, dim - i);
+            const Complex turn = token.phase ? rotation(load(token.phase + i, dim - i)) : Complex{splat(1), Vec{}};
+            const Vec length = load(token.amplitude + i, dim - i) * inverse;
+            const Vec outward = token.phase ? pull.re * turn.re + pull.im * turn.im : pull.re;
+            if (of_phase) store(of_phase + i, coefficient * length * (pull.im * turn.re - pull.re * turn.im), dim - i);
+            if (norm) store(radial + i, outward), products += outward * length;
+            else if (of_amplitude) store(of_amplitude + i, outward, dim - i);
+        }
+        const float along = sum(products);
+        for (Index i = 0; norm && of_amplitude && i < dim; i += W) {
+            const Vec length = load(token.amplitude + i, dim - i) * inverse, across = load(radial + i) - along * length;
+            store(of_amplitude + i, across * coefficient * inverse + norm_gradient * length, dim - i);
+        }
+        amplitudes.commit(row, of_amplitude), phases.commit(row, of_phase);
+        return along;
+    }
+
+  private:
+    Rows rows(void* data) const { return {data, all_.dtype, all_.dim}; }
+
+    const Tokens& all_;
+    float* spare_;
+    Index pitch_;
+};
+
+// A sum of many rows. Adding them in groups keeps the rounding error of a long sum small.
+class RowSum {
+  public:
+    RowSum(float* memory, Index floats) : group(memory), total_(memory + floats), floats_(floats) {
+        fill_zero(group, floats);
+    }
+
+    // Call after each row that is added to `group`.
+    void added() {
+        if (++rows_ % GROUP) return;
+        for (Index i = 0; i < floats_; i += W)
+            store(total_ + i, load(group + i) + (rows_ > GROUP ? load(total_ + i) : Vec{}));
+        fill_zero(group, floats_);
+    }
+
+    const float* finish() {
+        for (Index i = 0; rows_ >= GROUP && i < floats_; i += W) add_to(group + i, load(total_ + i));
+        return group;
+    }
+
+    float* const group;
+
+  private:
+    static constexpr Index GROUP = 256;
+    float* const total_;
+    Index floats_, rows_ = 0;
+};
+
+// Runs body(item, source, spare) over items, giving each worker a Source and `spare_floats` more floats.
+template <class Body>
+void for_each_with_source(const Tokens& all, Index items, Index floats, Index spare_floats, const Body& body) {
+    if (!items) return;
+    const int threads = int(std::min<Index>(all.threads, items));
+    const WorkerScratch scratch(threads, Source::floats(all) + spare_floats);
+    parallel_ranges(threads, items, floats, [&](Index begin, Index end, int worker) {
+        const Source source(all, scratch[worker]);
+        for (Index item = begin; item < end; ++item) body(item, source, scratch[worker] + Source::floats(all));
+    });
+}
+
+inline void store_kets(const Tokens& all, float* kets) {
+    const Index dim = all.dim;
+    for_each_with_source(all, all.batch, 4 * dim, 0, [&](Index token, const Source& source, float*) {
+        float* const ket = kets + 2 * token * dim;
+        if (!all.counts(token)) return fill_zero(ket, 2 * dim);
+        source.prefetch_token(token + 1);
+        source.read(source.row_of(token)).for_each_vector(1, [=](Index i, Complex value) {
+            store_complex(ket + 2 * i, value, dim - i);
+        });
+    });
+}

@@ -1,0 +1,154 @@
+"""Every private name of torch that qlayers uses. Each is probed here, and has a stand-in for the day that it is gone.
+
+A stand-in keeps results right by a slower way, or makes the one feature that needs the name raise.
+"""
+
+import contextlib
+import ctypes
+import importlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _find(path: str, stand_in: Any = None) -> Any:
+    """Look up "module:attribute.attribute"."""
+    module, _, attribute = path.partition(":")
+    try:
+        return operator.attrgetter(attribute)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return stand_in
+
+
+def _gone(name: str, feature: str) -> RuntimeError:
+    return RuntimeError(f"{feature} needs {name}, which torch {torch.__version__} lacks; upgrade qlayers")
+
+
+def _perhaps(*_: Any) -> bool:
+    return True
+
+
+def _assert_on_the_host(condition: Tensor, message: str) -> None:
+    if torch.compiler.is_compiling():
+        raise _gone("torch._assert_async", "checking values in a traced graph")
+    if not (condition.is_meta or condition):
+        raise RuntimeError(message)
+
+
+# Where one of these says yes, a slower and more general way is taken.
+transforms_active: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", _perhaps)
+dispatch_modes: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", _perhaps)
+is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", _perhaps)
+
+assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async", _assert_on_the_host)
+_without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
+_exclude_key, _keys = _find("torch:_C._SetExcludeDispatchKeyGuard"), _find("torch:_C.DispatchKey")
+_register_node, _attribute_key = [_find(f"torch.utils._pytree:{x}") for x in ("register_pytree_node", "GetAttrKey")]
+_collators = _find("torch.utils.data._utils.collate:default_collate_fn_map", {})
+_HAS_LEVEL = _find("torch.autograd.forward_ad:_current_level") is not None
+_HAS_VERSION, _HAS_BASE = [_find(f"torch:Tensor.{name}") is not None for name in ("_version", "_base")]
+_HAS_ACTIVE_DDP = _find("torch.nn.parallel:DistributedDataParallel._active_ddp_module", False) is not False
+
+
+def forward_mode_active() -> bool:
+    return not _HAS_LEVEL or torch.autograd.forward_ad._current_level >= 0
+
+
+def version(tensor: Tensor) -> int | None:
+    """How often a tensor's memory was changed in place; None where torch keeps no count."""
+    return tensor._version if _HAS_VERSION and not tensor.is_inference() else None
+
+
+def may_view_a_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or not _HAS_BASE or isinstance(tensor._base, torch.nn.Parameter)
+
+
+def may_be_inside_ddp() -> bool:
+    if _HAS_ACTIVE_DDP:
+        return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def example_of(size: Any) -> int:
+    """A size, or the example behind a traced one. Reading it adds no guard."""
+    if isinstance(size, int):
+        return size
+    return int(size) if isinstance(size, Tensor) else getattr(size.node, "hint", None) or 64  # jit.trace gives tensors
+
+
+def parallel_for() -> int:
+    """The address of the C function that lends torch's threads, or zero."""
+    try:  # a look-up in torch's extension also searches the libraries that it links to
+        return ctypes.cast(ctypes.CDLL(_find("torch:_C.__file__")).torch_parallel_for, ctypes.c_void_p).value or 0
+    except AttributeError:
+        return 0
+
+
+def call_as_usual(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Answer `__torch_function__` as if the class had none."""
+    if _without_subclasses is None:
+        return NotImplemented
+    with _without_subclasses():
+        return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def lazy_bits_honoured() -> Iterator[None]:
+    """Below a dispatch mode, such as the compiler's first run, torch would ignore the `.conj()` of a formula."""
+    if _exclude_key is None or _keys is None:
+        raise _gone("torch._C._SetExcludeDispatchKeyGuard", "running plain torch inside a traced operation")
+    with _exclude_key(_keys.Conjugate, False), _exclude_key(_keys.Negative, False):
+        yield
+
+
+def register_pytree(cls: type, name: str, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
+    """`flatten` gives the children and a context that starts with their names."""
+
+    def flatten_with_keys(node: Any) -> tuple[list[Any], Any]:
+        children, context = flatten(node)
+        return [(_attribute_key(key), child) for key, child in zip(context[0], children, strict=True)], context
+
+    if _register_node is not None and _attribute_key is not None:  # else torch.export refuses the class, and says so
+        _register_node(cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys)
+
+
+def register_collator(cls: type, collate: Callable[[list[Any]], Any]) -> None:
+    _collators[cls] = lambda batch, **_: collate(batch)
+
+
+def run_while_tracing(function: Any) -> Any:
+    """Like `torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@run_while_tracing
+def protect_saved_tensors() -> bool:
+    """Stop the graph that is being compiled from reusing its saved tensors' memory in the backward pass.
+
+    It takes a complex tensor and its real view for two buffers, and overwrites one while it still needs the other.
+    Either may be saved by the user's own code, so no care inside qlayers would do.
+    """
+    config = _find("torch._functorch.config:donated_buffer")
+    if config is None:
+        raise _gone("torch._functorch.config.donated_buffer", "compiling complex tensors safely")
+    if config:
+        torch._functorch.config.donated_buffer = False
+        # Without this list the setting stays off, which costs other graphs a little memory.
+        after_compiling = _find("torch._dynamo.callback:callback_handler.end_callbacks", [])
+        if _donate_again not in after_compiling:
+            after_compiling.append(_donate_again)
+        _withheld.append(True)
+    return True
+
+
+_withheld: list[bool] = []
+
+
+def _donate_again(*_: Any) -> None:
+    if _withheld:
+        _withheld.clear()
+        torch._functorch.config.donated_buffer = True

@@ -1,0 +1,31 @@
+"""What the build reads off `csrc/`. It imports no torch, since `setup.py` runs it. As a script it prints the index."""
+
+import hashlib
+from pathlib import Path
+
+FOLDER = Path(__file__).parents[2] / "csrc"
+
+
+def digest() -> str | None:
+    """The stamp of a build. Only a checkout has the source; a wheel's two halves were built together."""
+    if not (FOLDER / "level.h").exists():
+        return None
+    files = sorted(path for pattern in ("*.h", "*.cpp", "*.cu") for path in FOLDER.rglob(pattern))
+    return hashlib.sha256(b"".join(path.name.encode() + path.read_bytes() for path in files)).hexdigest()
+
+
+def index() -> str:
+    """The text of `index.h`, which gives each file of `csrc/ops/` a namespace and a row in the table of kernels."""
+    names = sorted(path.stem for path in FOLDER.glob("ops/*.h"))
+    spaces = [
+        f'namespace op_{name} {{\n#include "ops/{name}.h"\nconstexpr Kernel kernel{{"{name}", forward, backward}};\n}}'
+        for name in names
+    ]
+    table = f"constexpr Kernel table[] = {{{''.join(f'op_{name}::kernel, ' for name in names)}{{}}}};"
+    return "\n".join(
+        ["#ifdef QLAYERS_LEVEL", *spaces, table, "#else", f'#define QLAYERS_SOURCE "{digest()}"', "#endif\n"]
+    )
+
+
+if __name__ == "__main__":
+    print(index())

@@ -1,0 +1,170 @@
+"""States in double precision as ρ = A A†, for the functions that take roots of them.
+
+A root has no finite slope at zero, so the derivatives of a factor are those that keep the rank. What a state would
+gain outside its support is carried apart, as a term that is zero but has the missing slope.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qlayers.ops.spectra import EPSILON, Spectrum, change, spectrum_of
+from qlayers.runtime import checks
+from qlayers.runtime.tensors import carries_derivatives, contract, known, may_hold, squared_modulus, trace_of
+from qlayers.states import DensityMatrix, ProductState, Pure, pure
+
+_NEGATIVE = (
+    "the state holds kets of negative weight, from a subtraction or a negative factor; "
+    "if it is positive all the same, pass DensityMatrix.from_dense(rho.to_dense())"
+)
+_PRODUCT = "...ij,...jr->...ir"
+
+
+class Factor(NamedTuple):
+    """ρ = Σ_r roots_r² x_r x_r† over the rows x_r of `kets`."""
+
+    kets: Pure
+    roots: Tensor
+    returning: Pure  # rows n_r among which are all the directions that have no weight yet
+    gain: Callable[[Tensor], Tensor] | None  # P → tr P†EP, for the change Σ E_rs n_r n_s† that ρ makes in those
+
+
+def has_few_kets(rho: DensityMatrix) -> bool:
+    count = rho.num_kets
+    return count is not None and known(count <= rho.shape[-1])
+
+
+def units(kets: Pure) -> Pure:
+    return pure.unit_factors(kets.to(torch.complex128))
+
+
+def inner(first: Pure, second: Pure) -> Tensor:
+    """⟨a_r|b_s⟩ of rows `[..., R, D]` and `[..., S, D]`."""
+    if isinstance(first, ProductState) and isinstance(second, ProductState) and first.dims == second.dims:
+        product = inner(first.factors[0], second.factors[0])
+        for left, right in zip(first.factors[1:], second.factors[1:], strict=True):
+            product = product * inner(left, right)
+        return product
+    return contract("...rd,...sd->...rs", pure.written_out(first).conj(), pure.written_out(second))
+
+
+def outer_sum(rows: Pure, weights: Tensor) -> Tensor:
+    rows = pure.written_out(rows)
+    return (weights.unsqueeze(-1) * rows).mT @ rows.conj()
+
+
+def matrices(rho: DensityMatrix) -> Tensor:
+    """Those made of kets are made in double precision, so that rounding adds nothing to their rank."""
+    if rho.num_kets is None:
+        return rho._matrices()
+    kets, weights = rho._terms()
+    return outer_sum(units(kets), weights)
+
+
+def forbid_negative(weights: Tensor) -> None:
+    checks.forbid_negative(weights, None, _NEGATIVE)
+
+
+def roots(weights: Tensor) -> Tensor:
+    """Square roots of weights, with a gradient of zero at zero."""
+    forbid_negative(weights)
+    return torch.where(weights == 0, 0, torch.where(weights == 0, 1, weights).sqrt())
+
+
+def may_return(kets: Pure, weights: Tensor) -> Tensor | None:
+    """Which weights of zero are learned and belong to a ket, or None if surely none."""
+    if not (carries_derivatives(weights) and may_hold(weights == 0)):
+        return None
+    idle = (weights == 0) & ~pure.is_zero(kets)
+    return idle if may_hold(idle) else None
+
+
+def of_kets(kets: Pure, weights: Tensor) -> Factor:
+    idle, rows = may_return(kets, weights), units(kets)
+
+    def gain(reach: Tensor) -> Tensor:
+        assert idle is not None
+        return (weights * idle * squared_modulus(reach).sum(-1)).sum(-1)
+
+    return Factor(rows, roots(weights.double()), rows, None if idle is None else gain)
+
+
+def _above_noise(spectrum: Spectrum, entries: Tensor, basis: Tensor | None = None) -> Spectrum:
+    """Raise the floor to the rounding of single-precision entries, since a root turns their 1e-8 into 1e-4.
+
+    The entries err at random, by what their size suggests or a negative eigenvalue shows. No eigenvalue can err by more
+    than if all were against it, so a small one that the entries do fix, as in a diagonal matrix, is kept.
+    """
+    if entries.dtype == torch.complex128:
+        return spectrum
+    values, vectors, floor = spectrum
+    reach = (vectors if basis is None else basis.detach().mT @ vectors).abs()
+    sizes, rounding = entries.detach().abs().double(), 2 * torch.finfo(entries.dtype).eps
+    worst = (reach * contract(_PRODUCT, sizes, reach)).sum(-2) * rounding
+    likely = ((reach.square() * sizes.square().sum(-1, True)).sum(-2) * reach.square().sum(-2)).sqrt() * rounding
+    return Spectrum(values, vectors, floor.maximum(worst.minimum(likely.maximum(-2 * values.amin(-1, True)))))
+
+
+def _root_and_gain(matrix: Tensor, spectrum: Spectrum) -> tuple[Tensor, Tensor, Tensor]:
+    """In the eigenbasis: √ρ to second order, and what ρ gains outside its support; and which directions lie outside."""
+    outside = spectrum.values <= spectrum.floor
+    diagonal = torch.where(outside, 0, spectrum.values).sqrt()
+    sums = diagonal.unsqueeze(-1) + diagonal.unsqueeze(-2)
+    inverse, moved = torch.where(sums == 0, 0, 1 / sums), change(matrix, spectrum.vectors)
+    first = moved * inverse  # the terms of (diag(roots) + first + second)² = diag(λ) + E
+    squared = first @ first
+    return torch.diag_embed(diagonal) + first - squared * inverse, torch.where(sums == 0, moved - squared, 0), outside
+
+
+def of_matrices(rho: Tensor, basis: Tensor | None = None) -> Factor:
+    """Of positive semidefinite ρ `[..., D, D]`, or of ⟨b_r|ρ|b_s⟩ for the rows of a complex128 basis `[..., R, D]`."""
+    matrix = rho if basis is None else basis.conj() @ contract(_PRODUCT, rho.to(torch.complex128), basis.mT)
+    spectrum = _above_noise(spectrum_of(matrix), rho, basis)
+    root, gained, outside = _root_and_gain(matrix, spectrum)
+
+    def gain(reach: Tensor) -> Tensor:
+        return (reach.conj() * (gained @ reach)).real.sum((-2, -1))
+
+    wanted = carries_derivatives(matrix) and may_hold(outside)
+    return Factor(
+        (spectrum.vectors @ root).mT, torch.ones_like(spectrum.values), spectrum.vectors.mT, gain if wanted else None
+    )
+
+
+def in_span(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows `[..., R, R]` with the given Gram matrix, and which of its eigenvalues are lost in rounding."""
+    spectrum = spectrum_of(gram)
+    root, _, outside = _root_and_gain(gram, spectrum)
+    return (spectrum.vectors @ root).conj(), outside
+
+
+def _coarser(first: Tensor, second: Tensor) -> torch.dtype:
+    return first.dtype if first.dtype == second.dtype else torch.complex64
+
+
+def may_gain_rank(first: Tensor, second: Tensor) -> bool:
+    """Whether two states are learned and may both lack some direction, by a test far cheaper than a spectrum."""
+    if not (carries_derivatives(first) or carries_derivatives(second)):
+        return False
+    total = first.detach().to(torch.complex128) + second.detach()
+    margin = 4 * trace_of(total).abs() * max(torch.finfo(_coarser(first, second)).eps, total.shape[-1] * EPSILON)
+    identity = torch.eye(total.shape[-1], dtype=total.dtype, device=total.device)
+    return may_hold(torch.linalg.cholesky_ex((total + total.mH) / 2 - margin[..., None, None] * identity).info != 0)
+
+
+def outside_support(first: Tensor, second: Tensor, difference: Tensor) -> tuple[Tensor, Tensor]:
+    """Whatever either state gains where both have nothing adds to tr |ρ − σ|, though the eigenvalues there are zero.
+
+    Return the difference, cleared of rounding in those directions, and a zero that has this slope.
+    """
+    total = first.to(torch.complex128) + second
+    values, vectors, floor = _above_noise(spectrum_of(total), total.to(_coarser(first, second)))
+    turned = vectors.mH @ ((difference + difference.mH) / 2).detach() @ vectors
+    # The second test fails only for matrices that are not positive.
+    outside = (values.abs() <= floor) & (squared_modulus(turned).sum(-1) <= 4 * floor * values.abs().amax(-1, True))
+    noise = vectors @ torch.where(outside.unsqueeze(-1) & outside.unsqueeze(-2), turned, 0) @ vectors.mH
+    moved, inverse = change(total, vectors), torch.where(values.abs() <= floor, 0, 1 / values)
+    gained = moved.real.diagonal(0, -2, -1) - (squared_modulus(moved) * inverse.unsqueeze(-2)).sum(-1)
+    return difference - noise, (gained * outside).sum(-1)

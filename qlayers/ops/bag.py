@@ -1,0 +1,38 @@
+"""`embedding` and then `superpose`, with no ket of a token stored."""
+
+from torch import Tensor
+
+from qlayers.ops import operands
+from qlayers.ops.embedding import EMBEDDING, embedding
+from qlayers.ops.superpose import SUPERPOSE, superpose
+from qlayers.runtime.library import register
+from qlayers.runtime.record import Operation
+
+
+def bag(
+    amplitude: Tensor,
+    phase: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    weighting: str,
+    shortest: float,
+) -> Tensor:
+    return superpose(embedding(amplitude, phase, ids, mask, shortest), None, weights, mask, weighting)
+
+
+BAG = register(
+    Operation(
+        "bag",
+        bag,
+        operands={
+            **operands.TABLES,
+            "ids": operands.ids("... tokens"),
+            "weights": operands.WEIGHTS,
+            "mask": operands.mask("... tokens"),
+        },
+        options={**SUPERPOSE.options, **EMBEDDING.options},
+        results=SUPERPOSE.results,
+        kept=SUPERPOSE.kept,
+    )
+)

@@ -1,0 +1,34 @@
+"""Keep probabilities in [0, 1] where plain torch has made them. The fused measurements do so themselves."""
+
+import torch
+from torch import Tensor
+
+from qlayers.ops.formulas import confined
+from qlayers.runtime.autograd import run
+from qlayers.runtime.library import register
+from qlayers.runtime.record import DOUBLE, Buffer, Operand, Operation
+
+
+def formula(values: Tensor, traces: Tensor | None) -> Tensor:
+    return confined(values, None if traces is None else traces.unsqueeze(-1))
+
+
+CONFINE = register(
+    Operation(
+        "confine",
+        formula,
+        operands={
+            "values": Operand("... operators", (torch.float32,)),
+            "traces": Operand("...", (torch.float32,), optional=True),
+        },
+        results={"result": Buffer("... operators", torch.float32)},
+        backward=lambda call: [call.result_gradient, None],
+    )
+)
+
+
+def confine(values: Tensor, traces: Tensor | None) -> Tensor:
+    """`formulas.confined` for values `[..., G]` and traces that broadcast to `[...]`."""
+    if values.dtype in DOUBLE:  # also while a float32 back end is forced
+        return formula(values, traces)
+    return run(CONFINE, values, None if traces is None else traces.detach().expand(values.shape[:-1]))

@@ -1,0 +1,31 @@
+"""Eigenvalues, in no order, and eigenvectors as columns, of Hermitian matrices. It is given detached ones only."""
+
+import torch
+from torch import Tensor
+
+from qlayers.runtime.library import register
+from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.tensors import hermitian_part
+
+
+def finite_only(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """torch's solvers raise for the whole batch if one matrix holds a NaN. Zero those, with a factor of NaN."""
+    finite = matrices.isfinite().flatten(-2).all(-1, keepdim=True)
+    return torch.where(finite.unsqueeze(-1), matrices, 0), torch.where(finite, 1, torch.nan)
+
+
+def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    matrices, factor = finite_only(hermitian_part(matrices))
+    values, vectors = torch.linalg.eigh(matrices)
+    return values * factor, vectors * factor.unsqueeze(-1)
+
+
+EIGH = register(
+    Operation(
+        "eigh",
+        eigh,
+        operands={"matrices": Operand("... dim dim", (torch.complex128,))},
+        results={"values": Buffer("... dim", torch.float64), "vectors": Buffer("... dim dim", torch.complex128)},
+        invariant=lambda values, vectors: (vectors * values.unsqueeze(-2)) @ vectors.mH,
+    )
+)

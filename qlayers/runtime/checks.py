@@ -1,0 +1,166 @@
+"""Argument checks. Each error names the argument and the cure."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qlayers import _torch
+from qlayers.backends import native
+from qlayers.runtime.record import DOUBLE
+from qlayers.runtime.tensors import certain, compiling, may_hold, runs_eagerly, trace_of
+
+_REAL = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
+
+
+def tensor(name: str, value: object) -> Tensor:
+    compiling()
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be an ordinary dense tensor; call .to_dense(), or pad it and pass a mask")
+    return value
+
+
+def numbers(name: str, value: object, shape: str, axes: int, real: bool = False) -> Tensor:
+    """Check for a floating-point or complex tensor with at least `axes` axes."""
+    value = tensor(name, value)
+    if value.dtype not in (_REAL if real else _NUMBERS):
+        if value.is_complex():
+            raise TypeError(f"{name} must be real, got {value.dtype}; complex kets already hold their phases")
+        raise TypeError(
+            f"{name} must be floating point{'' if real else ' or complex'}, got {value.dtype}; "
+            "call .float() on it, or look token ids up with a ComplexEmbedding"
+        )
+    if value.ndim < axes:
+        raise ValueError(f"{name} must have the shape {shape}, got {list(value.shape)}; add the missing axis")
+    return value
+
+
+def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.device != other.device:
+        raise ValueError(
+            f"{name} is on {value.device} but {other_name} is on {other.device}; move them to one device with .to()"
+        )
+
+
+def compatible(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    """Check that two tensors share a device, and that both or neither are in double precision."""
+    same_device(name, value, other_name, other)
+    if (value.dtype in DOUBLE) != (other.dtype in DOUBLE):
+        raise TypeError(
+            f"{name} is {value.dtype} but {other_name} is {other.dtype}; "
+            "cast one with .to() so that both or neither are in double precision"
+        )
+
+
+def integer(name: str, value: Any) -> int:
+    """Take NumPy's and torch's integers too, as torch's own layers do."""
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    return value if isinstance(value, int) else operator.index(value)
+
+
+def size(name: str, value: object) -> int:
+    count = integer(name, value)
+    if count < 0:
+        raise ValueError(f"{name} must be at least zero, got {count}")
+    return count
+
+
+def parameter_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
+    if dtype is not None and dtype not in _REAL:
+        raise TypeError(f"dtype must be a real floating-point type, got {dtype}; parameters are stored as real pairs")
+    return dtype
+
+
+def forbid(violations: Tensor, message: str, error: Callable[[str], Exception] = ValueError) -> None:
+    """Raise if any entry is true. On a GPU or in a traced graph this is an asynchronous assert, never a sync."""
+    if not torch.compiler.is_compiling():
+        if _torch.transforms_active():
+            violations = torch.func.debug_unwrap(violations)  # vmap cannot branch on values
+        if violations.is_cpu and type(violations) is Tensor and not _torch.dispatch_modes():
+            if violations.any():
+                raise error(message)
+            return
+    _torch.assert_async(~violations.any(), message)
+
+
+def forbid_negative(values: Tensor, mask: Tensor | None, message: str) -> None:
+    """`forbid` entries below zero that the mask lets through."""
+    if runs_eagerly(values) and native.surely_not_negative(values):
+        return
+    forbid(values < 0 if mask is None else (values < 0) & mask, message)
+
+
+def kets(name: str, value: object, shape: str, axes: int) -> Tensor:
+    """`numbers` for a bare tensor that stands for a state. Square ones must not be density matrices."""
+    value = numbers(name, value, shape, axes)
+    square = value.ndim > 1 and certain(value.shape[-1] == value.shape[-2]) and certain(value.shape[-1] > 1)
+    if square and not certain(value.numel() == 0):
+        tolerance, matrices = max(1e-4, 4 * torch.finfo(value.dtype).eps), value.detach()
+        mistaken = ((trace_of(matrices) - 1).abs() <= tolerance).all()
+        if may_hold(mistaken):
+            forbid(
+                mistaken & ((matrices - matrices.mH).abs() <= tolerance).all(),
+                f"{name} is a bare tensor, which means kets, but it is square, Hermitian and of trace one; wrap "
+                f"density matrices with DensityMatrix.from_dense({name}). To pass such kets, give 2 * {name}, as a "
+                f"ket's length does not matter, or ProductState(({name},))",
+            )
+    return value
+
+
+def per_token(name: str, value: object, tokens: tuple[int, ...], owner: Tensor) -> Tensor:
+    """Check that weights or a mask have the shape [..., L] of the tokens or are plain [L], and expand them."""
+    value = tensor(name, value)
+    same_device(name, value, "the input", owner)
+    shape = value.shape
+    if len(shape) == len(tokens) and shape == tokens:
+        return value
+    if len(shape) not in (1, len(tokens)):
+        cure = "squeeze the extra axis" if len(shape) > len(tokens) else "add axes of one where it should repeat"
+        raise ValueError(
+            f"{name} must have the shape {list(tokens)} of the tokens or be plain [{tokens[-1]}], "
+            f"got {list(shape)}; {cure}"
+        )
+    if any(given != 1 and given != wanted for given, wanted in zip(shape, tokens[-len(shape) :], strict=True)):
+        raise ValueError(
+            f"{name} must have the shape {list(tokens)} of the tokens, got {list(shape)}; "
+            "give one entry for each token (axes of one broadcast)"
+        )
+    return value.expand(tokens)
+
+
+def mask(value: object, tokens: tuple[int, ...], owner: Tensor) -> Tensor | None:
+    """Return the mask as a bool tensor [..., L]."""
+    if value is None:
+        return None
+    value = per_token("mask", value, tokens, owner)
+    if value.dtype == torch.bool:
+        return value
+    if value.is_floating_point() or value.is_complex():
+        raise TypeError(
+            f"mask must be bool or integer, nonzero where a token counts, got {value.dtype}; "
+            "pass mask.bool() for a mask of ones and zeros, or mask == 0 for an additive one"
+        )
+    return value != 0
+
+
+def weights(value: object, tokens: tuple[int, ...], owner: Tensor, weighting: str) -> tuple[Tensor | None, str]:
+    """Return the weights as a real tensor [..., L] in the owner's precision, or the rule that stands for them."""
+    if value is None:
+        return None, weighting
+    if isinstance(value, str):
+        if value != "norm":
+            raise ValueError(f"weights must be a tensor, None or 'norm', got {value!r}")
+        return None, "norm"
+    value = per_token("weights", value, tokens, owner)
+    dtype = torch.float64 if owner.dtype in DOUBLE else torch.float32
+    if value.dtype == dtype:
+        return value, weighting
+    if value.is_complex():
+        raise TypeError(f"weights must be real, got {value.dtype}; put their phases into the kets")
+    return value.to(dtype), weighting

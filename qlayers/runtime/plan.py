@@ -1,0 +1,56 @@
+"""Choosing the algebra: the records state their work, and this weighs it for the kind of device."""
+
+import torch
+
+from qlayers import _torch
+from qlayers.runtime.passes import Tensors
+from qlayers.runtime.record import Algebras, Operation, Work, first_of
+
+# Nanoseconds for each unit of work, as `python -m tests.benchmarks.fit_costs` prints them.
+_CPU = {
+    "dense": Work(0.0145, 1.17, 0.394, 40.4, 6.79e04),
+    "applied": Work(0.033, 0.516, 0, 20.9, 7.01e04),
+    "factored": Work(0.0155, 0.787, 0.959, 29.3, 8.52e04),
+    "packed": Work(0.0141, 0.919, 0.329, 25.7, 9.48e04),
+}
+# Not fitted: from an H100's data sheet and the number of launches.
+_DATA_CENTRE = {
+    "dense": Work(7.5e-5, 0.016, 0.005, 0, 1.1e5),
+    "applied": Work(2e-4, 0.016, 0, 0, 0.8e5),
+    "factored": Work(5e-5, 0.016, 0.016, 0, 1e5),
+    "packed": Work(7.5e-5, 0.016, 0.005, 0, 1.6e5),
+}
+# Nor these: such a card has about a quarter of the tensor cores' rate and of the bandwidth.
+_CONSUMER = {
+    name: Work._make([*[4 * rate for rate in rates[:-1]], rates.calls]) for name, rates in _DATA_CENTRE.items()
+}
+RATES = {"CPU": _CPU, "data-centre GPU": _DATA_CENTRE, "consumer GPU": _CONSUMER}
+
+
+@_torch.run_while_tracing
+def kind_of(device: torch.device) -> str:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return "CPU"
+    major, minor = torch.cuda.get_device_capability(device)
+    return "data-centre GPU" if (major, minor) == (8, 0) or major in (9, 10) else "consumer GPU"
+
+
+def costs(algebras: Algebras, tensors: Tensors) -> dict[str, float]:
+    """Estimated nanoseconds of each, forward plus backward. Any is right, so traced sizes are read with no guard."""
+    rates, found = RATES[kind_of(first_of(tensors).device)], {}
+    sizes = {name: _torch.example_of(size) for name, size in algebras.operations[0].sizes(tensors)[1].items()}
+    for operation in algebras.operations:
+        assert operation.work is not None
+        work = zip(operation.work(**sizes), rates[operation.name], strict=True)
+        found[operation.name] = sum([amount * rate for amount, rate in work])
+    return found
+
+
+def cheapest(target: Operation | Algebras, tensors: Tensors) -> Operation:
+    if isinstance(target, Operation):
+        return target
+    found, best = costs(target, tensors), target.operations[0]
+    for operation in target.operations[1:]:  # torch.compile cannot trace `min` with a key over traced sizes
+        if found[operation.name] < found[best.name]:
+            best = operation
+    return best

@@ -1,0 +1,125 @@
+"""Plain torch that holds up under every way of running: traced, batched, autocast or on a device that must not wait."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qlayers import _torch
+from qlayers.runtime.precision import autocast_dtype
+
+ORDINARY = (Tensor, torch.nn.Parameter)
+# Older torch cannot read a gradient as complex if an axis of one has an odd stride, which a view on the way mends.
+_REFUSES_ODD_STRIDES = torch.__version__ < "2.13"
+
+
+def compiling() -> bool:
+    """Whether a compiler or exporter is tracing. Every way into qlayers asks this, and so protects the graph."""
+    if not torch.compiler.is_compiling():
+        return False
+    if not torch.compiler.is_exporting():
+        _torch.protect_saved_tensors()
+    return True
+
+
+def certain(condition: Any) -> bool:
+    """Whether a condition on sizes holds for all that a trace allows. It adds no guard."""
+    if not torch.compiler.is_compiling():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def known(condition: Any) -> bool:
+    """Read a condition on sizes that only picks the cheaper algebra. It must not narrow an export's dynamic shapes."""
+    if torch.compiler.is_exporting():
+        return certain(condition)
+    return True if condition else False  # noqa: SIM210  (torch.compile keeps bool() of a size symbolic)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a kernel can be handed the tensor's address. The tensors of vmap have none."""
+    try:
+        return type(tensor) in ORDINARY and tensor.data_ptr() is not None
+    except RuntimeError:
+        return False
+
+
+def runs_eagerly(tensor: Tensor) -> bool:
+    """Whether no tracer or transform is watching, so that code may branch on the tensor or hand it to a kernel."""
+    if compiling() or _torch.transforms_active() or _torch.dispatch_modes() or torch.jit.is_tracing():
+        return False
+    return has_memory(tensor)
+
+
+def may_hold(condition: Tensor) -> bool:
+    """Whether any entry may be true. It looks only where that waits for no device and fixes no trace."""
+    return not (condition.is_cpu and runs_eagerly(condition)) or bool(condition.any())
+
+
+def carries_derivatives(tensor: Tensor) -> bool:
+    return tensor.requires_grad or torch.jit.is_tracing() or _torch.transforms_active() or _torch.forward_mode_active()
+
+
+def broadcast(what: str, *batches: Sequence[int]) -> tuple[int, ...]:
+    """The shape to which batch shapes broadcast."""
+    axes = max([len(batch) for batch in batches])
+    result = [1] * axes
+    for batch in batches:
+        for axis, size in enumerate(batch, axes - len(batch)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                shapes = " and ".join(str(list(batch)) for batch in batches)
+                raise ValueError(f"the batch axes of {what} must broadcast, got {shapes}; add axes of one")
+    return tuple(result)
+
+
+def expand(tensor: Tensor, batch: Sequence[int], own_axes: int) -> Tensor:
+    return tensor.expand((*batch, *tensor.shape[tensor.ndim - own_axes :]))
+
+
+def contract(equation: str, first: Tensor, second: Tensor) -> Tensor:
+    """`einsum` in the operands' own precision. Unlike `matmul`, it makes no copies of an operand that broadcasts."""
+    if autocast_dtype(first.device.type) is None:
+        return torch.einsum(equation, first, second)
+    with torch.autocast(first.device.type, enabled=False):
+        return torch.einsum(equation, first, second)
+
+
+def parts(z: Tensor) -> Tensor:
+    """The real and imaginary parts on a last axis. Its backward pass is a view, unlike that of `.real` and `.imag`."""
+    pairs = torch.view_as_real(z.resolve_conj())
+    return pairs.view_as(pairs) if _REFUSES_ODD_STRIDES else pairs
+
+
+def squared_modulus(z: Tensor) -> Tensor:
+    if not z.is_complex():
+        return z * z
+    real, imaginary = parts(z).unbind(-1)
+    return real * real + imaginary * imaginary
+
+
+def squared_norm(kets: Tensor) -> Tensor:
+    return parts(kets).square().sum((-2, -1)) if kets.is_complex() else kets.square().sum(-1)
+
+
+def divide(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """Divide by a real number that is not negative; zero, with a zero gradient, where that vanishes."""
+    zero = denominator < torch.finfo(denominator.dtype).tiny
+    return numerator / torch.where(zero, torch.inf, denominator)
+
+
+def kron(first: Tensor, second: Tensor) -> Tensor:
+    return (first.unsqueeze(-1) * second.unsqueeze(-2)).flatten(-2)
+
+
+def trace_of(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(0, -2, -1).real.sum(-1)
+
+
+def hermitian_part(matrices: Tensor) -> Tensor:
+    half = matrices / 2  # the sum itself may overflow
+    return half + half.mH

@@ -1,0 +1,106 @@
+"""Mistakes that would pass in silence: matrices read as kets, states whose tensors change, offsets read as weights."""
+
+import copy
+
+import pytest
+import torch
+
+import qlayers as ql
+from qlayers import functional as F
+from tests.contract.harness import kets
+from tests.contract.kinds import KINDS, dense
+
+D = 4
+OTHER = torch.arange(1.0, D + 1)
+TAKERS = {
+    "unit": F.unit,
+    "superpose": F.superpose,
+    "mix": F.mix,
+    "stack": lambda x: F.stack([x, x]),
+    "from_state": ql.DensityMatrix.from_state,
+    "measure": lambda x: F.measure(x, torch.eye(D)),
+    "expectation": lambda x: F.expectation(x, torch.eye(D)[None]),
+    "overlap": lambda x: F.overlap(OTHER, x),
+    "fidelity": lambda x: F.fidelity(x, OTHER),
+    "trace_distance": lambda x: F.trace_distance(OTHER, x),
+    "evolve": lambda x: F.evolve(x, torch.eye(D)),
+    "apply_channel": lambda x: F.apply_channel(x, torch.eye(D)[None]),
+    "lindblad_step": lambda x: F.lindblad_step(x, torch.eye(D), torch.eye(D)[None], 0.1),
+    "partial_trace": lambda x: F.partial_trace(x, (2, 2), [0]),
+    "entanglement_entropy": lambda x: F.entanglement_entropy(x, (2, 2)),
+    "tensor_product": lambda x: F.tensor_product(OTHER, x),
+    "entangle": lambda x: F.entangle(x, OTHER, torch.eye(D)),
+    "Measurement": lambda x: ql.Measurement(D, 3)(x),
+    "POVM": lambda x: ql.POVM(D, 3)(x),
+    "Channel": lambda x: ql.Channel(D, D, 2)(x),
+}
+
+
+@pytest.mark.parametrize("take", TAKERS.values(), ids=TAKERS)
+def test_a_bare_density_matrix_is_refused(take):
+    matrices = F.mix(kets(3, 5, D)).to_dense()
+    for bare in (matrices, matrices[0], torch.eye(D) / D):
+        with pytest.raises(ValueError, match="from_dense"):
+            take(bare)
+    for meant in (2 * matrices, ql.ProductState((matrices,)), kets(3, D, D), torch.eye(D)):
+        take(meant)
+
+
+def test_a_compiled_graph_refuses_it_and_keeps_its_dynamic_shapes():
+    torch.compiler.reset()
+    fast = torch.compile(lambda x: F.measure(x, torch.eye(D)), backend="aot_eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="from_dense"):
+        fast(torch.eye(D) / D)
+    program = torch.export.export(ql.Measurement(D, 3), (kets(7, D),), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    assert program.module()(kets(D, D)).shape == (D, 3)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "kets" not in kind])
+def test_a_state_keeps_its_value_or_says_why_not(kind, mode):
+    with mode():
+        for position in range(len(KINDS[kind].inputs())):
+            inputs = KINDS[kind].inputs()
+            state = KINDS[kind].build(*inputs)
+            expected = dense(state).clone()
+            inputs[position].copy_(
+                inputs[position].flip(-1).logical_not()
+                if inputs[position].dtype == torch.bool
+                else 3 + inputs[position]
+            )
+            for read in (dense, lambda x: dense(x[:]), lambda x: dense(copy.deepcopy(x)), lambda x: dense(x.detach())):
+                try:
+                    found = read(state)
+                except RuntimeError as error:
+                    assert "in place" in str(error)
+                else:
+                    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_state_made_of_a_parameter_outlives_a_step(fused):
+    parameter = torch.nn.Parameter(torch.randn(3, D))
+    layer = ql.Entanglement(D, D)
+    states = F.mix(torch.view_as_complex(layer.weight)[:3]), layer(parameter, parameter)
+    expected = [dense(state).detach() for state in states]
+    sum(dense(state).real.square().sum() for state in states).backward()
+    torch.optim.Adam([parameter, layer.weight], 1.0, fused=fused).step()
+    torch.testing.assert_close([dense(state) for state in states], expected)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "kets" not in kind])
+def test_a_state_made_under_no_grad_sends_no_gradient(kind):
+    inputs = [x.requires_grad_(x.dtype != torch.bool) for x in KINDS[kind].inputs()]
+    with torch.no_grad():
+        state = KINDS[kind].build(*inputs)
+    assert not dense(state).requires_grad
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_offsets_are_not_read_as_weights(dtype):
+    bag, ids = ql.ComplexEmbeddingBag(10, D), torch.tensor([3, 5, 7])
+    for offsets in ([0, 1, 2], [0], [0, 2]):
+        with pytest.raises(TypeError, match="offsets"):
+            bag(ids, torch.tensor(offsets, dtype=dtype))
+    counts = torch.tensor([[2, 1, 1]], dtype=dtype)
+    torch.testing.assert_close(bag(ids[None], counts)[0], bag(ids, counts[0].float()))

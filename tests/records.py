@@ -1,0 +1,40 @@
+"""Any fused operation at a chosen size, made from its record alone and held against its formula."""
+
+import itertools
+
+import torch
+
+import qlayers
+from qlayers.runtime.autograd import run
+from qlayers.runtime.library import OPERATIONS
+from tests.contract.harness import agree
+
+VARIANTS = [
+    (name, options) for name, record in OPERATIONS.items() for options in itertools.product(*record.options.values())
+]
+DIFFERENTIABLE = [name for name, record in OPERATIONS.items() if record.invariant is None]
+
+
+def make(name, batch, tokens, dim, rows, weighting=None, **options):
+    """Return the record, its operands and its options. `rows` is G or V; a pair has factors of L and D entries."""
+    record = OPERATIONS[name]
+    axes = " ".join(operand.axes for operand in record.operands.values())
+    sizes = {"tokens": tokens, "dim": dim, "first_dim": tokens, "second_dim": dim, "operators": rows, "columns": dim}
+    sizes |= {
+        "rows": rows + 1,
+        "batch": batch * tokens if "tokens" not in axes and "mask" in record.operands else batch,
+    }
+    options |= {"weighting": weighting} if weighting in record.options.get("weighting", ()) else {}
+    values = tuple(options.get(key, choices[0]) for key, choices in record.options.items())
+    return record, record.sample(sizes, record.sample_dtypes(values)), values
+
+
+def check(record, operands, options, layout=lambda x: x, **settings):
+    def fused(*tensors):
+        return run(record, *(x if x is None else layout(x) for x in tensors), *options)
+
+    def formula(*tensors):
+        with qlayers.use_backend("reference"), torch.autocast("cpu", enabled=False):
+            return record.formula(*tensors, *options)
+
+    return agree(fused, formula, *operands, **settings)
