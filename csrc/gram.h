@@ -59,6 +59,15 @@ inline void unpack(int threads, const float* packed, Index dim, float* matrix) {
 // The packed form of (U + U†) / 2.
 inline void pack_hermitian_part(int threads, const float* matrix, Index dim, float* packed) {
     for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
+        if (height * width <= 3 * W) {  // a sliver does not repay a transposition
+            for (Index i = top; i < top + height; ++i) {
+                for (Index j = left; j < left + width; ++j) {
+                    const float *const own = matrix + 2 * (i * dim + j), *const other = matrix + 2 * (j * dim + i);
+                    packed[i * dim + j] = 0.5f * own[0] + 0.5f * own[1] + (0.5f * other[0] - 0.5f * other[1]);
+                }
+            }
+            return;
+        }
         Vec mirror[W];
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i) {

@@ -8,6 +8,7 @@ import ctypes
 import importlib
 import operator
 from collections.abc import Callable, Iterator
+from types import NoneType
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ def version(tensor: Tensor) -> int | None:
 
 
 def may_view_a_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or not _HAS_BASE or isinstance(tensor._base, torch.nn.Parameter)
+    return type(tensor) is not Tensor or not _HAS_BASE or type(tensor._base) not in (Tensor, NoneType)
 
 
 def may_be_inside_ddp() -> bool:

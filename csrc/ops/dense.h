@@ -4,7 +4,7 @@ template <class Body>
 void for_each_piece(const Measurement& all, float* room, const Body& body) {
     const float* const matrices = all.call.operand("matrices");
     const Index square = all.dim * all.dim;
-    const Index most = std::max<Index>(256, all.threads * (Index(1) << 20) / std::max<Index>(1, square));
+    const Index most = std::max<Index>(256, all.threads * (Index(1) << 19) / std::max<Index>(1, square));
     const Index size = all.batch ? ceil_div(all.batch, ceil_div(all.batch, most)) : 1;
     const Scratch<float> own(room ? 0 : size * square);
     float* const packed = room ? room : own;

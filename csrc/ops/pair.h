@@ -4,8 +4,8 @@ struct Kronecker {
     float *const a_gradient, *const b_gradient;
 
     explicit Kronecker(const Call& call)
-        : a{call.operand("first"), call.buffer("first_norms"), call.size("first_dim")},
-          b{call.operand("second"), call.buffer("second_norms"), call.size("second_dim")},
+        : a{call.operand("first"), call.buffer("norms"), call.size("first_dim")},
+          b{call.operand("second"), a.norms + call.size("batch"), call.size("second_dim")},
           a_gradient(call.gradient("first")),
           b_gradient(call.gradient("second")) {}
 

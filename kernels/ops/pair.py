@@ -16,7 +16,7 @@ def _row_bytes(call: Call) -> int:
 
 @in_pieces(_row_bytes)
 def forward(call: Call) -> None:
-    factors, norms = (call.first, call.second), (call.first_norms, call.second_norms)
+    factors, norms = (call.first, call.second), call.norms.view(2, -1).unbind()
     for factor, own_norms in zip(factors, norms, strict=True):
         measure_norms(factor, None, None, own_norms, call.batch, 0, factor.shape[-1])
     kets = kronecker(factors, norms, call.batch, splits(call))
@@ -25,7 +25,7 @@ def forward(call: Call) -> None:
 
 @in_pieces(_row_bytes)
 def backward(call: Call) -> None:
-    factors, norms, batch = (call.first, call.second), (call.first_norms, call.second_norms), call.batch
+    factors, norms, batch = (call.first, call.second), call.norms.view(2, -1).unbind(), call.batch
     by_row, by_operator = both_peaks(call.result_gradient, None, batch, call.operators)
     vectors, vector_norms = measuring.vector_planes(call)
     if call.first_gradient is not None or call.second_gradient is not None:

@@ -4,13 +4,13 @@ from torch import Tensor
 
 from qlayers.runtime import checks
 from qlayers.runtime.tensors import expand
-from qlayers.states import DensityMatrix, EntangledState, ProductState, Pure, State, born, pure
+from qlayers.states import DensityMatrix, ProductState, Pure, State, born, pure
 from qlayers.states.density import as_state
 
 
 def _checked_vectors(vectors: Pure, state: State) -> Tensor | ProductState:
     checked = pure.as_vectors("vectors", vectors, "[G, D]", 2)
-    shape, dim = checked.shape, state.shape[-1]
+    shape, dim = checked.shape, state.shape[-1] if isinstance(state, Tensor) else state._dim
     if len(shape) != 2 or shape[1] != dim:
         paired = len(shape) == 3 and shape[-1] == 2 and not vectors.dtype.is_complex
         cure = "call torch.view_as_complex on real pairs" if paired else "give one vector in each row"
@@ -18,9 +18,11 @@ def _checked_vectors(vectors: Pure, state: State) -> Tensor | ProductState:
             f"vectors must have the shape [G, {dim}] to measure a state of dimension {dim}, got {list(shape)}; {cure}"
         )
     checks.compatible("vectors", pure.held(checked), "state", pure.held(state))
+    if isinstance(checked, Tensor):
+        return checked
     if isinstance(checked, ProductState):
         return pure.product_of([expand(factor, checked.batch_shape, 1) for factor in checked.factors])
-    return checked.to_dense() if isinstance(checked, EntangledState) else checked
+    return checked.to_dense()
 
 
 def measure(state: State, vectors: Pure) -> Tensor:

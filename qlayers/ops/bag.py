@@ -34,5 +34,6 @@ BAG = register(
         options={**SUPERPOSE.options, **EMBEDDING.options},
         results=SUPERPOSE.results,
         kept=SUPERPOSE.kept,
+        follows_precision=False,
     )
 )

@@ -27,5 +27,6 @@ EIGH = register(
         operands={"matrices": Operand("... dim dim", (torch.complex128,))},
         results={"values": Buffer("... dim", torch.float64), "vectors": Buffer("... dim dim", torch.complex128)},
         invariant=lambda values, vectors: (vectors * values.unsqueeze(-2)) @ vectors.mH,
+        follows_precision=False,
     )
 )

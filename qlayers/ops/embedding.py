@@ -22,5 +22,6 @@ EMBEDDING = register(
         operands={**operands.TABLES, "ids": operands.ids("..."), "mask": operands.mask("...")},
         options={"shortest": (0.0, 3.0)},
         results={"result": Buffer("... dim", torch.complex64)},
+        follows_precision=False,
     )
 )

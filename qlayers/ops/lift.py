@@ -32,5 +32,6 @@ LIFT = register(
         options={"shortest": (3.0,)},
         results={"result": Buffer("... dim", torch.float32)},
         backward=lambda call: [call.result_gradient],
+        follows_precision=False,
     )
 )

@@ -25,8 +25,7 @@ PAIR = register(
         },
         results=operands.PROBABILITIES,
         kept={
-            "first_norms": Buffer("...", torch.float32),
-            "second_norms": Buffer("...", torch.float32),
+            "norms": Buffer("... 2", torch.float32),
             "amplitudes": Buffer("... operators", torch.complex64, for_backward=True),
         },
     )

@@ -29,5 +29,6 @@ POLAR = register(
             "mask": operands.mask("..."),
         },
         results={"result": Buffer("... dim", torch.complex64)},
+        follows_precision=False,
     )
 )

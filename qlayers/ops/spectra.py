@@ -95,5 +95,6 @@ def spectral_sum(
             kept={"slopes": Buffer(axes, lambda dtype: dtype, for_backward=True)},
             forward=forward,
             backward=backward,
+            follows_precision=False,
         )
     )

@@ -31,5 +31,6 @@ SUPERPOSE = register(
         options={"weighting": ("given", "norm")},
         results={"result": Buffer("... dim", torch.complex64, for_backward=True)},
         kept={"norms": operands.NORMS, "lengths": Buffer("...", torch.float32)},  # of the tokens, and of their sums
+        follows_precision=False,
     )
 )

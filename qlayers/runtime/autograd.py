@@ -14,17 +14,12 @@ from qlayers.runtime.record import Algebras, Operation
 from qlayers.runtime.tensors import ORDINARY, compiling
 
 
-def _results(operation: Operation, values: dict[str, Any]) -> Any:
-    results = [values[name] for name in operation.results]
-    return results[0] if len(results) == 1 else tuple(results)
-
-
 class FusedOperation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, *tensors: Tensor | None) -> Any:
         ctx.job, values = job, passes.forward(job, tensors)
         ctx.save_for_backward(*tensors, *[values[name] for name in job.operation.saved])
-        return _results(job.operation, values)
+        return job.operation.pick_results(values)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -45,7 +40,8 @@ def _formula(target: Operation | Algebras, arguments: tuple[Any, ...], count: in
 def run(target: Operation | Algebras, *arguments: Any) -> Any:
     """Run an operation, or the cheapest of several, on its operands and then its options."""
     operation = target if isinstance(target, Operation) else target.operations[0]
-    count, device_type, wanted = len(operation.operands), arguments[0].device.type, dispatch.forced()
+    count, wanted = len(operation.operands), dispatch.forced()
+    device_type = "cpu" if arguments[0].is_cpu else arguments[0].device.type
     if _torch.transforms_active() or _torch.forward_mode_active():  # these need the formula itself
         return _formula(target, arguments, count)
     tensors, train = arguments[:count], False
@@ -60,14 +56,14 @@ def run(target: Operation | Algebras, *arguments: Any) -> Any:
             return _formula(target, arguments, count)
         return getattr(torch.ops.qlayers, target.name)(*arguments, autocast_dtype(device_type), wanted)
     train = train and torch.is_grad_enabled()
-    exactness = precision(device_type, autocast_dtype(device_type))
+    exactness = precision(device_type, autocast_dtype(device_type)) if operation.follows_precision else "float32"
     job = jobs.prepare(target, tensors, arguments[count:], wanted, exactness, train)
     if explain.listener.steps is not None:
         explain.note(target, job, tensors)
     if job.server.kernel is None:
         return job.operation.formula(*arguments)
     try:
-        return FusedOperation.apply(job, *tensors) if train else _results(operation, passes.forward(job, tensors))
+        return FusedOperation.apply(job, *tensors) if train else operation.pick_results(passes.forward(job, tensors))
     except KernelFailure as failure:
         jobs.retire(job, failure)
     return run(target, *arguments)

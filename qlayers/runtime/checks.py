@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
 from qlayers.backends import native
@@ -17,7 +18,8 @@ _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
 
 
 def tensor(name: str, value: object) -> Tensor:
-    compiling()
+    if is_dynamo_compiling():
+        compiling()
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
@@ -49,6 +51,8 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
 
 def compatible(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     """Check that two tensors share a device, and that both or neither are in double precision."""
+    if value.dtype is other.dtype and value.device == other.device:
+        return
     same_device(name, value, other_name, other)
     if (value.dtype in DOUBLE) != (other.dtype in DOUBLE):
         raise TypeError(
@@ -99,8 +103,13 @@ def forbid_negative(values: Tensor, mask: Tensor | None, message: str) -> None:
 def kets(name: str, value: object, shape: str, axes: int) -> Tensor:
     """`numbers` for a bare tensor that stands for a state. Square ones must not be density matrices."""
     value = numbers(name, value, shape, axes)
-    square = value.ndim > 1 and certain(value.shape[-1] == value.shape[-2]) and certain(value.shape[-1] > 1)
-    if square and not certain(value.numel() == 0):
+    sizes = value.shape
+    if (
+        len(sizes) > 1
+        and certain(sizes[-1] == sizes[-2])
+        and certain(sizes[-1] > 1)
+        and not certain(value.numel() == 0)
+    ):
         tolerance, matrices = max(1e-4, 4 * torch.finfo(value.dtype).eps), value.detach()
         mistaken = ((trace_of(matrices) - 1).abs() <= tolerance).all()
         if may_hold(mistaken):

@@ -6,6 +6,7 @@ Axes are written as in "... tokens dim". The dots stand for any batch axes, whic
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -64,12 +65,18 @@ class Operation:
     # does. This backward pass always serves, and returns the operands' gradients.
     forward: Callable[[Call], None] | None = None
     backward: Callable[[Call], Sequence[Tensor | None]] | None = None
+    follows_precision: bool = True  # whether its results depend on autocast and torch's setting for products
     invariant: Callable[..., Tensor] | None = None  # what must agree, of results that are not unique
 
     @functools.cached_property
     def saved(self) -> tuple[str, ...]:
         """The buffers that the backward pass reads."""
         return (*[name for name, buffer in self.results.items() if buffer.for_backward], *self.kept)
+
+    @functools.cached_property
+    def pick_results(self) -> Callable[[Mapping[str, Any]], Any]:
+        """Takes the one result, or a tuple of several, out of a call's values."""
+        return operator.itemgetter(*self.results)
 
     def sizes(self, tensors: Sequence[Tensor | None]) -> tuple[tuple[int, ...], dict[str, int]]:
         """The batch axes and every named size, from the first operand that has each."""

@@ -25,6 +25,8 @@ def compiling() -> bool:
 
 def certain(condition: Any) -> bool:
     """Whether a condition on sizes holds for all that a trace allows. It adds no guard."""
+    if condition is True or condition is False:
+        return condition
     if not torch.compiler.is_compiling():
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -65,6 +67,8 @@ def carries_derivatives(tensor: Tensor) -> bool:
 
 def broadcast(what: str, *batches: Sequence[int]) -> tuple[int, ...]:
     """The shape to which batch shapes broadcast."""
+    if len(batches) == 2 and len(batches[0]) == len(batches[1]) and batches[0] == batches[1]:
+        return tuple(batches[0])
     axes = max([len(batch) for batch in batches])
     result = [1] * axes
     for batch in batches:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
 from qlayers.runtime.tensors import compiling, expand
@@ -42,12 +43,12 @@ class Batched:
     _versions: Versions = ()
 
     def __post_init__(self) -> None:
-        if not torch.compiler.is_dynamo_compiling():  # which has no counts; there `keep` copies
+        if not is_dynamo_compiling():  # which has no counts; there `keep` copies
             self._versions = _versions_of(vars(self).values())
 
     def _intact(self: Self) -> Self:
         """The state itself, unless it has lost its value. Every way of reading a state asks this first."""
-        if compiling() and torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling() and compiling():
             return self
         for tensor, version in self._versions:
             if _torch.version(tensor) != version:
@@ -72,6 +73,11 @@ class Batched:
     @property
     def _held(self) -> Tensor:
         """One of the complex tensors, which stands for the dtype and device of all."""
+        raise NotImplementedError
+
+    @property
+    def _dim(self) -> int:
+        """The last entry of the shape, which may be quicker to find than the rest."""
         raise NotImplementedError
 
     def _map(self: Self, function: Mapper) -> Self:
@@ -161,6 +167,8 @@ class Batched:
 def _versions_of(values: Any) -> Versions:
     found: Versions = ()
     for value in values:
+        if value is None or type(value) is str:  # much quicker to rule out than by the tests below
+            continue
         if isinstance(value, Tensor):
             found += ((value, _torch.version(value)),)
         elif isinstance(value, Batched):
@@ -177,12 +185,12 @@ def keep(value: Held, copy: bool = True) -> Held:
     torch counts none in inference mode or a compiled graph, and fused optimisers and FSDP hide theirs.
     """
     held: Any = value
+    if held is None:
+        return value
     tracks = torch.is_grad_enabled() or torch.jit.is_tracing()  # which traces again under no_grad, and compares
     if isinstance(held, Batched):
         return value if tracks else cast(Held, held.detach())
-    if held is None:
-        return value
-    unseen = torch.compiler.is_dynamo_compiling() or _torch.version(held) is None or _torch.may_view_a_parameter(held)
+    unseen = is_dynamo_compiling() or _torch.version(held) is None or _torch.may_view_a_parameter(held)
     if held.requires_grad and not tracks:
         held = held.detach()
     if not (copy and unseen):

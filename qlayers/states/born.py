@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from qlayers.ops.confine import confine
@@ -10,7 +9,7 @@ from qlayers.ops.packed import MEASURE_MIXTURE
 from qlayers.ops.pair import PAIR
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
-from qlayers.runtime.tensors import contract, divide, expand, known, squared_modulus, squared_norm
+from qlayers.runtime.tensors import broadcast, contract, divide, expand, known, squared_modulus, squared_norm
 from qlayers.states import pure
 from qlayers.states.pure import ProductState, Pure, as_complex
 
@@ -60,14 +59,14 @@ def measure_pure(state: Pure, vectors: Tensor | ProductState) -> Tensor:
     if isinstance(state, Tensor):
         return run(MEASURE_MIXTURE, state.unsqueeze(-2), None, None, vectors, "trace")
     if isinstance(state, ProductState):
-        return _pair(plain_vectors(pure.product_of(state.factors[:-1])), state.factors[-1], vectors, state.batch_shape)
+        return _pair(plain_vectors(pure.product_of(state.factors[:-1])), state.factors[-1], vectors)
     # ⟨v|gate ⊙ x⊗y⟩ = ⟨v ⊙ conj(gate)|x⊗y⟩. The fused operation scales these vectors to length one, which is undone.
     folded = pure.unit_kets(vectors) * state._unit_gate().conj()
-    passed = _pair(state.factors[0], state.factors[1], folded, state.batch_shape) * squared_norm(folded)
+    passed = _pair(state.factors[0], state.factors[1], folded) * squared_norm(folded)
     return confine(divide(passed, state._transmitted().unsqueeze(-1)), None)
 
 
-def _pair(first: Tensor, second: Tensor, vectors: Tensor, batch: torch.Size) -> Tensor:
+def _pair(first: Tensor, second: Tensor, vectors: Tensor) -> Tensor:
     # `tensor_product` has not seen a state that was built by hand.
     if not (first.dtype == second.dtype == vectors.dtype and first.is_complex() and first.device == second.device):
         checks.compatible("a factor", second, "another", first)
@@ -75,6 +74,7 @@ def _pair(first: Tensor, second: Tensor, vectors: Tensor, batch: torch.Size) -> 
             as_complex(checks.numbers("a factor", x, "[..., D]", 1)) for x in (first, second, vectors)
         ]
     if first.shape[:-1] != second.shape[:-1]:
+        batch = broadcast("the factors", first.shape[:-1], second.shape[:-1])
         first, second = expand(first, batch, 1), expand(second, batch, 1)
     return run(PAIR, first, second, vectors)
 

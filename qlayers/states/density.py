@@ -69,6 +69,10 @@ class DensityMatrix(Batched):
         return self.shape[:-2]
 
     @property
+    def _dim(self) -> int:
+        return self.shape[-1]
+
+    @property
     def num_kets(self) -> int | None:
         """How many kets make up each matrix, which bounds its rank; None if it is held dense."""
         return None

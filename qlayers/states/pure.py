@@ -52,7 +52,11 @@ class Composite(Batched):
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.batch_shape, math.prod(self.dims)))
+        return torch.Size((*self.batch_shape, self._dim))
+
+    @property
+    def _dim(self) -> int:
+        return math.prod(self.dims)
 
     @property
     def _held(self) -> Tensor:

@@ -32,6 +32,10 @@ class WeightedKets(DensityMatrix):
         return torch.Size((*batch, dim, dim))
 
     @property
+    def _dim(self) -> int:
+        return self.kets.shape[-1]
+
+    @property
     def num_kets(self) -> int:
         return self.kets.shape[-2]
 
