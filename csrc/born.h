@@ -8,67 +8,116 @@ struct Born : Measurement {
     Born(const Call& call, Index tokens, Index dim) : Measurement(call, dim), tokens(tokens) {}
 };
 
-// Null coefficients are ones.
-inline void apply_born_rule(const Born& born, const Reader& unit_kets, const float* coefficients) {
-    const Index tokens = born.tokens, count = born.batch * tokens, operators = born.operators;
-    if (!tokens) return fill_zero(born.result, born.batch * operators);
-    const Product product(born.engine, Field::complex, count, operators, born.dim);
+// Reads the real or the imaginary part of a unit vector.
+inline void read_part(const Kets& vectors, Index g, bool imaginary, Index first, Index count, float* target) {
+    const float inverse = inverse_of(vectors.norms[g]), factor = imaginary ? vectors.im_sign * inverse : inverse;
+    for (Index i = 0; i < count; i += W) {
+        const Complex value = load_complex(vectors.row(g) + 2 * (first + i), count - i);
+        store(target + i, (imaginary ? value.im : value.re) * factor);
+    }
+}
+
+// Null coefficients are ones. Real kets take a real product, with two columns for each vector.
+inline void apply_born_rule(const Born& born, const Live& live, Field field, const Reader& unit_kets,
+                            const float* coefficients) {
+    const Index tokens = born.tokens, operators = born.operators;
+    const Product product(born.engine, field, live.count, field == Field::real ? 2 * operators : operators, born.dim);
     // A state that began in an earlier band is summed apart, so that no two threads add to the same row.
-    const Index band = product.band(), bands = tokens > 1 && operators ? ceil_div(count, band) : 0;
+    const Index band = product.band(), bands = tokens > 1 && operators ? ceil_div(live.count, band) : 0;
     const Scratch<float> carried(bands * operators);
-    const auto square_and_sum = [&](Index token, Index first, Index n, const float* re, const float* im) {
-        const Index state = token / tokens, band_start = token / band * band;
-        const bool fresh = token == state * tokens || token == band_start;
+    const auto continues = [&](Index line, Index state) { return line > 0 && live[line - 1] >= state * tokens; };
+    const auto square_and_sum = [&](Index line, Index first, Index n, const auto& amplitude) {
+        const Index token = live[line], state = token / tokens, band_start = line / band * band;
+        const bool fresh = line == band_start || !continues(line, state);
         float* const total =
-            (state * tokens < band_start ? carried + token / band * operators : born.result + state * operators) +
+            (continues(band_start, state) ? carried + line / band * operators : born.result + state * operators) +
             first;
         float* const kept = born.amplitudes ? born.amplitudes + 2 * token * operators + first : nullptr;
         const float coefficient = coefficients ? coefficients[token] : 1;
         for (Index i = 0; i < n; i += W) {
-            const Vec x = load(re + i), y = load(im + i);
+            const auto [x, y] = amplitude(i);
             if (kept) store(kept + i, x, n - i), store(kept + operators + i, y, n - i);
             store(total + i, (fresh ? Vec{} : load(total + i, n - i)) + coefficient * (x * x + y * y), n - i);
         }
     };
-    product.run({unit_kets, true}, along_terms(born.vectors.conjugate()), square_and_sum);
+    if (field == Field::complex) {
+        const auto write = [&](Index line, Index first, Index n, const float* re, const float* im) {
+            square_and_sum(line, first, n, [=](Index i) { return Complex{load(re + i), load(im + i)}; });
+        };
+        product.run(along_terms(live.only(unit_kets)), along_terms(born.vectors.conjugate()), write);
+    } else {
+        const auto parts = [&](Index line, Index first, Index n, float* target, float*) {
+            read_part(born.vectors.conjugate(), line / 2, line % 2, first, n, target);
+        };
+        const auto write = [&](Index line, Index first, Index n, const float* pairs, const float*) {
+            square_and_sum(line, first / 2, n / 2, [=](Index i) { return load_complex(pairs + 2 * i, n / 2 - i); });
+        };
+        product.run(along_terms(live.only(unit_kets)), along_terms(parts), write);
+    }
     for (Index index = 1; index < bands; ++index) {
-        if (index * band % tokens == 0) continue;
-        float* const total = born.result + index * band / tokens * operators;
+        const Index state = live[index * band] / tokens;
+        if (!continues(index * band, state)) continue;
+        float* const total = born.result + state * operators;
         for (Index i = 0; i < operators; i += W) {
             const Index n = operators - i;
             store(total + i, load(total + i, n) + load(carried + index * operators + i, n), n);
         }
     }
+    for (Index state = 0, line = 0; state < born.batch; ++state) {  // those in which nothing counts
+        const Index before = line;
+        while (line < live.count && live[line] < (state + 1) * tokens) ++line;
+        if (line == before) fill_zero(born.result + state * operators, operators);
+    }
 }
 
-// Reads 2 c u <v|ψ> for the upstream gradient u, a token to a line.
+// Reads 2 c u <v|ψ> for the upstream gradient u, a token to a line. A real product gets all 2 G parts as one line.
 struct AmplitudeGradients {
     const Born& born;
+    Field field;
     const float* coefficients;
     float im_sign;
-    Index offset = 0;
 
-    void operator()(Index line, Index first, Index count, float* re, float* im) const {
-        const Index token = offset + line, operators = born.operators;
-        const float* const kept = born.amplitudes + 2 * token * operators + first;
+    void operator()(Index token, Index first, Index count, float* re, float* im) const {
+        if (field == Field::complex) return read(token, 0, first, count, re), read(token, 1, first, count, im);
+        for_each_run(first, count, born.operators,
+                     [&](Index part, Index g, Index run, Index offset) { read(token, part, g, run, re + offset); });
+        store(re + count, Vec{});
+    }
+
+    INLINE void read(Index token, Index part, Index first, Index count, float* target) const {
+        const Index operators = born.operators;
+        const float* const kept = born.amplitudes + (2 * token + part) * operators + first;
         const float* const upstream = born.upstream + token / born.tokens * operators + first;
-        const float factor = coefficients ? 2 * coefficients[token] : 2, sign = im_sign;
-        if (count < operators)
-            for (Index part = 0; part < 2; ++part) prefetch(kept + (2 * LINES_AHEAD + part) * operators, count);
-        for (Index i = 0; i < count; i += W) {
-            const Vec pull = factor * load(upstream + i, count - i);
-            store(re + i, pull * load(kept + i, count - i));
-            store(im + i, sign * pull * load(kept + operators + i, count - i));
-        }
+        const float factor = (coefficients ? 2 * coefficients[token] : 2) * (part ? im_sign : 1);
+        if (count < operators) prefetch(kept + 2 * LINES_AHEAD * operators, count);
+        for (Index i = 0; i < count; i += W)
+            store(target + i, factor * load(upstream + i, count - i) * load(kept + i, count - i));
     }
 };
 
-inline void pull_back_vectors(const Born& born, const Reader& unit_kets, const float* coefficients) {
-    const Index dim = born.dim;
-    Product(born.engine, Field::complex, born.operators, dim, born.batch * born.tokens)
-        .run(across_terms(AmplitudeGradients{born, coefficients, -1}), {unit_kets, false},
-             IntoComplexRows{born.vectors_gradient, dim});
-    born.vectors.pull_back_all(born.threads, born.operators, born.vectors_gradient);
+// The gradients of the unit kets, but for their coefficients.
+inline void pull_back_unit_kets(const Born& born, const Live& live, const Kets& kets, float* gradient) {
+    const Index operators = born.operators;
+    const auto parts = [&](Index line, Index first, Index n, float* target, float*) {
+        read_part(born.vectors.conjugate(), line % operators, line / operators, first, n, target);
+    };
+    Product(born.engine, kets.field(), live.count, born.dim, kets.real ? 2 * operators : operators)
+        .run(along_terms(live.only(AmplitudeGradients{born, kets.field(), nullptr, 1})),
+             kets.real ? across_terms(parts) : across_terms(born.vectors), live.into(gradient, kets));
+}
+
+inline void pull_back_vectors(const Born& born, const Live& live, Field field, const Reader& unit_kets,
+                              const float* coefficients) {
+    const Index dim = born.dim, operators = born.operators, pitch = padded(dim);
+    const IntoComplexRows complex_rows{born.vectors_gradient, dim};
+    const Scratch<float> parts(field == Field::real ? 2 * operators * pitch : 0);
+    const IntoRealRows real_rows{parts, pitch};
+    Product(born.engine, field, field == Field::real ? 2 * operators : operators, dim, live.count)
+        .run(across_terms(live.only(AmplitudeGradients{born, field, coefficients, -1})),
+             across_terms(live.only(unit_kets)), field == Field::real ? Writer(real_rows) : Writer(complex_rows));
+    for (Index g = 0; field == Field::real && g < operators; ++g)
+        complex_rows(g, 0, dim, parts + g * pitch, parts + (operators + g) * pitch);
+    born.vectors.pull_back_all(born.threads, operators, born.vectors_gradient);
 }
 
 // The weights' gradients, and each token's coefficient and norm gradient, from the amplitudes alone.
@@ -80,7 +129,7 @@ inline void pull_back_coefficients(const Born& born, const Mixture& mixture, flo
         for (Index token = first; token < first + tokens; ++token) {
             const float* const kept = born.amplitudes + 2 * token * operators;
             Vec total = {};
-            for (Index i = 0; i < operators; i += W) {
+            for (Index i = 0; mixture.norms[token] != 0 && i < operators; i += W) {
                 const Vec x = load(kept + i, operators - i), y = load(kept + operators + i, operators - i);
                 total += load(born.upstream + state * operators + i, operators - i) * (x * x + y * y);
             }

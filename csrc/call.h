@@ -16,6 +16,8 @@ struct IdOutOfRange {
     Index id, rows;
 };
 
+struct BadOffsets {};
+
 struct Call {
     struct Entry {
         const char *name, *text;

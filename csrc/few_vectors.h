@@ -4,15 +4,20 @@
 inline bool has_few_vectors(const Born& born) { return 4 * born.operators <= W && born.dim >= 2 * W; }
 
 // For interleaved floats, Re <v|x> = v·x and Im <v|x> = (iv)·x. Line 2g holds the unit v_g and line 2g + 1 holds i v_g.
+// For real kets they hold only the real parts of those.
 struct VectorLines {
     Index pitch;
     Scratch<float> memory;
 
-    explicit VectorLines(const Born& born) : pitch(2 * padded(born.dim) + W), memory(2 * born.operators * pitch) {
+    VectorLines(const Born& born, bool real) : pitch(2 * padded(born.dim) + W), memory(2 * born.operators * pitch) {
         for (Index g = 0; g < born.operators; ++g) {
             const float inverse = inverse_of(born.norms[g]);
             for (Index i = 0; i < born.dim; i += W) {
                 const Complex v = load_complex(born.vectors.row(g) + 2 * i, born.dim - i);
+                if (real) {
+                    store((*this)[2 * g] + i, v.re * inverse), store((*this)[2 * g + 1] + i, -v.im * inverse);
+                    continue;
+                }
                 store_complex((*this)[2 * g] + 2 * i, {v.re * inverse, v.im * inverse}, W);
                 store_complex((*this)[2 * g + 1] + 2 * i, {-v.im * inverse, v.re * inverse}, W);
             }
@@ -23,8 +28,8 @@ struct VectorLines {
 };
 
 inline void few_vectors_forward(const Born& born, const Mixture& mixture) {
-    const Index tokens = born.tokens, operators = born.operators, floats = 2 * born.dim;
-    const VectorLines lines(born);
+    const Index tokens = born.tokens, operators = born.operators, floats = mixture.kets.floats();
+    const VectorLines lines(born, mixture.kets.real);
     const Kets kets = mixture.kets;
     const Scratch<float> squares(born.batch * tokens * operators);
     parallel_ranges(born.threads, born.batch * tokens, (1 + operators) * floats, [&](Index begin, Index end, int) {
@@ -57,8 +62,9 @@ inline void few_vectors_forward(const Born& born, const Mixture& mixture) {
 }
 
 inline void few_vectors_backward(const Born& born, const Mixture& mixture) {
-    const Index tokens = born.tokens, count = born.batch * tokens, operators = born.operators, floats = 2 * born.dim;
-    const VectorLines lines(born);
+    const Index tokens = born.tokens, count = born.batch * tokens, operators = born.operators,
+                floats = mixture.kets.floats();
+    const VectorLines lines(born, mixture.kets.real);
     const Kets kets = mixture.kets;
     const Scratch<float> coefficients(count), norm_gradients(count);
     pull_back_coefficients(born, mixture, coefficients, norm_gradients);
@@ -101,11 +107,16 @@ inline void few_vectors_backward(const Born& born, const Mixture& mixture) {
         for (Index i = 0; i < born.dim; i += W) {
             Complex total = {};
             for (int band = 0; band < bands; ++band) {
+                if (kets.real) {
+                    const float* const own = sums[band] + 2 * g * lines.pitch + i;
+                    total.re += load(own), total.im -= load(own + lines.pitch);
+                    continue;
+                }
                 const float* const own = sums[band] + 2 * g * lines.pitch + 2 * i;
                 const Complex direct = load_complex(own, W), turned = load_complex(own + lines.pitch, W);
                 total.re += direct.re + turned.im, total.im += direct.im - turned.re;
             }
-            store_complex(born.vectors_gradient + g * floats + 2 * i, total, born.dim - i);
+            store_complex(born.vectors_gradient + 2 * (g * born.dim + i), total, born.dim - i);
         }
     }
     born.vectors.pull_back_all(1, operators, born.vectors_gradient);

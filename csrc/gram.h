@@ -3,23 +3,31 @@
 
 // S = Σ c [(x + y) xᵀ + (y - x) yᵀ] over unit kets x + iy: one real product, half the work of the complex one.
 inline void gram(Engine engine, const Kets& kets, const float* coefficients, Index count, float* packed) {
+    const Live live(kets, count);
+    if (kets.real) {
+        const auto weighted = [&](Index token, Index first, Index n, float* target, float*) {
+            kets(token, first, n, target, target);
+            for (Index i = 0; i < n; i += W) store(target + i, load(target + i) * coefficients[token]);
+        };
+        return Product(engine, Field::real, kets.dim, kets.dim, live.count)
+            .run(across_terms(live.only(weighted)), across_terms(live.only(kets)), IntoRealRows{packed, kets.dim});
+    }
     // Line 2l stands for the first term of ket l and line 2l + 1 for the second.
     const auto blend = [&](Index line, Index first, Index n, float* target, float of_re, float of_im) {
-        const float inverse = inverse_of(kets.norms[line / 2]), *const ket = kets.row(line / 2) + 2 * first;
-        if (inverse == 0) return fill_zero(target, padded(n));
+        const float inverse = 1 / kets.norms[live[line / 2]], *const ket = kets.row(live[line / 2]) + 2 * first;
         for (Index i = 0; i < n; i += W) {
             const Complex value = load_complex(ket + 2 * i, n - i);
             store(target + i, value.re * inverse * of_re + value.im * inverse * of_im);
         }
     };
     const auto left = [&](Index line, Index first, Index n, float* target, float*) {
-        const float c = coefficients[line / 2];
+        const float c = coefficients[live[line / 2]];
         blend(line, first, n, target, line % 2 ? -c : c, c);
     };
     const auto right = [&](Index line, Index first, Index n, float* target, float*) {
         blend(line, first, n, target, line % 2 ? 0 : 1, line % 2 ? 1 : 0);
     };
-    Product(engine, Field::real, kets.dim, kets.dim, 2 * count)
+    Product(engine, Field::real, kets.dim, kets.dim, 2 * live.count)
         .run(across_terms(left), across_terms(right), IntoRealRows{packed, kets.dim});
 }
 
@@ -36,8 +44,21 @@ void for_each_square(int threads, Index dim, const Body& body) {
     });
 }
 
+// Such a part of a square does not repay a transposition.
+INLINE bool is_sliver(Index height, Index width) { return height * width <= 2 * W; }
+
 inline void unpack(int threads, const float* packed, Index dim, float* matrix) {
     for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
+        if (is_sliver(height, width)) {
+            for (Index i = top; i < top + height; ++i) {
+                for (Index j = left; j < left + width; ++j) {
+                    const float own = packed[i * dim + j], other = packed[j * dim + i];
+                    matrix[2 * (i * dim + j)] = (own + other) * 0.5f,
+                                          matrix[2 * (i * dim + j) + 1] = (own - other) * 0.5f;
+                }
+            }
+            return;
+        }
         Vec mirror[W];
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i) {
@@ -59,7 +80,7 @@ inline void unpack(int threads, const float* packed, Index dim, float* matrix) {
 // The packed form of (U + U†) / 2.
 inline void pack_hermitian_part(int threads, const float* matrix, Index dim, float* packed) {
     for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
-        if (height * width <= 3 * W) {  // a sliver does not repay a transposition
+        if (is_sliver(height, width)) {
             for (Index i = top; i < top + height; ++i) {
                 for (Index j = left; j < left + width; ++j) {
                     const float *const own = matrix + 2 * (i * dim + j), *const other = matrix + 2 * (j * dim + i);
@@ -111,13 +132,15 @@ inline void add_adjoint(int threads, const float* matrix, Index dim, float* targ
     });
 }
 
-// Each row of `images` becomes `scale` times the Hermitian matrix applied to a unit ket.
+// Each row of `images` becomes `scale` times the Hermitian matrix applied to a unit ket, or for a real ket its real
+// part. The rows of zero kets may be left as they are.
 inline void apply(Engine engine, const float* hermitian, float scale, const Kets& kets, Index count, float* images) {
     // Needing no U + U† here, the product overtakes the thin kernel at fewer kets.
     if (is_thin(count + 3, kets.dim)) return apply_thin(engine.threads, hermitian, scale / 2, kets, count, images);
-    Product(engine, Field::complex, count, kets.dim, kets.dim)
-        .run(along_terms(kets), across_terms(ComplexRows{hermitian, kets.dim, scale, -scale}),
-             IntoComplexRows{images, kets.dim});
+    const Live live(kets, count);
+    const ComplexRows rows{hermitian, kets.dim, scale, -scale};
+    Product(engine, kets.field(), live.count, kets.dim, kets.dim)
+        .run(along_terms(live.only(kets)), across_terms(rows), live.into(images, kets));
 }
 
 // The same for U + U†, given any U. `spare` holds 2 packed_floats(count, D).
@@ -154,7 +177,7 @@ inline Kets prepare_mixture(const Mixture& mixture, Index state, int threads, fl
 // Hermitian upstream gradient to its unit kets, with `spare_floats` to work in.
 inline void pull_back_mixtures(const Mixture& mixture, Index spare_floats,
                                Callback<void(Index, Engine, const Kets&, float*, float*)> find_images) {
-    const Index tokens = mixture.tokens, floats = 2 * tokens * mixture.dim;
+    const Index tokens = mixture.tokens, floats = tokens * mixture.kets.floats();
     float* const gradient = mixture.kets_gradient;
     const Index own_floats = 3 * tokens + (gradient ? 0 : floats);
     for_each_state(mixture, work_of(mixture), spare_floats + own_floats, [&](Index state, Engine engine, float* spare) {

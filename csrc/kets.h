@@ -50,32 +50,42 @@ struct Kets {
     const float* data;
     float* norms;
     Index dim;
+    bool real = false;  // and then so are their gradients
     float im_sign = 1;
 
-    const float* row(Index index) const { return data + 2 * index * dim; }
-    Kets from(Index index) const { return {row(index), norms + index, dim, im_sign}; }
-    Kets conjugate() const { return {data, norms, dim, -im_sign}; }
+    Index floats() const { return real ? dim : 2 * dim; }
+    Field field() const { return real ? Field::real : Field::complex; }
+    const float* row(Index index) const { return data + index * floats(); }
+    Kets from(Index index) const { return {row(index), norms + index, dim, real, im_sign}; }
+    Kets conjugate() const { return {data, norms, dim, real, -im_sign}; }
+
+    // The entries of a ket from i on, as they lie.
+    INLINE Complex at(Index index, Index i) const {
+        return real ? Complex{load(row(index) + i, dim - i), Vec{}} : load_complex(row(index) + 2 * i, dim - i);
+    }
 
     void find_norms(int threads, Index count, const bool* mask = nullptr) const {
-        parallel_ranges(threads, count, 2 * dim, [&](Index begin, Index end, int) {
-            for (Index i = begin; i < end; ++i) norms[i] = mask && !mask[i] ? 0 : norm_of(row(i), 2 * dim);
+        parallel_ranges(threads, count, floats(), [&](Index begin, Index end, int) {
+            for (Index i = begin; i < end; ++i) norms[i] = mask && !mask[i] ? 0 : norm_of(row(i), floats());
         });
     }
 
+    // A reader of unit kets, for a product over their own field.
     void operator()(Index line, Index first, Index count, float* re, float* im) const {
         const float inverse = inverse_of(norms[line]);
         if (inverse == 0) return fill_zero(re, padded(count)), fill_zero(im, padded(count));
+        if (real) return RealRows{data, dim, inverse}(line, first, count, re, im);
         ComplexRows{data, dim, inverse, im_sign * inverse}(line, first, count, re, im);
     }
 
     // Re <unit ket, other>.
     float dot(Index index, const float* other) const {
-        return norms[index] == 0 ? 0 : scaled_dot(row(index), 1 / norms[index], other, 2 * dim);
+        return norms[index] == 0 ? 0 : scaled_dot(row(index), 1 / norms[index], other, floats());
     }
 
     // Turns y, the gradient of a unit ket, into that of the ket itself. `along` is dot(index, y).
     void pull_back(Index index, float* y, float along, float coefficient, float norm_gradient) const {
-        const Index floats = 2 * dim;
+        const Index floats = this->floats();
         if (norms[index] == 0) return fill_zero(y, floats);
         const float inverse = 1 / norms[index], *const x = row(index);
         for (Index i = 0; i < floats; i += W) {
@@ -87,7 +97,37 @@ struct Kets {
     void pull_back_all(int threads, Index count, float* gradient) const {
         parallel_ranges(threads, count, 4 * dim, [&](Index begin, Index end, int) {
             for (Index i = begin; i < end; ++i)
-                pull_back(i, gradient + 2 * i * dim, dot(i, gradient + 2 * i * dim), 1, 0);
+                pull_back(i, gradient + i * floats(), dot(i, gradient + i * floats()), 1, 0);
         });
     }
+};
+
+// The tokens that count, in their order. Products run over these alone, so padding costs them nothing.
+class Live {
+  public:
+    template <class Counts>
+    Live(Index tokens, const Counts& counts) : tokens_(tokens) {
+        for (Index token = 0; token < tokens; ++token) tokens_[count] = token, count += counts(token);
+    }
+    Live(const Kets& kets, Index tokens) : Live(tokens, [&](Index token) { return kets.norms[token] != 0; }) {}
+
+    Index operator[](Index line) const { return tokens_[line]; }
+
+    // A reader or writer of tokens, as one of the lines of a product.
+    template <class Rows>
+    auto only(const Rows& rows) const {
+        return [this, rows](Index line, auto... rest) { rows(tokens_[line], rest...); };
+    }
+
+    // Writes a product's lines as the rows of these tokens, laid out like the kets.
+    auto into(float* rows, const Kets& like) const {
+        return only([=](Index token, auto... rest) {
+            like.real ? IntoRealRows{rows, like.dim}(token, rest...) : IntoComplexRows{rows, like.dim}(token, rest...);
+        });
+    }
+
+    Index count = 0;
+
+  private:
+    Scratch<Index> tokens_;
 };

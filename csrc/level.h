@@ -12,6 +12,7 @@ namespace {
 #include "kets.h"
 #include "mixture.h"
 #include "measurement.h"
+#include "pooling.h"
 #include "tokens.h"
 #include "superpose.h"
 #include "segment_sum.h"

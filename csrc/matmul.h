@@ -255,10 +255,12 @@ constexpr Index LINES_AHEAD = 4;  // short pieces of long rows defeat the hardwa
 struct RealRows {
     const float* data;
     Index pitch;
+    float scale = 1;
     void operator()(Index line, Index first, Index count, float* re, float*) const {
         const float* const source = data + line * pitch + first;
         if (count < pitch) prefetch(source + LINES_AHEAD * pitch, count);
-        for (Index i = 0; i < count; i += W) store(re + i, load(source + i, count - i));
+        const float factor = scale;
+        for (Index i = 0; i < count; i += W) store(re + i, load(source + i, count - i) * factor);
     }
 };
 
@@ -272,7 +274,7 @@ struct ComplexRows {
         if (count < length) prefetch(source + 2 * LINES_AHEAD * length, 2 * count);
         for (Index i = 0; i < count; i += W) {
             const Complex value = load_complex(source + 2 * i, count - i);
-            store(re + i, value.re * re_factor), store(im + i, value.im * im_factor);
+            store(im + i, value.im * im_factor), store(re + i, value.re * re_factor);  // a real product has im == re
         }
     }
 };

@@ -26,18 +26,19 @@ inline void for_each_state(const Pass& pass, Index floats, Index spare_floats,
 // qlayers/ops/formulas.py defines the weightings.
 struct Weighted : Pass {
     using Pass::Pass;
-    const Index tokens = call.size("tokens"), dim = call.size("dim");
+    const Index tokens = call.size("tokens");
+    const Index* offsets = nullptr;  // if there are any, `tokens` counts those of all states
     const bool by_norm = call.is("weighting", "norm"), by_length = call.is("weighting", "length");
     const bool sums_to_one = by_norm || call.is("weighting", "trace");
     const float* const weights = call.operand("weights");
-    const bool* const mask = call.operand<bool>("mask");
-    float *const norms = call.buffer("norms"), *const weights_gradient = call.gradient("weights");
+    float *norms = call.buffer("norms"), *const weights_gradient = call.gradient("weights");
 
+    Index begin(Index state) const { return !offsets ? state * tokens : state < batch ? offsets[state] : tokens; }
     float weight(Index token) const { return weights ? weights[token] : 1; }
 
     // Fills the coefficients of one state's unit kets, and returns what their weights were divided by.
     double weigh(Index state, float* coefficients) const {
-        const Index first = state * tokens;
+        const Index first = begin(state), tokens = begin(state + 1) - first;
         const float* const own = norms + first;
         const float peak = by_norm && tokens ? *std::max_element(own, own + tokens) : 0;
         double total = 0;
@@ -54,7 +55,7 @@ struct Weighted : Pass {
 
     // The adjoint. From the coefficients' gradients it stores the weights' and leaves the norms' in their place.
     void unweigh(Index state, const float* coefficients, double total, float* gradients) const {
-        const Index first = state * tokens;
+        const Index first = begin(state), tokens = begin(state + 1) - first;
         double mean = 0;
         if (sums_to_one) {
             double mass = 0;  // one but for rounding, which would swamp the gradient when a single token dominates
@@ -73,7 +74,9 @@ struct Weighted : Pass {
 
 struct Mixture : Weighted {
     using Weighted::Weighted;
-    const Kets kets = {call.operand("kets"), norms, dim};
+    const Index dim = call.size("dim");
+    const bool* const mask = call.operand<bool>("mask");
+    const Kets kets = {call.operand("kets"), norms, dim, call.dtype("kets") == Dtype::float32};
     float* const kets_gradient = call.gradient("kets");
 
     double trace(Index state) const {
@@ -86,7 +89,7 @@ struct Mixture : Weighted {
     // Finishes the gradients of one state's kets and weights. Each row of `images` holds 2 H ψ, for the Hermitian
     // upstream gradient H and the unit ket ψ, and becomes that ket's gradient. `spare` holds 3 L floats.
     void finish(Index state, float* images, float* spare) const {
-        const Index floats = 2 * dim;
+        const Index floats = kets.floats();
         const Kets own = kets.from(state * tokens);
         float *const coefficients = spare, *const along = spare + tokens, *const gradients = spare + 2 * tokens;
         const double total = weigh(state, coefficients);

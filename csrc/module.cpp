@@ -126,6 +126,8 @@ PyObject* guarded(const Body& body) {
     } catch (const MissingName& error) {
         return PyErr_Format(PyExc_KeyError, "a C++ kernel asks for %s%s, which its record lacks", error.name,
                             error.suffix);
+    } catch (const BadOffsets&) {
+        return PyErr_Format(PyExc_ValueError, "offsets must start at zero, never fall and not pass the tokens' number");
     } catch (const IdOutOfRange& error) {
         return PyErr_Format(PyExc_IndexError, "ids must be at least 0 and below num_embeddings, %lld, got %lld",
                             static_cast<long long>(error.rows), static_cast<long long>(error.id));
@@ -178,6 +180,21 @@ PyObject* any_sign_bit(PyObject*, PyObject* tensor) {
     return done ? PyBool_FromLong(bits >> 31) : nullptr;
 }
 
+PyObject* all_below(PyObject*, PyObject* arguments) {
+    PyObject* tensor;
+    unsigned long long limit;
+    if (!PyArg_ParseTuple(arguments, "OK", &tensor, &limit)) return nullptr;
+    bool inside = true;
+    PyObject* const done = guarded([&] {
+        Call::Entry entry{};
+        read_tensor(tensor, entry);
+        for (Index i = 0; i < entry.bytes / 8; ++i)
+            inside &= static_cast<const std::uint64_t*>(entry.address)[i] < limit;
+    });
+    Py_XDECREF(done);
+    return done ? PyBool_FromLong(inside) : nullptr;
+}
+
 PyObject* share_threads(PyObject*, PyObject* address) {
     parallel_for = reinterpret_cast<ParallelFor>(PyLong_AsVoidPtr(address));
     if (PyErr_Occurred()) return nullptr;
@@ -203,6 +220,7 @@ PyMethodDef methods[] = {
     {"operations", operation_names, METH_NOARGS, "Name the operations that have kernels."},
     {"any_sign_bit", any_sign_bit, METH_O,
      "Say whether a contiguous float32 tensor has an entry with its sign bit set."},
+    {"all_below", all_below, METH_VARARGS, "Say whether a contiguous int64 tensor lies in range(limit)."},
     {"share_threads", share_threads, METH_O, "Take the address of torch_parallel_for."},
     {"levels", level_names, METH_NOARGS, "Name the SIMD levels that this CPU has, fastest first."},
     {nullptr, nullptr, 0, nullptr},

@@ -5,12 +5,18 @@ using Vec = float __attribute__((vector_size(4 * W)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * W)));
 using Mask = std::int32_t __attribute__((vector_size(4 * W)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * W)));
+using Bytes = std::int8_t __attribute__((vector_size(W)));
 
 struct Complex {
     Vec re, im;
 };
 
 #define INLINE inline __attribute__((always_inline))
+
+INLINE Complex operator+(Complex x, Complex y) { return {x.re + y.re, x.im + y.im}; }
+INLINE Complex operator*(Complex x, Complex y) { return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re}; }
+INLINE Complex operator*(Complex x, float y) { return {x.re * y, x.im * y}; }
+INLINE Complex conjugate(Complex x) { return {x.re, -x.im}; }
 
 INLINE Index padded(Index count) { return round_up(count, W); }
 INLINE Vec splat(float x) { return x - Vec{}; }
@@ -30,11 +36,13 @@ INLINE void store_few(float* target, Vec value, Index count) {
     _mm512_mask_storeu_ps(target, first_lanes(count), value);
 }
 INLINE bool any_above(Vec x, float limit) { return _mm512_cmp_ps_mask(x, splat(limit), _CMP_GT_OQ); }
+INLINE unsigned lanes_of(Mask mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 #elif QLAYERS_WIDTH == 8
 INLINE __m256i first_lanes(Index count) { return __m256i(Mask{0, 1, 2, 3, 4, 5, 6, 7} < int(count)); }
 INLINE Vec load_few(const float* source, Index count) { return _mm256_maskload_ps(source, first_lanes(count)); }
 INLINE void store_few(float* target, Vec value, Index count) { _mm256_maskstore_ps(target, first_lanes(count), value); }
 INLINE bool any_above(Vec x, float limit) { return _mm256_movemask_ps(Vec(x > limit)); }
+INLINE unsigned lanes_of(Mask mask) { return _mm256_movemask_ps(Vec(mask)); }
 #else
 INLINE Vec load_few(const float* source, Index count) {
     return Vec{count > 0 ? source[0] : 0, count > 1 ? source[1] : 0, count > 2 ? source[2] : 0, 0};
@@ -48,6 +56,7 @@ INLINE bool any_above(Vec x, float limit) {
     const Mask above = x > limit;
     return above[0] | above[1] | above[2] | above[3];
 }
+INLINE unsigned lanes_of(Mask mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
 #endif
 
 // Lanes past the count load as zero and are not stored.

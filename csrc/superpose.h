@@ -2,6 +2,7 @@
 
 struct Superposition : Weighted {
     using Weighted::Weighted;
+    const Index dim = call.size("dim");
     float *const result = call.buffer("result"), *const lengths = call.buffer("lengths");
     const float* const upstream = call.upstream("result");
 };

@@ -14,7 +14,7 @@ inline void outer_sum_thin(int threads, const Kets& kets, const float* coefficie
     for (Index l = 0; l < count; ++l) {
         const float inverse = inverse_of(kets.norms[l]);
         for (Index j = 0; j < dim; j += W) {
-            const Complex z = inverse == 0 ? Complex{} : load_complex(kets.row(l) + 2 * j, dim - j);
+            const Complex z = inverse == 0 ? Complex{} : kets.at(l, j);
             store_complex(lines + 2 * l * pitch + 2 * j, {z.re * inverse, -z.im * inverse}, W);
             store_complex(lines + (2 * l + 1) * pitch + 2 * j, {z.im * inverse, z.re * inverse}, W);
         }
@@ -53,6 +53,7 @@ inline void apply_thin(int threads, const float* matrix, float scale, const Kets
     const Index dim = kets.dim, half = padded(dim), size = 2 * count * half;
     const Index bands = threads_for(threads, 2.0 * dim * dim), band = round_up(ceil_div(dim, bands), HEIGHT);
     const Scratch<float> units(size), sums(bands * size);
+    fill_zero(units, kets.real ? size : 0);
     for (Index l = 0; l < count; ++l) kets(l, 0, dim, units + 2 * l * half, units + (2 * l + 1) * half);
     fill_zero(sums, bands * size);
     parallel(threads, bands, [&](Index index, int) {
@@ -94,7 +95,8 @@ inline void apply_thin(int threads, const float* matrix, float scale, const Kets
             Complex total = {};
             for (const float* re = sums + 2 * l * half + j; re < sums + bands * size; re += size)
                 total.re += load(re), total.im += load(re + half);
-            store_complex(images + 2 * (l * dim + j), {total.re * scale, total.im * scale}, dim - j);
+            if (kets.real) store(images + l * dim + j, total.re * scale, dim - j);
+            else store_complex(images + 2 * (l * dim + j), {total.re * scale, total.im * scale}, dim - j);
         }
     }
 }

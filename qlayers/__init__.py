@@ -2,9 +2,10 @@
 
 from qlayers import functional
 from qlayers.layers.combining import Mixture, Superposition
-from qlayers.layers.embedding import ComplexEmbedding, ComplexEmbeddingBag
+from qlayers.layers.embedding import ComplexEmbedding, ComplexEmbeddingBag, ComplexEmbeddingMixture
 from qlayers.layers.entanglement import Entanglement
 from qlayers.layers.evolution import Channel, Lindblad, Unitary
+from qlayers.layers.freezing import freeze
 from qlayers.layers.measurement import POVM, Measurement
 from qlayers.runtime.dispatch import active_backend, use_backend
 from qlayers.runtime.explain import explain
@@ -17,6 +18,7 @@ __all__ = [
     "Channel",
     "ComplexEmbedding",
     "ComplexEmbeddingBag",
+    "ComplexEmbeddingMixture",
     "DensityMatrix",
     "EntangledState",
     "Entanglement",
@@ -28,6 +30,7 @@ __all__ = [
     "Unitary",
     "active_backend",
     "explain",
+    "freeze",
     "functional",
     "use_backend",
 ]

@@ -39,7 +39,7 @@ inline void backward(const Call& call) {
             float* const gradient = all.vectors_gradient + g * floats;
             for (Index i = 0; i < floats; i += W) {
                 Vec total = {};
-                for (Index row = g; row < all.batch * operators; row += operators)
+                for (Index row = g; all.norms[g] != 0 && row < all.batch * operators; row += operators)
                     total += 2 * all.upstream[row] * load(kept + row * floats + i, floats - i);
                 store(gradient + i, total, floats - i);
             }

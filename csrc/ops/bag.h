@@ -4,7 +4,7 @@ inline void backward(const Call& call) {
     const Superposition sum(call);
     const TableRows all(call, sum.tokens);
     const Index tokens = sum.tokens, count = sum.batch * tokens, floats = 2 * sum.dim;
-    const Segments segments(all, sum.norms);
+    const Segments segments = segments_of(all, sum.norms);
     const Scratch<float> pulls(sum.batch * floats), coefficients(count), gradients(count);
     const Scratch<double> totals(sum.batch);
     parallel_ranges(sum.threads, sum.batch, floats + tokens, [&](Index begin, Index end, int) {

@@ -13,7 +13,8 @@ inline void forward(const Call& call) {
         const Scratch<float> coefficients(born.batch * born.tokens);
         mixture.kets.find_norms(born.threads, born.batch * born.tokens, mixture.mask);
         weigh_all(mixture, coefficients);
-        apply_born_rule(born, mixture.kets, coefficients);
+        apply_born_rule(born, Live(mixture.kets, born.batch * born.tokens), mixture.kets.field(), mixture.kets,
+                        coefficients);
     }
     born.confine_for(mixture);
 }
@@ -22,19 +23,18 @@ inline void backward(const Call& call) {
     const Mixture mixture(call);
     const Born born(call, mixture.tokens, mixture.dim);
     if (has_few_vectors(born)) return few_vectors_backward(born, mixture);
-    const Index tokens = born.tokens, count = born.batch * tokens, dim = born.dim;
+    const Index tokens = born.tokens, count = born.batch * tokens, floats = mixture.kets.floats();
+    const Live live(mixture.kets, count);
     const Scratch<float> coefficients(count);
     if (float* const gradient = mixture.kets_gradient) {
-        Product(born.engine, Field::complex, count, dim, born.operators)
-            .run(along_terms(AmplitudeGradients{born, nullptr, 1}), across_terms(born.vectors),
-                 IntoComplexRows{gradient, dim});
-        for_each_state(born, 4 * tokens * dim, 3 * tokens, [&](Index state, Engine, float* spare) {
-            mixture.finish(state, gradient + 2 * state * tokens * dim, spare);
+        pull_back_unit_kets(born, live, mixture.kets, gradient);
+        for_each_state(born, 2 * tokens * floats, 3 * tokens, [&](Index state, Engine, float* spare) {
+            mixture.finish(state, gradient + state * tokens * floats, spare);
         });
     } else if (mixture.weights_gradient) {  // frozen kets need no product
         pull_back_coefficients(born, mixture, coefficients, Scratch<float>(count));
     }
     if (!born.vectors_gradient) return;
     weigh_all(mixture, coefficients);
-    pull_back_vectors(born, mixture.kets, coefficients);
+    pull_back_vectors(born, live, mixture.kets.field(), mixture.kets, coefficients);
 }

@@ -9,6 +9,10 @@ struct Kronecker {
           a_gradient(call.gradient("first")),
           b_gradient(call.gradient("second")) {}
 
+    Live live(Index first, Index count) const {
+        return {count, [&](Index i) { return a.norms[first + i] != 0 && b.norms[first + i] != 0; }};
+    }
+
     // Runs body(i, j, n, offset, unit a_i, unit b_j...) over vectors of the elements [first, first + count) of a line.
     template <class Body>
     INLINE void for_each_vector(Index line, Index first, Index count, const Body& body) const {
@@ -36,7 +40,7 @@ inline void forward(const Call& call) {
     const Kronecker joint(call);
     const Born born(call, 1, joint.a.dim * joint.b.dim);
     joint.a.find_norms(born.threads, born.batch), joint.b.find_norms(born.threads, born.batch);
-    apply_born_rule(born, joint, nullptr);
+    apply_born_rule(born, joint.live(0, born.batch), Field::complex, joint, nullptr);
     born.confine_true_states();
 }
 
@@ -58,8 +62,12 @@ inline void pull_back_factors(const Born& born, const Kronecker& joint, Index be
                 total = Complex{};
             });
     };
-    Product(born.engine.alone(), Field::complex, count, born.dim, born.operators)
-        .run(along_terms(AmplitudeGradients{born, nullptr, 1, begin}), across_terms(born.vectors), contract);
+    const Live live = joint.live(begin, count);
+    const auto pulls = [&](Index row, auto... rest) {
+        AmplitudeGradients{born, Field::complex, nullptr, 1}(begin + row, rest...);
+    };
+    Product(born.engine.alone(), Field::complex, live.count, born.dim, born.operators)
+        .run(along_terms(live.only(pulls)), across_terms(born.vectors), live.only(contract));
     if (joint.a_gradient && a_floats) {
         float* const gradient = joint.a_gradient + begin * a_floats;
         std::memcpy(gradient, of_a, count * a_floats * sizeof(float));
@@ -84,5 +92,5 @@ inline void backward(const Call& call) {
             pull_back_factors(born, joint, index * band, std::min(born.batch, (index + 1) * band));
         });
     }
-    if (born.vectors_gradient) pull_back_vectors(born, joint, nullptr);
+    if (born.vectors_gradient) pull_back_vectors(born, joint.live(0, born.batch), Field::complex, joint, nullptr);
 }

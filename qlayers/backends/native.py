@@ -55,3 +55,8 @@ def surely_not_negative(values: Tensor) -> bool:
     """A quick look at an ordinary tensor. False means only that torch must look."""
     readable = values.is_cpu and values.dtype is torch.float32 and values.is_contiguous() and not values.is_neg()
     return readable and extension is not None and not extension.any_sign_bit(values)
+
+
+def surely_in_range(ids: Tensor, limit: int) -> bool:
+    """The same for int64 ids."""
+    return ids.is_cpu and ids.is_contiguous() and extension is not None and extension.all_below(ids, limit)

@@ -53,7 +53,11 @@ def _apply(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
 
 
 def _apply_once(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
-    return rho._transform(lambda tokens: _apply(tokens, kraus)) if kraus.ndim == 3 else _apply(rho, kraus)
+    return (
+        rho._transform(lambda tokens: _apply(tokens, kraus), kraus.shape[0] == 1)
+        if kraus.ndim == 3
+        else _apply(rho, kraus)
+    )
 
 
 @overload
@@ -110,7 +114,7 @@ def check_steps(step_size: float, steps: int) -> None:
     checks.size("steps", steps)
 
 
-def _step_operators(hamiltonian: Tensor, jumps: Tensor, step_size: float) -> tuple[Tensor, Tensor]:
+def step_operators(hamiltonian: Tensor, jumps: Tensor, step_size: float) -> tuple[Tensor, Tensor]:
     """The Kraus operators, no jump first, of a whole step and of half a step, each with at most one jump."""
     dtype = jumps.dtype
     wide = dtype if jumps.device.type == "mps" else torch.complex128
@@ -169,7 +173,11 @@ def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: f
     hamiltonian = _checked_operator("hamiltonian", hamiltonian, "[D, D]", 2, rho)
     jumps = _checked_operator("jumps", jumps, "[J, D, D]", 3, rho)
     check_steps(step_size, steps)
-    whole, half = _step_operators(hamiltonian, jumps, step_size)
+    return take_steps(rho, *step_operators(hamiltonian, jumps, step_size), steps)
+
+
+def take_steps(rho: DensityMatrix, whole: Tensor, half: Tensor, steps: int) -> DensityMatrix:
+    _checked_operator("jumps", whole, "[J, D, D]", 3, rho)
 
     def advance(rho: DensityMatrix) -> DensityMatrix:
         trace = rho.detach()._trace()
@@ -179,4 +187,4 @@ def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: f
                 rho = _at_trace(rho, trace)
         return rho
 
-    return rho._transform(advance)
+    return rho._transform(advance, False)

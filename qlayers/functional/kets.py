@@ -5,11 +5,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from qlayers.functional import sets
 from qlayers.ops import formulas
 from qlayers.ops.polar import POLAR
+from qlayers.ops.pool_segments import POOL_SEGMENTS
 from qlayers.ops.superpose import SUPERPOSE
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
+from qlayers.runtime.tensors import parts
 from qlayers.states import Pure, pure
 from qlayers.states.pure import as_complex
 
@@ -79,7 +82,12 @@ def _expanded(state: Pure, weights: Weights, mask: Tensor | None) -> Tensor:
 
 
 def superpose(
-    amplitude: Pure, phase: Tensor | None = None, weights: Weights = None, mask: Tensor | None = None
+    amplitude: Pure,
+    phase: Tensor | None = None,
+    weights: Weights = None,
+    mask: Tensor | None = None,
+    *,
+    offsets: Tensor | None = None,
 ) -> Tensor:
     """Superpose tokens into one ket, unit(Σ_l w_l · unit(polar(a_l, θ_l))), in one pass.
 
@@ -89,6 +97,7 @@ def superpose(
         weights: real `[..., L]` or `[L]`, of any sign; "norm" for the masked softmax of the tokens' norms; None for
             equal weights.
         mask: bool or integer `[..., L]` or `[L]`, nonzero where a token counts.
+        offsets: `[B]`, where each set starts among flat tokens `[N, D]`, as in `mix`.
 
     Returns:
         Unit kets `[..., D]`; zero where there is nothing to add or the tokens cancel.
@@ -97,6 +106,9 @@ def superpose(
         >>> superpose(torch.eye(2), weights=torch.tensor([3.0, -4.0])).real
         tensor([ 0.6000, -0.8000])
     """
+    if sets.is_jagged(amplitude):
+        flat = sets.unjagged(offsets, amplitude=amplitude, phase=phase, weights=weights, mask=mask)
+        offsets, amplitude, phase, weights, mask = flat
     if not isinstance(amplitude, Tensor):
         amplitude = _expanded(pure.as_pure("amplitude", amplitude, "[..., L, D]", 2), weights, mask)
     elif phase is None:
@@ -107,4 +119,16 @@ def superpose(
         amplitude = as_complex(amplitude)
     tokens = amplitude.shape[:-1]
     checked, weighting = checks.weights(weights, tokens, amplitude, "given")
-    return run(SUPERPOSE, amplitude, phase, checked, checks.mask(mask, tokens, amplitude), weighting)
+    mask = checks.mask(mask, tokens, amplitude)
+    if offsets is None:
+        return run(SUPERPOSE, amplitude, phase, checked, mask, weighting)
+    offsets = sets.checked_offsets(offsets, "amplitude", tokens, amplitude)
+    kets = formulas.under_mask(amplitude, mask) if amplitude.is_complex() else run(POLAR, amplitude, phase, mask)
+    return superpose_sets(kets, torch.arange(tokens[0], device=kets.device), checked, weighting, offsets)
+
+
+def superpose_sets(kets: Tensor, picks: Tensor, weights: Tensor | None, weighting: str, offsets: Tensor) -> Tensor:
+    """`superpose` for flat tokens that pick among kets `[R, D]`."""
+    units, sizes = parts(pure.unit_kets(kets)).flatten(1), pure.token_sizes(kets, None, weighting)
+    sums = run(POOL_SEGMENTS, units, sizes, picks, weights, offsets, weighting, False)
+    return pure.unit_kets(torch.view_as_complex(sums.unflatten(1, (kets.shape[1], 2))))

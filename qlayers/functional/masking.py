@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from qlayers.ops.formulas import maximum
 from qlayers.runtime import checks
 
 
@@ -45,8 +46,6 @@ def masked_max(values: Tensor, mask: Tensor | None = None) -> Tensor:
     """
     checks.numbers("values", values, "[..., L, G]", 2, real=True)
     mask = checks.mask(mask, values.shape[:-1], values)
-    if values.shape[-2] == 0:
-        return values.sum(-2)
     if mask is None:
-        return values.amax(-2)
-    return torch.where(mask.any(-1, True), torch.where(mask.unsqueeze(-1), values, -torch.inf).amax(-2), 0)
+        return values.sum(-2) if values.shape[-2] == 0 else values.amax(-2)
+    return maximum(values, mask)

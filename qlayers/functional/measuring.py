@@ -5,7 +5,6 @@ from torch import Tensor
 from qlayers.runtime import checks
 from qlayers.runtime.tensors import expand
 from qlayers.states import DensityMatrix, ProductState, Pure, State, born, pure
-from qlayers.states.density import as_state
 
 
 def _checked_vectors(vectors: Pure, state: State) -> Tensor | ProductState:
@@ -25,7 +24,19 @@ def _checked_vectors(vectors: Pure, state: State) -> Tensor | ProductState:
     return checked.to_dense()
 
 
-def measure(state: State, vectors: Pure) -> Tensor:
+def checked_max_over(max_over: object, state: State) -> Tensor:
+    batch = state.shape[:-1] if isinstance(state, Tensor) else state.batch_shape
+    axes = checks.tensor("max_over", max_over).ndim
+    if not 1 <= axes <= len(batch):
+        raise ValueError(
+            f"max_over must be a mask over the first of the state's batch axes {list(batch)}, got {axes} axes"
+        )
+    mask = checks.mask(max_over, tuple(batch[:axes]), pure.held(state), "max_over")
+    assert mask is not None
+    return mask
+
+
+def measure(state: State, vectors: Pure, *, max_over: Tensor | None = None) -> Tensor:
     """Measure states along many vectors: p_g = ⟨v_g|ρ|v_g⟩ with v_g = unit(vectors[g]).
 
     For a ket that is |⟨v_g|unit(ψ)⟩|². The p_g sum to one only if the vectors are an orthonormal basis.
@@ -33,15 +44,24 @@ def measure(state: State, vectors: Pure) -> Tensor:
     Args:
         state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`. A bare tensor always means kets.
         vectors: complex or real `[G, D]`, or a `ProductState` of that shape, which measures products factor by factor.
+        max_over: a mask over the state's first batch axes, such as `[B, L]` for states `[B, L, ...]`. The result is
+            then the largest probability along the mask's last axis, as by `masked_max`.
 
     Returns:
-        Real `[..., G]`.
+        Real `[..., G]`; with `max_over`, that axis is gone.
 
     Example:
         >>> import torch
         >>> measure(torch.tensor([1, 1j]), torch.tensor([[1, 1j], [1, -1j], [1, 0]]))
         tensor([1.0000, 0.0000, 0.5000])
+        >>> measure(torch.randn(4, 10, 8), torch.randn(5, 8), max_over=torch.ones(4, 10, dtype=torch.bool)).shape
+        torch.Size([4, 5])
     """
-    state = as_state("state", state)
+    state = state._intact() if isinstance(state, DensityMatrix) else pure.as_tokens("state", state, "[..., D]", 1)
     checked = _checked_vectors(vectors, state)
+    if max_over is not None:
+        over = checked_max_over(max_over, state)
+        if isinstance(state, DensityMatrix):
+            return state._measure_largest(checked, over)
+        return born.measure_largest(state, checked, over)
     return state._measure(checked) if isinstance(state, DensityMatrix) else born.measure_pure(state, checked)

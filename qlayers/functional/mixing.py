@@ -1,47 +1,59 @@
 """Mixing states into density matrices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from qlayers import _torch
+from qlayers.functional import sets, tables
 from qlayers.functional.kets import Weights
+from qlayers.functional.windows import Window, checked_window
 from qlayers.ops import formulas
 from qlayers.runtime import checks
+from qlayers.runtime.repeats import collapsed, repeated_axes
 from qlayers.runtime.tensors import broadcast, divide, expand, known
-from qlayers.states import Dense, DensityMatrix, Pooled, Pure, State, WeightedKets, pure, windows
+from qlayers.states import Dense, DensityMatrix, Pure, Shared, State, WeightedKets, pure
 from qlayers.states.batched import Batched, keep
 from qlayers.states.density import as_density, check_pair
 from qlayers.states.weighted import from_rows
 
-Window = int | Sequence[int] | None
-
 _NEGATIVE = "weights of a mixture must not be negative; for scores or log-weights pass weights.softmax(-1)"
 
 
-def checked_window(window: int | Sequence[int]) -> int | tuple[int, ...]:
-    several = isinstance(window, (tuple, list, range))
-    given: tuple[Any, ...] = tuple(window) if isinstance(window, (tuple, list, range)) else (window,)
-    lengths = tuple([checks.integer("each window", length) for length in given])
-    if not lengths or min(lengths) < 1:
-        raise ValueError(f"window must hold at least one token, got {window!r}; None mixes the whole sequence")
-    return lengths if several else lengths[0]
+def checked_weighing(
+    weights: Weights, mask: Tensor | None, tokens: tuple[int, ...], owner: Tensor
+) -> tuple[tuple[int, ...], Tensor | None, Tensor | None, str]:
+    """The tokens' shape, once it has broadcast against the weights and the mask; those two; and the weighting."""
+    tokens = checks.widened(checks.widened(tokens, weights), mask)
+    mask = checks.mask(mask, tokens, owner)
+    checked, weighting = checks.weights(weights, tokens, owner, "trace")
+    if checked is not None:
+        checks.forbid_negative(checked, mask, _NEGATIVE)
+    return tokens, keep(checked), keep(mask), weighting
 
 
-def mix(states: State, weights: Weights = None, mask: Tensor | None = None, window: Window = None) -> DensityMatrix:
+def mix(
+    states: State,
+    weights: Weights = None,
+    mask: Tensor | None = None,
+    window: Window = None,
+    *,
+    offsets: Tensor | None = None,
+) -> DensityMatrix:
     """Mix tokens into ρ = Σ_l w_l ψ_l ψ_l†, with unit ψ_l, scaled to trace one. Nothing is computed until ρ is used.
 
     Args:
         states: pure states `[..., L, D]`; zero kets are padding and carry no weight. A `DensityMatrix`
             `[..., L, D, D]` gives Σ_l w_l ρ_l, scaled to trace one.
         weights: `[..., L]` or `[L]`, not negative; "norm" for the masked softmax of the tokens' norms; None for equal
-            weights.
+            weights. Tokens `[B, 1, L, D]` broadcast against weights `[B, T, L]`, and are measured once.
         mask: bool or integer `[..., L]` or `[L]`, nonzero where a token counts.
         window: n for one mixture at each position t, of the tokens t to t + n - 1 (fewer at the end), or W such
             lengths. The softmax and the trace are taken inside each window. Measuring reads each token once.
+        offsets: `[B]`, where each set starts among flat tokens `[N, D]`, as in `nn.EmbeddingBag`. Weights and mask are
+            then `[N]`. A jagged nested tensor of tokens brings its own.
 
     Returns:
         A `DensityMatrix` `[..., D, D]`, with a window `[..., L, D, D]`, with W windows `[..., L, W, D, D]`; zero where
@@ -53,51 +65,83 @@ def mix(states: State, weights: Weights = None, mask: Tensor | None = None, wind
                 [0.0000, 0.2500]])
         >>> mix(torch.randn(4, 10, 8), "norm", window=(1, 2, 3)).shape
         torch.Size([4, 10, 3, 8, 8])
+        >>> mix(torch.randn(10, 8), offsets=torch.tensor([0, 7, 7])).trace()
+        tensor([1., 0., 1.])
     """
-    source = states._intact() if isinstance(states, DensityMatrix) else pure.as_pure("states", states, "[..., L, D]", 2)
-    held, tokens = pure.held(source), source.shape[:-1] if isinstance(source, Tensor) else source.batch_shape
-    if not tokens:
+    if sets.is_jagged(states):
+        offsets, states, weights, mask = sets.unjagged(offsets, states=states, weights=weights, mask=mask)
+    source = (
+        states._intact() if isinstance(states, DensityMatrix) else pure.as_tokens("states", states, "[..., L, D]", 2)
+    )
+    held, own = pure.held(source), source.shape[:-1] if isinstance(source, Tensor) else source.batch_shape
+    if not own:
         raise ValueError(
             f"states must have the shape [..., L, D, D], got {list(states.shape)}; join several with stack"
         )
-    mask = checks.mask(mask, tokens, held)
-    checked, weighting = checks.weights(weights, tokens, held, "trace")
-    if checked is not None:
-        checks.forbid_negative(checked, mask, _NEGATIVE)
+    tokens, checked, mask, weighting = checked_weighing(weights, mask, own, held)
+    lengths = None if window is None else checked_window(window)
+    if offsets is not None:
+        offsets = sets.checked_offsets(offsets, "states", tokens, held)
     if isinstance(source, DensityMatrix):
         if weighting == "norm":
             raise ValueError("weights='norm' reads the lengths of kets, which a DensityMatrix lacks; pass a tensor")
-        return _mix_matrices(keep(source), checked, keep(mask), window)
-    if window is None:
-        return WeightedKets(keep(source), keep(checked), keep(mask), weighting)
-    return _mix_windows(keep(source), checked, keep(mask), weighting, checked_window(window))
+        return _mix_matrices(keep(source), tokens, checked, mask, lengths, offsets)
+    shared = tokens is not own
+    if isinstance(source, Tensor):
+        if (rows := tables.rows_behind(source)) is not None:
+            return tables.mix_rows(*rows, tokens, checked, mask, weighting, lengths, offsets)
+        if axes := repeated_axes([source], len(own) - 1):
+            source, shared = collapsed(source, axes), True
+    source = pure.kept_tokens(source)
+    if lengths is None and offsets is None and not shared:
+        return WeightedKets(source, checked, mask, weighting)
+    own = source.shape[:-1]
+    read = _read_by_any(mask, own)
+    each = WeightedKets(
+        pure.map_factors(source, lambda x: x.unsqueeze(-2)), None, None if read is None else read.unsqueeze(-1)
+    )
+    sizes = pure.token_sizes(source, read, weighting)
+    if lengths is None and offsets is None:
+        sizes = sizes.expand(tokens) if mask is None else torch.where(mask, sizes, 0)
+        return Shared(each, formulas.coefficients(sizes, checked, weighting))
+    return sets.pooled(
+        each, sizes, _picks(tokens, mask if shared else None, held), checked, weighting, lengths, offsets
+    )
 
 
-def _mix_windows(
-    kets: Pure, weights: Tensor | None, mask: Tensor | None, weighting: str, window: int | tuple[int, ...]
+def _read_by_any(mask: Tensor | None, own: tuple[int, ...]) -> Tensor | None:
+    """Which tokens count in at least one of the mixtures that share them."""
+    if mask is None:
+        return None
+    axes = [axis for axis, size in enumerate(own[:-1]) if size == 1]
+    return mask.any(axes, keepdim=True) if axes else mask
+
+
+def _picks(tokens: tuple[int, ...], mask: Tensor | None, owner: Tensor) -> Tensor:
+    picks = torch.arange(tokens[-1], device=owner.device).expand(tokens)
+    return picks if mask is None else torch.where(mask, picks, -1)
+
+
+def _mix_matrices(
+    states: DensityMatrix,
+    tokens: tuple[int, ...],
+    weights: Tensor | None,
+    mask: Tensor | None,
+    window: int | tuple[int, ...] | None,
+    offsets: Tensor | None,
 ) -> DensityMatrix:
-    sizes = windows.cut(pure.token_sizes(kets, mask, weighting), window)
-    shares = formulas.coefficients(sizes, None if weights is None else windows.cut(weights, window), weighting)
-    each = pure.map_factors(kets, lambda factor: factor.unsqueeze(-2))
-    return Pooled(WeightedKets(each, None, None if mask is None else mask.unsqueeze(-1)), shares)
-
-
-def _mix_matrices(states: DensityMatrix, weights: Tensor | None, mask: Tensor | None, window: Window) -> DensityMatrix:
-    states = states._unpooled()
-    if mask is not None:
-        states = states._cleared(mask)
-    traces = states.trace()
-    weights = torch.ones_like(traces) if weights is None else weights if mask is None else torch.where(mask, weights, 0)
-    if window is not None:
-        window = checked_window(window)
-        total = windows.cut(weights * traces, window).sum(-1, True)
-        return Pooled(states, divide(windows.cut(weights, window), total))
-    weights = divide(weights, (weights * traces).sum(-1, True))
-    if states.num_kets is None:
-        return Dense(torch.einsum("...l,...lij->...ij", weights.to(states.dtype), states._matrices()))
-    kets, inner = states._rows()
-    kets = pure.map_factors(kets, lambda factor: factor.expand(*inner.shape, -1).flatten(-3, -2))
-    return from_rows(kets, (weights.unsqueeze(-1) * inner).flatten(-2))
+    states, own = states._unpooled(), states.batch_shape
+    if (read := _read_by_any(mask, own)) is not None:
+        states = states._cleared(read)
+    if window is not None or offsets is not None:
+        total = sets.pooled(states, None, _picks(tokens, mask, states._held), weights, "given", window, offsets)
+        traces = total._trace()
+        return total._scaled(divide(torch.ones_like(traces), traces))
+    traces = states.trace().expand(tokens)
+    weights = torch.ones_like(traces) if weights is None else weights
+    weights = weights if mask is None else torch.where(mask, weights, 0)
+    shared = Shared(states, divide(weights, (weights * traces).sum(-1, True)), False)
+    return shared._unpooled() if tokens == own else shared
 
 
 def _stack_pure(states: list[Pure], stacked: Callable[[list[Tensor]], Tensor]) -> Pure:

@@ -25,6 +25,10 @@ def _packed(hermitian: Tensor) -> Tensor:
     return (real + imaginary).flatten(-2)
 
 
+def reads_observables_as_kets(observables: DensityMatrix) -> bool:
+    return observables.num_kets is not None and known(4 * observables.num_kets <= observables._dim)
+
+
 def expectation(state: State, observables: Tensor | DensityMatrix) -> Tensor:
     """Take the expectation values tr(ρ A_g), which for the effects of a POVM are its probabilities.
 
@@ -53,7 +57,7 @@ def expectation(state: State, observables: Tensor | DensityMatrix) -> Tensor:
         )
     if isinstance(observables, DensityMatrix):
         sizes = observables._intact()._size()
-        if observables.num_kets is not None and known(4 * observables.num_kets <= dim):
+        if reads_observables_as_kets(observables):
             kets, weights = observables._terms()
             vectors = pure.map_factors(kets, lambda factor: factor.expand(*weights.shape, -1).flatten(0, 1))
             found = (measure(rho, vectors).unflatten(-1, weights.shape) * weights).sum(-1)

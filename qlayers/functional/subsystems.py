@@ -56,7 +56,7 @@ def partial_trace(state: State, dims: Sequence[int], keep: int | Sequence[int]) 
     rho = as_density("state", state)
     sizes = checked_dims(dims, rho.shape[-1])
     kept = _checked_keep(keep, len(sizes))
-    return rho._transform(lambda tokens: _trace_out(tokens, sizes, kept))
+    return rho._transform(lambda tokens: _trace_out(tokens, sizes, kept), True)
 
 
 def _split(kets: Tensor, dims: list[int], keep: list[int]) -> Tensor:

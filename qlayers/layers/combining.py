@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from qlayers.functional import mix, superpose
 from qlayers.functional.kets import Weights
-from qlayers.functional.mixing import Window, checked_window
+from qlayers.functional.windows import Window, checked_window
 from qlayers.states import DensityMatrix, Pure, State
 
 
@@ -18,9 +18,15 @@ class Superposition(nn.Module):
     """
 
     def forward(
-        self, amplitude: Pure, phase: Tensor | None = None, weights: Weights = None, mask: Tensor | None = None
+        self,
+        amplitude: Pure,
+        phase: Tensor | None = None,
+        weights: Weights = None,
+        mask: Tensor | None = None,
+        *,
+        offsets: Tensor | None = None,
     ) -> Tensor:
-        return superpose(amplitude, phase, weights, mask)
+        return superpose(amplitude, phase, weights, mask, offsets=offsets)
 
 
 class Mixture(nn.Module):
@@ -39,8 +45,10 @@ class Mixture(nn.Module):
         super().__init__()
         self.window = None if window is None else checked_window(window)
 
-    def forward(self, states: State, weights: Weights = None, mask: Tensor | None = None) -> DensityMatrix:
-        return mix(states, weights, mask, self.window)
+    def forward(
+        self, states: State, weights: Weights = None, mask: Tensor | None = None, *, offsets: Tensor | None = None
+    ) -> DensityMatrix:
+        return mix(states, weights, mask, self.window, offsets=offsets)
 
     def extra_repr(self) -> str:
         return "" if self.window is None else f"window={self.window}"

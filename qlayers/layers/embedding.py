@@ -6,16 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from qlayers import _torch
-from qlayers.functional.kets import Weights
+from qlayers.functional import sets, tables
+from qlayers.functional.kets import Weights, superpose_sets
+from qlayers.functional.mixing import checked_weighing
+from qlayers.functional.windows import Window, checked_window
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import shortest_row
 from qlayers.ops.bag import BAG
+from qlayers.ops.distinct import distinct
 from qlayers.ops.embedding import EMBEDDING
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
 from qlayers.runtime.tensors import runs_eagerly
+from qlayers.states import DensityMatrix, WeightedKets, pure
 
-Table = TypeVar("Table", bound="_ComplexTable")
+Layer = TypeVar("Layer", bound="_ComplexTable")
 
 
 class _ComplexTable(Learned):
@@ -51,8 +56,8 @@ class _ComplexTable(Learned):
 
     @classmethod
     def from_pretrained(
-        cls: type[Table], vectors: Tensor, freeze: bool = True, padding_idx: int | None = None, **options: Any
-    ) -> Table:
+        cls: type[Layer], vectors: Tensor, freeze: bool = True, padding_idx: int | None = None, **options: Any
+    ) -> Layer:
         """Start from a copy of real word vectors `[V, D]`, signs kept, with zero phases.
 
         `freeze` freezes the amplitudes alone. The row of `padding_idx` becomes zero.
@@ -67,14 +72,33 @@ class _ComplexTable(Learned):
         layer.phase = nn.Parameter(torch.zeros_like(amplitude))
         return layer
 
-    def _checked_ids(self, ids: Tensor) -> Tensor:
+    def _checked_ids(self, ids: Tensor, amplitude: Tensor) -> Tensor:
         if checks.tensor("ids", ids).dtype not in (torch.int64, torch.int32):
             raise TypeError(f"ids must be torch.int64 or torch.int32, got {ids.dtype}; call .long() on token ids")
-        checks.same_device("ids", ids, "the layer", self.amplitude)
-        return ids.long()
+        checks.same_device("ids", ids, "the layer", amplitude)
+        return ids if ids.dtype is torch.int64 else ids.long()
 
-    def _operands(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """The tables, the row of them that each id reads, and the mask, which leaves padding out."""
+    def _checked_tokens(self, ids: Tensor, weights: Weights, amplitude: Tensor, offsets: Tensor | None) -> Tensor:
+        ids = self._checked_ids(ids, amplitude)
+        if ids.ndim == 0:
+            raise ValueError("ids must have the shape [..., L], got a scalar; add the missing axis")
+        integers = isinstance(weights, Tensor) and weights.dtype in (torch.int64, torch.int32)
+        if integers and ids.ndim == 1 and offsets is None:
+            raise TypeError(
+                "integers beside one-dimensional ids look like the offsets of nn.EmbeddingBag, but the second argument "
+                "is the weights; pass offsets= as a keyword, or call .float() on weights that are counts"
+            )
+        return ids
+
+    def _counting(self, ids: Tensor, mask: Tensor | None) -> Tensor | None:
+        """Check the ids, and leave padding out of the mask."""
+        checks.forbid_outside(ids, mask, self.amplitude.shape[0])
+        if self.padding_idx is None:
+            return mask
+        return ids != self.padding_idx if mask is None else mask & (ids != self.padding_idx)
+
+    def _operands(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The tables, and the row of them that each id reads."""
         amplitude: Tensor = self.amplitude
         phase: Tensor = self.phase
         if phase.shape != amplitude.shape or phase.ndim != 2 or phase.dtype != amplitude.dtype:
@@ -84,19 +108,22 @@ class _ComplexTable(Learned):
             )
         checks.numbers("amplitude", amplitude, "[V, D]", 2, real=True)
         checks.same_device("phase", phase, "amplitude", amplitude)
-        outside = (ids < 0) | (ids >= amplitude.shape[0])
-        checks.forbid(
-            outside if mask is None else outside & mask,
-            f"ids must be at least 0 and below num_embeddings, {self.num_embeddings}; "
-            "make the table as large as the vocabulary",
-            IndexError,
-        )
-        if self.padding_idx is not None:
-            mask = ids != self.padding_idx if mask is None else mask & (ids != self.padding_idx)
         # DDP accepts sparse gradients from torch's own two classes alone.
         if self.sparse and torch.is_grad_enabled() and not _torch.may_be_inside_ddp():
-            return *self._gather(ids, mask), mask
-        return amplitude, phase, ids, mask
+            return self._gather(ids, mask)
+        return amplitude, phase, ids
+
+    def _kets(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+        return run(EMBEDDING, *self._operands(ids, mask), mask, shortest_row(self, self.amplitude))
+
+    def _distinct_kets(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The kets of the distinct ids that count, and each token's place among them."""
+        rows, places = distinct(ids, self._counting(ids, mask), self.amplitude.shape[0])
+        return self._kets(rows, rows >= 0), places
+
+    def _whole_table(self) -> tables.Table:
+        ids = torch.arange(self.amplitude.shape[0], device=self.amplitude.device)
+        return tables.table_of(self._kets(ids, self._counting(ids, None)))
 
     def _gather(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Take rows by torch's own look-up, which makes the sparse gradients, and give each id's place among them."""
@@ -133,13 +160,22 @@ class ComplexEmbedding(_ComplexTable):
     """
 
     def forward(self, ids: Tensor) -> Tensor:
-        return run(EMBEDDING, *self._operands(self._checked_ids(ids), None), shortest_row(self, self.amplitude))
+        if sets.is_jagged(ids):
+            jagged: Any = ids
+            return torch.nested.nested_tensor_from_jagged(
+                self.forward(ids.values()), jagged.offsets(), jagged.lengths()
+            )
+        ids = self._checked_ids(ids, self.amplitude)
+        mask = self._counting(ids, None)
+        table = self._if_frozen(self.padding_idx, self._whole_table)
+        return self._kets(ids, mask) if table is None else tables.look_up(table, ids)
 
 
 class ComplexEmbeddingBag(_ComplexTable):
     """Look ids `[..., L]` up and superpose them into one unit ket `[..., D]`, with no `[..., L, D]` in between.
 
     It computes `superpose(amplitude[ids], phase[ids], weights, mask)` and takes the arguments of `ComplexEmbedding`.
+    Ids may also be flat, with the keyword `offsets` of `functional.mix`, or a jagged nested tensor.
 
     Example:
         >>> bag = ComplexEmbeddingBag(100, 8, padding_idx=0)
@@ -147,15 +183,67 @@ class ComplexEmbeddingBag(_ComplexTable):
         torch.Size([1, 8])
     """
 
-    def forward(self, ids: Tensor, weights: Weights = None, mask: Tensor | None = None) -> Tensor:
-        ids = self._checked_ids(ids)
-        if ids.ndim == 0:
-            raise ValueError("ids must have the shape [..., L], got a scalar; add the missing axis")
-        if ids.ndim == 1 and isinstance(weights, Tensor) and weights.dtype in (torch.int64, torch.int32):
-            raise TypeError(
-                "integers beside one-dimensional ids look like the offsets of nn.EmbeddingBag, but the second argument "
-                "is the weights; pad the bags into ids [B, L], or call .float() on weights that are counts"
-            )
-        checked, weighting = checks.weights(weights, ids.shape, self.amplitude, "given")
-        amplitude, phase, ids, mask = self._operands(ids, checks.mask(mask, ids.shape, ids))
-        return run(BAG, amplitude, phase, ids, checked, mask, weighting, shortest_row(self, self.amplitude))
+    def forward(
+        self, ids: Tensor, weights: Weights = None, mask: Tensor | None = None, *, offsets: Tensor | None = None
+    ) -> Tensor:
+        if sets.is_jagged(ids):
+            offsets, ids, weights, mask = sets.unjagged(offsets, ids=ids, weights=weights, mask=mask)
+        amplitude = self.amplitude
+        ids = self._checked_tokens(ids, weights, amplitude, offsets)
+        checked, weighting = checks.weights(weights, ids.shape, amplitude, "given")
+        mask = checks.mask(mask, ids.shape, ids)
+        if offsets is not None:
+            offsets = sets.checked_offsets(offsets, "ids", ids.shape, ids)
+            return superpose_sets(*self._distinct_kets(ids, mask), checked, weighting, offsets)
+        mask = self._counting(ids, mask)
+        return run(BAG, *self._operands(ids, mask), checked, mask, weighting, shortest_row(self, amplitude))
+
+
+class ComplexEmbeddingMixture(_ComplexTable):
+    """Look ids `[..., L]` up and mix them into a `DensityMatrix` `[..., D, D]`, whose readers see each word once.
+
+    `forward(ids, weights, mask, offsets=...)` is `mix(ComplexEmbedding(ids), weights, mask, window, offsets=...)`. The
+    other arguments, the parameters and the state dict are those of `ComplexEmbedding`.
+
+    Args:
+        window: n for one mixture of n tokens at each position, `[..., L, D, D]`, or W lengths for `[..., L, W, D, D]`.
+
+    Example:
+        >>> ComplexEmbeddingMixture(100, 8, padding_idx=0)(torch.tensor([[5, 7, 5, 0]])).shape
+        torch.Size([1, 8, 8])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        window: Window = None,
+        sparse: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, device=device, dtype=dtype)
+        self.window = None if window is None else checked_window(window)
+
+    def forward(
+        self, ids: Tensor, weights: Weights = None, mask: Tensor | None = None, *, offsets: Tensor | None = None
+    ) -> DensityMatrix:
+        if sets.is_jagged(ids):
+            offsets, ids, weights, mask = sets.unjagged(offsets, ids=ids, weights=weights, mask=mask)
+        amplitude = self.amplitude
+        ids = self._checked_tokens(ids, weights, amplitude, offsets)
+        tokens, checked, mask, weighting = checked_weighing(weights, mask, ids.shape, amplitude)
+        if offsets is not None:
+            offsets = sets.checked_offsets(offsets, "ids", tokens, ids)
+        table = self._if_frozen(self.padding_idx, self._whole_table)
+        if table is not None:
+            checks.forbid_outside(ids, mask, amplitude.shape[0])
+            return tables.mix_rows(table, ids, tokens, checked, mask, weighting, self.window, offsets)
+        kets, places = self._distinct_kets(ids.expand(tokens), mask)
+        sizes = pure.token_sizes(kets, None, weighting)
+        return sets.pooled(WeightedKets(kets.unsqueeze(-2)), sizes, places, checked, weighting, self.window, offsets)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if self.window is None else f", window={self.window}")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qlayers.functional import apply_channel, evolve, lindblad_step
-from qlayers.functional.dynamics import check_steps
+from qlayers.functional.dynamics import check_steps, step_operators, take_steps
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,
@@ -22,6 +22,7 @@ from qlayers.layers.parameters import (
 from qlayers.runtime import checks
 from qlayers.runtime.tensors import hermitian_part
 from qlayers.states import DensityMatrix, State
+from qlayers.states.density import as_density
 
 
 class Unitary(Learned):
@@ -57,7 +58,7 @@ class Unitary(Learned):
     @property
     def matrix(self) -> Tensor:
         """The complex unitary, `[D, D]`."""
-        return isometry(from_pairs(self.offset))
+        return self._once("matrix", lambda: isometry(from_pairs(self.offset)))
 
     def forward(self, state: State) -> Tensor | DensityMatrix:
         return evolve(state, self.matrix)
@@ -110,7 +111,7 @@ class Channel(Learned):
     @property
     def kraus(self) -> Tensor:
         """The complex Kraus operators, `[K, D_out, D]`."""
-        return stacked_isometry(self.offset)
+        return self._once("kraus", lambda: stacked_isometry(self.offset))
 
     def forward(self, state: State) -> DensityMatrix:
         return apply_channel(state, self.kraus)
@@ -169,6 +170,9 @@ class Lindblad(Learned):
         return from_pairs(self.jump_weight)
 
     def forward(self, state: State) -> DensityMatrix:
+        frozen = self._if_frozen(self.step_size, lambda: step_operators(self.hamiltonian, self.jumps, self.step_size))
+        if frozen is not None and self.steps:
+            return take_steps(as_density("state", state), *frozen, self.steps)
         return lindblad_step(state, from_pairs(self.hamiltonian_weight), self.jumps, self.step_size, self.steps)
 
     def extra_repr(self) -> str:

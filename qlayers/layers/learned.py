@@ -1,9 +1,14 @@
 """The base of the layers that have parameters."""
 
+from collections.abc import Callable, Hashable
+from typing import Any
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qlayers import _torch
+from qlayers.layers.memo import Memo, Value
+from qlayers.states import DensityMatrix
 
 
 def _filled(parameter: nn.Parameter) -> bool:
@@ -18,6 +23,8 @@ class Learned(nn.Module):
     `_init_weights` may write there, which is the cue here.
     """
 
+    _memo: Memo | None = None  # `freeze` gives it one
+
     def __init__(self) -> None:
         super().__init__()
         self._built_empty = torch.empty(0).is_meta
@@ -26,6 +33,26 @@ class Learned(nn.Module):
     def reset_parameters(self) -> None:
         """Give every parameter its starting value."""
         raise NotImplementedError
+
+    def _if_frozen(self, key: Hashable, compute: Callable[[], Value]) -> Value | None:
+        """A function of the parameters alone, computed once; None unless the layer is frozen."""
+        return None if self._memo is None or torch.compiler.is_compiling() else self._memo.value(self, key, compute)
+
+    def _once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        found = self._if_frozen(key, compute)
+        return compute() if found is None else found
+
+    def _outcomes(self, state: object, count: int, read: Callable[[DensityMatrix], Tensor]) -> Tensor | None:
+        """If both are frozen, what `read` gives for each row of the table that the state pools."""
+        if self._memo is None or torch.compiler.is_compiling() or not isinstance(state, DensityMatrix):
+            return None
+        table = state._intact()._table
+        return None if table is None else self._memo.outcomes(self, table, count, read)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        if self._memo is not None:
+            self._memo.contents = None  # frees the old device's memory at once
+        return super()._apply(*args, **kwargs)
 
     @property
     def _is_hf_initialized(self) -> bool:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from qlayers.functional import expectation, measure
+from qlayers.functional.measuring import checked_max_over
+from qlayers.functional.observables import reads_observables_as_kets
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,
@@ -24,12 +26,14 @@ from qlayers.layers.parameters import (
 )
 from qlayers.runtime import checks
 from qlayers.runtime.tensors import expand
-from qlayers.states import DensityMatrix, ProductState, State, WeightedKets, pure
+from qlayers.states import Dense, DensityMatrix, ProductState, State, WeightedKets, pure
 from qlayers.states.pure import unit_kets
 
 
 class Measurement(Learned):
-    """Measure states along G learned vectors: p_g = ⟨v_g|ρ|v_g⟩, `[..., G]`. See `functional.measure`.
+    """Measure states along G learned vectors: p_g = ⟨v_g|ρ|v_g⟩, `[..., G]`.
+
+    `forward` takes a state and, as a keyword, the `max_over` of `functional.measure`.
 
     Args:
         dim: D, or a tuple (D1, D2, ...) for product vectors v_g = a_g ⊗ b_g ⊗ ..., which measure a `ProductState`
@@ -112,6 +116,9 @@ class Measurement(Learned):
         return layer
 
     def _raw_vectors(self) -> Tensor | ProductState:
+        return self._once("vectors", self._make_vectors)
+
+    def _make_vectors(self) -> Tensor | ProductState:
         if not self.orthonormal:
             weight = self.weight
             pieces = [weight] if len(self.dims) == 1 else weight.split(self.dims, 1)
@@ -136,8 +143,17 @@ class Measurement(Learned):
         raw = self._raw_vectors()
         return tuple([unit_kets(factor) for factor in (raw.factors if isinstance(raw, ProductState) else (raw,))])
 
-    def forward(self, state: State) -> Tensor:
-        probabilities = measure(state, self._raw_vectors())
+    def _probabilities(self, state: State, max_over: Tensor | None = None) -> Tensor:
+        return measure(state, self._raw_vectors(), max_over=max_over)
+
+    def forward(self, state: State, *, max_over: Tensor | None = None) -> Tensor:
+        outcomes = self._outcomes(state, self.num_operators, self._probabilities)
+        if outcomes is None or not isinstance(state, DensityMatrix):
+            probabilities = self._probabilities(state, max_over)
+        elif max_over is None:
+            probabilities = state._pool_outcomes(outcomes)
+        else:
+            probabilities = state._pool_largest(outcomes, checked_max_over(max_over, state))
         if self.scaled:
             probabilities = probabilities * math.prod(self.dims)
         return probabilities.to((self.offset if self.orthonormal else self.weight).dtype)
@@ -190,13 +206,23 @@ class POVM(Learned):
     def _effects(self) -> DensityMatrix:
         return WeightedKets(stacked_isometry(self.offset).conj(), weighting="length")
 
+    def _ready_effects(self) -> DensityMatrix:
+        effects = self._effects()
+        return effects if reads_observables_as_kets(effects) else Dense(effects.to_dense())
+
+    def _probabilities(self, state: State) -> Tensor:
+        return expectation(state, self._if_frozen("effects", self._ready_effects) or self._effects())
+
     @property
     def effects(self) -> Tensor:
         """The positive complex effects, `[K, D, D]`."""
-        return self._effects().to_dense()
+        return self._once("matrices", lambda: self._effects().to_dense())
 
     def forward(self, state: State) -> Tensor:
-        return expectation(state, self._effects()).to(self.offset.dtype)
+        outcomes = self._outcomes(state, self.num_effects, self._probabilities)
+        if outcomes is None or not isinstance(state, DensityMatrix):
+            return self._probabilities(state).to(self.offset.dtype)
+        return state._pool_outcomes(outcomes).to(self.offset.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.num_effects}{'' if self.rank == self.dim else f', rank={self.rank}'}"

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from qlayers.ops.formulas import confined
-from qlayers.runtime.autograd import run
+from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.library import register
-from qlayers.runtime.record import DOUBLE, Buffer, Operand, Operation
+from qlayers.runtime.record import Buffer, Operand, Operation
 
 
 def formula(values: Tensor, traces: Tensor | None) -> Tensor:
@@ -29,6 +29,4 @@ CONFINE = register(
 
 def confine(values: Tensor, traces: Tensor | None) -> Tensor:
     """`formulas.confined` for values `[..., G]` and traces that broadcast to `[...]`."""
-    if values.dtype in DOUBLE:  # also while a float32 back end is forced
-        return formula(values, traces)
-    return run(CONFINE, values, None if traces is None else traces.detach().expand(values.shape[:-1]))
+    return run_in_any_precision(CONFINE, values, None if traces is None else traces.detach().expand(values.shape[:-1]))

@@ -5,13 +5,16 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import weighted_rows
+from qlayers.ops.polar import polar
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operation
+from qlayers.runtime.tensors import contract
 
 
 def density(kets: Tensor, weights: Tensor | None, mask: Tensor | None, weighting: str) -> Tensor:
     kets, weights = weighted_rows(kets, weights, mask, weighting)
-    return (weights.unsqueeze(-1) * kets).mT @ kets.conj()
+    matrices = contract("...li,...lj->...ij", weights.unsqueeze(-1) * kets, kets.conj())
+    return matrices if kets.is_complex() else polar(matrices, None, None)
 
 
 DENSITY = register(

@@ -6,6 +6,7 @@ from torch import Tensor
 from qlayers.ops import operands
 from qlayers.ops.formulas import confined, unit, weighted_rows
 from qlayers.ops.operands import padded
+from qlayers.ops.polar import polar
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operation, Work
 from qlayers.runtime.tensors import squared_modulus, squared_norm
@@ -14,6 +15,7 @@ from qlayers.runtime.tensors import squared_modulus, squared_norm
 def factored(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors: Tensor, weighting: str) -> Tensor:
     kets, weights = weighted_rows(kets, weights, mask, weighting)
     trace = (weights * squared_norm(kets)).sum(-1, True) if weighting == "length" else None
+    kets = kets if kets.is_complex() else polar(kets, None, None)
     return confined((weights.unsqueeze(-1) * squared_modulus(kets @ unit(vectors).mH)).sum(-2), trace)
 
 

@@ -35,6 +35,13 @@ def under_mask(tokens: Tensor, mask: Tensor | None) -> Tensor:
     return tokens if mask is None else torch.where(mask.unsqueeze(-1), tokens, 0)
 
 
+def maximum(values: Tensor, mask: Tensor) -> Tensor:
+    """Of values [..., L, F] over the tokens that count, and zero if none does. Tokens that tie share the gradient."""
+    if values.shape[-2] == 0:
+        return values.sum(-2)
+    return torch.where(mask.any(-1, True), torch.where(mask.unsqueeze(-1), values, -torch.inf).amax(-2), 0)
+
+
 def coefficients(norms: Tensor, weights: Tensor | None, weighting: str) -> Tensor:
     """The coefficient of each unit ket, [..., L]. Tokens of norm zero, which masked ones must have, get none."""
     padding = norms == 0
@@ -44,7 +51,7 @@ def coefficients(norms: Tensor, weights: Tensor | None, weighting: str) -> Tenso
     if weighting != "trace":
         return weights
     total = weights.sum(-1, True)
-    return torch.where(total == 0, 0, weights / torch.where(total == 0, 1, total))
+    return weights / torch.where(total == 0, torch.inf, total)
 
 
 def weighted_rows(kets: Tensor, weights: Tensor | None, mask: Tensor | None, weighting: str) -> tuple[Tensor, Tensor]:

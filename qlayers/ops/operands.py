@@ -9,9 +9,10 @@ from qlayers.runtime.record import Buffer, Operand, Sizes
 
 AMPLITUDES = (torch.float32, torch.bfloat16, torch.float16)
 COMPLEX = (torch.complex64,)
+KETS = (torch.complex64, torch.float32)
 
 
-def _positive(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
+def positive(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
     return torch.rand(shape, dtype=dtype, generator=generator) + 0.1
 
 
@@ -28,13 +29,13 @@ def ids(axes: str) -> Operand:
     return Operand(axes, (torch.int64,), draw=_rows)
 
 
-def mask(axes: str) -> Operand:
-    return Operand(axes, (torch.bool,), optional=True, draw=_mostly_true)
+def mask(axes: str, optional: bool = True) -> Operand:
+    return Operand(axes, (torch.bool,), optional, draw=_mostly_true)
 
 
-WEIGHTS = Operand("... tokens", (torch.float32,), optional=True, draw=_positive, unless="norm")
+WEIGHTS = Operand("... tokens", (torch.float32,), optional=True, draw=positive, unless="norm")
 TABLES = {"amplitude": Operand("rows dim", AMPLITUDES), "phase": Operand("rows dim", AMPLITUDES, like="amplitude")}
-MIXTURE = {"kets": Operand("... tokens dim", COMPLEX), "weights": WEIGHTS, "mask": mask("... tokens")}
+MIXTURE = {"kets": Operand("... tokens dim", KETS), "weights": WEIGHTS, "mask": mask("... tokens")}
 MIXTURE_OPTIONS = {"weighting": ("trace", "norm", "length")}
 MATRICES = Operand("... dim dim", COMPLEX)
 VECTORS = Operand("operators dim", COMPLEX)

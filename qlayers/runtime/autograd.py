@@ -10,7 +10,7 @@ from qlayers.backends import KernelFailure
 from qlayers.runtime import dispatch, explain, jobs, library, passes, plan
 from qlayers.runtime.passes import Job
 from qlayers.runtime.precision import autocast_dtype, precision
-from qlayers.runtime.record import Algebras, Operation
+from qlayers.runtime.record import DOUBLE, Algebras, Operation
 from qlayers.runtime.tensors import ORDINARY, compiling
 
 
@@ -67,3 +67,8 @@ def run(target: Operation | Algebras, *arguments: Any) -> Any:
     except KernelFailure as failure:
         jobs.retire(job, failure)
     return run(target, *arguments)
+
+
+def run_in_any_precision(operation: Operation, *arguments: Any) -> Any:
+    """`run` for a step that some functions take in double precision, also while a float32 back end is forced."""
+    return operation.formula(*arguments) if arguments[0].dtype in DOUBLE else run(operation, *arguments)

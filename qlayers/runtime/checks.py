@@ -100,6 +100,17 @@ def forbid_negative(values: Tensor, mask: Tensor | None, message: str) -> None:
     forbid(values < 0 if mask is None else (values < 0) & mask, message)
 
 
+def forbid_outside(ids: Tensor, mask: Tensor | None, limit: int) -> None:
+    if runs_eagerly(ids) and native.surely_in_range(ids, limit):
+        return
+    outside = (ids < 0) | (ids >= limit)
+    forbid(
+        outside if mask is None else outside & mask,
+        f"ids must be at least 0 and below num_embeddings, {limit}; make the table as large as the vocabulary",
+        IndexError,
+    )
+
+
 def kets(name: str, value: object, shape: str, axes: int) -> Tensor:
     """`numbers` for a bare tensor that stands for a state. Square ones must not be density matrices."""
     value = numbers(name, value, shape, axes)
@@ -143,17 +154,26 @@ def per_token(name: str, value: object, tokens: tuple[int, ...], owner: Tensor) 
     return value.expand(tokens)
 
 
-def mask(value: object, tokens: tuple[int, ...], owner: Tensor) -> Tensor | None:
+def widened(tokens: tuple[int, ...], value: object) -> tuple[int, ...]:
+    """The tokens' shape, with its batch axes of one grown to those of their weights or mask. If none grows, itself."""
+    if not isinstance(value, Tensor) or value.is_nested or value.ndim != len(tokens):
+        return tokens
+    if not any([size == 1 and given != 1 for size, given in zip(tokens[:-1], value.shape, strict=False)]):
+        return tokens
+    return (*[given if size == 1 else size for size, given in zip(tokens[:-1], value.shape, strict=False)], tokens[-1])
+
+
+def mask(value: object, tokens: tuple[int, ...], owner: Tensor, name: str = "mask") -> Tensor | None:
     """Return the mask as a bool tensor [..., L]."""
     if value is None:
         return None
-    value = per_token("mask", value, tokens, owner)
+    value = per_token(name, value, tokens, owner)
     if value.dtype == torch.bool:
         return value
     if value.is_floating_point() or value.is_complex():
         raise TypeError(
-            f"mask must be bool or integer, nonzero where a token counts, got {value.dtype}; "
-            "pass mask.bool() for a mask of ones and zeros, or mask == 0 for an additive one"
+            f"{name} must be bool or integer, nonzero where a token counts, got {value.dtype}; "
+            f"pass {name}.bool() for a mask of ones and zeros, or {name} == 0 for an additive one"
         )
     return value != 0
 

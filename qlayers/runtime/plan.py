@@ -1,10 +1,12 @@
 """Choosing the algebra: the records state their work, and this weighs it for the kind of device."""
 
+from collections.abc import Sequence
+
 import torch
 
 from qlayers import _torch
 from qlayers.runtime.passes import Tensors
-from qlayers.runtime.record import Algebras, Operation, Work, first_of
+from qlayers.runtime.record import Algebras, Operation, Sizes, Work, first_of
 
 # Nanoseconds for each unit of work, as `python -m tests.benchmarks.fit_costs` prints them.
 _CPU = {
@@ -12,6 +14,7 @@ _CPU = {
     "applied": Work(0.033, 0.516, 0, 20.9, 7.01e04),
     "factored": Work(0.0155, 0.787, 0.959, 29.3, 8.52e04),
     "packed": Work(0.0141, 0.919, 0.329, 25.7, 9.48e04),
+    "pool": Work(0.1, 0.3, 0, 10, 5e04),
 }
 # Not fitted: from an H100's data sheet and the number of launches.
 _DATA_CENTRE = {
@@ -19,6 +22,7 @@ _DATA_CENTRE = {
     "applied": Work(2e-4, 0.016, 0, 0, 0.8e5),
     "factored": Work(5e-5, 0.016, 0.016, 0, 1e5),
     "packed": Work(7.5e-5, 0.016, 0.005, 0, 1.6e5),
+    "pool": Work(0.004, 0.004, 0, 0.5, 1e5),
 }
 # Nor these: such a card has about a quarter of the tensor cores' rate and of the bandwidth.
 _CONSUMER = {
@@ -35,15 +39,19 @@ def kind_of(device: torch.device) -> str:
     return "data-centre GPU" if (major, minor) == (8, 0) or major in (9, 10) else "consumer GPU"
 
 
-def costs(algebras: Algebras, tensors: Tensors) -> dict[str, float]:
-    """Estimated nanoseconds of each, forward plus backward. Any is right, so traced sizes are read with no guard."""
-    rates, found = RATES[kind_of(first_of(tensors).device)], {}
-    sizes = {name: _torch.example_of(size) for name, size in algebras.operations[0].sizes(tensors)[1].items()}
-    for operation in algebras.operations:
+def cost_of(steps: Sequence[tuple[Operation, Sizes]], device: torch.device) -> float:
+    """Estimated nanoseconds, forward plus backward. Any choice is right, so traced sizes are read with no guard."""
+    rates, total = RATES[kind_of(device)], 0.0
+    for operation, sizes in steps:
         assert operation.work is not None
-        work = zip(operation.work(**sizes), rates[operation.name], strict=True)
-        found[operation.name] = sum([amount * rate for amount, rate in work])
-    return found
+        work = operation.work(**{name: _torch.example_of(size) for name, size in sizes.items()})
+        total += sum([amount * rate for amount, rate in zip(work, rates[operation.name], strict=True)])
+    return total
+
+
+def costs(algebras: Algebras, tensors: Tensors) -> dict[str, float]:
+    sizes, device = algebras.operations[0].sizes(tensors)[1], first_of(tensors).device
+    return {operation.name: cost_of([(operation, sizes)], device) for operation in algebras.operations}
 
 
 def cheapest(target: Operation | Algebras, tensors: Tensors) -> Operation:

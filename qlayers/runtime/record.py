@@ -2,6 +2,7 @@
 
 Axes are written as in "... tokens dim". The dots stand for any batch axes, which a back end reads as one, of the size
 `batch`; they are the same in every tensor that has them. An axis is a name, a number, or a product such as "2*dim".
+A size that only an absent operand has is one.
 """
 
 import functools
@@ -29,7 +30,7 @@ class Operand(NamedTuple):
     axes: str
     dtypes: tuple[torch.dtype, ...]  # those that kernels read; in double precision the formula serves the others
     optional: bool = False
-    like: str | None = None  # an earlier operand whose dtype it must share
+    like: str | None = None  # an earlier operand that it needs, and whose dtype it must share
     draw: Draw = normal  # makes a sample
     unless: str | None = None  # an option's value under which it is left out
 
@@ -107,8 +108,8 @@ class Operation:
         for name, operand in self.operands.items():
             if (tensor := given[name]) is None:
                 continue
-            model = given.get(operand.like or "")
-            dtypes = [dtype for dtype in operand.dtypes if model is None or dtype == model.dtype]
+            allowed = operand.dtypes if operand.like is None else (getattr(given[operand.like], "dtype", None),)
+            dtypes = [dtype for dtype in operand.dtypes if dtype in allowed]
             shape = shape_of(operand.axes, batch, sizes)
             if tensor.dtype not in dtypes or tuple(tensor.shape) != shape or tensor.device != device:
                 raise ValueError(
@@ -116,9 +117,9 @@ class Operation:
                     f"{device}, got {tensor.dtype} {list(tensor.shape)} on {tensor.device}; "
                     "give a traced program inputs like those it was traced with"
                 )
-        for (name, allowed), value in zip(self.options.items(), options, strict=True):
-            if isinstance(value, str) and value not in allowed:
-                raise ValueError(f"qlayers::{self.name} needs {name} as one of {allowed}, got {value!r}")
+        for (name, choices), value in zip(self.options.items(), options, strict=True):
+            if isinstance(value, str) and value not in choices:
+                raise ValueError(f"qlayers::{self.name} needs {name} as one of {choices}, got {value!r}")
 
     def needs_formula(self, dtype: torch.dtype) -> bool:
         """Whether a first operand of this dtype is in a precision that no kernel has."""
@@ -165,6 +166,6 @@ def first_of(tensors: Sequence[Tensor | None]) -> Tensor:
 
 def shape_of(axes: str, batch: tuple[int, ...], sizes: Sizes) -> tuple[int, ...]:
     def size(axis: str) -> int:
-        return math.prod([int(factor) if factor.isdigit() else sizes[factor] for factor in axis.split("*")])
+        return math.prod([int(factor) if factor.isdigit() else sizes.get(factor, 1) for factor in axis.split("*")])
 
     return tuple([each for axis in axes.split() for each in (batch if axis == "..." else (size(axis),))])

@@ -9,7 +9,20 @@ from torch import Tensor
 from qlayers import _torch
 from qlayers.runtime.precision import autocast_dtype
 
-ORDINARY = (Tensor, torch.nn.Parameter)
+
+class FrozenParameter(torch.nn.Parameter):
+    """A parameter whose `.data` shares its count of changes in place, so that no write goes unseen."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
+ORDINARY = (Tensor, torch.nn.Parameter, FrozenParameter)
 # Older torch cannot read a gradient as complex if an axis of one has an odd stride, which a view on the way mends.
 _REFUSES_ODD_STRIDES = torch.__version__ < "2.13"
 

@@ -2,10 +2,23 @@
 
 from qlayers.states.dense import Dense
 from qlayers.states.density import DensityMatrix
-from qlayers.states.pooled import Pooled
+from qlayers.states.picked import Picked
 from qlayers.states.pure import EntangledState, ProductState, Pure
+from qlayers.states.segmented import Segmented
+from qlayers.states.shared import Shared
 from qlayers.states.weighted import WeightedKets
 
 State = Pure | DensityMatrix
 
-__all__ = ["Dense", "DensityMatrix", "EntangledState", "Pooled", "ProductState", "Pure", "State", "WeightedKets"]
+__all__ = [
+    "Dense",
+    "DensityMatrix",
+    "EntangledState",
+    "Picked",
+    "ProductState",
+    "Pure",
+    "Segmented",
+    "Shared",
+    "State",
+    "WeightedKets",
+]

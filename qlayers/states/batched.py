@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
+from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.tensors import compiling, expand
 
 Self = TypeVar("Self", bound="Batched")
@@ -44,7 +45,7 @@ class Batched:
 
     def __post_init__(self) -> None:
         if not is_dynamo_compiling():  # which has no counts; there `keep` copies
-            self._versions = _versions_of(vars(self).values())
+            self._versions = versions_of(vars(self).values())
 
     def _intact(self: Self) -> Self:
         """The state itself, unless it has lost its value. Every way of reading a state asks this first."""
@@ -59,7 +60,7 @@ class Batched:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self._intact()).items() if name != "_versions"}
+        return {name: value for name, value in vars(self._intact()).items() if not name.startswith("_")}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
@@ -72,7 +73,7 @@ class Batched:
 
     @property
     def _held(self) -> Tensor:
-        """One of the complex tensors, which stands for the dtype and device of all."""
+        """The kets or matrices, or some of them, which stand for the precision and device of all."""
         raise NotImplementedError
 
     @property
@@ -90,7 +91,7 @@ class Batched:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._held.dtype
+        return torch.complex128 if self._held.dtype in DOUBLE else torch.complex64
 
     @property
     def device(self) -> torch.device:
@@ -164,7 +165,7 @@ class Batched:
         return True  # as for any object; otherwise Python would ask for the length
 
 
-def _versions_of(values: Any) -> Versions:
+def versions_of(values: Any) -> Versions:
     found: Versions = ()
     for value in values:
         if value is None or type(value) is str:  # much quicker to rule out than by the tests below
@@ -174,7 +175,7 @@ def _versions_of(values: Any) -> Versions:
         elif isinstance(value, Batched):
             found += value._versions
         elif isinstance(value, tuple):
-            found += _versions_of(value)
+            found += versions_of(value)
     return found
 
 
@@ -202,7 +203,7 @@ def keep(value: Held, copy: bool = True) -> Held:
 
 def in_precision_of(kets: Tensor, real: Tensor) -> Tensor:
     """Mixed-precision tools cast the real fields of a dataclass that enters a module, and leave the complex ones."""
-    dtype = torch.float64 if kets.dtype == torch.complex128 else torch.float32
+    dtype = torch.float64 if kets.dtype in DOUBLE else torch.float32
     return real if real.dtype == dtype else real.to(dtype)
 
 

@@ -5,13 +5,16 @@ import math
 from torch import Tensor
 
 from qlayers.ops.confine import confine
+from qlayers.ops.formulas import maximum
 from qlayers.ops.packed import MEASURE_MIXTURE
 from qlayers.ops.pair import PAIR
+from qlayers.ops.peak import PEAK
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
+from qlayers.runtime.repeats import read_once
 from qlayers.runtime.tensors import broadcast, contract, divide, expand, known, squared_modulus, squared_norm
 from qlayers.states import pure
-from qlayers.states.pure import ProductState, Pure, as_complex
+from qlayers.states.pure import EntangledState, ProductState, Pure, as_complex
 
 
 def plain_vectors(vectors: Tensor | ProductState) -> Tensor:
@@ -33,12 +36,18 @@ def _few(kets: Pure, vectors: Tensor | ProductState) -> bool:
     return known(math.prod(kets.shape[:-1]) < math.prod(vectors.dims[_cut(vectors.dims) :]))
 
 
+def _measure_plain(
+    kets: Tensor, weights: Tensor | None, mask: Tensor | None, weighting: str, vectors: Tensor
+) -> Tensor:
+    return read_once(lambda *mixture: run(MEASURE_MIXTURE, *mixture, vectors, weighting), (kets, weights, mask), 2)
+
+
 def measure_mixture(
     kets: Pure, weights: Tensor | None, mask: Tensor | None, weighting: str, vectors: Tensor | ProductState
 ) -> Tensor:
     if isinstance(kets, Tensor) and not _few(kets, vectors):
-        return run(MEASURE_MIXTURE, kets, weights, mask, plain_vectors(vectors), weighting)
-    kets, weights = pure.terms(kets, weights, mask, weighting)
+        return _measure_plain(kets, weights, mask, weighting, plain_vectors(vectors))
+    kets, weights = pure.terms(as_complex(kets) if isinstance(kets, Tensor) else kets, weights, mask, weighting)
     if isinstance(vectors, Tensor) and known(kets.shape[-2] > kets.shape[-1]):  # ρ itself is the smaller
         weighting = "length" if weighting == "length" else "trace"
         return run(MEASURE_MIXTURE, pure.unit_kets(kets), weights, None, vectors, weighting)
@@ -54,16 +63,39 @@ def measure_pure(state: Pure, vectors: Tensor | ProductState) -> Tensor:
     if isinstance(state, ProductState) and len(state.factors) == 1:
         return measure_pure(as_complex(state.factors[0]), vectors)
     if isinstance(vectors, ProductState) and _few(state, vectors):
-        return confine(_contract_in_turn(pure.unit_kets(state), vectors), None)
+        return confine(
+            _contract_in_turn(pure.unit_kets(as_complex(state) if isinstance(state, Tensor) else state), vectors), None
+        )
     vectors = plain_vectors(vectors)
     if isinstance(state, Tensor):
-        return run(MEASURE_MIXTURE, state.unsqueeze(-2), None, None, vectors, "trace")
+        return _measure_plain(pure.real_or_complex(state).unsqueeze(-2), None, None, "trace", vectors)
     if isinstance(state, ProductState):
         return _pair(plain_vectors(pure.product_of(state.factors[:-1])), state.factors[-1], vectors)
     # ⟨v|gate ⊙ x⊗y⟩ = ⟨v ⊙ conj(gate)|x⊗y⟩. The fused operation scales these vectors to length one, which is undone.
     folded = pure.unit_kets(vectors) * state._unit_gate().conj()
     passed = _pair(state.factors[0], state.factors[1], folded) * squared_norm(folded)
     return confine(divide(passed, state._transmitted().unsqueeze(-1)), None)
+
+
+def largest(probabilities: Tensor, over: Tensor) -> Tensor:
+    """The maximum along the last axis of a mask over the first axes."""
+    rest = probabilities.shape[over.ndim :]
+    return maximum(probabilities.flatten(over.ndim), over).view(*over.shape[:-1], *rest)
+
+
+def measure_largest(state: Pure, vectors: Tensor | ProductState, over: Tensor) -> Tensor:
+    if isinstance(vectors, ProductState):  # measuring factor by factor saves more than fusing would
+        return largest(
+            measure_pure(pure.masked(state, over[(..., *[None] * (len(state.shape) - 1 - over.ndim))]), vectors), over
+        )
+    batch, axis = state.shape[:-1], over.ndim - 1
+    factors = (state,) if isinstance(state, Tensor) else state.factors
+    if len(factors) > 2:
+        factors = plain_vectors(ProductState(factors[:-1])), factors[-1]
+    first, *second = [expand(as_complex(factor), batch, 1).movedim(axis, -2) for factor in factors]
+    mask = over[(..., *[None] * (len(batch) - over.ndim))].expand(batch).movedim(axis, -1)
+    gate = state.gate if isinstance(state, EntangledState) else None
+    return run(PEAK, first, second[0] if second else None, gate, mask, vectors)
 
 
 def _pair(first: Tensor, second: Tensor, vectors: Tensor) -> Tensor:

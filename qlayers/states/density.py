@@ -14,6 +14,7 @@ from qlayers import _torch, states
 from qlayers.ops.dense import MEASURE_MATRIX
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
+from qlayers.runtime.repeats import read_once
 from qlayers.runtime.tensors import broadcast, expand, known, may_hold, parts, trace_of
 from qlayers.states import born, pure
 from qlayers.states.batched import Batched, keep
@@ -40,6 +41,7 @@ class DensityMatrix(Batched):
     """
 
     _NAME = "DensityMatrix"
+    _is_table = False  # set on the states of a frozen table, whose outcomes are worth keeping
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(
@@ -119,13 +121,31 @@ class DensityMatrix(Batched):
         return self.detach()._trace()
 
     def _measure(self, vectors: Tensor | ProductState) -> Tensor:
-        return run(MEASURE_MATRIX, self._matrices(), born.plain_vectors(vectors))
+        plain = born.plain_vectors(vectors)
+        return read_once(lambda matrices: run(MEASURE_MATRIX, matrices, plain), [self._matrices()], 2)
+
+    def _measure_largest(self, vectors: Tensor | ProductState, over: Tensor) -> Tensor:
+        """The maximum along the last axis of a mask over the first batch axes."""
+        mask = over[(..., *[None] * (len(self.batch_shape) - over.ndim))].expand(self.batch_shape)
+        return born.largest(self._cleared(mask)._measure(vectors), over)
+
+    @property
+    def _table(self) -> DensityMatrix | None:
+        """The states of a frozen table, if this one pools them. `_pool_outcomes` then takes their outcomes."""
+        return None
+
+    def _pool_outcomes(self, outcomes: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _pool_largest(self, outcomes: Tensor, over: Tensor) -> Tensor:
+        return born.largest(self._pool_outcomes(outcomes), over)
 
     def _read(self, reader: Callable[[DensityMatrix], Tensor]) -> Tensor:
         """Apply a linear function that gives real `[..., F]`."""
         return reader(self)
 
-    def _transform(self, linear_map: Callable[[DensityMatrix], DensityMatrix]) -> DensityMatrix:
+    def _transform(self, linear_map: Callable[[DensityMatrix], DensityMatrix], keeps_rank: bool) -> DensityMatrix:
+        """Apply a linear map of states. One that `keeps_rank` makes one ket of each ket."""
         return linear_map(self)
 
     def _unpooled(self) -> DensityMatrix:

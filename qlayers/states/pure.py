@@ -10,29 +10,28 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import formulas
+from qlayers.ops.norms import NORMS
 from qlayers.ops.polar import POLAR
 from qlayers.ops.superpose import SUPERPOSE
 from qlayers.runtime import checks
-from qlayers.runtime.autograd import run
+from qlayers.runtime.autograd import run, run_in_any_precision
 from qlayers.runtime.tensors import (
     broadcast,
     contract,
-    divide,
     expand,
     known,
     kron,
-    parts,
     squared_modulus,
     squared_norm,
 )
-from qlayers.states.batched import Batched, Mapper, register_state
+from qlayers.states.batched import Batched, Mapper, in_precision_of, keep, register_state
 
 
 def as_complex(kets: Tensor) -> Tensor:
     """Kets as complex64, or as complex128 if they are in double precision."""
     if kets.dtype in (torch.complex64, torch.complex128):
         return kets
-    return kets.to(torch.complex64) if kets.is_complex() else run(POLAR, kets, None, None)
+    return kets.to(torch.complex64) if kets.is_complex() else run_in_any_precision(POLAR, kets, None, None)
 
 
 @dataclass(eq=False, repr=False)
@@ -137,6 +136,26 @@ def as_pure(name: str, state: object, shape: str = "[..., D]", axes: int = 1) ->
     return as_vectors(name, state, shape, axes)
 
 
+def as_tokens(name: str, state: object, shape: str, axes: int) -> Pure:
+    """`as_pure`, but real kets stay real, for the operations that then do half the work."""
+    if not isinstance(state, Tensor):
+        return as_vectors(name, state, shape, axes)
+    kets = checks.kets(name, state, shape, axes)
+    return kets if kets.dtype is torch.complex64 or not kets.is_complex() else as_complex(kets)
+
+
+def real_or_complex(kets: Tensor) -> Tensor:
+    """Kets in at least single precision."""
+    return kets if kets.is_complex() else in_precision_of(kets, kets)
+
+
+def kept_tokens(state: Pure) -> Pure:
+    """`keep` what `as_tokens` gave. Real kets are copied, so their state outlives a change in place."""
+    if not isinstance(state, Tensor) or state.is_complex():
+        return keep(state)
+    return state.to(torch.promote_types(state.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True)
+
+
 def as_vectors(name: str, state: object, shape: str, axes: int) -> Pure:
     """`as_pure` for kets that nobody would take for a density matrix."""
     if isinstance(state, (ProductState, EntangledState)):
@@ -193,11 +212,6 @@ def masked(state: Pure, mask: Tensor | None) -> Pure:
     return map_factors(state, clear)
 
 
-def _peak(kets: Tensor) -> Tensor:
-    moduli = parts(kets.detach()).abs()
-    return moduli.amax((-2, -1)) if kets.shape[-1] else moduli.sum((-2, -1))
-
-
 def is_zero(state: Pure) -> Tensor:
     """Which states are padding, `[...]`. A NaN is not."""
     if isinstance(state, ProductState):
@@ -205,7 +219,7 @@ def is_zero(state: Pure) -> Tensor:
         for factor in state.factors[1:]:
             zero = zero | is_zero(factor)
         return zero
-    size = _peak(state) if isinstance(state, Tensor) else state.detach()._transmitted()
+    size = _norm(state.detach()) if isinstance(state, Tensor) else state.detach()._transmitted()
     return size < torch.finfo(size.dtype).tiny
 
 
@@ -217,15 +231,13 @@ def _norm(state: Pure) -> Tensor:
         for factor in state.factors[1:]:
             norm = norm * _norm(factor)
         return norm
-    peak = _peak(state)
-    zero = peak < torch.finfo(peak.dtype).tiny
-    # Squares of the raw entries may overflow or vanish, and the norm has no derivatives at zero.
-    scaled = torch.addcmul(zero.to(peak.dtype)[..., None], parts(state).flatten(-2), divide(~zero, peak)[..., None])
-    return torch.where(zero, 0, torch.linalg.vector_norm(scaled, dim=-1) * peak)
+    return run_in_any_precision(NORMS, as_complex(state), None)
 
 
 def token_sizes(state: Pure, mask: Tensor | None, weighting: str) -> Tensor:
     """What `formulas.coefficients` needs of each token: zero for padding, else its norm or, if that will do, one."""
+    if isinstance(state, Tensor):
+        return run_in_any_precision(NORMS, state if weighting == "norm" else state.detach(), mask)
     padding = is_zero(state) if mask is None else is_zero(state) | ~mask
     dtype = held(state).real.dtype
     if weighting != "norm":

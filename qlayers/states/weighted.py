@@ -21,7 +21,7 @@ from qlayers.states.pure import ProductState, Pure
 class WeightedKets(DensityMatrix):
     """A mixture of trace one or, under the weighting "length", any sum Σ_l w_l x_l x_l†."""
 
-    kets: Pure  # [..., L, D]
+    kets: Pure  # [..., L, D]; plain ones may be real
     weights: Tensor | None = None  # [..., L]
     mask: Tensor | None = None  # [..., L]
     weighting: str = field(default="trace", metadata={"static": True})
@@ -41,27 +41,33 @@ class WeightedKets(DensityMatrix):
 
     @property
     def _held(self) -> Tensor:
-        return pure.held(self.kets)
+        return pure.held(self._kets())
 
     def _map(self, function: Mapper) -> WeightedKets:
         kets, weights, mask = [map_field(function, *x) for x in ((self.kets, 2), (self.weights, 1), (self.mask, 1))]
         return WeightedKets(kets, weights, mask, self.weighting)
 
+    def _kets(self) -> Pure:
+        return pure.real_or_complex(self.kets) if isinstance(self.kets, Tensor) else self.kets
+
+    def _complex_kets(self) -> Pure:
+        return pure.as_complex(self.kets) if isinstance(self.kets, Tensor) else self.kets
+
     def _weights(self) -> Tensor | None:
         return None if self.weights is None else in_precision_of(self._held, self.weights)
 
     def _terms(self) -> tuple[Pure, Tensor]:
-        return pure.terms(self.kets, self._weights(), self.mask, self.weighting)
+        return pure.terms(self._complex_kets(), self._weights(), self.mask, self.weighting)
 
     def _rows(self) -> tuple[Pure, Tensor]:
         if self.weighting != "length":
             kets, weights = self._terms()
             return pure.unit_factors(kets), weights
-        return pure.rows(self.kets, self._weights(), self.mask)
+        return pure.rows(self._complex_kets(), self._weights(), self.mask)
 
     def _to_dense(self) -> Tensor:
         if isinstance(self.kets, Tensor):
-            return run(DENSITY, self.kets, self._weights(), self.mask, self.weighting)
+            return run(DENSITY, self._kets(), self._weights(), self.mask, self.weighting)
         rows, weights = self._rows()
         return run(DENSITY, pure.written_out(rows), weights, None, "length")
 
@@ -72,7 +78,7 @@ class WeightedKets(DensityMatrix):
         return super()._size() if self.weighting == "length" else None
 
     def _measure(self, vectors: Tensor | ProductState) -> Tensor:
-        return born.measure_mixture(self.kets, self._weights(), self.mask, self.weighting, vectors)
+        return born.measure_mixture(self._kets(), self._weights(), self.mask, self.weighting, vectors)
 
     def _cleared(self, mask: Tensor) -> WeightedKets:
         inner = mask.unsqueeze(-1).expand(self.kets.shape[:-1])

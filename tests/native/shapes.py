@@ -3,8 +3,11 @@ import contextlib
 import torch
 
 from qlayers.backends import jacobi, native
+from tests.records import DIFFERENTIABLE
 
-OPERATIONS = [name for name in native.extension.operations() if name not in jacobi.OPERATIONS]
+OPERATIONS = [
+    name for name in native.extension.operations() if name in DIFFERENTIABLE and name not in jacobi.OPERATIONS
+]
 
 
 @contextlib.contextmanager

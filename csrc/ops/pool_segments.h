@@ -1,0 +1,4 @@
+inline Pooling segments(const Call& call) { return {call, call.size("batch"), call.operand<Index>("offsets")}; }
+
+inline void forward(const Call& call) { segments(call).forward(); }
+inline void backward(const Call& call) { segments(call).backward(); }
