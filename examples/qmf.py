@@ -60,7 +60,7 @@ class QMF(nn.Module):
         # The paper starts a word's phases at 0, π/2 or π by its sentiment: a global phase, which no mixture can feel.
         self.phases = nn.Parameter(torch.zeros(len(sizes), words, DIM))
         self.beta = nn.Parameter(torch.zeros(len(sizes)))
-        self.measurement = ql.Measurement(DIM ** len(sizes), OPERATORS)
+        self.measurement = ql.Measurement(DIM ** len(sizes), OPERATORS, scaled=True)
         self.classifier = classifier()
         self.keep: Sequence[int] | None = None
 
@@ -72,14 +72,14 @@ class QMF(nn.Module):
         weights = F.masked_softmax(scores[..., kept] @ self.beta[kept].softmax(0), mask)
         rho = F.mix(words, weights, mask, window=WINDOWS)
         p = self.measurement(rho) if self.keep is None else self.measure_part(rho, kept)
-        strongest = DIM ** len(amplitudes) * F.masked_max(p.amax(-2), mask)
+        strongest = F.masked_max(p.amax(-2), mask)
         return {"sentiment": self.classifier(strongest), "outcomes": strongest}
 
     def measure_part(self, rho: ql.DensityMatrix, keep: Sequence[int]) -> Tensor:
-        """The outcomes if the other modalities were maximally mixed, from the partial traces of state and vectors."""
+        """The scaled outcomes if the other modalities were maximally mixed, by partial traces of state and vectors."""
         dims = [DIM] * len(self.beta)
         operators = F.partial_trace(self.measurement.vectors, dims, keep)
-        return F.expectation(F.partial_trace(rho, dims, keep), operators) / DIM ** (len(dims) - len(keep))
+        return DIM ** len(keep) * F.expectation(F.partial_trace(rho, dims, keep), operators)
 
 
 class Concatenation(nn.Module):

@@ -32,14 +32,13 @@ class QPDN(nn.Module):
         super().__init__()
         self.words = ql.ComplexEmbedding.from_pretrained(vectors, freeze=False, padding_idx=0)
         self.importance = nn.Parameter(torch.zeros(len(vectors)))
-        self.measurement = ql.Measurement(vectors.shape[1], operators)
+        self.measurement = ql.Measurement(vectors.shape[1], operators, scaled=True)
         self.head = nn.Sequential(nn.BatchNorm1d(operators), nn.Dropout(DROPOUT), nn.Linear(operators, classes))
 
     def forward(self, ids: Tensor) -> Tasks:
         weights = F.masked_softmax(self.importance[ids], ids != 0)
         rho = F.mix(self.words(ids), weights)  # ρ = Σ_l w_l ψ_l ψ_l†
-        p = self.measurement(rho)  # p_k = ⟨v_k|ρ|v_k⟩, about 1 / D
-        return {"class": self.head(self.words.embedding_dim * p)}
+        return {"class": self.head(self.measurement(rho))}  # of D p_k, where p_k = ⟨v_k|ρ|v_k⟩
 
 
 class BagOfWords(nn.Module):

@@ -65,14 +65,14 @@ class QPM(nn.Module):
         self.encoders = nn.ModuleList(ComplexEncoder(size) for size in sizes)
         self.paths = nn.Parameter(torch.ones(len(sizes)))  # α and β
         self.turn_scores = nn.Parameter(torch.tensor([1.0] + [0.0] * (TURNS - 1)))
-        self.measurements = nn.ModuleDict({task: ql.Measurement(DIM, OPERATORS) for task in classes})
+        self.measurements = nn.ModuleDict({task: ql.Measurement(DIM, OPERATORS, scaled=True) for task in classes})
         self.heads = nn.ModuleDict({task: classifier(count) for task, count in classes.items()})
 
     def forward(self, *modalities: Tokens) -> Tasks:
         kets = torch.stack([encode(tokens) for encode, tokens in zip(self.encoders, modalities, strict=True)], -2)
         turns = F.superpose(kets, weights=self.paths)  # unit(α u_t + β e^{iθ} u_v); a missing turn is zero
         rho = F.mix(turns, self.turn_scores[: turns.shape[1]].softmax(0))
-        return {task: self.heads[task](DIM * measurement(rho)) for task, measurement in self.measurements.items()}
+        return {task: self.heads[task](measurement(rho)) for task, measurement in self.measurements.items()}
 
 
 def incompatibility(first: Tensor, second: Tensor) -> float:

@@ -29,10 +29,11 @@ class DigitNet(nn.Module):
         super().__init__()
         self.embedding = ql.ComplexEmbedding(PIXELS, DIM)
         self.mixture = ql.Mixture()
-        self.measurement = ql.Measurement(DIM, MEASUREMENTS)
+        self.measurement = ql.Measurement(DIM, MEASUREMENTS, scaled=True)
         self.head = nn.Sequential(nn.BatchNorm1d(MEASUREMENTS), nn.ReLU(), nn.Linear(MEASUREMENTS, CLASSES))
 
     def probabilities(self, pixels: Tensor, ink: Tensor) -> Tensor:
+        """D times the probabilities, so that they are about one."""
         return self.measurement(self.mixture(self.embedding(pixels), weights=ink))
 
     def naive_probabilities(self, pixels: Tensor, ink: Tensor) -> Tensor:
@@ -43,10 +44,10 @@ class DigitNet(nn.Module):
         rho = (weights[..., None, None] * (kets[..., :, None] * kets[..., None, :].conj())).sum(1)
         vectors = nn.functional.normalize(torch.view_as_complex(self.measurement.weight), dim=-1)
         projectors = vectors[:, :, None] * vectors[:, None, :].conj()
-        return (rho.flatten(1) @ projectors.flatten(1).mH).real
+        return DIM * (rho.flatten(1) @ projectors.flatten(1).mH).real
 
     def forward(self, pixels: Tensor, ink: Tensor) -> Tensor:
-        return self.head(DIM * self.probabilities(pixels, ink))
+        return self.head(self.probabilities(pixels, ink))
 
 
 def milliseconds(probabilities: Callable[..., Tensor], inputs: Sequence[Tensor], repeats: int) -> float:

@@ -45,7 +45,7 @@ class QPIN(nn.Module):
         self.position = ql.ComplexEmbedding.from_pretrained(first_positions(design.context_turns, dim), freeze=False)
         width = 0
         if "qm" in design.variant:
-            self.measurement = ql.Measurement((dim, dim) if self.product else dim, design.measurements)
+            self.measurement = ql.Measurement((dim, dim) if self.product else dim, design.measurements, scaled=True)
             self.probability_norm = nn.BatchNorm1d(design.measurements)
             width += design.measurements
         if "cnn" in design.variant:
@@ -82,8 +82,7 @@ class QPIN(nn.Module):
 
         features = []
         if "qm" in self.design.variant:
-            probabilities = self.measurement(self.compose(turns, weights, present))
-            features.append(self.probability_norm(probabilities * turns.shape[-1] ** (1 + self.product)))
+            features.append(self.probability_norm(self.measurement(self.compose(turns, weights, present))))
         if "cnn" in self.design.variant:
             reduced = turns @ torch.view_as_complex(self.projection)
             features.append(self.cnn(self.compose(reduced, weights, present).to_dense()))

@@ -45,7 +45,7 @@ def test_probabilities_follow_the_equations(composition):
             u, weights = [torch.kron(u[0], turn) for turn in u[1:] or u], weights[1:] or weights
         rho = sum(weight * torch.outer(ket, ket.conj()) for weight, ket in zip(weights, u, strict=True)) / sum(weights)
         v = net.measurement.vectors
-        torch.testing.assert_close(seen[0][row], (v.conj() @ rho @ v.T).diagonal().real)
+        torch.testing.assert_close(seen[0][row] / len(rho), (v.conj() @ rho @ v.T).diagonal().real)
 
 
 @pytest.mark.parametrize("composition", ["mixture", "product"])
