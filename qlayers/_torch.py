@@ -5,6 +5,8 @@ A stand-in keeps results right by a slower way, or makes the one feature that ne
 
 import contextlib
 import ctypes
+import dataclasses
+import functools
 import importlib
 import operator
 from collections.abc import Callable, Iterator
@@ -127,12 +129,37 @@ def run_while_tracing(function: Any) -> Any:
 
 
 @run_while_tracing
-def protect_saved_tensors() -> bool:
-    """Stop the graph that is being compiled from reusing its saved tensors' memory in the backward pass.
+def protect_complex_views() -> bool:
+    """Inductor takes a complex tensor and each view of it for separate buffers, which spoils gradients in two ways.
 
-    It takes a complex tensor and its real view for two buffers, and overwrites one while it still needs the other.
-    Either may be saved by the user's own code, so no care inside qlayers would do.
+    The views may be the user's own, or torch's in a backward formula, so no care inside qlayers would do.
     """
+    if not torch.compiler.is_exporting():  # asked here, since in traced code torch 2.10 says yes when compiling too
+        _keep_saved_tensors()
+        _scatter_out_of_place()
+    return True
+
+
+@functools.cache
+def _scatter_out_of_place() -> None:
+    """A write into a view may be scheduled after the tensor is read. Real tensors are left as they were."""
+    passes = "torch._inductor.fx_passes.reinplace"
+    names = "_generalized_scatter", "inplaceable_ops", "scatter_always_uses_mutation"
+    scatter, inplaceable, always = [_find(f"{passes}:{name}") for name in names]
+    if always is None or inplaceable is None or scatter not in inplaceable:
+        importlib.import_module("torch._inductor.config").reorder_for_peak_memory = False  # type: ignore[attr-defined]
+        return
+
+    def unless_complex(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        return lambda node: not node.args[0].meta["val"].is_complex() and test(node)
+
+    rule = inplaceable[scatter]
+    inplaceable[scatter] = dataclasses.replace(rule, extra_check=unless_complex(rule.extra_check))
+    setattr(importlib.import_module(passes), names[-1], unless_complex(always))
+
+
+def _keep_saved_tensors() -> None:
+    """The backward pass of this graph would overwrite one saved tensor while it still needs another view of it."""
     config = _find("torch._functorch.config:donated_buffer")
     if config is None:
         raise _gone("torch._functorch.config.donated_buffer", "compiling complex tensors safely")
@@ -143,7 +170,6 @@ def protect_saved_tensors() -> bool:
         if _donate_again not in after_compiling:
             after_compiling.append(_donate_again)
         _withheld.append(True)
-    return True
 
 
 _withheld: list[bool] = []

@@ -66,7 +66,7 @@ def test_casts_keep_the_imaginary_part(kind):
 @every_class
 def test_detach(kind):
     build, _, make = KINDS[kind]
-    state = build(*[x.requires_grad_(x.dtype != torch.bool) for x in make()])
+    state = build(*[x.requires_grad_(x.is_floating_point() or x.is_complex()) for x in make()])
     assert state.to(torch.float64).to_dense().requires_grad
     assert not any(leaf.requires_grad for leaf in pytree.tree_leaves(state.detach()))
     assert_close(state.detach().to_dense(), state.to_dense())
@@ -98,7 +98,7 @@ def test_states_pass_through_vmap():
         ("product", "ProductState(shape=[2, 3, 6], dims=(2, 3)"),
         ("entangled", "EntangledState(shape=[2, 3, 6], dims=(2, 3)"),
         ("mixture", "DensityMatrix(shape=[2, 3, 6, 6], 3 kets"),
-        ("window", "DensityMatrix(shape=[2, 3, 6, 6], 2 kets in sliding windows"),
+        ("window", "DensityMatrix(shape=[2, 3, 6, 6], 2 kets, pooled"),
         ("dense", "DensityMatrix(shape=[2, 3, 6, 6], dense"),
     ],
 )

@@ -82,7 +82,7 @@ class _ComplexTable(Learned):
         ids = self._checked_ids(ids, amplitude)
         if ids.ndim == 0:
             raise ValueError("ids must have the shape [..., L], got a scalar; add the missing axis")
-        integers = isinstance(weights, Tensor) and weights.dtype in (torch.int64, torch.int32)
+        integers = isinstance(weights, Tensor) and not (weights.is_floating_point() or weights.dtype is torch.bool)
         if integers and ids.ndim == 1 and offsets is None:
             raise TypeError(
                 "integers beside one-dimensional ids look like the offsets of nn.EmbeddingBag, but the second argument "
@@ -117,8 +117,9 @@ class _ComplexTable(Learned):
         return run(EMBEDDING, *self._operands(ids, mask), mask, shortest_row(self, self.amplitude))
 
     def _distinct_kets(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The kets of the distinct ids that count, and each token's place among them."""
+        """The kets `[U, 1, D]` of the distinct ids that count, and each token's place among them."""
         rows, places = distinct(ids, self._counting(ids, mask), self.amplitude.shape[0])
+        rows = rows.unsqueeze(-1)
         return self._kets(rows, rows >= 0), places
 
     def _whole_table(self) -> tables.Table:
@@ -160,11 +161,6 @@ class ComplexEmbedding(_ComplexTable):
     """
 
     def forward(self, ids: Tensor) -> Tensor:
-        if sets.is_jagged(ids):
-            jagged: Any = ids
-            return torch.nested.nested_tensor_from_jagged(
-                self.forward(ids.values()), jagged.offsets(), jagged.lengths()
-            )
         ids = self._checked_ids(ids, self.amplitude)
         mask = self._counting(ids, None)
         table = self._if_frozen(self.padding_idx, self._whole_table)
@@ -194,7 +190,8 @@ class ComplexEmbeddingBag(_ComplexTable):
         mask = checks.mask(mask, ids.shape, ids)
         if offsets is not None:
             offsets = sets.checked_offsets(offsets, "ids", ids.shape, ids)
-            return superpose_sets(*self._distinct_kets(ids, mask), checked, weighting, offsets)
+            kets, places = self._distinct_kets(ids, mask)
+            return superpose_sets(kets.squeeze(1), places, checked, weighting, offsets)
         mask = self._counting(ids, mask)
         return run(BAG, *self._operands(ids, mask), checked, mask, weighting, shortest_row(self, amplitude))
 
@@ -242,8 +239,8 @@ class ComplexEmbeddingMixture(_ComplexTable):
             checks.forbid_outside(ids, mask, amplitude.shape[0])
             return tables.mix_rows(table, ids, tokens, checked, mask, weighting, self.window, offsets)
         kets, places = self._distinct_kets(ids.expand(tokens), mask)
-        sizes = pure.token_sizes(kets, None, weighting)
-        return sets.pooled(WeightedKets(kets.unsqueeze(-2)), sizes, places, checked, weighting, self.window, offsets)
+        sizes = pure.token_sizes(kets.squeeze(1), None, weighting)
+        return sets.pooled(WeightedKets(kets), sizes, places, checked, weighting, self.window, offsets)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.window is None else f", window={self.window}")

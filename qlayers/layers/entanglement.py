@@ -38,7 +38,7 @@ class Entanglement(Learned):
         return from_pairs(lifted(self, self.weight, 3))
 
     def forward(self, x: Pure, y: Pure) -> EntangledState:
-        return entangle(x, y, self.gate)
+        return entangle(x, y, self.gate.clone())  # FSDP warns of a view among a layer's outputs
 
     def extra_repr(self) -> str:
         return f"{self.dim_a}, {self.dim_b}"

@@ -20,10 +20,11 @@ def pairs(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Paramete
 
 def from_pairs(parameter: Tensor) -> Tensor:
     """Read a parameter `[..., 2]` of real and imaginary parts as a complex tensor, in at least single precision."""
+    traced = compiling()
     if parameter.dtype not in (torch.float32, torch.float64):
         parameter = parameter.float()
     # A view of a flat buffer may start in the middle of a complex number, and a traced graph cannot ask.
-    elif compiling() or parameter.storage_offset() % 2:
+    elif traced or parameter.storage_offset() % 2:
         return torch.complex(*parameter.unbind(-1))
     return torch.view_as_complex(parameter.contiguous())
 

@@ -46,5 +46,5 @@ DISTINCT = register(
 def distinct(ids: Tensor, mask: Tensor | None, limit: int) -> tuple[Tensor, Tensor]:
     """The distinct ones of ids `[...]` below a limit, which may be followed by −1, and each token's place `[...]`."""
     rows, places, count = run(DISTINCT, ids.reshape(-1), None if mask is None else mask.reshape(-1))
-    size = int(count) if rows.is_cpu and runs_eagerly(rows) else torch.sym_min(rows.shape[0], limit)
+    size = int(count) if rows.is_cpu and runs_eagerly(rows) else min(rows.shape[0], limit)
     return rows.narrow(0, 0, size), places.view(ids.shape)

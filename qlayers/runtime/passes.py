@@ -111,5 +111,5 @@ def formula_backward(
         aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
         results = as_tuple(operation.formula(*aliases, *options))
     wanted = [tensor for tensor, need in zip(aliases, needed, strict=True) if need and tensor is not None]
-    found = iter(torch.autograd.grad(results, wanted, upstream, create_graph=differentiable, allow_unused=True))
+    found = iter(torch.autograd.grad(results, wanted, upstream, create_graph=differentiable, materialize_grads=True))
     return [next(found) if need else None for need in needed]

@@ -31,8 +31,7 @@ def compiling() -> bool:
     """Whether a compiler or exporter is tracing. Every way into qlayers asks this, and so protects the graph."""
     if not torch.compiler.is_compiling():
         return False
-    if not torch.compiler.is_exporting():
-        _torch.protect_saved_tensors()
+    _torch.protect_complex_views()
     return True
 
 

@@ -161,7 +161,8 @@ def as_vectors(name: str, state: object, shape: str, axes: int) -> Pure:
     if isinstance(state, (ProductState, EntangledState)):
         if state.factors[0].ndim < axes:
             raise ValueError(f"{name} must have the shape {shape}, got {list(state.shape)}; add the missing axis")
-        return state._intact()
+        plain = all([factor.is_complex() for factor in state._intact().factors])  # as it is unless built by hand
+        return state if plain else state._map(lambda x, _: as_complex(x))
     if isinstance(state, Batched):
         raise TypeError(f"{name} must be a pure state (kets, a ProductState or an EntangledState), got {state!r}")
     return as_complex(checks.numbers(name, state, shape, axes))

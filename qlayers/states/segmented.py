@@ -60,7 +60,7 @@ class Segmented(Picking):
     def _read_sets(self, reader: Callable[[DensityMatrix], Tensor]) -> Tensor:
         """Cut the sets into pieces of their mean length. That makes at most 2 B pieces, whatever the offsets are."""
         sets, ends = self.offsets.shape[0], self._ends()
-        length = self.picks.shape[0] // torch.sym_max(sets, 1) + 1
+        length = self.picks.shape[0] // max(sets, 1) + 1
         counts = (ends - self.offsets + length - 1) // length
         firsts, pieces = counts.cumsum(0) - counts, torch.arange(2 * sets, device=self.device)
         owner = owners(firsts, 2 * sets)

@@ -3,6 +3,7 @@
 Each has the batch shape [2, 3] and the dimension 6 = 2 * 3.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -68,6 +69,33 @@ def factors(*tokens):
     return kets(*tokens[:-1], 1, 2), kets(*tokens, 3)
 
 
+_LAYERS = {window: ql.ComplexEmbeddingMixture(1, 1, 0, window=window, device="meta") for window in (None, 2)}
+
+
+def words(amplitude, phase, ids, *rest, window=None, **options):
+    layer = _LAYERS[window]
+    return torch.func.functional_call(layer, {"amplitude": amplitude, "phase": phase}, (ids, *rest), options)
+
+
+def looked_up(amplitude, phase, ids):
+    return textbook.polar(amplitude[ids], phase[ids]) * (ids != 0)[..., None]
+
+
+def table_and_ids(*tokens):
+    ids = torch.randint(7, tokens)
+    ids[..., :2] = torch.tensor([5, 3])
+    return torch.randn(7, DIM), torch.randn(7, DIM), ids
+
+
+def in_sets(tokens, offsets, weights=None, mask=None, mix=textbook.mix):
+    bounds = [*offsets.tolist(), len(tokens)]
+
+    def cut(x, start, end):
+        return x[start:end] if torch.is_tensor(x) else x
+
+    return torch.stack([mix(*(cut(x, *span) for x in (tokens, weights, mask))) for span in itertools.pairwise(bounds)])
+
+
 PURE = {
     "kets": Kind(lambda x: x, projector, lambda: (kets(*BATCH, DIM),)),
     "real kets": Kind(lambda x: x, projector, lambda: (torch.randn(*BATCH, DIM),)),
@@ -100,6 +128,22 @@ MIXED = {
         lambda x, y, *rest: F.mix(F.tensor_product(x, y), *rest, window=(1, 2, 5)),
         lambda x, y, *rest: in_windows(textbook.kron(x, y), *rest, (1, 2, 5)),
         lambda: (*factors(2), *weighted(2)),
+    ),
+    "real mixture": Kind(F.mix, textbook.mix, lambda: (torch.randn(*BATCH, 3, DIM), *weighted(*BATCH, 3))),
+    "words": Kind(
+        words,
+        lambda a, p, ids, *rest: textbook.mix(looked_up(a, p, ids), *rest),
+        lambda: (*table_and_ids(*BATCH, 5), *weighted(*BATCH, 5)),
+    ),
+    "words in windows": Kind(
+        lambda *xs: words(*xs, "norm", window=2),
+        lambda a, p, ids: in_windows(looked_up(a, p, ids), "norm", ids != 0, 2),
+        lambda: table_and_ids(*BATCH),
+    ),
+    "shared kets": Kind(
+        F.mix,
+        lambda x, *rest: textbook.mix(x.expand(*BATCH, 8, DIM), *rest),
+        lambda: (kets(2, 1, 8, DIM), *weighted(*BATCH, 8)),
     ),
     "dense": Kind(ql.DensityMatrix.from_dense, hermitian_part, lambda: (positive(*BATCH, DIM),)),
     "window of dense": Kind(

@@ -48,6 +48,7 @@ def product(batch, length):
 CASES = {
     "embedding": (ql.ComplexEmbedding, (V, D, 0), lambda *sizes: (ids(*sizes),)),
     "bag": (ql.ComplexEmbeddingBag, (V, D, 0), lambda *sizes: (ids(*sizes), *weights_and_mask(*sizes))),
+    "words": (ql.ComplexEmbeddingMixture, (V, D, 0), lambda *sizes: (ids(*sizes), *weights_and_mask(*sizes))),
     "superposition": (
         ql.Superposition,
         (),
@@ -112,7 +113,7 @@ class Everything(nn.Module):
             layers.product(layers.entanglement(*pair)),
             layers.orthonormal_product(F.tensor_product(*pair)),
             layers.povm(rho),
-            layers.measurement(rho),
+            layers.measurement(rho) + layers.measurement(layers.words(words)),
             self.reduced(layers.channel(rho)),
         ]
         return self.linear(torch.cat(features, -1))

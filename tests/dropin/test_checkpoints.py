@@ -1,6 +1,6 @@
 """Stored checkpoints must load, and give the same outputs, in every later release. Never rewrite one.
 
-`python -m tests.dropin.test_checkpoints FILE` writes a new file, with outputs from the float64 reference.
+`python -m tests.dropin.test_checkpoints FILE [LAYER ...]` writes a new file, with outputs from the float64 reference.
 """
 
 import re
@@ -21,6 +21,7 @@ STORED = sorted(Path(__file__).with_name("checkpoints").glob("*.safetensors"))
 LAYERS = {
     "embedding": (lambda: ql.ComplexEmbedding(7, 6, 0), lambda x: (x["ids"],)),
     "bag": (lambda: ql.ComplexEmbeddingBag(7, 6, 0), lambda x: (x["ids"], "norm")),
+    "words": (lambda: ql.ComplexEmbeddingMixture(7, 6, 0), lambda x: (x["ids"], "norm")),
     "superposition": (ql.Superposition, lambda x: (x["kets"], None, x["weights"])),
     "mixture": (ql.Mixture, lambda x: (x["kets"], x["weights"])),
     "window": (lambda: ql.Mixture(2), lambda x: (x["kets"], x["weights"])),
@@ -72,11 +73,11 @@ def test_every_layer_is_stored_and_its_keys_are_documented():
     assert documented == {type(layer) for layer in layers}
 
 
-def write(path):
+def write(path, *names):
     torch.manual_seed(0)
     inputs = {"ids": torch.tensor([[1, 4, 0], [6, 6, 2]]), "kets": kets(2, 3, 6), "weights": torch.rand(2, 3)}
     tensors = {f"inputs.{key}": x for key, x in inputs.items()}
-    for name, (make, _) in LAYERS.items():
+    for name, (make, _) in [(name, LAYERS[name]) for name in names or LAYERS]:
         layer = make()
         for parameter in layer.parameters():
             nn.init.normal_(parameter, std=0.3)
@@ -87,4 +88,4 @@ def write(path):
 
 
 if __name__ == "__main__":
-    write(sys.argv[1])
+    write(*sys.argv[1:])

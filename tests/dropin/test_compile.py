@@ -164,3 +164,14 @@ def test_inductor_does_not_overwrite_what_the_users_code_saves():
     inputs = [kets(8, 7, D)]
     assert_close(step(layers, inputs, compiled(function, backend="inductor")), step(layers, inputs, function))
     assert torch._functorch.config.donated_buffer  # other graphs keep torch's setting
+
+
+def test_inductor_does_not_read_a_complex_tensor_before_a_view_of_it_is_written():
+    """The backward pass of QR writes to a diagonal. In a larger graph the order may happen to be right."""
+    layer, inputs = ql.Unitary(D), [kets(5, 4, D)]
+
+    def function(x):
+        return torch.view_as_real(layer(x) @ torch.linalg.qr(x[:2].flatten(0, 1)[:D]).Q).square()
+
+    for call in (lambda x: torch.view_as_real(layer(x)).square(), function):
+        assert_close(step(layer, inputs, compiled(call, backend="inductor")), step(layer, inputs, call), 1e-4)

@@ -142,7 +142,7 @@ def test_an_operation_refuses_operands_that_its_kernel_would_misread(name):
     (operands, options), record = arguments_of(name, train=False), OPERATIONS[name]
     axes = " ".join(operand.axes for operand in record.operands.values()).replace("*", " ").split()
     for position, (operand, tensor) in enumerate(zip(record.operands.values(), operands, strict=True)):
-        wrong = [tensor.real if tensor.is_complex() else tensor.short()]
+        wrong = [tensor.real.half() if tensor.is_complex() else tensor.short()]
         if axes.count(operand.axes.split()[-1]) != 1:  # a size that no other axis must match may be anything
             wrong.append(tensor[..., 1:])
         for replacement in wrong:

@@ -22,15 +22,19 @@ class EveryKernel(nn.Module):
     def __init__(self):
         super().__init__()
         self.embedding, self.bag = ql.ComplexEmbedding(23, 16), ql.ComplexEmbeddingBag(23, 4)
+        self.words = ql.ComplexEmbeddingMixture(23, 16, window=(1, 2))
         self.few, self.many = ql.Measurement(16, 2), ql.Measurement(16, 200)
 
     def forward(self, words):
         tokens, ket = self.embedding(words), self.bag(words)
         rho = F.mix(tokens, "norm")
         dense = ql.DensityMatrix.from_dense(rho.to_dense())
-        parts = [self.few(tokens).mean(1), self.many(rho), self.few(dense[:1]), self.many(dense)]
+        parts = [self.few(tokens).mean(1), self.many(rho), self.many(dense[:1]), self.many(dense)]
         parts += [self.few(F.tensor_product(ket, ket)), F.entropy(F.mix(tokens[:2, :2]))]
         parts += [F.purity(F.mix(F.polar(ket.real, ket.imag)))[None]]
+        mask, flat = words > 3, torch.tensor([0, 5])
+        parts += [self.few(self.words(words), max_over=mask).sum(1), self.few(tokens, max_over=mask)]
+        parts += [self.few(F.mix(tokens[0], offsets=flat)), self.few(F.mix(tokens, window=2)).mean(1)]
         return sum(map(loss_of, parts))
 
 

@@ -13,7 +13,11 @@ from tests.functional.test_tracing import IN_TURN
 
 def check_derivatives(function, *inputs):
     def widened(x):
-        return x.to(torch.promote_types(x.dtype, torch.float64)).requires_grad_() if x.dtype != torch.bool else x
+        return (
+            x.to(torch.promote_types(x.dtype, torch.float64)).requires_grad_()
+            if x.is_floating_point() or x.is_complex()
+            else x
+        )
 
     inputs = [widened(x) for x in inputs]
     assert torch.autograd.gradcheck(function, inputs, fast_mode=True, check_forward_ad=True, check_undefined_grad=False)

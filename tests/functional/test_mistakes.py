@@ -42,7 +42,8 @@ def test_a_bare_density_matrix_is_refused(take):
     for bare in (matrices, matrices[0], torch.eye(D) / D):
         with pytest.raises(ValueError, match="from_dense"):
             take(bare)
-    for meant in (2 * matrices, ql.ProductState((matrices,)), kets(3, D, D), torch.eye(D)):
+    by_hand = ql.ProductState((matrices,)), ql.ProductState((torch.eye(D) / D,))
+    for meant in (2 * matrices, *by_hand, kets(3, D, D), torch.eye(D)):
         take(meant)
 
 
@@ -90,13 +91,13 @@ def test_a_state_made_of_a_parameter_outlives_a_step(fused):
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "kets" not in kind])
 def test_a_state_made_under_no_grad_sends_no_gradient(kind):
-    inputs = [x.requires_grad_(x.dtype != torch.bool) for x in KINDS[kind].inputs()]
+    inputs = [x.requires_grad_(x.is_floating_point() or x.is_complex()) for x in KINDS[kind].inputs()]
     with torch.no_grad():
         state = KINDS[kind].build(*inputs)
     assert not dense(state).requires_grad
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
 def test_offsets_are_not_read_as_weights(dtype):
     bag, ids = ql.ComplexEmbeddingBag(10, D), torch.tensor([3, 5, 7])
     for offsets in ([0, 1, 2], [0], [0, 2]):

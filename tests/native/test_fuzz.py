@@ -1,12 +1,16 @@
 """Random shapes, strides and ids. The sanitizer build runs this too."""
 
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qlayers.ops.bag import BAG
+from qlayers.ops.distinct import DISTINCT
 from qlayers.ops.embedding import EMBEDDING
+from qlayers.ops.pool_segments import POOL_SEGMENTS
 from qlayers.runtime.autograd import run
 from tests.native.shapes import OPERATIONS, threads
 from tests.records import check, make
@@ -54,3 +58,33 @@ def test_ids_are_checked_before_memory_is_touched(look_up, ids):
             look_up(tables, ids, None)
     look_up(tables, ids, inside).real.sum().backward()
     assert tables.grad[1].any(-1).nonzero().flatten().tolist() == ids[inside].unique().tolist()
+
+
+@pytest.mark.parametrize("operation", ["density", "factored", "packed", "norms"])
+@settings(max_examples=15)
+@given(shape=st.tuples(sizes(30), sizes(40), sizes(70), sizes(70)), count=st.integers(1, 3))
+def test_real_kets_and_padding(level, operation, shape, count):
+    torch.manual_seed(sum(shape))
+    record, (kets, *others), options = make(operation, *shape)
+    kets = kets.real * (torch.rand(len(kets)) < 0.7).view(-1, *[1] * (kets.ndim - 1))
+    with threads(count):
+        check(record, [kets, *others], options, tolerance=1e-5 if min(shape) > 2 else 1e-3)
+
+
+wild = st.one_of(st.integers(-2, 6), st.integers(-(2**63), 2**63 - 1))
+
+
+@given(picks=st.lists(wild, max_size=5), offsets=st.lists(wild, max_size=3))
+@settings(max_examples=200)
+def test_picks_and_offsets_are_checked_before_memory_is_touched(picks, offsets):
+    values, tensors = (
+        torch.ones(5, 3, requires_grad=True),
+        [torch.tensor(x, dtype=torch.long) for x in (picks, offsets)],
+    )
+    rows, places, count = run(DISTINCT, tensors[0], None)
+    assert sorted(rows[:count].tolist()) == sorted({pick for pick in picks if pick >= 0})
+    assert [rows[place].item() for place in places if place >= 0] == [pick for pick in picks if pick >= 0]
+    ordered = offsets == sorted(offsets) and offsets[:1] == [0] and offsets[-1] <= len(picks)
+    refused = offsets and not (ordered and max(picks, default=0) < 5)
+    with pytest.raises((IndexError, ValueError)) if refused else contextlib.nullcontext():
+        run(POOL_SEGMENTS, values, None, tensors[0], None, tensors[1], "trace", False).sum().backward()

@@ -1,0 +1,137 @@
+"""Frozen nets give the outputs of eval mode, compute once what they can, and never serve stale numbers."""
+
+import copy
+import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import qlayers as ql
+from tests.dropin.cases import D, Everything, G, V, assert_close, assert_equal, ids
+
+NETS = {
+    "mixture": lambda: nn.Sequential(ql.ComplexEmbeddingMixture(V, D, 0), ql.Measurement(D, G, scaled=True)),
+    "three layers": lambda: nn.Sequential(ql.ComplexEmbedding(V, D, 0), ql.Mixture(), ql.Measurement(D, G, True)),
+    "windows": lambda: nn.Sequential(ql.ComplexEmbeddingMixture(V, D, 0, window=(1, 3)), ql.POVM(D, G)),
+    "evolved": lambda: nn.Sequential(
+        ql.ComplexEmbeddingMixture(V, D), ql.Unitary(D), ql.Measurement(D, G), nn.Dropout()
+    ),
+    "everything": Everything,
+}
+nets = pytest.mark.parametrize("make", NETS.values(), ids=NETS)
+
+
+def test_every_layer_gives_its_outputs_in_eval_mode(model, inputs):
+    before, frozen = copy.deepcopy(model.state_dict()), ql.freeze(model)
+    assert model.training and all(x.requires_grad and type(x) is nn.Parameter for x in model.parameters())
+    for _ in range(2):
+        assert_close(frozen(*inputs), model.eval()(*inputs))
+    assert_equal(list(frozen.state_dict().values()), list(before.values()))
+
+
+@nets
+def test_no_factorisation_is_repeated(make):
+    frozen = ql.freeze(make())
+    frozen(ids(3, 7))
+    with mock.patch.multiple(torch.linalg, qr=None, matrix_exp=None, cholesky_ex=None):
+        frozen(ids(2, 5))
+
+
+@pytest.mark.parametrize("name", list(NETS)[:3])
+def test_words_are_only_pooled_unless_their_table_is_too_large(name):
+    net, words = NETS[name](), ids(3, 7)
+    for limit, pooled in [(2**20, True), (V * G * 4 - 1, False)]:
+        frozen = ql.freeze(net, max_bytes=limit)
+        with torch.inference_mode():
+            assert_close(frozen(words), net.eval()(words))
+            assert ({step.operation for step in ql.explain(frozen, words)} <= {"pool"}) == pooled
+
+
+def each(change):
+    return lambda net, other: [change(x, y) for x, y in zip(net.parameters(), other.parameters(), strict=True)]
+
+
+CHANGES = {
+    "load": lambda net, other: net.load_state_dict(other.state_dict()),
+    "assign": lambda net, other: net.load_state_dict(copy.deepcopy(other.state_dict()), assign=True),
+    "double": lambda net, other: net.double(),
+    "round": lambda net, other: net.bfloat16().float(),
+    "in place": each(lambda x, y: x.detach().copy_(y.detach())),
+    "through data": each(lambda x, y: x.data.copy_(y.data)),
+    "new data": each(lambda x, y: setattr(x, "data", y.data.clone())),
+}
+
+
+@nets
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_served(make, change):
+    net, other, words = make().eval(), make(), ids(3, 7)
+    frozen = ql.freeze(net)
+    frozen(words)
+    change(frozen, other), change(net, other)
+    assert_close(frozen(words), net(words))
+
+
+def test_what_a_caller_changes_is_not_served_again():
+    net, words = NETS["three layers"]().eval(), ids(3, 7)
+    frozen, unitary = ql.freeze(net), ql.freeze(ql.Unitary(D))
+    expected = unitary.matrix.clone()
+    unitary.matrix.zero_()
+    assert_equal(unitary.matrix, expected)
+    with torch.inference_mode():
+        assert_close(frozen[1:](frozen[0](words).add_(1)), net[1:](net[0](words) + 1))
+
+
+def test_autocast_of_the_first_call_does_not_last():
+    net, words = NETS["mixture"]().eval(), ids(3, 7)
+    frozen = ql.freeze(net)
+    with torch.autocast("cpu", torch.bfloat16):
+        frozen(words)
+    assert_close(frozen(words), net(words))
+
+
+def test_gradients_reach_the_inputs_and_parameters_that_learn_again():
+    net, words, weights = NETS["mixture"]().eval(), ids(3, 7), torch.rand(3, 7, requires_grad=True)
+    frozen = ql.freeze(net)
+    with torch.inference_mode():
+        frozen(words)
+
+    def gradient(model, leaf):
+        return torch.autograd.grad(model[1](model[0](words, weights)).square().sum(), leaf)
+
+    assert_close(gradient(frozen, weights), gradient(net, weights))
+    frozen.requires_grad_()
+    assert_close(gradient(frozen, frozen[0].phase), gradient(net, net[0].phase))
+
+
+@nets
+def test_it_is_saved_and_copied_without_its_tables(make):
+    frozen, words, file = ql.freeze(make()), ids(3, 7), io.BytesIO()
+    size, expected = len(pickle.dumps(frozen)), frozen(words)
+    assert len(pickle.dumps(frozen)) < size + 500
+    torch.save(frozen, file)
+    file.seek(0)
+    for twin in (copy.deepcopy(frozen), torch.load(file, weights_only=False)):
+        assert_equal(twin(words), expected)
+
+
+@nets
+def test_threads_share_it(make):
+    net, batches = make().eval(), [ids(3, 7) for _ in range(8)]
+    with ThreadPoolExecutor(4) as threads:
+        assert_close(list(threads.map(ql.freeze(net), batches)), list(map(net, batches)))
+
+
+def test_it_compiles_and_exports():
+    net, other, words = NETS["mixture"]().eval(), NETS["mixture"]().eval(), ids(3, 7)
+    frozen = ql.freeze(net)
+    frozen(words)
+    torch.compiler.reset()
+    fast = torch.compile(frozen, backend="aot_eager", fullgraph=True)
+    assert_close([fast(words), torch.export.export(frozen, (words,)).module()(words)], [net(words)] * 2)
+    frozen.load_state_dict(other.state_dict())
+    assert_close(fast(words), other(words))
