@@ -8,10 +8,14 @@ from qlayers.ops.lift import lift
 from qlayers.ops.polar import polar
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operation
+from qlayers.runtime.tensors import certain
 
 
 def embedding(amplitude: Tensor, phase: Tensor, ids: Tensor, mask: Tensor | None, shortest: float) -> Tensor:
-    amplitude, phase = [torch.embedding(table, ids if mask is None else ids * mask) for table in (amplitude, phase)]
+    ids = ids if mask is None else ids * mask
+    # On a GPU, the backward pass of torch.embedding reads out of bounds where there is nothing to read.
+    empty = certain(amplitude.shape[1] == 0) or certain(ids.numel() == 0)
+    amplitude, phase = [table[ids] if empty else torch.embedding(table, ids) for table in (amplitude, phase)]
     return polar(lift(amplitude, shortest), phase, mask)
 
 

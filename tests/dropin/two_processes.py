@@ -1,5 +1,6 @@
 """What `test_distributed.py` runs under torchrun: each process trains on half of every batch."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -106,7 +107,8 @@ def main(folder):
     set_model_state_dict(restored, state)
     results["restored"] = whole_state(restored)
     torch.save(results, folder / f"{dist.get_rank()}.pt")
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads sometimes abort an ordinary exit
 
 
 if __name__ == "__main__":
