@@ -1,5 +1,6 @@
 // One pass of an operation, as the Python binding hands it to a SIMD level. Everything has the name that the
-// operation's record in qlayers/ops/ gives it. Tensors are contiguous, and complex numbers are interleaved floats.
+// operation's record in qlayers/ops/ gives it. Tensors are contiguous unless they have a layout, and complex numbers
+// are interleaved floats.
 #pragma once
 
 #include "runtime.h"
@@ -19,6 +20,11 @@ struct IdOutOfRange {
 struct BadOffsets {};
 
 struct Call {
+    // Of an operand that its record lets lie as it is.
+    struct Layout {
+        Index steps[3];
+        bool conjugated;
+    };
     struct Entry {
         const char *name, *text;
         Index integer;
@@ -26,6 +32,7 @@ struct Call {
         void* address;  // null for None alone
         Index bytes;
         Dtype dtype;
+        Layout layout;
     };
     static constexpr int CAPACITY = 64;
 
@@ -38,6 +45,9 @@ struct Call {
     Index size(const char* name) const { return at(name).integer; }
     double number(const char* name) const { return at(name).number; }
     bool is(const char* name, const char* text) const { return !std::strcmp(at(name).text, text); }
+    Layout layout(const char* name, bool gradient) const {
+        return at(name, gradient ? "_gradient_layout" : "_layout").layout;
+    }
     Dtype dtype(const char* name) const { return at(name).dtype; }
 
     template <class T = float>

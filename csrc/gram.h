@@ -45,7 +45,7 @@ void for_each_square(int threads, Index dim, const Body& body) {
 }
 
 // Such a part of a square does not repay a transposition.
-INLINE bool is_sliver(Index height, Index width) { return height * width <= 2 * W; }
+INLINE bool is_sliver(Index height, Index width) { return height * width <= 4 * W; }
 
 inline void unpack(int threads, const float* packed, Index dim, float* matrix) {
     for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
@@ -109,9 +109,19 @@ inline void pack_hermitian_part(int threads, const float* matrix, Index dim, flo
     });
 }
 
-// U + U†.
-inline void add_adjoint(int threads, const float* matrix, Index dim, float* target) {
+// scale (U + U†).
+inline void add_adjoint(int threads, const float* matrix, Index dim, float* target, float scale = 1) {
     for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
+        if (is_sliver(height, width)) {
+            for (Index i = top; i < top + height; ++i) {
+                for (Index j = left; j < left + width; ++j) {
+                    const float *const own = matrix + 2 * (i * dim + j), *const other = matrix + 2 * (j * dim + i);
+                    target[2 * (i * dim + j)] = own[0] * scale + other[0] * scale;
+                    target[2 * (i * dim + j) + 1] = own[1] * scale - other[1] * scale;
+                }
+            }
+            return;
+        }
         Vec re[W], im[W];
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i) {
@@ -127,7 +137,7 @@ inline void add_adjoint(int threads, const float* matrix, Index dim, float* targ
             const Index at = 2 * ((top + i) * dim + left);
             if (dim > 64) prefetch(matrix + at + 8 * W, 2 * W);
             const Complex own = load_complex(matrix + at, width);
-            store_complex(target + at, {own.re + re[i], own.im - im[i]}, width);
+            store_complex(target + at, {own.re * scale + re[i] * scale, own.im * scale - im[i] * scale}, width);
         }
     });
 }
@@ -185,5 +195,31 @@ inline void pull_back_mixtures(const Mixture& mixture, Index spare_floats,
                                                      gradient ? gradient + state * floats : own + 3 * tokens;
         find_images(state, engine, mixture.kets.from(state * tokens), spare, images);
         mixture.finish(state, images, own);
+    });
+}
+
+// Fills the packed matrix of each state.
+inline void pack_mixtures(const Mixture& mixture, float* packed) {
+    for_each_state(mixture, work_of(mixture), mixture.tokens, [&](Index state, Engine engine, float* spare) {
+        const Kets kets = prepare_mixture(mixture, state, engine.threads, spare);
+        gram(engine, kets, spare, mixture.tokens, packed + state * mixture.dim * mixture.dim);
+    });
+}
+
+inline void pull_back_packed(const Mixture& mixture, const float* upstream) {
+    const Index square = mixture.dim * mixture.dim;
+    const auto find_images = [&](Index state, Engine engine, const Kets& kets, float* matrix, float* images) {
+        unpack(engine.threads, upstream + state * square, mixture.dim, matrix);
+        apply(engine, matrix, 2, kets, mixture.tokens, images);
+    };
+    pull_back_mixtures(mixture, 2 * square, find_images);
+}
+
+// Runs map(threads, source, dim, target) on each matrix. An entry has one float or two.
+template <class Map>
+void map_matrices(const Call& call, const float* source, int source_parts, float* target, int target_parts, Map map) {
+    const Index dim = call.size("dim"), square = dim * dim;
+    for_each_state(Pass(call), 3 * square, 0, [&](Index state, Engine engine, float*) {
+        map(engine.threads, source + state * square * source_parts, dim, target + state * square * target_parts);
     });
 }

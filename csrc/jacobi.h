@@ -6,6 +6,7 @@
 //   rank, size, sync()       the threads that share the work and its memory; each takes every size-th row
 //   load(), store()          a real or complex number at the same place in each of the team's matrices
 //   any(), sqrt(), log()     over the lanes of a Real
+//   solve_directly()         diagonalises by a quicker way if the team has one, and says whether it did
 //
 // Include it after jacobi_job.h, inside the namespace of a SIMD level or of the GPU's team.
 
@@ -14,6 +15,7 @@ class Solver {
     using Real = typename Team::Real;
     using Job = jacobi::Job;
     static constexpr int kMaxSweeps = 60;  // convergence is quadratic and takes about ten
+    static constexpr int kColumns = jacobi::kColumns;
     static constexpr double kEpsilon = 0x1p-52;
     struct Complex {
         Real re, im;
@@ -86,26 +88,36 @@ class Solver {
         }
     }
 
-    JACOBI_FUNCTION void read_column(long long k, Real scale) const {
+    // The input's columns from `first` on go where the eigenvectors do, four to a row. Those past the end are zero.
+    JACOBI_FUNCTION void read_columns(long long first, Real scale) const {
         team.sync();
-        for (int i = team.rank; i < n; i += team.size) column[i] = read(place(i, k), scale);
+        for (int i = team.rank; i < n; i += team.size)
+            for (int k = 0; k < kColumns; ++k)
+                vectors[i * kColumns + k] =
+                    first + k < length ? read(place(i, first + k), scale) : Complex{all(0), all(0)};
         team.sync();
     }
 
     JACOBI_FUNCTION void read_gram_matrix(Real scale) const {
         for (int i = team.rank; i < n * pitch; i += team.size) packed[i] = all(0);
-        for (long long k = 0; k < length; ++k) {
-            read_column(k, scale);
+        for (long long first = 0; first < length; first += kColumns) {
+            read_columns(first, scale);
             for (int i = team.rank; i < n; i += team.size) {
-                const Complex x = column[i];
-                diagonal(i) += x.re * x.re + x.im * x.im;
-                for (int j = i + 1; j < n; ++j) {
-                    const Complex y = column[j];
-                    packed[i * pitch + j] += x.re * y.re + x.im * y.im;
-                    packed[j * pitch + i] += x.im * y.re - x.re * y.im;
+                Complex x[kColumns];
+                JACOBI_UNROLL
+                for (int k = 0; k < kColumns; ++k) x[k] = vectors[i * kColumns + k];
+                for (int j = i; j < n; ++j) {
+                    Real re = packed[i * pitch + j], im = packed[j * pitch + i];
+                    JACOBI_UNROLL
+                    for (int k = 0; k < kColumns; ++k) {
+                        const Complex y = vectors[j * kColumns + k];
+                        re += x[k].re * y.re, im += x[k].im * y.re, re += x[k].im * y.im, im -= x[k].re * y.im;
+                    }
+                    packed[j * pitch + i] = im, packed[i * pitch + j] = re;  // on the diagonal the second write stands
                 }
             }
         }
+        team.sync();
     }
 
     // (x, y) times the unitary [[c, s], [-conj(s), c]].
@@ -201,10 +213,11 @@ class Solver {
             for (int j = 0; j < n; ++j) total += packed[i * pitch + j] * packed[i * pitch + j];
         }
         team.sync();
-        bool moved = true;
+        const Real negligible = total * (kEpsilon * kEpsilon / 4);
+        bool moved = !team.solve_directly(n, pitch, packed, job.matrices ? &vectors->re : nullptr, negligible);
         for (int sweep = 0; moved && sweep < kMaxSweeps; ++sweep) {
             moved = false;
-            for (int round = 0; round < n; ++round) moved |= run_round(round, total * (kEpsilon * kEpsilon / 4));
+            for (int round = 0; round < n; ++round) moved |= run_round(round, negligible);
         }
         return 1.0 + total * 0.0;
     }
@@ -232,17 +245,25 @@ class Solver {
         return total * unit;
     }
 
-    // Replace the matrix by V diag(slopes + offset) V^H.
+    // Replace the matrix by V diag(slopes) V^H + offset I.
     JACOBI_FUNCTION void recombine(Real offset) const {
         for (int i = team.rank; i < n; i += team.size) {
-            for (int j = i; j < n; ++j) {
-                Complex sum = {i == j ? offset : all(0), all(0)};
+            for (int first = i; first < n; first += kColumns) {
+                Complex sums[kColumns] = {};
+                const int last = n - 1 - first;
                 for (int k = 0; k < n; ++k) {
-                    const Complex x = vectors[k * pitch + i], y = vectors[k * pitch + j];
-                    sum.re += reals[k] * (x.re * y.re + x.im * y.im);
-                    sum.im += reals[k] * (x.im * y.re - x.re * y.im);
+                    const Complex x = {vectors[k * pitch + i].re * reals[k], vectors[k * pitch + i].im * reals[k]};
+                    JACOBI_UNROLL
+                    for (int j = 0; j < kColumns; ++j) {
+                        const Complex y = vectors[k * pitch + first + (j < last ? j : last)];
+                        sums[j].re += x.re * y.re, sums[j].im += x.im * y.re, sums[j].re += x.im * y.im,
+                            sums[j].im -= x.re * y.im;
+                    }
                 }
-                set_entry(i, j, sum);
+                JACOBI_UNROLL
+                for (int j = 0; j < kColumns; ++j)
+                    if (j <= last)
+                        set_entry(i, first + j, {first + j == i ? sums[j].re + offset : sums[j].re, sums[j].im});
             }
         }
         team.sync();
@@ -250,33 +271,43 @@ class Solver {
 
     // Write the matrix times the scaled input, times a factor.
     JACOBI_FUNCTION void write_product(Real scale, Real factor) const {
-        for (long long k = 0; k < length; ++k) {
-            read_column(k, scale);
+        for (long long first = 0; first < length; first += kColumns) {
+            read_columns(first, scale);
             for (int i = team.rank; i < n; i += team.size) {
-                Complex sum = {all(0), all(0)};
+                Complex sums[kColumns] = {};
                 for (int j = 0; j < n; ++j) {
-                    const Complex w = entry(i, j), x = column[j];
-                    sum.re += w.re * x.re - w.im * x.im;
-                    sum.im += w.re * x.im + w.im * x.re;
+                    const Complex w = entry(i, j);
+                    JACOBI_UNROLL
+                    for (int k = 0; k < kColumns; ++k) {
+                        const Complex x = vectors[j * kColumns + k];
+                        sums[k].re += w.re * x.re, sums[k].im += w.re * x.im, sums[k].re -= w.im * x.im,
+                            sums[k].im += w.im * x.re;
+                    }
                 }
-                write(place(i, k), {sum.re * factor, sum.im * factor}, scale);
+                JACOBI_UNROLL
+                for (int k = 0; k < kColumns; ++k)
+                    if (first + k < length)
+                        write(place(i, first + k), {sums[k].re * factor, sums[k].im * factor}, scale);
             }
         }
     }
 
-    JACOBI_FUNCTION Complex dot(int p, int q) const {
-        Complex sum = {all(0), all(0)};
-        for (int k = 0; k < length; ++k) {
-            const Complex x = vectors[p * pitch + k], y = vectors[q * pitch + k];
-            sum.re += x.re * y.re + x.im * y.im, sum.im += x.re * y.im - x.im * y.re;
-        }
+    JACOBI_FUNCTION Real squared_length(int i) const {
+        Real sum = all(0);
+        for (const Complex* x = vectors + i * pitch; x < vectors + i * pitch + length; ++x)
+            sum += x->re * x->re + x->im * x->im;
         return sum;
     }
 
     // Leaves a nonzero mark in column[p] if the rows turn.
     JACOBI_FUNCTION void orthogonalise(int p, int q, Real negligible) const {
-        const Real first = dot(p, p).re, second = dot(q, q).re;
-        const Complex a = dot(p, q);
+        Real first = all(0), second = all(0);
+        Complex a = {all(0), all(0)};
+        for (int k = 0; k < length; ++k) {
+            const Complex x = vectors[p * pitch + k], y = vectors[q * pitch + k];
+            first += x.re * x.re + x.im * x.im, second += y.re * y.re + y.im * y.im;
+            a.re += x.re * y.re + x.im * y.im, a.im += x.re * y.im - x.im * y.re;
+        }
         const Real limit = first * second * (4 * length * kEpsilon * kEpsilon);
         const auto active = (a.re * a.re + a.im * a.im > limit) & (first > negligible) & (second > negligible);
         if (!Team::any(active)) return;
@@ -294,7 +325,7 @@ class Solver {
         }
         team.sync();
         Real squares = all(0), total = all(0), floor = all(0);
-        for (int i = 0; i < n; ++i) squares += dot(i, i).re;
+        for (int i = 0; i < n; ++i) squares += squared_length(i);
         bool moved = true;
         for (int sweep = 0; moved && sweep < kMaxSweeps; ++sweep) {
             team.sync();
@@ -305,7 +336,7 @@ class Solver {
             moved = false;
             for (int i = 0; i < n; ++i) moved |= Team::any(column[i].re > 0.0);
         }
-        for (int i = team.rank; i < n; i += team.size) reals[i] = Team::sqrt(dot(i, i).re);
+        for (int i = team.rank; i < n; i += team.size) reals[i] = Team::sqrt(squared_length(i));
         team.sync();
         for (int i = 0; i < n; ++i) total += reals[i], floor = larger(floor, reals[i] * (4 * n * kEpsilon));
         const Real one = 1.0 + squares * 0.0;

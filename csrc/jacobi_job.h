@@ -9,7 +9,14 @@
 
 namespace jacobi {
 
-constexpr int kMaxSide = 32;
+#ifdef __CUDACC__
+#define JACOBI_UNROLL _Pragma("unroll")
+#else
+#define JACOBI_UNROLL _Pragma("GCC unroll 4")
+#endif
+
+constexpr int kMaxSide = 32;  // on a GPU
+constexpr int kColumns = 4;   // that products take at a time
 
 enum Kind {
     kEigen,         // eigenvalues [n], in no order, and eigenvectors as columns
@@ -39,7 +46,9 @@ struct Job {
 
     JACOBI_FUNCTION int side() const { return int(rows < columns ? rows : columns); }
     // Odd, so that a column's entries do not compete for one cache set or bank.
-    JACOBI_FUNCTION int pitch() const { return (kind == kNuclearNorm ? int(rows + columns) : side()) | 1; }
+    JACOBI_FUNCTION int pitch() const {
+        return (kind == kNuclearNorm ? int(rows + columns) : side() < kColumns ? kColumns : side()) | 1;
+    }
     // The number of Reals that one team works in.
     JACOBI_FUNCTION int workspace() const { return side() * ((kind == kNuclearNorm ? 2 : 3) * pitch() + 3); }
 };

@@ -10,7 +10,14 @@ struct Lanes {
     bool is_double;
     Index matrix[count];
 
+    Real* spare;
+
     void sync() const {}
+
+    bool solve_directly(int n, int pitch, Real* packed, Real* vectors, Real negligible) const {
+        if (n > 3) Tridiagonal<Lanes>(n, pitch, packed, vectors, spare).run(negligible);
+        return n > 3;
+    }
 
 #if QLAYERS_WIDTH == 16
     static INLINE bool any(Flags flags) { return _mm512_test_epi64_mask(__m512i(flags), __m512i(flags)); }
@@ -77,10 +84,10 @@ void solve_in_lanes(const Call& call, const char* operation, const char* rows, c
                              call.buffer<void>(values),  call.buffer<void>(matrices)};
     const Index side = job.side(), work = side * side * 16 * (8 * side + job.rows + job.columns);
     parallel_ranges(call.threads, ceil_div(job.batch, Lanes::count), work, [&](Index begin, Index end, int) {
-        Scratch<double> memory(job.workspace() * Lanes::count);
+        Scratch<double> memory((job.workspace() + Tridiagonal<Lanes>::reals(int(side))) * Lanes::count);
         auto* const workspace = reinterpret_cast<Lanes::Real*>(static_cast<double*>(memory));
         for (Index group = begin; group < end; ++group) {
-            Lanes lanes{job.is_double, {}};
+            Lanes lanes{job.is_double, {}, workspace + job.workspace()};
             for (int lane = 0; lane < Lanes::count; ++lane) {  // spare lanes repeat the last matrix
                 lanes.matrix[lane] = std::min<Index>(group * Lanes::count + lane, job.batch - 1);
             }

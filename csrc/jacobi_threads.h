@@ -21,6 +21,7 @@ struct Threads {
     long long matrix;
 
     JACOBI_FUNCTION void sync() const { Warp::sync(members); }
+    JACOBI_FUNCTION bool solve_directly(int, int, double*, double*, double) const { return false; }
     JACOBI_FUNCTION static bool any(bool condition) { return condition; }
     JACOBI_FUNCTION static double sqrt(double x) { return ::sqrt(x); }
     JACOBI_FUNCTION static double log(double x) { return ::log(x); }

@@ -12,6 +12,7 @@ namespace {
 #include "kets.h"
 #include "mixture.h"
 #include "measurement.h"
+#include "strided.h"
 #include "pooling.h"
 #include "tokens.h"
 #include "superpose.h"
@@ -22,6 +23,7 @@ namespace {
 #include "few_vectors.h"
 #include "projectors.h"
 #include "jacobi.h"
+#include "tridiagonal.h"
 #include "jacobi_lanes.h"
 
 // Each file of ops/ defines `forward`, and hides this unless its record has a backward pass in torch.

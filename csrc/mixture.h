@@ -13,7 +13,7 @@ struct Pass {
 // Runs body(state, engine, spare) for each state: side by side if there are enough, else each on all threads.
 inline void for_each_state(const Pass& pass, Index floats, Index spare_floats,
                            Callback<void(Index, Engine, float*)> body) {
-    const bool few = pass.batch < 0.8 * round_up(pass.batch, pass.threads) && floats > (1 << 18);
+    const bool few = pass.batch == 1 || (pass.batch < 0.8 * round_up(pass.batch, pass.threads) && floats > (1 << 18));
     const Engine engine = few ? pass.engine : pass.engine.alone();
     const int threads = few ? 1 : int(std::min<Index>(pass.threads, pass.batch));
     if (!pass.batch) return;

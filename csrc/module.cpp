@@ -91,6 +91,13 @@ void read_tensor(PyObject* tensor, Call::Entry& entry) {
     Py_DECREF(dtype);
 }
 
+void read_layout(PyObject* tuple, Call::Layout& layout) {
+    long long steps[3];
+    int conjugated;
+    if (!PyArg_ParseTuple(tuple, "LLLp", steps, steps + 1, steps + 2, &conjugated)) throw PythonError{};
+    layout = {{steps[0], steps[1], steps[2]}, conjugated != 0};
+}
+
 // The texts stay the dictionary's, which outlives the call.
 void read_entries(PyObject* values, Call& call) {
     PyObject *name, *value;
@@ -99,10 +106,11 @@ void read_entries(PyObject* values, Call& call) {
             PyErr_SetString(PyExc_ValueError, "a call has too many names");
             throw PythonError{};
         }
-        Call::Entry& entry = call.entries[call.count++] = {text_of(name), "", 0, 0, nullptr, 0, Dtype::other};
+        Call::Entry& entry = call.entries[call.count++] = {text_of(name), "", 0, 0, nullptr, 0, Dtype::other, {}};
         if (PyLong_Check(value)) entry.number = double(entry.integer = PyLong_AsLongLong(value));
         else if (PyFloat_CheckExact(value)) entry.number = PyFloat_AsDouble(value);
         else if (PyUnicode_Check(value)) entry.text = text_of(value);
+        else if (PyTuple_Check(value)) read_layout(value, entry.layout);
         else if (value != Py_None) read_tensor(value, entry);
     }
     if (PyErr_Occurred()) throw PythonError{};
@@ -131,6 +139,8 @@ PyObject* guarded(const Body& body) {
     } catch (const IdOutOfRange& error) {
         return PyErr_Format(PyExc_IndexError, "ids must be at least 0 and below num_embeddings, %lld, got %lld",
                             static_cast<long long>(error.rows), static_cast<long long>(error.id));
+    } catch (const std::bad_alloc&) {
+        return PyErr_NoMemory();
     } catch (const OutOfMemory& error) {
         return PyErr_Format(PyExc_MemoryError,
                             "qlayers cannot allocate %lld bytes of scratch memory; use a smaller batch",

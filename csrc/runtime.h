@@ -10,6 +10,7 @@
 #include <cstring>
 #include <exception>
 #include <utility>
+#include <vector>
 
 #if defined(__x86_64__)
 #include <immintrin.h>

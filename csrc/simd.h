@@ -97,6 +97,12 @@ INLINE float sum(Vec x) {
     else return sum<Distance / 2>(x + shuffle<Swap<Distance>>(x, x));
 }
 
+template <int... Lane>
+INLINE Mask lane_numbers(std::integer_sequence<int, Lane...>) {
+    return Mask{Lane...};
+}
+INLINE Mask lane_numbers() { return lane_numbers(std::make_integer_sequence<int, W>{}); }
+
 INLINE Complex load_complex(const float* source, Index count) {
     Vec low, high = {};
     if (count >= W) {

@@ -51,6 +51,7 @@ _without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
 _exclude_key, _keys = _find("torch:_C._SetExcludeDispatchKeyGuard"), _find("torch:_C.DispatchKey")
 _register_node, _attribute_key = [_find(f"torch.utils._pytree:{x}") for x in ("register_pytree_node", "GetAttrKey")]
 _collators = _find("torch.utils.data._utils.collate:default_collate_fn_map", {})
+_top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", _perhaps)
 _HAS_LEVEL = _find("torch.autograd.forward_ad:_current_level") is not None
 _HAS_VERSION, _HAS_BASE = [_find(f"torch:Tensor.{name}") is not None for name in ("_version", "_base")]
 _HAS_ACTIVE_DDP = _find("torch.nn.parallel:DistributedDataParallel._active_ddp_module", False) is not False
@@ -58,6 +59,10 @@ _HAS_ACTIVE_DDP = _find("torch.nn.parallel:DistributedDataParallel._active_ddp_m
 
 def forward_mode_active() -> bool:
     return not _HAS_LEVEL or torch.autograd.forward_ad._current_level >= 0
+
+
+def may_hook_saved_tensors() -> bool:
+    return _top_hooks(True) is not None
 
 
 def version(tensor: Tensor) -> int | None:

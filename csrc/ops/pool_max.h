@@ -14,34 +14,45 @@ struct Maximum {
     }
     bool counts(Index group, Index position) const { return over[group / windows * positions + position]; }
 
-    // Calls body(set, feature, gradient) for each winner among the W features from `first` on. Ties share.
-    template <class Body>
-    void for_each_winner(Index group, Index first, const float* upstream, const Body& body) const {
-        const Index n = std::min<Index>(W, features - first), at = group * features + first;
-        const Mask winner = Mask(load(winners + at, n));
-        const Vec pull = load(upstream + at, n);
-        bool tied = false;
-        for (Index i = 0; i < n; ++i) {
-            if (winner[i] >= 0) body(set_of(group, winner[i]), first + i, pull[i]);
-            tied |= winner[i] == TIED;
-        }
-        if (!tied) return;
-        const Vec peak = load(result + at, n);
-        const auto for_each_tie = [&](const auto& visit) {
-            for (Index position = 0; position < positions; ++position) {
-                if (!counts(group, position)) continue;
-                alignas(64) float pooled[W];
-                sets.pool(set_of(group, position), first, n, pooled);
-                const Vec hits = Vec(Bits((load(pooled, n) == peak) & (winner == TIED)) & Bits(splat(1)));
-                if (any_above(hits, 0)) visit(position, hits);
+    struct Winner {
+        int position, feature;
+        float pull;
+    };
+
+    // A group's winners, with their gradients. Ties share theirs. `spare` holds 2 F floats.
+    std::vector<Winner> winners_of(Index group, const float* upstream, float* spare) const {
+        const auto* const winner = reinterpret_cast<const std::int32_t*>(winners) + group * features;
+        const float *const pull = upstream + group * features, *const peaks = result + group * features;
+        std::vector<Winner> found;
+        found.reserve(2 * features);
+        for (int i = 0; i < features; ++i)
+            if (winner[i] >= 0) found.push_back({winner[i], i, pull[i]});
+        const std::size_t single = found.size();
+        if (std::find(winner, winner + features, TIED) == winner + features) return found;
+        float *const pooled = spare, *const ties = spare + features;
+        fill_zero(ties, features);
+        for (int position = 0; position < positions; ++position) {
+            if (!counts(group, position)) continue;
+            sets.pool(set_of(group, position), 0, features, pooled);
+            for (Index i = 0, n = features; n > 0; i += W, n -= W) {
+                const Mask tied = Mask(load(winners + group * features + i, n)) == TIED;
+                for (unsigned hits = lanes_of(tied & (load(pooled + i, n) == load(peaks + i, n))); hits;
+                     hits &= hits - 1) {
+                    const int feature = int(i) + __builtin_ctz(hits);
+                    found.push_back({position, feature, pull[feature]}), ++ties[feature];
+                }
             }
-        };
-        Vec ties = {};
-        for_each_tie([&](Index, Vec hits) { ties += hits; });
-        for_each_tie([&](Index position, Vec hits) {
-            for (Index i = 0; i < n; ++i)
-                if (hits[i] != 0) body(set_of(group, position), first + i, pull[i] / ties[i]);
-        });
+        }
+        for (std::size_t i = single; i < found.size(); ++i) found[i].pull /= ties[found[i].feature];
+        return found;
+    }
+
+    // Calls body(token) for the tokens of a winner's set.
+    template <class Body>
+    INLINE void for_each_token(Index first_set, const Winner& winner, const Body& body) const {
+        const Index first = (first_set + winner.position * windows) * sets.tokens;
+        for (Index t = first; t < first + sets.tokens; ++t)
+            if (sets.norms[t] != 0) body(t);
     }
 };
 
@@ -85,41 +96,42 @@ inline void backward(const Call& call) {
     const float* const upstream = call.upstream("result");
     const Scratch<float> gradients(sets.count());
     const Scratch<double> totals(sets.batch);
+    const WorkerScratch spare(call.threads, 2 * features);
+    std::vector<std::vector<Maximum::Winner>> winners(all.groups);
     fill_zero(gradients, sets.count());
-    parallel_ranges(
-        call.threads, all.groups, 16 * tokens * (features + all.positions), [&](Index begin, Index end, int) {
-            for (Index group = begin; group < end; ++group) {
-                for (Index position = 0; position < all.positions; ++position)
-                    totals[all.set_of(group, position)] = sets.prepare(all.set_of(group, position));
-                if (!sets.wants_dots()) continue;
-                for (Index first = 0; first < features; first += W) {
-                    all.for_each_winner(group, first, upstream, [&](Index set, Index feature, float pull) {
-                        for (Index t = set * tokens; t < (set + 1) * tokens; ++t)
-                            if (sets.norms[t] != 0) gradients[t] += pull * sets.row_of(t)[feature];
-                    });
-                }
-                for (Index position = 0; position < all.positions; ++position) {
-                    const Index set = all.set_of(group, position);
-                    sets.unweigh(set, sets.coefficients + set * tokens, totals[set], gradients + set * tokens);
-                }
-            }
-        });
+    const Index work = 16 * tokens * (features + all.positions);
+    parallel_ranges(call.threads, all.groups, work, [&](Index begin, Index end, int worker) {
+        for (Index group = begin; group < end; ++group) {
+            const Index first_set = all.set_of(group, 0), last_set = first_set + all.positions * all.windows;
+            for (Index set = first_set; set < last_set; set += all.windows) totals[set] = sets.prepare(set);
+            winners[group] = all.winners_of(group, upstream, spare[worker]);
+            if (!sets.wants_dots()) continue;
+            for (const auto winner : winners[group])
+                all.for_each_token(first_set, winner,
+                                   [&](Index t) { gradients[t] += winner.pull * sets.row_of(t)[winner.feature]; });
+            for (Index set = first_set; set < last_set; set += all.windows)
+                sets.unweigh(set, sets.coefficients + set * tokens, totals[set], gradients + set * tokens);
+        }
+    });
     sets.sum_into_sizes(gradients);
     if (!sets.values_gradient) return;
     // Each thread has columns of its own, so that the order of every sum is fixed.
-    parallel_ranges(
-        call.threads, ceil_div(features, W), W * (sets.rows + 8 * all.groups * tokens),
-        [&](Index begin, Index end, int) {
-            for (Index row = 0; row < sets.rows; ++row)
-                fill_zero(sets.values_gradient + row * features + begin * W, std::min(end * W, features) - begin * W);
-            for (Index group = 0; group < all.groups; ++group) {
-                for (Index first = begin * W; first < end * W; first += W) {
-                    all.for_each_winner(group, first, upstream, [&](Index set, Index feature, float pull) {
-                        for (Index t = set * tokens; t < (set + 1) * tokens; ++t)
-                            if (sets.norms[t] != 0)
-                                sets.values_gradient[sets.picks[t] * features + feature] += sets.coefficients[t] * pull;
-                    });
-                }
+    const Index vectors = ceil_div(features, W);
+    const Index strips =
+        std::min<Index>(vectors, threads_for(call.threads, double(work) * all.groups + sets.rows * features));
+    parallel(call.threads, strips, [&](Index strip, int) {
+        const Index first = strip * vectors / strips * W, last = std::min((strip + 1) * vectors / strips * W, features);
+        for (Index row = 0; row < sets.rows; ++row)
+            fill_zero(sets.values_gradient + row * features + first, last - first);
+        for (Index group = 0; group < all.groups; ++group) {
+            const Index first_set = all.set_of(group, 0);
+            for (const auto winner : winners[group]) {
+                if (winner.feature < first || winner.feature >= last) continue;
+                all.for_each_token(first_set, winner, [&](Index t) {
+                    sets.values_gradient[sets.picks[t] * features + winner.feature] +=
+                        sets.coefficients[t] * winner.pull;
+                });
             }
-        });
+        }
+    });
 }

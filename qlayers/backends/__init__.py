@@ -14,7 +14,8 @@ class Call(SimpleNamespace):
 
     It has the sizes, the options, the operands, the buffers, `precision` and `rounding`. In the backward pass,
     `NAME_gradient` is the gradient that reaches a result, or the buffer for that of an operand. Tensors are contiguous,
-    with no lazy conjugate, and None where they are absent or not wanted.
+    with no lazy conjugate, and None where they are absent or not wanted. A strided operand is the exception: it has
+    a `NAME_layout` of three steps and whether it is conjugated.
     """
 
 
@@ -31,7 +32,7 @@ class Backend(Protocol):
     def obstacle(self, device: torch.device, operation: str | None = None) -> str | None:
         """Say why this back end cannot run on the device, with the cure, or return None if it can."""
 
-    def kernel(self, operation: str, sizes: Mapping[str, int]) -> Kernel | str:
+    def kernel(self, operation: str, sizes: Mapping[str, int], device: torch.device) -> Kernel | str:
         """Return the kernel of an operation at these sizes, or say that there is none."""
 
 

@@ -14,16 +14,23 @@ OPERATIONS = {
     "eigh": ("values", "vectors"),
     **dict.fromkeys(("entropy", "trace_norm", "entanglement", "nuclear_norm"), ("result", "slopes")),
 }
-MAX_SIDE = 32
+MAX_SIDE = 32  # on a GPU
+_MAX_SIDE_ON_CPU, _LANES = 128, 8
 
 
 def _shape(sizes: Mapping[str, int]) -> tuple[int, int]:
     return (sizes["dim"], sizes["dim"]) if "dim" in sizes else (sizes["rows"], sizes["columns"])
 
 
-def refusal(operation: str, sizes: Mapping[str, int]) -> str | None:
-    side = (max if operation == "nuclear_norm" else min)(_shape(sizes))
-    return None if side <= MAX_SIDE else f"the Jacobi solver takes sides up to {MAX_SIDE}"
+def refusal(operation: str, sizes: Mapping[str, int], device: torch.device) -> str | None:
+    rotates = operation == "nuclear_norm"
+    side = (max if rotates else min)(_shape(sizes))
+    limit = MAX_SIDE if device.type == "cuda" else _MAX_SIDE_ON_CPU // (2 if rotates else 1)
+    if side > limit:
+        return f"its solver takes sides up to {limit}"
+    if side > MAX_SIDE and 2 * sizes["batch"] < _LANES:
+        return "so few large matrices would leave most lanes of its solver idle"
+    return None
 
 
 @functools.cache

@@ -43,10 +43,10 @@ def run(operation: str, backward: bool, call: Call) -> None:
         extension.run(level, torch.get_num_threads(), operation, backward, vars(call))
 
 
-def kernel(operation: str, sizes: Mapping[str, int]) -> Kernel | str:
+def kernel(operation: str, sizes: Mapping[str, int], device: torch.device) -> Kernel | str:
     if extension is not None and operation not in extension.operations():
         return "it has no such kernel"
-    if operation in jacobi.OPERATIONS and (refusal := jacobi.refusal(operation, sizes)):
+    if operation in jacobi.OPERATIONS and (refusal := jacobi.refusal(operation, sizes, device)):
         return refusal
     return Kernel(functools.partial(run, operation, False), functools.partial(run, operation, True))
 

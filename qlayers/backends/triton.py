@@ -54,5 +54,5 @@ def _kernel(operation: str) -> Kernel | str:
     return dispatch.guarded(importlib.import_module(name))
 
 
-def kernel(operation: str, sizes: Mapping[str, int]) -> Kernel | str:
+def kernel(operation: str, sizes: Mapping[str, int], device: torch.device | None = None) -> Kernel | str:
     return _kernel(operation) if all(sizes.values()) else "the input is empty"

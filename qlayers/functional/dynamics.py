@@ -6,14 +6,14 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from qlayers.functional.isometries import orthonormal_columns
+from qlayers.ops.matmul import matmul
+from qlayers.ops.orthonormal import orthonormal
 from qlayers.runtime import checks
 from qlayers.runtime.precision import rounding_of
-from qlayers.runtime.tensors import broadcast, contract, known
-from qlayers.states import Dense, DensityMatrix, Pure, State, pure
+from qlayers.runtime.tensors import broadcast
+from qlayers.states import DensityMatrix, Pure, State, channels, pure
 from qlayers.states.density import as_density, as_state
 from qlayers.states.pure import as_complex
-from qlayers.states.weighted import from_rows
 
 _STEPS_BETWEEN_RESCALINGS = 64
 
@@ -34,30 +34,8 @@ def _checked_operator(name: str, operator: Tensor, shape: str, axes: int, state:
     return as_complex(operator)
 
 
-def _times(rows: Tensor, matrix: Tensor) -> Tensor:
-    """`rows @ matrix`, as one product wherever one of them broadcasts."""
-    return rows @ matrix if matrix.ndim == 2 else contract("...rd,...de->...re", rows, matrix)
-
-
-def _apply(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
-    count, dim_out, dim = kraus.shape[-3:]
-    stacked = kraus.flatten(-3, -2)
-    if rho.num_kets is not None and not known(rho.num_kets > dim):
-        rows, weights = rho._rows()
-        images = _times(pure.written_out(rows), stacked.mT).unflatten(-1, (count, dim_out))
-        weights = weights.unsqueeze(-1).expand(*weights.shape, count)
-        return from_rows(images.flatten(-3, -2), weights.flatten(-2))._settled()
-    # K ρ K† = (ρ K†)† K†, so both products have the batch on the left.
-    half = _times(rho._matrices(), stacked.mH).unflatten(-1, (count, dim_out))
-    return Dense(_times(half.transpose(-3, -1).flatten(-2).conj(), kraus.mH.flatten(-3, -2)))
-
-
-def _apply_once(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
-    return (
-        rho._transform(lambda tokens: _apply(tokens, kraus), kraus.shape[0] == 1)
-        if kraus.ndim == 3
-        else _apply(rho, kraus)
-    )
+def _mapped(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
+    return rho._mapped(kraus) if kraus.ndim == 3 else channels.apply(rho, kraus)
 
 
 @overload
@@ -81,12 +59,12 @@ def evolve(state: State, unitary: Tensor) -> Tensor | DensityMatrix:
     state = as_state("state", state)
     unitary = _checked_operator("unitary", unitary, "[..., D, D]", 2, state)
     if isinstance(state, DensityMatrix):
-        return _apply_once(state, unitary.unsqueeze(-3))
-    return _times(pure.written_out(state).unsqueeze(-2), unitary.mT).squeeze(-2)
+        return _mapped(state, unitary.unsqueeze(-3))
+    return matmul(pure.written_out(state).unsqueeze(-2), unitary.mT).squeeze(-2)
 
 
 def apply_channel(state: State, kraus: Tensor) -> DensityMatrix:
-    """Apply the channel ρ → Σ_k K_k ρ K_k†. It acts on the kets, and turns dense when there would be more than D_out.
+    """Apply the channel ρ → Σ_k K_k ρ K_k†. Nothing is applied until the result is read.
 
     Args:
         state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
@@ -103,7 +81,7 @@ def apply_channel(state: State, kraus: Tensor) -> DensityMatrix:
                 [0.0000, 0.6400]])
     """
     rho = as_density("state", state)
-    return _apply_once(rho, _checked_operator("kraus", kraus, "[..., K, D_out, D]", 3, rho))
+    return _mapped(rho, _checked_operator("kraus", kraus, "[..., K, D_out, D]", 3, rho))
 
 
 def check_steps(step_size: float, steps: int) -> None:
@@ -129,7 +107,7 @@ def step_operators(hamiltonian: Tensor, jumps: Tensor, step_size: float) -> tupl
     def complete(no_jump: Tensor, turn: Tensor, time: Tensor) -> Tensor:
         # Unlike exp(-decay · time / 2), the inverse leaves some amplitude to jump however long the step.
         midpoint = turn @ torch.linalg.inv_ex(identity + time / 2 * decay).inverse
-        operators = orthonormal_columns(torch.cat([no_jump, time.sqrt() * stacked @ midpoint]))
+        operators = orthonormal(torch.cat([no_jump, time.sqrt() * stacked @ midpoint]))
         return operators.unflatten(0, (jumps.shape[0] + 1, decay.shape[0])).to(dtype)
 
     half, quarter_turn = torch.linalg.matrix_exp(time / 2 * torch.stack([rotation - decay, rotation / 2])).unbind()
@@ -182,7 +160,7 @@ def take_steps(rho: DensityMatrix, whole: Tensor, half: Tensor, steps: int) -> D
     def advance(rho: DensityMatrix) -> DensityMatrix:
         trace = rho.detach()._trace()
         for step in range(1, steps + 1):  # what jumps does so at the midpoint, and has half a step left
-            rho = _apply(rho, whole[:1]) + _apply(_apply(rho, whole[1:]), half)
+            rho = channels.apply(rho, whole[:1]) + channels.apply(channels.apply(rho, whole[1:]), half)
             if step == steps or step % _STEPS_BETWEEN_RESCALINGS == 0:
                 rho = _at_trace(rho, trace)
         return rho

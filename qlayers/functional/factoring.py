@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qlayers.ops.matmul import matmul
 from qlayers.ops.spectra import EPSILON, Spectrum, change, spectrum_of
 from qlayers.runtime import checks
 from qlayers.runtime.tensors import carries_derivatives, contract, known, may_hold, squared_modulus, trace_of
@@ -47,7 +48,7 @@ def inner(first: Pure, second: Pure) -> Tensor:
         for left, right in zip(first.factors[1:], second.factors[1:], strict=True):
             product = product * inner(left, right)
         return product
-    return contract("...rd,...sd->...rs", pure.written_out(first).conj(), pure.written_out(second))
+    return matmul(pure.written_out(first).conj(), pure.written_out(second).mT)
 
 
 def outer_sum(rows: Pure, weights: Tensor) -> Tensor:
@@ -89,6 +90,14 @@ def of_kets(kets: Pure, weights: Tensor) -> Factor:
         return (weights * idle * squared_modulus(reach).sum(-1)).sum(-1)
 
     return Factor(rows, roots(weights.double()), rows, None if idle is None else gain)
+
+
+def of_both_kets(first: tuple[Pure, Tensor], second: tuple[Pure, Tensor]) -> tuple[Factor, Factor]:
+    """Their overlaps are never squared, so the kets keep their precision unless a weight of zero needs its slope."""
+    if may_return(*first) is not None or may_return(*second) is not None:
+        return of_kets(*first), of_kets(*second)
+    ours, theirs = pure.unit_factors(first[0]), pure.unit_factors(second[0])
+    return Factor(ours, roots(first[1]), ours, None), Factor(theirs, roots(second[1]), theirs, None)
 
 
 def _above_noise(spectrum: Spectrum, entries: Tensor, basis: Tensor | None = None) -> Spectrum:

@@ -13,7 +13,7 @@ from qlayers.functional.windows import Window, checked_window
 from qlayers.ops import formulas
 from qlayers.runtime import checks
 from qlayers.runtime.repeats import collapsed, repeated_axes
-from qlayers.runtime.tensors import broadcast, divide, expand, known
+from qlayers.runtime.tensors import broadcast, divide, expand, known, may_hold
 from qlayers.states import Dense, DensityMatrix, Pure, Shared, State, WeightedKets, pure
 from qlayers.states.batched import Batched, keep
 from qlayers.states.density import as_density, check_pair
@@ -102,6 +102,8 @@ def mix(
     )
     sizes = pure.token_sizes(source, read, weighting)
     if lengths is None and offsets is None:
+        if checked is not None and mask is None and not may_hold(sizes == 0):
+            return Shared(each, formulas.at_sum_one(checked))
         sizes = sizes.expand(tokens) if mask is None else torch.where(mask, sizes, 0)
         return Shared(each, formulas.coefficients(sizes, checked, weighting))
     return sets.pooled(

@@ -1,17 +1,22 @@
 """Traces of products: expectation values, overlap and purity."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from qlayers.functional.measuring import measure
 from qlayers.ops.confine import confine
-from qlayers.runtime import checks
-from qlayers.runtime.tensors import contract, hermitian_part, known, parts, squared_modulus, trace_of
-from qlayers.states import DensityMatrix, Pure, State, pure
+from qlayers.ops.gram import GRAM
+from qlayers.ops.matmul import MATMUL, matmul
+from qlayers.runtime import checks, plan
+from qlayers.runtime.record import Operation
+from qlayers.runtime.tensors import broadcast, contract, known, parts, squared_modulus, trace_of
+from qlayers.states import Dense, DensityMatrix, Pure, State, pure
 from qlayers.states.density import as_density, as_matrix_state, check_pair
 from qlayers.states.pure import as_complex
 
-_PACK_FROM = 64  # observables, from which halving the product pays for the passes that pack the matrices
+_PACK_FROM = 64  # observables, from which halving the product pays for the pass that packs dense matrices
 
 
 def _entries(matrices: Tensor) -> Tensor:
@@ -19,10 +24,9 @@ def _entries(matrices: Tensor) -> Tensor:
     return parts(matrices).flatten(-3)
 
 
-def _packed(hermitian: Tensor) -> Tensor:
-    """Re A + Im A, flattened: half as long as `_entries`, with the same dot products between Hermitian matrices."""
-    real, imaginary = parts(hermitian).unbind(-1)
-    return (real + imaginary).flatten(-2)
+def _dots(first: Tensor, second: Tensor) -> Tensor:
+    """Along the last axis. Where the batches broadcast against each other, that is one matrix product."""
+    return matmul(first.unsqueeze(-2), second.unsqueeze(-1)).squeeze((-2, -1))
 
 
 def reads_observables_as_kets(observables: DensityMatrix) -> bool:
@@ -67,6 +71,7 @@ def expectation(state: State, observables: Tensor | DensityMatrix) -> Tensor:
         matrices = as_complex(observables)
         # The trace is zero for an observable such as Pauli's, whose small negative values must stay.
         sizes = trace_of(matrices.detach()).minimum(torch.linalg.matrix_norm(matrices.detach()))
+    rho, matrices = rho._pulled_back(matrices)
     found = rho._read(lambda part: _expect_matrices(part, matrices))
     return confine(found, product_of_sizes(rho._size(), _largest(sizes)))
 
@@ -85,12 +90,13 @@ def _expect_matrices(rho: DensityMatrix, observables: Tensor) -> Tensor:
     if rho.num_kets is not None and known(rho.num_kets * count < dim):  # the images of the kets are smaller than ρ
         rows, weights = rho._rows()
         kets = pure.written_out(rows)
-        images = parts(kets @ observables.flatten(0, 1).mT).flatten(-2).unflatten(-1, (count, 2 * dim))
+        images = parts(matmul(kets, observables.flatten(0, 1).mT)).flatten(-2).unflatten(-1, (count, 2 * dim))
         return contract("...rk,...rgk->...g", weights.unsqueeze(-1) * parts(kets).flatten(-2), images)
-    hermitian = hermitian_part(observables)
-    if known(count >= _PACK_FROM):
-        return contract("...k,gk->...g", _packed(rho.to_dense()), _packed(hermitian))
-    return contract("...k,gk->...g", _entries(rho._matrices()), _entries(hermitian))
+    if rho.num_kets is not None or known(count >= _PACK_FROM):
+        ours, theirs = rho._packed().flatten(-2), Dense(observables)._packed().flatten(-2)
+    else:
+        ours, theirs = _entries(rho._matrices()), _entries(Dense(observables)._to_dense())
+    return matmul(ours.unsqueeze(-2), theirs.mT).squeeze(-2)
 
 
 def _transitions(first: Pure, second: Pure) -> Tensor:
@@ -99,24 +105,44 @@ def _transitions(first: Pure, second: Pure) -> Tensor:
     if factored is not None:
         return factored
     kets = pure.written_out(first)
-    bras = (kets if second is first else pure.written_out(second)).conj()
-    return squared_modulus(contract("...rd,...sd->...rs", kets, bras))
+    return squared_modulus(matmul(kets, (kets if second is first else pure.written_out(second)).mH))
+
+
+def _cheapest_way(a: DensityMatrix, b: DensityMatrix) -> str:
+    """Through the "kets" of both, by "applying" the matrices of b to the kets of a, or through "packed" matrices."""
+    dim, ours, theirs = a._dim, a.num_kets, b.num_kets
+    if ours is None:
+        return "packed"
+    pairs = math.prod(broadcast("a and b", a.batch_shape, b.batch_shape))
+    count, others = math.prod(a.batch_shape), math.prod(b.batch_shape)
+    if known(pairs == 0):
+        return "packed"
+    shared, left, right = count * others // pairs, pairs // others, pairs // count
+    packing: list[tuple[Operation, dict[str, int]]] = [(GRAM, {"batch": count, "tokens": ours, "dim": dim})]
+    if b is not a:
+        packing.append((GRAM, {"batch": others, "tokens": theirs or 0, "dim": dim}))
+    packing.append((MATMUL, {"batch": shared, "rows": left, "terms": dim * dim, "columns": right, "parts": 1}))
+    # The second step stands for the passes of plain torch over what the product gives.
+    sizes = {"batch": shared, "rows": left * ours, "terms": dim, "columns": right * (dim if theirs is None else theirs)}
+    direct = [(MATMUL, sizes), (MATMUL, sizes | {"terms": 0, "parts": 16})]
+    if plan.cost_of(packing, a.device) < plan.cost_of(direct, a.device):
+        return "packed"
+    return "applying" if theirs is None else "kets"
 
 
 def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
-    dim, ours, theirs = a.shape[-1], a.num_kets, b.num_kets
-    if ours is not None and theirs is not None and not known(ours * theirs > dim * dim):
-        first, first_weights = a._rows()
-        second, second_weights = (first, first_weights) if b is a else b._rows()
-        return (first_weights.unsqueeze(-1) * _transitions(first, second) * second_weights.unsqueeze(-2)).sum((-2, -1))
-    for few, other in ((a, b), (b, a)):
-        if few.num_kets is not None and known(few.num_kets < dim):
-            rows, weights = few._rows()
-            kets = pure.written_out(rows)
-            images = contract("...ij,...rj->...ri", other._matrices(), kets)
-            return (weights * (parts(images) * parts(kets)).sum((-2, -1))).sum(-1)
-    entries = _entries(a._to_dense())  # one Hermitian side leaves only the Hermitian part of the other
-    return contract("...k,...k->...", entries, entries if b is a else _entries(b._matrices()))
+    if a.num_kets is None and b.num_kets is not None:
+        a, b = b, a
+    way = _cheapest_way(a, b)
+    if way == "packed":
+        packed = a._packed().flatten(-2)
+        return _dots(packed, packed if b is a else b._packed().flatten(-2))
+    first, weights = a._rows()
+    if way == "applying":
+        kets = pure.written_out(first)
+        return (weights * (parts(matmul(kets, b._matrices().mT)) * parts(kets)).sum((-2, -1))).sum(-1)
+    second, other_weights = (first, weights) if b is a else b._rows()
+    return ((_transitions(first, second) * other_weights.unsqueeze(-2)).sum(-1) * weights).sum(-1)
 
 
 def _overlap(a: DensityMatrix, b: DensityMatrix) -> Tensor:

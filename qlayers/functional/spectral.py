@@ -109,9 +109,9 @@ def _factors(narrow: DensityMatrix, wide: DensityMatrix) -> tuple[Factor, Factor
     ours, theirs = narrow.num_kets, wide.num_kets
     if ours is None or not has_few_kets(narrow):
         return factoring.of_matrices(factoring.matrices(narrow)), factoring.of_matrices(factoring.matrices(wide))
-    first = factoring.of_kets(*narrow._terms())
     if theirs is not None and (known(theirs <= 4 * ours) or known(theirs <= 16)):
-        return first, factoring.of_kets(*wide._terms())
+        return factoring.of_both_kets(narrow._terms(), wide._terms())
+    first = factoring.of_kets(*narrow._terms())
     # With K the matrix of the few kets, ρ = K W K† meets σ as W meets K†σK.
     if theirs is None:
         second = factoring.of_matrices(wide._matrices(), pure.written_out(first.kets))
@@ -159,7 +159,7 @@ def fidelity(a: State, b: State) -> Tensor:
         return found - found.detach().clamp_max(0)
     # With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B.
     first, second = _factors(narrow, wide)
-    overlaps = first.roots.unsqueeze(-1) * inner(first.kets, second.kets) * second.roots.unsqueeze(-2)
+    overlaps = inner(first.kets, second.kets) * (first.roots.unsqueeze(-1) * second.roots.unsqueeze(-2))
     root = _spectral_sum(NUCLEAR_NORM, overlaps)
     root = root + _returning_slope(first, second, overlaps) + _returning_slope(second, first, overlaps.mH)
     found = root.square().to(narrow._held.real.dtype)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from qlayers.functional.isometries import orthonormal_columns
 from qlayers.ops.lift import LIFT, SHORTEST, lift
+from qlayers.ops.orthonormal import ORTHONORMAL
 from qlayers.runtime import checks
-from qlayers.runtime.autograd import run
+from qlayers.runtime.autograd import run, run_in_any_precision
 from qlayers.runtime.tensors import compiling, parts
 from qlayers.states.pure import as_complex
 
@@ -57,8 +57,10 @@ def start_gaussian(parameter: Tensor, dim: int, norm: float = 1.0) -> None:
 def _origin(like: Tensor) -> Tensor:
     """The isometry that an offset of zero stands for: identity matrices, one under another."""
     rows, columns = like.shape
-    row, column = torch.arange(rows, device=like.device), torch.arange(columns, device=like.device)
-    ones = (row[:, None] % max(columns, 1) == column).to(like.real.dtype)
+    identity = torch.eye(columns, dtype=like.real.dtype, device=like.device)
+    if rows == columns or columns == 0:
+        return identity if columns else like.new_zeros(())
+    ones = identity.repeat(-(-rows // columns), 1)[:rows]
     return ones * ones.sum(0).rsqrt()
 
 
@@ -72,7 +74,7 @@ def isometry(offset: Tensor) -> Tensor:
 
     Gram-Schmidt has no gradient at a singular matrix. Measured from the origin, weight decay does not lead to one.
     """
-    return orthonormal_columns(offset + _origin(offset))
+    return run_in_any_precision(ORTHONORMAL, offset + _origin(offset))
 
 
 def stacked_isometry(offset: Tensor) -> Tensor:

@@ -48,8 +48,10 @@ def coefficients(norms: Tensor, weights: Tensor | None, weighting: str) -> Tenso
     if weighting == "norm":
         weights = norms.masked_fill(padding, torch.finfo(norms.dtype).min).softmax(-1)
     weights = torch.where(padding, 0, torch.ones_like(norms) if weights is None else weights)
-    if weighting != "trace":
-        return weights
+    return at_sum_one(weights) if weighting == "trace" else weights
+
+
+def at_sum_one(weights: Tensor) -> Tensor:
     total = weights.sum(-1, True)
     return weights / torch.where(total == 0, torch.inf, total)
 

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from qlayers.ops import dense, operands
+from qlayers.ops import dense, gram, operands
 from qlayers.ops.density import density
 from qlayers.ops.factored import FACTORED
 from qlayers.ops.formulas import confined
-from qlayers.ops.operands import padded
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Algebras, Buffer, Operation, Work
 
@@ -19,9 +18,9 @@ def packed(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors: T
 
 def work(batch: int, tokens: int, dim: int, operators: int) -> Work:
     """Form each matrix, then measure it as a dense one."""
-    measuring, kets = dense.work(batch, dim, operators), batch * tokens
-    multiply_adds = measuring.multiply_adds + 4 * kets * dim * padded(dim) / 3
-    return Work(multiply_adds, measuring.entries + 1.5 * kets * dim, measuring.shared_entries, kets)
+    forming, measuring = gram.work(batch, tokens, dim), dense.work(batch, dim, operators)
+    multiply_adds, entries = forming.multiply_adds + measuring.multiply_adds, forming.entries + batch * operators
+    return Work(multiply_adds, entries, measuring.shared_entries, forming.rows)
 
 
 PACKED = register(

@@ -63,7 +63,7 @@ def choose(operation: Operation, device: torch.device, dtype: torch.dtype, sizes
             raise _refuse(name, obstacle)
         if obstacle and name == usual[0]:
             _warn(device, obstacle)
-        found = obstacle or backend.kernel(operation.name, sizes)
+        found = obstacle or backend.kernel(operation.name, sizes, device)
         if isinstance(found, Kernel):
             return Server(name, found, tuple(refusals))
         refusals.append(f"{name}: {found}")

@@ -97,7 +97,7 @@ def _backward(operation: Operation, *arguments: Any) -> list[Tensor]:
     saved, upstream, needed = arguments[-3:]
     if job.server.kernel is not None and (operation, job.device, job.wanted) not in _served_by_formula:
         try:
-            return [x for x in passes.backward(job, tensors, saved, upstream, needed) if x is not None]
+            return [x.contiguous() for x in passes.backward(job, tensors, saved, upstream, needed) if x is not None]
         except KernelFailure as failure:
             jobs.retire(job, failure)
     with torch.inference_mode(False), _torch.lazy_bits_honoured(), torch.no_grad():  # the first brings autograd back

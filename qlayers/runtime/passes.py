@@ -54,13 +54,28 @@ def plain(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.to_dense())
 
 
+def _place(values: dict[str, Any], name: str, matrices: Tensor) -> Tensor:
+    """Put strided matrices into a call, with their steps and whether they are conjugated as `NAME_layout`."""
+    if 1 not in matrices.stride()[1:] or matrices.is_neg() or _torch.is_zero_tensor(matrices):
+        matrices = plain(matrices)
+    values[name], values[name + "_layout"] = matrices, (*matrices.stride(), matrices.is_conj())
+    return matrices
+
+
+def _empty_in_layout_of(matrices: Tensor) -> Tensor:
+    return matrices.new_empty(matrices.shape) if matrices.stride(2) == 1 else matrices.new_empty(matrices.mT.shape).mT
+
+
 def forward(job: Job, tensors: Tensors) -> dict[str, Any]:
     """Return everything of the call by name, with the buffers filled."""
     call, device, kernel = Call(**job.settings), job.device, job.server.kernel
     assert kernel is not None
-    values = vars(call)
+    values, strided = vars(call), job.operation.strided
     for name, tensor in zip(job.operation.operands, tensors, strict=True):
-        values[name] = None if tensor is None else plain(tensor)
+        if tensor is not None and name in strided:
+            _place(values, name, tensor)
+        else:
+            values[name] = None if tensor is None else plain(tensor)
     for name, (shape, dtype) in job.buffers.items():
         values[name] = torch.empty(shape, dtype=dtype, device=device)
     kernel.forward(call)
@@ -75,8 +90,13 @@ def backward(job: Job, tensors: Tensors, saved: Tensors, upstream: Tensors, need
     call = Call(**job.settings)
     values, gradients = vars(call), []
     for name, tensor, need in zip(operation.operands, tensors, needed, strict=True):
-        values[name] = tensor = None if tensor is None else plain(tensor)
-        values[name + "_gradient"] = gradient = torch.empty_like(tensor) if need and tensor is not None else None
+        if tensor is not None and name in operation.strided:
+            tensor = _place(values, name, tensor)
+            values[name + "_gradient"] = None
+            gradient = _place(values, name + "_gradient", _empty_in_layout_of(tensor)) if need else None
+        else:
+            values[name] = tensor = None if tensor is None else plain(tensor)
+            values[name + "_gradient"] = gradient = torch.empty_like(tensor) if need and tensor is not None else None
         gradients.append(gradient)
     for name, tensor in zip(operation.saved, saved, strict=True):
         values[name] = None if tensor is None else tensor.contiguous()  # a hook may hand it back in another layout

@@ -8,12 +8,16 @@ from qlayers import _torch
 from qlayers.runtime.passes import Tensors
 from qlayers.runtime.record import Algebras, Operation, Sizes, Work, first_of
 
+Steps = Sequence[tuple[Operation, Sizes]]
+
 # Nanoseconds for each unit of work, as `python -m tests.benchmarks.fit_costs` prints them.
 _CPU = {
     "dense": Work(0.0145, 1.17, 0.394, 40.4, 6.79e04),
     "applied": Work(0.033, 0.516, 0, 20.9, 7.01e04),
     "factored": Work(0.0155, 0.787, 0.959, 29.3, 8.52e04),
     "packed": Work(0.0141, 0.919, 0.329, 25.7, 9.48e04),
+    "gram": Work(0.0141, 0.919, 0, 25.7, 6e04),
+    "matmul": Work(0.0145, 0.4, 0, 150, 6e04),
     "pool": Work(0.1, 0.3, 0, 10, 5e04),
 }
 # Not fitted: from an H100's data sheet and the number of launches.
@@ -22,6 +26,8 @@ _DATA_CENTRE = {
     "applied": Work(2e-4, 0.016, 0, 0, 0.8e5),
     "factored": Work(5e-5, 0.016, 0.016, 0, 1e5),
     "packed": Work(7.5e-5, 0.016, 0.005, 0, 1.6e5),
+    "gram": Work(7.5e-5, 0.016, 0, 0, 1e5),
+    "matmul": Work(1.5e-4, 0.005, 0, 0, 6e4),
     "pool": Work(0.004, 0.004, 0, 0.5, 1e5),
 }
 # Nor these: such a card has about a quarter of the tensor cores' rate and of the bandwidth.
@@ -39,7 +45,7 @@ def kind_of(device: torch.device) -> str:
     return "data-centre GPU" if (major, minor) == (8, 0) or major in (9, 10) else "consumer GPU"
 
 
-def cost_of(steps: Sequence[tuple[Operation, Sizes]], device: torch.device) -> float:
+def cost_of(steps: Steps, device: torch.device) -> float:
     """Estimated nanoseconds, forward plus backward. Any choice is right, so traced sizes are read with no guard."""
     rates, total = RATES[kind_of(device)], 0.0
     for operation, sizes in steps:

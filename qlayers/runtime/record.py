@@ -32,6 +32,7 @@ class Operand(NamedTuple):
     optional: bool = False
     like: str | None = None  # an earlier operand that it needs, and whose dtype it must share
     draw: Draw = normal  # makes a sample
+    strided: bool = False  # [batch, rows, columns] that is read where it lies, if that is by rows or by columns
     unless: str | None = None  # an option's value under which it is left out
 
 
@@ -73,6 +74,10 @@ class Operation:
     def saved(self) -> tuple[str, ...]:
         """The buffers that the backward pass reads."""
         return (*[name for name, buffer in self.results.items() if buffer.for_backward], *self.kept)
+
+    @functools.cached_property
+    def strided(self) -> frozenset[str]:
+        return frozenset(name for name, operand in self.operands.items() if operand.strided)
 
     @functools.cached_property
     def pick_results(self) -> Callable[[Mapping[str, Any]], Any]:

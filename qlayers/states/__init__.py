@@ -2,6 +2,7 @@
 
 from qlayers.states.dense import Dense
 from qlayers.states.density import DensityMatrix
+from qlayers.states.mapped import Mapped
 from qlayers.states.picked import Picked
 from qlayers.states.pure import EntangledState, ProductState, Pure
 from qlayers.states.segmented import Segmented
@@ -14,6 +15,7 @@ __all__ = [
     "Dense",
     "DensityMatrix",
     "EntangledState",
+    "Mapped",
     "Picked",
     "ProductState",
     "Pure",

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
 from qlayers.runtime.record import DOUBLE
+from qlayers.runtime.repeats import collapsed, repeated_axes
 from qlayers.runtime.tensors import compiling, expand
 
 Self = TypeVar("Self", bound="Batched")
@@ -58,6 +59,9 @@ class Batched:
                     "make the state from a .clone() of it, or make it again after the change"
                 )
         return self
+
+    def _is_intact(self) -> bool:
+        return all([_torch.version(tensor) == version for tensor, version in self._versions])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self._intact()).items() if not name.startswith("_")}
@@ -196,9 +200,15 @@ def keep(value: Held, copy: bool = True) -> Held:
         held = held.detach()
     if not (copy and unseen):
         return held
-    if torch.compiler.is_compiling() or 0 not in held.stride():
-        return held.clone()
-    return held[tuple([slice(None) if stride else slice(1) for stride in held.stride()])].clone().expand(held.shape)
+    return copy_of(held)
+
+
+def copy_of(tensor: Any) -> Any:
+    """A clone that does not write an expanded axis out."""
+    if torch.compiler.is_compiling():
+        return tensor.clone()
+    axes = repeated_axes([tensor], tensor.ndim)
+    return collapsed(tensor, axes).clone().expand(tensor.shape) if axes else tensor.clone()
 
 
 def in_precision_of(kets: Tensor, real: Tensor) -> Tensor:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from qlayers.runtime.tensors import hermitian_part
+from qlayers.ops.hermitian import HERMITIAN
+from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.states.batched import Mapper, register_state
 from qlayers.states.density import DensityMatrix
 
@@ -16,6 +17,7 @@ from qlayers.states.density import DensityMatrix
 @dataclass(eq=False, repr=False)
 class Dense(DensityMatrix):
     matrix: Tensor  # [..., D, D]
+    hermitian: bool = field(default=False, metadata={"static": True})  # as qlayers made it
 
     @property
     def shape(self) -> torch.Size:
@@ -26,10 +28,10 @@ class Dense(DensityMatrix):
         return self.matrix
 
     def _map(self, function: Mapper) -> Dense:
-        return Dense(function(self.matrix, 2))
+        return Dense(function(self.matrix, 2), self.hermitian)
 
     def _to_dense(self) -> Tensor:
-        return hermitian_part(self.matrix)
+        return self.matrix.clone() if self.hermitian else run_in_any_precision(HERMITIAN, self.matrix)
 
     def _matrices(self) -> Tensor:
         return self.matrix

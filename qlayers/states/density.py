@@ -12,12 +12,13 @@ from torch import Tensor
 
 from qlayers import _torch, states
 from qlayers.ops.dense import MEASURE_MATRIX
+from qlayers.ops.pack import PACK
 from qlayers.runtime import checks
-from qlayers.runtime.autograd import run
+from qlayers.runtime.autograd import run, run_in_any_precision
 from qlayers.runtime.repeats import read_once
 from qlayers.runtime.tensors import broadcast, expand, known, may_hold, parts, trace_of
 from qlayers.states import born, pure
-from qlayers.states.batched import Batched, keep
+from qlayers.states.batched import Batched, copy_of, keep
 from qlayers.states.pure import ProductState, Pure, as_complex
 
 
@@ -113,6 +114,10 @@ class DensityMatrix(Batched):
         """Matrices whose Hermitian parts are the state. They serve a linear map whose result is wrapped again."""
         return self._to_dense()
 
+    def _packed(self) -> Tensor:
+        """Re ρ + Im ρ, `[..., D, D]`."""
+        return run_in_any_precision(PACK, self._matrices())
+
     def _trace(self) -> Tensor:
         return trace_of(self._matrices())
 
@@ -140,6 +145,14 @@ class DensityMatrix(Batched):
     def _pool_largest(self, outcomes: Tensor, over: Tensor) -> Tensor:
         return born.largest(self._pool_outcomes(outcomes), over)
 
+    def _pulled_back(self, observables: Tensor) -> tuple[DensityMatrix, Tensor]:
+        """A state and observables `[G, D, D]` with the same expectation values, which may be cheaper to take."""
+        return self, observables
+
+    def _mapped(self, kraus: Tensor) -> DensityMatrix:
+        """After a channel `[K, D_out, D]`. It holds copies, so it outlives any change of what it was made from."""
+        return states.Mapped(self._map(lambda x, _: copy_of(x)), kraus.clone())
+
     def _read(self, reader: Callable[[DensityMatrix], Tensor]) -> Tensor:
         """Apply a linear function that gives real `[..., F]`."""
         return reader(self)
@@ -155,7 +168,11 @@ class DensityMatrix(Batched):
     def _settled(self) -> DensityMatrix:
         """The same state, dense if it is made of more than D kets."""
         count = self.num_kets
-        return states.Dense(self._to_dense()) if count is not None and known(count > self.shape[-1]) else self
+        return (
+            states.Dense(self._to_dense(), hermitian=True)
+            if count is not None and known(count > self.shape[-1])
+            else self
+        )
 
     def _scaled(self, factor: Tensor) -> DensityMatrix:
         if self.num_kets is None:

@@ -88,6 +88,9 @@ class Pooled(DensityMatrix):
         summed = self._read(lambda states: parts(states._to_dense()).flatten(-3))
         return torch.view_as_complex(summed.unflatten(-1, (dim, dim, 2)).contiguous())
 
+    def _packed(self) -> Tensor:
+        return self._read(lambda states: states._packed().flatten(-2)).unflatten(-1, (self._dim, self._dim))
+
     def _trace(self) -> Tensor:
         return self._read_bases(lambda states: states._trace().unsqueeze(-1)).squeeze(-1)
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from qlayers.ops.confine import confine
-from qlayers.runtime.tensors import broadcast, contract, expand
+from qlayers.ops.matmul import matmul
+from qlayers.runtime.tensors import broadcast, expand
 from qlayers.states import pure
 from qlayers.states.batched import Mapper, in_precision_of, map_field, register_state
 from qlayers.states.pooled import Pooled
@@ -40,7 +41,7 @@ class Shared(Pooled):
         return Shared(map_field(function, self.base, 0), function(self.shares, 1), self.mean)
 
     def _pool(self, values: Tensor, bounded: bool = False) -> Tensor:
-        pooled = contract("...l,...lf->...f", in_precision_of(values, self.shares), values)
+        pooled = matmul(in_precision_of(values, self.shares).unsqueeze(-2), values).squeeze(-2)
         return confine(pooled, None) if bounded else pooled
 
     def _rows(self) -> tuple[Pure, Tensor]:

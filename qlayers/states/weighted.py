@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from qlayers.ops.density import DENSITY
+from qlayers.ops.gram import GRAM
 from qlayers.runtime.autograd import run
+from qlayers.runtime.record import Operation
 from qlayers.runtime.tensors import broadcast, expand
 from qlayers.states import born, pure
 from qlayers.states.batched import Mapper, in_precision_of, map_field, register_state
@@ -65,11 +67,17 @@ class WeightedKets(DensityMatrix):
             return pure.unit_factors(kets), weights
         return pure.rows(self._complex_kets(), self._weights(), self.mask)
 
-    def _to_dense(self) -> Tensor:
+    def _form(self, operation: Operation) -> Tensor:
         if isinstance(self.kets, Tensor):
-            return run(DENSITY, self._kets(), self._weights(), self.mask, self.weighting)
+            return run(operation, self._kets(), self._weights(), self.mask, self.weighting)
         rows, weights = self._rows()
-        return run(DENSITY, pure.written_out(rows), weights, None, "length")
+        return run(operation, pure.written_out(rows), weights, None, "length")
+
+    def _to_dense(self) -> Tensor:
+        return self._form(DENSITY)
+
+    def _packed(self) -> Tensor:
+        return self._form(GRAM)
 
     def _trace(self) -> Tensor:
         return self._terms()[1].sum(-1)
