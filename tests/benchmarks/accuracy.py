@@ -6,6 +6,8 @@ batch. So both are checked at their full contraction lengths.
 
 import torch
 
+import qlayers
+
 SAMPLE = 4
 _CHUNK_BYTES = 2**26
 
@@ -21,6 +23,10 @@ def _leaves(inputs, dtype):
     return [x.detach().to(dtype).requires_grad_() if x.is_floating_point() else x for x in inputs]
 
 
+def _widened(x):
+    return x.to(torch.promote_types(x.dtype, torch.float64))
+
+
 def _spread(count, device):
     return torch.linspace(0, count - 1, min(count, SAMPLE), dtype=torch.float64, device=device).long()
 
@@ -29,6 +35,11 @@ def _worst_row(found, exact):
     """The largest ‖error‖ / ‖exact‖ of a row. A row that is exactly zero has no size to compare with."""
     size, error = (x.reshape(len(x), -1).norm(dim=1) for x in (exact, found - exact))
     return (error / torch.where(size < 1e-12, 1, size)).nan_to_num(torch.inf).max().item()
+
+
+def _compare(found, exact):
+    output, *gradients = (_worst_row(*pair) for pair in zip(found, exact, strict=True))
+    return {"output": output, "gradients": max(gradients, default=0.0)}
 
 
 class Judge:
@@ -64,13 +75,9 @@ class Judge:
             total = total + differentiate(self._formula, inputs, upstream[..., self.columns].to(dtype))[-1]
         return [*by_rows[:-1], total]
 
-    def _compare(self, sampled):
-        output, *gradients = (_worst_row(found, exact) for found, exact in zip(sampled, self.exact, strict=True))
-        return {"output": output, "gradients": max(gradients)}
-
     def plain_errors(self):
         """The errors of plain torch in float32."""
-        return self._compare(self._answers(torch.float32))
+        return _compare(self._answers(torch.float32), self.exact)
 
     def errors(self, results, rival):
         """Judge what `differentiate` returned. A rival's gradients first get the normalisations that it skips."""
@@ -78,4 +85,39 @@ class Judge:
         if rival and self.workload.shared != "tables":
             inputs = _leaves(self._sample(self.inputs), torch.float64)
             gradients = torch.autograd.grad(self.workload.constrain(*inputs), inputs, [x.double() for x in gradients])
-        return self._compare([output, *gradients])
+        return _compare([output, *gradients], self.exact)
+
+
+class Reference:
+    """Holds a job's whole output and gradients, from the reference back end in float64."""
+
+    def __init__(self, job, trains):
+        self.leaves = job.leaves if trains else []
+        self.formula = job.ours if trains else job.old  # a frozen net has parameters of its own
+        with torch.no_grad():
+            self.upstream = upstream = torch.randn_like(self.formula())
+        if upstream.is_complex() and upstream.shape[-1] == upstream.shape[-2]:
+            self.upstream = upstream = upstream + upstream.mH  # only then do all forms of ρ get the same gradient
+        # The job's functions hold their tensors, so those are widened where they are.
+        narrow = [x.data for x in job.leaves]
+        for x in job.leaves:
+            x.data = _widened(x.data)
+        self.upstream = _widened(upstream)
+        self.exact = self._answers()
+        self.upstream = upstream
+        for x, data in zip(job.leaves, narrow, strict=True):
+            x.data = data
+
+    def step(self, function):
+        output = function()
+        return [output.detach(), *(torch.autograd.grad(output, self.leaves, self.upstream) if self.leaves else ())]
+
+    def _answers(self):
+        with qlayers.use_backend("reference"), torch.set_grad_enabled(bool(self.leaves)):
+            return self.step(self.formula)
+
+    def plain_errors(self):
+        return self.errors(self._answers())
+
+    def errors(self, results):
+        return _compare(results, self.exact)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tests.benchmarks import onednn, workloads
+from tests.benchmarks.jobs import TINY
 from tests.benchmarks.meters import DEVICE
 from tests.benchmarks.names import BOTH, FORWARD, GRAPH, ONE_THREAD, OTHER_ALGEBRA, OURS
 
@@ -32,10 +33,8 @@ class Case:
         return [name for name in self.workload.rivals if self.admits(name) and (with_onednn or "oneDNN" not in name)]
 
     def shrunk(self):
-        return replace(self, sizes={axis: min(size, _TINY[axis]) for axis, size in self.sizes.items()})
+        return replace(self, sizes={axis: min(size, TINY[axis]) for axis, size in self.sizes.items()})
 
-
-_TINY = {"B": 6, "U": 3, "L": 4, "D": 5, "G": 7, "V": 30}
 
 NINE = {
     name: Case("nine", name, kind, sizes, (BOTH, FORWARD))
@@ -95,7 +94,6 @@ def _others():
         for gradients in ("dense", "sparse"):
             kind = functools.partial(workloads.bag, sparse=gradients == "sparse")
             yield Case("bag", f"{gradients}-B{batch}", kind, dict(B=batch, L=128, D=768, V=30522))
-    yield Case("window", "three-tokens", workloads.window, dict(B=64, L=128, D=256, G=256))
     for setting in ("autocast", "high"):
         for name in ("chain-large", "density-wide", "pair"):
             case = replace(NINE[name], group="precision", name=f"{name}-{setting}", passes=(BOTH,), setting=setting)

@@ -31,9 +31,12 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     def importance(item):
-        first = item.get_closest_marker("bandwidth") or item.get_closest_marker("nine")
-        late = item.get_closest_marker("sweep") or item.get_closest_marker("precision")
-        return 3 if "timer" not in item.fixturenames else 0 if first else 2 if late else 1
+        marks = {mark.name for mark in item.iter_markers()}
+        if "timer" not in item.fixturenames:
+            return 4
+        if marks & {"bandwidth", "nine"}:
+            return 0
+        return 3 if marks & {"sweep", "precision", "functions"} else 2 if "graphs" in marks else 1
 
     items.sort(key=importance)  # --stop-after cuts from the end
     for item in items:

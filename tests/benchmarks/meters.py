@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from tests.benchmarks.jobs import DEVICE
 
 
 def clock():
@@ -46,6 +46,20 @@ def with_peak(step):
     Path("/proc/self/clear_refs").write_text("5")
     before = _resident("VmRSS")
     return step(), _resident("VmHWM") - before
+
+
+def waits_for_gpu(step):
+    """Such a step cannot be captured, and a capture that fails would spoil those that follow."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    except RuntimeError as problem:
+        if "synchroniz" not in str(problem):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
 
 
 def as_cuda_graph(step):

@@ -12,6 +12,8 @@ Complex inputs and outputs are real pairs. `mm` is the real matrix product to us
 import torch
 import torch.nn.functional as F
 
+from tests.benchmarks.jobs import abs2, outer
+
 
 def unit(z):
     return z / torch.linalg.vector_norm(z, dim=-1, keepdim=True)
@@ -39,16 +41,8 @@ def born(re, im, vectors, mm):
     return x * x + y * y
 
 
-def abs2(z):
-    return z.real.square() + z.imag.square()
-
-
 def kets(vectors):
     return unit(torch.view_as_complex(vectors))
-
-
-def outer(psi):
-    return psi.unsqueeze(-1) * psi.conj().unsqueeze(-2)
 
 
 def pack(re, im, weights, mm):
@@ -155,33 +149,6 @@ def pair_naive(a, b, vectors):
 def pair_real(a, b, vectors, mm=torch.matmul):
     (ar, ai), (br, bi) = a.unsqueeze(-2).unbind(-1), b.unsqueeze(-3).unbind(-1)
     return born((ar * br - ai * bi).flatten(-2), (ar * bi + ai * br).flatten(-2), vectors, mm)
-
-
-WINDOW = 3
-
-
-def window_mean(values, weights):
-    """The weighted mean of values [B, L, N] over each token and the WINDOW - 1 that follow it."""
-
-    def total(x):
-        padded = F.pad(x, (0, 0, 0, WINDOW - 1))
-        return sum((padded[:, shift : shift + x.shape[1]] for shift in range(1, WINDOW)), x)
-
-    w = weights.unsqueeze(-1)
-    return total(w * values) / total(w)
-
-
-def window_naive(states, weights, vectors):
-    projectors = torch.view_as_real(outer(torch.view_as_complex(states)))
-    return dense_naive(window_mean(projectors.flatten(2), weights).view_as(projectors), vectors)
-
-
-def window_expert(states, weights, vectors):
-    return window_mean(abs2(torch.view_as_complex(states) @ kets(vectors).mH), weights)
-
-
-def window_real(states, weights, vectors, mm=torch.matmul):
-    return window_mean(born(*states.unbind(-1), vectors, mm), weights)
 
 
 def shannon(spectrum):

@@ -43,10 +43,10 @@ class Timer:
         if needed > estimates.room(DEVICE):
             self.leave_out("memory", needed=needed)
 
-    def compile(self, function, dynamic=False):
+    def compile(self, function, dynamic=False, fullgraph=True):
         # With fullgraph, a rival that fails to compile raises instead of quietly running eagerly.
         backend = "eager" if self.options.tiny else "inductor"
-        return torch.compile(function, dynamic=dynamic, fullgraph=True, backend=backend)
+        return torch.compile(function, dynamic=dynamic, fullgraph=fullgraph, backend=backend)
 
     def warm_up(self, step, compiled, inspect):
         """Show the first result to `inspect`. Return what that says, the peak bytes and the seconds of a call."""
@@ -150,12 +150,14 @@ def _function(timer, case, contender):
     return function
 
 
-def _assert_accurate(errors, case, rival, judge):
-    allowed = max(TOLERANCE[case.setting], RIVAL_TOLERANCE if rival else 0)
+def assert_accurate(record, setting, rival, judge):
+    errors, allowed = record["errors"], max(TOLERANCE[setting], RIVAL_TOLERANCE if rival else 0)
+    record["accurate"] = False
     if max(errors.values()) > allowed:
         plain = judge.plain_errors()
         for part, error in errors.items():
             assert error <= max(allowed, 3 * plain[part]), f"error of the {part}; plain torch has {plain[part]:.1e}"
+    record["accurate"] = True
 
 
 def run(timer, case, contender, pass_):
@@ -196,6 +198,4 @@ def run(timer, case, contender, pass_):
         else:
             timer.time(step, arena.seconds[contender], budget=0.15 if case.group == "sweep" else 0.4)
     if errors:
-        record["accurate"] = False
-        _assert_accurate(errors, case, rival, arena.judge)
-        record["accurate"] = True
+        assert_accurate(record, case.setting, rival, arena.judge)

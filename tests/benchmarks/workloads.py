@@ -149,19 +149,6 @@ def pair(B, L, D, G):
     )
 
 
-def window(B, L, D, G):
-    def ours(kets, weights, vectors):
-        return Q.measure(Q.mix(view_as_complex(kets), weights, window=rivals.WINDOW), view_as_complex(vectors))
-
-    return Workload(
-        lambda: [states(B, L, D), simplex(B, L), torch.randn(G, D, 2)],
-        ours,
-        rivals.window_expert,
-        field(rivals.window_naive, rivals.window_expert, rivals.window_real),
-        lambda kets, weights, vectors: (unit_length(kets), weights, vectors),
-    )
-
-
 def entropy(B, D):
     return Workload(
         lambda: [states(B, D * D).view(B, D, D, 2)],
