@@ -99,6 +99,7 @@ def invert(p, vectors, eye):
 
 
 def dense_fidelity(rho, rho2):
+    """For matrices of full rank only, which qlayers cannot assume."""
     root = cholesky(rho.cdouble())
     return eigvalsh(root.mH @ rho2.cdouble() @ root).sqrt().sum(-1).square().float()
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
-from torch.nn.functional import embedding, normalize, pad
+from torch.nn.functional import normalize, pad
 
 import qlayers as ql
 import qlayers.functional as F
-from tests.benchmarks.rivals import outer
+from tests.benchmarks.jobs import outer
 
 
 @dataclass
@@ -82,8 +82,8 @@ def interfere(p, q, theta, alpha, beta):
     return normalize(alpha**2 * p + beta**2 * q + 2 * alpha * beta * (p * q).sqrt() * theta.cos(), p=1, dim=-1)
 
 
-def look_up(layer, ids):
-    return polar(*(embedding(ids, table, layer.padding_idx) for table in (layer.amplitude, layer.phase)))
+def read(layer, state):
+    return measure(state, layer.vectors) * (layer.dim if layer.scaled else 1)
 
 
 @contextlib.contextmanager
@@ -92,8 +92,7 @@ def swapped_in():
     formulas = {f.__name__: f for f in (polar, superpose, mix, tensor_product, evolve, measure, interfere)}
     with (
         mock.patch.multiple(F, **formulas),
-        mock.patch.object(ql.ComplexEmbedding, "forward", look_up),
-        mock.patch.object(ql.Measurement, "forward", lambda layer, state: measure(state, layer.vectors)),
+        mock.patch.object(ql.Measurement, "forward", read),
         mock.patch.object(ql.DensityMatrix, "from_state", lambda ket: Matrices(outer(unit(ket)))),
     ):
         yield

@@ -9,6 +9,8 @@ BOTH = "forward+backward"
 FORWARD = "forward"
 GRAPH = "CUDA graph"
 
+JOB_GROUPS = ("batches", "toolbox")
+
 GROUPS = {
     "nine": "the nine workloads",
     "batches": "whole jobs on real batches",

@@ -1,4 +1,4 @@
-"""A training step of each example model, optimiser included, beside the same code on naive formulas.
+"""A training step of each example model that no job covers, optimiser included, beside the same code on naive formulas.
 
 The inputs are random, at the sizes of a typical batch of the example's default data set.
 """
@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 pytest.importorskip("pooch", reason='needs the examples: pip install ".[examples]"')
 
-from examples import cnm, qmf, qmn, qmnn, qpdn, qpm
+from examples import qmf, qmn, qmnn, qpm
 from examples.common.conversations import MELD_CLASSES, SPEAKERS
 from examples.common.posts import IDS, Tokens
 from tests.benchmarks import meters, naive
@@ -25,24 +25,8 @@ def ragged(*shape):
     return torch.arange(shape[-1]) <= torch.randint(shape[-1], (*shape[:-1], 1))
 
 
-def words(vocabulary, *shape):
-    return torch.randint(1, vocabulary, shape) * ragged(*shape)
-
-
-def table(vocabulary, dim):
-    return torch.randn(vocabulary, dim) / dim**0.5
-
-
 def tokens(*shape):
-    return Tokens(torch.randn(*shape, FEATURES) / 3, words(IDS, *shape), ragged(*shape))
-
-
-def qpdn_step(batch):
-    return qpdn.QPDN(table(8000, qpdn.DIM), qpdn.OPERATORS, 6), [words(8000, batch, 30)]
-
-
-def cnm_step(batch):
-    return cnm.CNM(table(16000, cnm.DIM), cnm.OPERATORS), [words(16000, batch, 14), words(16000, batch, 2, 64)]
+    return Tokens(torch.randn(*shape, FEATURES) / 3, torch.randint(1, IDS, shape) * ragged(*shape), ragged(*shape))
 
 
 def qmf_step(batch):
@@ -66,9 +50,7 @@ def qpm_step(batch):
 
 
 STEPS = {
-    "qpdn": (qpdn_step, qpdn.SCHEDULE.batch_size),
-    "cnm": (cnm_step, 8),  # at the usual batch of 32, the naive forms of these two store gigabytes
-    "qmf": (qmf_step, 2),
+    "qmf": (qmf_step, 2),  # at the usual batch of 32, its naive form stores gigabytes
     "qmnn": (qmnn_step, qmnn.SCHEDULES["meld"].batch_size),
     "qmn": (qmn_step, qmn.SCHEDULES["meld"].batch_size),
     "qpm": (qpm_step, qpm.SCHEDULE.batch_size),
@@ -76,9 +58,7 @@ STEPS = {
 
 
 def loss_of(outputs):
-    """Cross-entropy against arbitrary labels, or the hinge for a matcher's scores."""
-    if isinstance(outputs, torch.Tensor):
-        return cnm.triplet_hinge(outputs, ())
+    """Cross-entropy against arbitrary labels."""
     return sum(cross_entropy(x, torch.arange(len(x), device=x.device) % x.shape[1]) for x in outputs.values())
 
 

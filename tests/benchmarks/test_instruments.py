@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.benchmarks import accuracy, estimates, meters, onednn, workloads
+from tests.benchmarks import accuracy, estimates, jobs, meters, onednn, workloads
 
 
 @pytest.mark.skipif(meters.DEVICE != "cpu" or sys.platform != "linux", reason="reads Linux's resident set")
@@ -32,6 +32,16 @@ def test_judge_sees_one_wrong_row_of_the_output_or_any_gradient(position):
     assert max(judge.errors(results, rival=False).values()) < 1e-5
     results[position][-1] *= 1.01
     assert judge.errors(results, rival=False)["gradients" if position else "output"] == pytest.approx(0.01, rel=0.01)
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_reference_sees_one_wrong_row_and_leaves_the_job_in_float32(position):
+    job = jobs.JOBS["evolve"](tiny=True)
+    reference = accuracy.Reference(job, trains=True)
+    results = reference.step(job.ours)
+    assert (results[0].dtype, reference.exact[0].dtype) == (torch.float32, torch.float64)
+    results[position][-1] *= 1.01
+    assert reference.errors(results)["gradients" if position else "output"] == pytest.approx(0.01, rel=0.01)
 
 
 @pytest.mark.skipif(not onednn.AVAILABLE, reason="this torch has no oneDNN")

@@ -74,7 +74,7 @@ def test_job(timer, name, contender, pass_):
         if brief and pass_ == FORWARD:
             return timer.time(function, budget=0.03)
 
-        (errors, returned), peak, once = timer.warm_up(step, compiled or contender == OURS, inspect)
+        (errors, returned), peak, once = timer.warm_up(step, compiled or not rival, inspect)
         timer.record.update(errors=errors, scratch=None if peak is None else max(0, peak - returned))
         if pass_ == GRAPH:
             if meters.waits_for_gpu(step):

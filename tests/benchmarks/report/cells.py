@@ -1,7 +1,7 @@
 """Figures as Markdown."""
 
 ABSENT = "–"
-_REASONS = {"estimate": "skipped", "slow": "skipped", "time": "not run", "failed": "failed"}
+_REASONS = {"estimate": "skipped", "slow": "skipped", "time": "not run", "failed": "failed", "waits": "not captured"}
 
 
 def _digits(value):
@@ -10,6 +10,10 @@ def _digits(value):
 
 def milliseconds(record):
     return _digits(1e3 * record["seconds"]) if record and "seconds" in record else ABSENT
+
+
+def microseconds(record):
+    return f"{1e6 * record['seconds']:,.0f}" if record and "seconds" in record else ABSENT
 
 
 def times(ratio):

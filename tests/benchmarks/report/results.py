@@ -4,7 +4,7 @@ import json
 import statistics
 from dataclasses import dataclass, field
 
-from tests.benchmarks.names import BOTH, OURS
+from tests.benchmarks.names import BOTH, FORWARD, JOB_GROUPS, OURS
 
 
 def geometric_mean(values):
@@ -74,6 +74,10 @@ class Run:
             if record["group"] == group and record["timed"] == pass_:
                 found.setdefault(record["case"], {})[record["contender"]] = record
         return {name: Contest(name, records) for name, records in found.items() if "seconds" in records.get(OURS, {})}
+
+    def jobs(self, passes=(BOTH, FORWARD)):
+        """The jobs that train, and then those that serve."""
+        return {name: c for pass_ in passes for group in JOB_GROUPS for name, c in self.contests(group, pass_).items()}
 
     def bandwidth(self):
         copy = self.contests("bandwidth", "copy").get("copy")

@@ -1,10 +1,11 @@
 """The tables of one device's section."""
 
-from tests.benchmarks.names import BOTH, FORWARD, GRAPH, ONE_THREAD, OTHER_ALGEBRA, OURS
+from tests.benchmarks.names import BOTH, FORWARD, GRAPH, GROUPS, JOB_GROUPS, OLD, ONE_THREAD, OTHER_ALGEBRA
 from tests.benchmarks.report.cells import (
     ABSENT,
     error,
     memory,
+    microseconds,
     milliseconds,
     named,
     outcome,
@@ -51,6 +52,31 @@ def _without_onednn(run):
     return {} if run.on_gpu else {"Without oneDNN": lambda contest: contest.ratio(onednn=False)}
 
 
+def _in_brief(contest):
+    return _against_the_fastest(contest) | {"Shape": ABSENT}
+
+
+def _job(contest):
+    naive = contest.records.get("naive")
+    return _against_the_fastest(contest) | {
+        "Naive": outcome(naive),
+        "Scratch": memory(contest.ours.get("scratch")),
+        "Fastest rival's scratch": memory((contest.fastest() or {}).get("scratch")),
+        "Error": error(contest.ours),
+    }
+
+
+def jobs(run):
+    columns = {
+        "Ratio in the old spelling": lambda contest: quotient(contest.fastest(), contest.records.get(OLD)),
+        "Against naive": lambda contest: contest.over_ours("naive"),
+    }
+    sets = {f"{GROUPS[group].capitalize()}, forward plus backward:": run.contests(group) for group in JOB_GROUPS}
+    sets["Serving a frozen net:"] = run.jobs([FORWARD])
+    parts = [table(caption, _with_mean(contests, _job, **columns)) for caption, contests in sets.items() if contests]
+    return "\n\n".join(["#### Whole jobs", *parts]) if parts else ""
+
+
 def nine(run):
     rows = _with_mean(run.contests("nine"), _against_the_fastest, **_without_onednn(run))
     return table("#### The nine workloads\n\nForward plus backward:", rows)
@@ -66,8 +92,7 @@ def every_rival(run):
 
 def forward(run):
     def row(contest):
-        cells = _against_the_fastest(contest) | {"Naive": outcome(contest.records.get("naive"))}
-        return cells | {"Shape": ABSENT}
+        return _in_brief(contest) | {"Naive": outcome(contest.records.get("naive"))}
 
     return table("Forward alone:", _with_mean(run.contests("nine", FORWARD), row))
 
@@ -108,15 +133,21 @@ def hardware_use(run):
 
 
 def graphs(run):
-    rows = [_against_the_fastest(contest) | {"Shape": ABSENT} for contest in run.contests("nine", GRAPH).values()]
-    return table("Forward plus backward, with both sides replayed as CUDA graphs:", rows)
+    def row(contest):
+        waiting = [record["contender"] for record in contest.rivals if record.get("left_out") == "waits"]
+        return _in_brief(contest) | {"Cannot be captured": ", ".join(waiting) or ABSENT}
+
+    rows = [row(contest) for contest in (run.contests("nine", GRAPH) | run.jobs([GRAPH])).values()]
+    return table("The same steps with both sides replayed as CUDA graphs, where qlayers can be captured:", rows)
 
 
 def huge_pages(run):
-    rows = _with_mean(
-        run.contests("nine"), lambda c: _against_the_fastest(c) | {"Shape": ABSENT}, **_without_onednn(run)
-    )
-    return table("Forward plus backward in a second run, with `THP_MEM_ALLOC_ENABLE=1` for both sides:", rows)
+    sets = {group: _with_mean(run.contests(group), _in_brief) for group in JOB_GROUPS}
+    sets["nine"] = _with_mean(run.contests("nine"), _in_brief, **_without_onednn(run))
+    parts = [table(f"{GROUPS[group].capitalize()}, forward plus backward:", rows) for group, rows in sets.items()]
+    parts.append(table("Serving a frozen net:", _with_mean(run.jobs([FORWARD]), _in_brief)))
+    caption = "#### With huge pages\n\nA second run, with `THP_MEM_ALLOC_ENABLE=1` for both sides."
+    return "\n\n".join([caption, *filter(None, parts)])
 
 
 def _left_out(contest):
@@ -151,28 +182,23 @@ def training(run):
     contest = run.contests("training", "step").get("classifier")
     if not contest:
         return ""
-    rows = [
-        {
-            "Contender": name,
-            "Step": outcome(record),
-            "Ratio": ABSENT if name == OURS else times(contest.over_ours(name)),
-            "Peak memory": memory(record.get("peak")),
-        }
-        for name, record in contest.records.items()
-    ]
-    return table(f"#### A whole training step\n\n{shape(contest.ours)}:", rows)
+    row = {
+        "Shape": shape(contest.ours),
+        "Step": milliseconds(contest.ours),
+        "Peak memory": memory(contest.ours["peak"]),
+    }
+    return table("#### A whole training step", [row])
 
 
 def examples(run):
     rows = [_against_the_fastest(contest) for contest in run.contests("examples", "step").values()]
-    return table("#### A training step of each example", rows)
+    return table("#### A training step of the examples that no job covers", rows)
 
 
 def others(run):
     titles = {
         "bag": "`ComplexEmbeddingBag`, ",
         "entropy": "",
-        "window": "window of ",
         "precision": "",
         "largest": "largest batch for naive, ",
     }
@@ -185,9 +211,6 @@ def others(run):
 
 
 def overhead(run):
-    def microseconds(record):
-        return f"{1e6 * record['seconds']:,.0f}" if record else ABSENT
-
     rows = [
         {
             "Case": f"{name}, {pass_}",
@@ -200,3 +223,14 @@ def overhead(run):
         for name, contest in run.contests("overhead", pass_).items()
     ]
     return table("Tiny calls, in microseconds:", rows)
+
+
+def functions(run):
+    rows = {}
+    for pass_ in (FORWARD, BOTH):
+        for name, contest in run.contests("functions", pass_).items():
+            rows.setdefault(name, {"Case": name, "Shape": shape(contest.ours)}).update(
+                {pass_.capitalize(): microseconds(contest.ours), f"Ratio, {pass_}": times(contest.ratio())}
+            )
+    caption = "#### Every other function\n\nMicroseconds of qlayers, and its ratio against a few lines of eager torch:"
+    return table(caption, list(rows.values()))

@@ -1,10 +1,13 @@
 """Each target beside what was measured."""
 
-from tests.benchmarks.names import BOTH, FORWARD, ONE_THREAD, OURS
+from tests.benchmarks.jobs import JOBS
+from tests.benchmarks.names import BOTH, FORWARD, GROUPS, OLD, ONE_THREAD, OURS
 from tests.benchmarks.report import cells
-from tests.benchmarks.report.results import geometric_mean, quotient
+from tests.benchmarks.report.results import Contest, geometric_mean, quotient
 
 _MEMORY_RESOLUTION = 2**20
+_FIXED_COST = 50e-6  # seconds that a tiny call may lose to the checks of its arguments
+_NAMED_MISSES = 10
 
 
 def _row(aim, target, measured, met):
@@ -30,15 +33,55 @@ def _ratios(contests, onednn=True):
 
 def _all_of(aim, verdicts):
     misses = [name for name, met in verdicts.items() if not met]
-    measured = f"{len(verdicts) - len(misses)} of {len(verdicts)}" + (f"; not {', '.join(misses)}" if misses else "")
+    listed = f"; not {', '.join(misses)}" if 0 < len(misses) <= _NAMED_MISSES else ""
+    measured = f"{len(verdicts) - len(misses)} of {len(verdicts)}{listed}"
     return _row(aim, "all", measured if verdicts else cells.ABSENT, not misses if verdicts else None)
+
+
+def _mean(ratios, count):
+    """A mean over only some of the cases would not be the one that the target is for."""
+    return geometric_mean(ratios.values()) if sum(ratio is not None for ratio in ratios.values()) == count else None
+
+
+def _as_lean(contests, pick):
+    rivals = {name: pick(contest) or {} for name, contest in contests.items()}
+    return {
+        name: contests[name].ours["scratch"] <= rival["scratch"] + _MEMORY_RESOLUTION
+        for name, rival in rivals.items()
+        if rival.get("scratch") is not None
+    }
+
+
+def _jobs(run):
+    for group, least in (("batches", 1), ("toolbox", 1.2)):
+        ratios, count = _ratios(run.contests(group)), sum(job.group == group and job.trains for job in JOBS.values())
+        yield _at_least(f"Geometric mean of the {GROUPS[group]}", 2.5, _mean(ratios, count))
+        yield _each(f"Each of the {GROUPS[group]}", least, ratios)
+    served = _ratios(run.jobs([FORWARD]))
+    yield _at_least("Serving a batch", 1, served.get("serve-batch"))
+    yield _at_least("Serving one sentence", 0.5, served.get("serve-one"))
+    old = {}
+    for name, contest in run.contests("batches").items():
+        each = [
+            quotient(contest.records.get(f"every slot{way}"), contest.records.get(OLD)) for way in ("", " compiled")
+        ]
+        old[name] = min(filter(None, each), default=None)
+    yield _each('The text jobs in the old spelling, against "every slot"', 2.5, old)
+    yield _all_of("Scratch memory at most the fastest rival's, on the jobs", _as_lean(run.jobs(), Contest.fastest))
+
+
+def _functions(run):
+    return {
+        f"{name} {pass_}": c.ours["seconds"] <= c.fastest()["seconds"] + _FIXED_COST * name.endswith("tiny")
+        for pass_ in (FORWARD, BOTH)
+        for name, c in run.contests("functions", pass_).items()
+        if c.fastest()
+    }
 
 
 def _nine(run, onednn, suffix):
     ratios = _ratios(run.contests("nine"), onednn)
-    whole = sum(ratio is not None for ratio in ratios.values()) == 9
-    mean = geometric_mean(ratios.values()) if whole else None
-    yield _at_least(f"Geometric mean of the nine{suffix}", 2.5 if run.on_gpu else 2, mean)
+    yield _at_least(f"Geometric mean of the nine{suffix}", 2.5 if run.on_gpu else 2, _mean(ratios, 9))
     yield _each(f"Each of the nine{suffix}", 1.2, ratios)
 
 
@@ -64,11 +107,7 @@ def _cpu(run):
 
 def _everywhere(run):
     yield _each("Each point of the sweeps", 1, _ratios(run.contests("sweep")))
-    lean = {
-        name: contest.ours["scratch"] <= contest.leanest()["scratch"] + _MEMORY_RESOLUTION
-        for name, contest in run.contests("nine").items()
-        if contest.leanest()
-    }
+    lean = _as_lean(run.contests("nine"), Contest.leanest)
     yield _all_of("Scratch memory at most the leanest rival's, on the nine", lean)
     training = run.contests("training", "step").get("classifier")
     peak = training and training.ours["peak"]
@@ -77,6 +116,9 @@ def _everywhere(run):
     yield _each("Entanglement entropy", 3, _ratios(run.contests("entropy")))
     yield _each('Under autocast or `"high"`', 1, _ratios(run.contests("precision")))
     yield _each("Tiny calls against the eager expert", 1, _ratios(run.contests("overhead")))
+    yield _all_of(
+        f"Other functions as fast as plain torch, or tiny and within {1e6 * _FIXED_COST:.0f} µs", _functions(run)
+    )
     ours = [r for r in run.records.values() if r["contender"].startswith(OURS) and "accurate" in r]
     yield _all_of(
         "Errors of qlayers within bounds", {f"{r['group']} {r['case']} ({r['contender']})": r["accurate"] for r in ours}
@@ -84,7 +126,7 @@ def _everywhere(run):
 
 
 def table(run):
-    text = cells.table("#### Targets", [*(_gpu(run) if run.on_gpu else _cpu(run)), *_everywhere(run)])
+    text = cells.table("#### Targets", [*_jobs(run), *(_gpu(run) if run.on_gpu else _cpu(run)), *_everywhere(run)])
     failed = [
         f"{r['contender']} on {r['group']} {r['case']}"
         for r in run.records.values()
