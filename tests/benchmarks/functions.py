@@ -256,7 +256,7 @@ TABLE = {
     "entropy-dense": (lambda rho: Q.entropy(dense(rho)), lambda rho: jobs.shannon(eigvalsh(rho.cdouble())), SIDES),
     "entropy-mixtures": (
         lambda kets: Q.entropy(Q.mix(kets)),
-        lambda kets: jobs.entropy_of_rows(unit(kets) / kets.shape[1] ** 0.5),
+        lambda kets: jobs.entropy_of_rows(unit(kets), 1 / kets.shape[1]),
         THIN | {"long": dict(B=32, L=1024, D=8)},
     ),
     "entanglement_entropy": (

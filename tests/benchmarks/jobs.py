@@ -92,10 +92,11 @@ def shannon(values):
     return -(values * values.clamp_min(1e-15).log()).sum(-1).float()
 
 
-def entropy_of_rows(rows):
-    """Of Σ x x† from the smaller Gram matrix, in double precision as qlayers takes spectra."""
+def entropy_of_rows(rows, weight=1):
+    """Of weight · Σ x x† from the smaller Gram matrix, in double precision as qlayers takes spectra."""
     rows = rows.cdouble()
-    return shannon(torch.linalg.eigvalsh(rows @ rows.mH if rows.shape[-2] <= rows.shape[-1] else rows.mH @ rows))
+    smaller = rows @ rows.mH if rows.shape[-2] <= rows.shape[-1] else rows.mH @ rows
+    return shannon(weight * torch.linalg.eigvalsh(smaller))
 
 
 def naive_mix(kets):
@@ -352,7 +353,7 @@ def entropy(B, L, D):
     return Job(
         [kets],
         lambda: Q.entropy(Q.mix(kets)),
-        {"eigvalsh": lambda: entropy_of_rows(unit(kets) / L**0.5)},
+        {"eigvalsh": lambda: entropy_of_rows(unit(kets), 1 / L)},
         naive=lambda: shannon(torch.linalg.eigvalsh(naive_mix(kets))),
         stored=B * L * D * D,
     )
