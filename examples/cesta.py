@@ -53,7 +53,7 @@ class MeasuredMixture(nn.Module):
     def __init__(self, token_dim: int, width: int, dim: int = 32) -> None:
         super().__init__()
         self.project, self.mixture = nn.Linear(token_dim, 2 * dim), ql.Mixture()
-        self.measure = nn.Sequential(ql.Measurement(dim, width), nn.LayerNorm(width, eps=1e-8))
+        self.measure = nn.Sequential(ql.Measurement(dim, width, scaled=True), nn.LayerNorm(width))
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         kets = torch.complex(*self.project(tokens).chunk(2, -1))

@@ -39,12 +39,12 @@ class Matcher(nn.Module):
 class CNM(Matcher):
     def __init__(self, vectors: Tensor, operators: int) -> None:
         super().__init__()
-        self.words = ql.ComplexEmbedding.from_pretrained(vectors, freeze=False, padding_idx=0)
+        self.words = ql.ComplexEmbeddingMixture.from_pretrained(vectors, freeze=False, padding_idx=0, window=WINDOWS)
         self.measurement = ql.Measurement(vectors.shape[1], operators)
 
     def features(self, ids: Tensor) -> Tensor:
-        rho = F.mix(self.words(ids), "norm", window=WINDOWS)  # [..., L, W, D, D]; longer vectors weigh more
-        return F.masked_max(self.measurement(rho).flatten(-2), ids != 0)
+        rho = self.words(ids, "norm")  # [..., L, W, D, D]; longer vectors weigh more
+        return self.measurement(rho, max_over=ids != 0).flatten(-2)
 
 
 class PooledWords(Matcher):
@@ -106,7 +106,7 @@ class Pairs:
 
     def score(self, trainer: Trainer, model: Matcher) -> Metrics:
         pairs = Split(torch.tensor(list(self.asked)), lambda rows: self.batch(rows[:, None].tolist()))
-        return ranking_metrics(trainer.predict(model, pairs)[:, 0], self.questions)
+        return ranking_metrics(trainer.predict(ql.freeze(model), pairs)[:, 0], self.questions)
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:

@@ -79,7 +79,7 @@ class EFNN(nn.Module):
         return [join(x, y) for join, (x, y) in zip(joins, combinations(kets, 2), strict=True)]
 
     def forward(self, modalities: Sequence[Tensor], mask: Tensor) -> Tasks:
-        largest = [F.masked_max(self.measurement(pair), mask) for pair in self.pairs(modalities)]
+        largest = [self.measurement(pair, max_over=mask) for pair in self.pairs(modalities)]
         return {"sentiment": self.classifier(torch.stack(largest).amax(0))}
 
 

@@ -30,14 +30,14 @@ WORD_DROPOUT = {"trec": 0.0, "mpqa": 0.0}  # too short to spare a word; the othe
 class QPDN(nn.Module):
     def __init__(self, vectors: Tensor, operators: int, classes: int) -> None:
         super().__init__()
-        self.words = ql.ComplexEmbedding.from_pretrained(vectors, freeze=False, padding_idx=0)
+        self.words = ql.ComplexEmbeddingMixture.from_pretrained(vectors, freeze=False, padding_idx=0)
         self.importance = nn.Parameter(torch.zeros(len(vectors)))
         self.measurement = ql.Measurement(vectors.shape[1], operators, scaled=True)
         self.head = nn.Sequential(nn.BatchNorm1d(operators), nn.Dropout(DROPOUT), nn.Linear(operators, classes))
 
     def forward(self, ids: Tensor) -> Tasks:
         weights = F.masked_softmax(self.importance[ids], ids != 0)
-        rho = F.mix(self.words(ids), weights)  # ρ = Σ_l w_l ψ_l ψ_l†
+        rho = self.words(ids, weights)  # ρ = Σ_l w_l ψ_l ψ_l†
         return {"class": self.head(self.measurement(rho))}  # of D p_k, where p_k = ⟨v_k|ρ|v_k⟩
 
 

@@ -27,14 +27,13 @@ class DigitNet(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.embedding = ql.ComplexEmbedding(PIXELS, DIM)
-        self.mixture = ql.Mixture()
+        self.embedding = ql.ComplexEmbeddingMixture(PIXELS, DIM)
         self.measurement = ql.Measurement(DIM, MEASUREMENTS, scaled=True)
         self.head = nn.Sequential(nn.BatchNorm1d(MEASUREMENTS), nn.ReLU(), nn.Linear(MEASUREMENTS, CLASSES))
 
     def probabilities(self, pixels: Tensor, ink: Tensor) -> Tensor:
         """D times the probabilities, so that they are about one."""
-        return self.measurement(self.mixture(self.embedding(pixels), weights=ink))
+        return self.measurement(self.embedding(pixels, weights=ink))
 
     def naive_probabilities(self, pixels: Tensor, ink: Tensor) -> Tensor:
         """The same numbers as a paper's formulas give them in plain torch, with every matrix stored."""
@@ -74,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
 
     net = DigitNet()
     trainer.fit(net, data[train], Schedule(epochs=20, learning_rate=0.01, anneal=True))
-    predicted = trainer.predict(net, data[test]).argmax(1)
+    predicted = trainer.predict(ql.freeze(net), data[test]).argmax(1)  # measures each pixel's ket once for all
     linear = LogisticRegression(max_iter=1000).fit(ink[train], labels[train]).predict(ink[test])
 
     batch = [tensor.to(trainer.device) for tensor in data.load(torch.arange(Schedule.batch_size))[0]]

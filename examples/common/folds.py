@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+import qlayers as ql
 from examples.common.cli import InputError
 from examples.common.report import Metrics, classification_metrics
 from examples.common.training import Schedule, Split, Trainer
@@ -103,7 +104,8 @@ def pooled_metrics(folds: Sequence[Fold], predicted: Sequence[Tasks]) -> Metrics
 
 def score_models(trainer: Trainer, models: Sequence[nn.Module], folds: Sequence[Fold]) -> Metrics:
     """The test figures of one trained model for each fold."""
-    outputs = [trainer.predict(model, fold.split(fold.test)) for model, fold in zip(models, folds, strict=True)]
+    frozen = map(ql.freeze, models)  # one at a time, as each may keep a table of its words' outcomes
+    outputs = [trainer.predict(model, fold.split(fold.test)) for model, fold in zip(frozen, folds, strict=True)]
     return pooled_metrics(folds, [{task: logits.argmax(-1) for task, logits in each.items()} for each in outputs])
 
 

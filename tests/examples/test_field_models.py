@@ -10,7 +10,8 @@ import qlayers.functional as F
 from examples import cnm, decision_fusion, qmf, qmn, qmnn, qpdn, qpm
 from examples.common.posts import IDS, Tokens
 from examples.datasets.answers import Question
-from tests.benchmarks.rivals import outer, unit
+from tests.benchmarks.jobs import outer
+from tests.benchmarks.rivals import unit
 
 assert_close = torch.testing.assert_close
 
@@ -30,9 +31,13 @@ def tokens(*shape, size=5):
     return Tokens(torch.randn(*shape, size), torch.randint(IDS, shape), torch.ones(shape, dtype=torch.bool))
 
 
+def kets_of(words, ids):
+    return words.amplitude[ids] * torch.exp(1j * words.phase[ids])
+
+
 def test_qpdn_measures_the_weighted_mixture_and_ignores_padding():
     model, ids = shaken(qpdn.QPDN(torch.randn(9, 4), 6, 3)), torch.tensor([3, 5, 8])
-    rho = (model.importance[ids].softmax(0)[:, None, None] * outer(unit(model.words(ids)))).sum(0)
+    rho = (model.importance[ids].softmax(0)[:, None, None] * outer(unit(kets_of(model.words, ids)))).sum(0)
     expected = model.head(4 * born(rho[None], model.measurement.vectors))
     assert_close(model(torch.tensor([[3, 5, 8, 0, 0]]))["class"], expected)
 
@@ -47,7 +52,7 @@ def test_words_are_dropped_in_training_only():
 
 def test_cnm_keeps_the_strongest_window_of_each_length():
     model, ids = shaken(cnm.CNM(torch.randn(9, 4), 6)), torch.tensor([3, 5, 8, 1, 2])
-    kets, expected = model.words(ids), []
+    kets, expected = kets_of(model.words, ids), []
     for length in cnm.WINDOWS:
         windows = [kets[start : start + length] for start in range(len(ids))]
         rho = torch.stack([(w.norm(dim=1).softmax(0)[:, None, None] * outer(unit(w))).sum(0) for w in windows])
