@@ -234,6 +234,9 @@ class Solver {
             if (job.kind == jacobi::kTraceNorm) {
                 reals[i] = x > floor ? all(1) : x < -floor ? all(-1) : all(0);
                 column[i].re = reals[i] * x;
+            } else if (job.kind == jacobi::kRootTrace) {
+                const Real inverse = x > floor ? 1.0 / (Team::sqrt(x) * Team::sqrt(unit)) : all(0);
+                reals[i] = inverse * 0.5, column[i].re = x * inverse;
             } else {
                 const Real logarithm = Team::log(larger(x, floor)) + log_unit;
                 reals[i] = floor > 0.0 ? -1.0 - logarithm : all(0);

@@ -22,6 +22,7 @@ enum Kind {
     kEigen,         // eigenvalues [n], in no order, and eigenvectors as columns
     kEntropy,       // -tr A ln A and its gradient
     kTraceNorm,     // tr |A| and its gradient
+    kRootTrace,     // tr sqrt(A) and its gradient
     kEntanglement,  // the entropy of X X^H / |X|^2 for any X [rows, columns], and its gradient
     kNuclearNorm,   // the sum of the singular values of any X, and its gradient
     kUnknown,
@@ -32,6 +33,7 @@ inline Kind kind_of(const char* operation) {
     if (is("eigh")) return kEigen;
     if (is("entropy")) return kEntropy;
     if (is("trace_norm")) return kTraceNorm;
+    if (is("root_trace")) return kRootTrace;
     if (is("entanglement")) return kEntanglement;
     return is("nuclear_norm") ? kNuclearNorm : kUnknown;
 }

@@ -179,30 +179,24 @@ PyObject* run(PyObject*, PyObject* arguments) {
 }
 
 // Even on a few numbers, the same test in torch costs as much as the rest of a small call.
-PyObject* any_sign_bit(PyObject*, PyObject* tensor) {
-    std::uint32_t bits = 0;
-    PyObject* const done = guarded([&] {
-        Call::Entry entry{};
-        read_tensor(tensor, entry);
-        for (Index i = 0; i < entry.bytes / 4; ++i) bits |= static_cast<const std::uint32_t*>(entry.address)[i];
-    });
-    Py_XDECREF(done);
-    return done ? PyBool_FromLong(bits >> 31) : nullptr;
-}
-
+template <class Word>
 PyObject* all_below(PyObject*, PyObject* arguments) {
     PyObject* tensor;
     unsigned long long limit;
     if (!PyArg_ParseTuple(arguments, "OK", &tensor, &limit)) return nullptr;
-    bool inside = true;
+    Word outside = 0;
     PyObject* const done = guarded([&] {
         Call::Entry entry{};
         read_tensor(tensor, entry);
-        for (Index i = 0; i < entry.bytes / 8; ++i)
-            inside &= static_cast<const std::uint64_t*>(entry.address)[i] < limit;
+        const Word *const words = static_cast<const Word*>(entry.address), bound = Word(limit);
+        const Index count = entry.bytes / sizeof(Word);
+        Index i = 0;
+        for (; i + 16 <= count; i += 16)  // a fixed count, which the compiler takes as vectors
+            for (int k = 0; k < 16; ++k) outside |= words[i + k] >= bound;
+        for (; i < count; ++i) outside |= words[i] >= bound;
     });
     Py_XDECREF(done);
-    return done ? PyBool_FromLong(inside) : nullptr;
+    return done ? PyBool_FromLong(!outside) : nullptr;
 }
 
 PyObject* share_threads(PyObject*, PyObject* address) {
@@ -228,9 +222,9 @@ PyObject* operation_names(PyObject*, PyObject*) {
 PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, "Run the forward or backward pass of an operation."},
     {"operations", operation_names, METH_NOARGS, "Name the operations that have kernels."},
-    {"any_sign_bit", any_sign_bit, METH_O,
-     "Say whether a contiguous float32 tensor has an entry with its sign bit set."},
-    {"all_below", all_below, METH_VARARGS, "Say whether a contiguous int64 tensor lies in range(limit)."},
+    {"bits_below", all_below<std::uint32_t>, METH_VARARGS,
+     "Say whether the bits of contiguous float32 are all below a limit."},
+    {"ids_below", all_below<std::uint64_t>, METH_VARARGS, "Say whether contiguous int64 all lie in range(limit)."},
     {"share_threads", share_threads, METH_O, "Take the address of torch_parallel_for."},
     {"levels", level_names, METH_NOARGS, "Name the SIMD levels that this CPU has, fastest first."},
     {nullptr, nullptr, 0, nullptr},

@@ -100,11 +100,17 @@ void multiply_small(const Matrix& a, const Matrix& b, const Matrix& c) {
 
 // c = a b, or its real part if c is real.
 inline void multiply(Engine engine, const Matrix& a, const Matrix& b, const Matrix& c) {
-    if (!c.by_rows()) return multiply(engine, b.transposed(), a.transposed(), c.transposed());
+    if (!c.by_rows() || (c.columns == 1 && c.rows > 1 && c.row_step == 1 && a.by_columns()))
+        return multiply(engine, b.transposed(), a.transposed(), c.transposed());
     const Index terms = a.columns, entries = c.rows * c.columns;
+    if (terms == 1 && b.by_rows() && a.real) {  // as in the gradient of a dot product
+        for (Index i = 0; i < c.rows; ++i)
+            for (Index j = 0; j < c.columns; j += W) c.put(i, j, b.at(0, j) * *a.address(i, 0), c.columns - j);
+        return;
+    }
     if (a.by_rows() && b.by_columns() && entries <= 16 && terms >= entries * W / 4)
         return multiply_by_dots(a, b.transposed(), c);
-    if (terms <= SMALL_TERMS && entries * terms <= 32 * 32 * 32)
+    if (terms <= SMALL_TERMS && (entries * terms <= 32 * 32 * 32 || (c.rows <= 4 && engine.threads == 1)))
         return (a.real ? multiply_small<true> : multiply_small<false>)(a, b, c);
     const Matrix left = a.by_rows() ? a : a.transposed(), right = b.by_rows() ? b : b.transposed();
     const bool real = (a.real && b.real) || (c.real && (a.real || b.real));

@@ -61,6 +61,11 @@ def forward_mode_active() -> bool:
     return not _HAS_LEVEL or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_watched() -> bool:
+    """Whether a transform or a tracer other than the compiler follows the calls."""
+    return transforms_active() or bool(dispatch_modes()) or forward_mode_active() or torch.jit.is_tracing()
+
+
 def may_hook_saved_tensors() -> bool:
     return _top_hooks(True) is not None
 
@@ -68,6 +73,11 @@ def may_hook_saved_tensors() -> bool:
 def version(tensor: Tensor) -> int | None:
     """How often a tensor's memory was changed in place; None where torch keeps no count."""
     return tensor._version if _HAS_VERSION and not tensor.is_inference() else None
+
+
+def version_again(tensor: Tensor) -> int:
+    """The same, more quickly, of a tensor that is known to have one."""
+    return tensor._version
 
 
 def may_view_a_parameter(tensor: Tensor) -> bool:

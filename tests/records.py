@@ -20,7 +20,13 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
     record = OPERATIONS[name]
     axes = " ".join(operand.axes for operand in record.operands.values())
     sizes = {"tokens": tokens, "dim": dim, "first_dim": tokens, "second_dim": dim, "operators": rows, "columns": dim}
-    sizes |= {"rows": rows + 1, "features": dim, "positions": 4, "windows": 2}
+    sizes |= {
+        "rows": rows + 1 + dim * ("matrix" in record.operands),
+        "terms": tokens,
+        "features": dim,
+        "positions": 4,
+        "windows": 2,
+    }
     sizes["batch"] = batch * tokens if "tokens" not in axes and "mask" in record.operands else batch
     options |= {"weighting": weighting} if weighting in record.options.get("weighting", ()) else {}
     values = tuple(options.get(key, choices[0]) for key, choices in record.options.items())

@@ -1,7 +1,33 @@
-inline void forward(const Call& call) { superpose(Superposition(call), Tokens(call, call.size("tokens"))); }
+// One complex ket of weight one is only scaled.
+inline bool only_scales(const Superposition& sum, const Tokens& all) {
+    return sum.tokens == 1 && all.dtype == Dtype::complex64 && !sum.weights && !all.mask;
+}
+
+inline void forward(const Call& call) {
+    const Superposition sum(call);
+    const Tokens all(call, sum.tokens);
+    if (!only_scales(sum, all)) return superpose(sum, all);
+    const Index floats = 2 * sum.dim;
+    parallel_ranges(sum.threads, sum.batch, 2 * floats, [&](Index begin, Index end, int) {
+        for (Index state = begin; state < end; ++state) {
+            const float* const ket = static_cast<const float*>(all.amplitude) + state * floats;
+            const float inverse = inverse_of(sum.lengths[state] = norm_of(ket, floats));
+            for (Index i = 0; i < floats; i += W)
+                store(sum.result + state * floats + i, load(ket + i, floats - i) * inverse, floats - i);
+        }
+    });
+}
 
 inline void backward(const Call& call) {
     const Superposition sum(call);
+    const Tokens all(call, sum.tokens);
+    if (only_scales(sum, all)) {
+        return parallel_ranges(
+            sum.threads, all.amplitude_gradient ? sum.batch : 0, 6 * sum.dim, [&](Index begin, Index end, int) {
+                for (Index state = begin; state < end; ++state)
+                    pull_through_unit(sum, state, static_cast<float*>(all.amplitude_gradient) + 2 * state * sum.dim);
+            });
+    }
     const Index tokens = sum.tokens, dim = sum.dim, pitch = padded(dim);
     const auto pull_back = [&](Index state, const Source& source, float* spare) {
         const Index first = state * tokens;
@@ -24,5 +50,5 @@ inline void backward(const Call& call) {
             if (sum.weights_gradient) sum.weights_gradient[first + l] = along;
         }
     };
-    for_each_with_source(Tokens(call, tokens), sum.batch, 4 * (tokens + 1) * dim, 4 * pitch + 2 * tokens, pull_back);
+    for_each_with_source(all, sum.batch, 4 * (tokens + 1) * dim, 4 * pitch + 2 * tokens, pull_back);
 }

@@ -12,7 +12,7 @@ from qlayers.backends import Call
 # For each operation, the buffers that take the solver's values and its matrices.
 OPERATIONS = {
     "eigh": ("values", "vectors"),
-    **dict.fromkeys(("entropy", "trace_norm", "entanglement", "nuclear_norm"), ("result", "slopes")),
+    **dict.fromkeys(("entropy", "trace_norm", "root_trace", "entanglement", "nuclear_norm"), ("result", "slopes")),
 }
 MAX_SIDE = 32  # on a GPU
 _MAX_SIDE_ON_CPU, _LANES = 128, 8

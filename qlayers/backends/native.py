@@ -51,12 +51,19 @@ def kernel(operation: str, sizes: Mapping[str, int], device: torch.device) -> Ke
     return Kernel(functools.partial(run, operation, False), functools.partial(run, operation, True))
 
 
-def surely_not_negative(values: Tensor) -> bool:
-    """A quick look at an ordinary tensor. False means only that torch must look."""
+def _bits_below(values: Tensor, limit: int) -> bool:
     readable = values.is_cpu and values.dtype is torch.float32 and values.is_contiguous() and not values.is_neg()
-    return readable and extension is not None and not extension.any_sign_bit(values)
+    return readable and extension is not None and extension.bits_below(values, limit)
+
+
+def surely_not_negative(values: Tensor) -> bool:
+    """A quick look at an ordinary tensor. False means only that torch must look, here and below."""
+    return _bits_below(values, 0x80000000)
+
+
+def surely_probabilities(values: Tensor) -> bool:
+    return _bits_below(values, 0x3F800001)
 
 
 def surely_in_range(ids: Tensor, limit: int) -> bool:
-    """The same for int64 ids."""
-    return ids.is_cpu and ids.is_contiguous() and extension is not None and extension.all_below(ids, limit)
+    return ids.is_cpu and ids.is_contiguous() and extension is not None and extension.ids_below(ids, limit)

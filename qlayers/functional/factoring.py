@@ -10,10 +10,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qlayers.ops.hermitian import HERMITIAN
 from qlayers.ops.matmul import matmul
 from qlayers.ops.spectra import EPSILON, Spectrum, change, spectrum_of
 from qlayers.runtime import checks
-from qlayers.runtime.tensors import carries_derivatives, contract, known, may_hold, squared_modulus, trace_of
+from qlayers.runtime.autograd import run_in_any_precision
+from qlayers.runtime.tensors import (
+    carries_derivatives,
+    contract,
+    known,
+    may_hold,
+    parts,
+    runs_eagerly,
+    squared_modulus,
+)
 from qlayers.states import DensityMatrix, ProductState, Pure, pure
 
 _NEGATIVE = (
@@ -158,9 +168,21 @@ def may_gain_rank(first: Tensor, second: Tensor) -> bool:
     if not (carries_derivatives(first) or carries_derivatives(second)):
         return False
     total = first.detach().to(torch.complex128) + second.detach()
-    margin = 4 * trace_of(total).abs() * max(torch.finfo(_coarser(first, second)).eps, total.shape[-1] * EPSILON)
-    identity = torch.eye(total.shape[-1], dtype=total.dtype, device=total.device)
-    return may_hold(torch.linalg.cholesky_ex((total + total.mH) / 2 - margin[..., None, None] * identity).info != 0)
+    return not _above(total, 4 * max(torch.finfo(_coarser(first, second)).eps, total.shape[-1] * EPSILON))
+
+
+def _above(matrices: Tensor, share: float) -> bool:
+    """Whether every eigenvalue surely passes this share of its matrix's trace."""
+    if not (matrices.is_cpu and runs_eagerly(matrices)):
+        return False
+    shifted = run_in_any_precision(HERMITIAN, matrices.detach())
+    diagonal = parts(shifted).diagonal(0, -3, -2)[..., 0, :]
+    diagonal -= share * diagonal.sum(-1, True).abs()
+    return not torch.linalg.cholesky_ex(shifted).info.any()
+
+
+def far_from_singular(matrices: Tensor) -> bool:
+    return _above(matrices, 1e-5)
 
 
 def outside_support(first: Tensor, second: Tensor, difference: Tensor) -> tuple[Tensor, Tensor]:

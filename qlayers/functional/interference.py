@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qlayers.runtime import checks
-from qlayers.runtime.tensors import broadcast, divide
+from qlayers.runtime.tensors import broadcast, divide, runs_eagerly
 
 _ROUNDING = 1e-5  # how far below zero a measured probability may lie
 
@@ -57,11 +57,14 @@ def interfere(
     p, q = [x.to(torch.promote_types(dtype, torch.float32)) for x in (p, q)]
     theta, alpha, beta = _coefficient("theta", theta, p), _coefficient("alpha", alpha, p), _coefficient("beta", beta, p)
     broadcast("p, q, theta, alpha and beta", p.shape, q.shape, theta.shape, alpha.shape, beta.shape)
-    checks.forbid(
-        (p < -_ROUNDING) | (q < -_ROUNDING), "p and q must not be negative; for logits pass logits.softmax(-1)"
-    )
-    (root_p, lost_p), (root_q, lost_q) = _root(p), _root(q)
+    delicate = not (p.is_cpu and runs_eagerly(p) and p.numel() and q.numel() and p.min().minimum(q.min()) > 1e-30)
+    if delicate:
+        negative = (p < -_ROUNDING) | (q < -_ROUNDING)
+        checks.forbid(negative, "p and q must not be negative; for logits pass logits.softmax(-1)")
+    (root_p, lost_p), (root_q, lost_q) = [_root(x) if delicate else (x.sqrt(), x) for x in (p, q)]
     # As a squared modulus, paths that cancel cannot round below zero.
-    fused = (alpha * root_p + beta * root_q * theta.cos()).square() + (beta * root_q * theta.sin()).square()
-    fused = fused + alpha.square() * lost_p + beta.square() * lost_q
+    along, across = torch.addcmul(alpha * root_p, root_q, beta * theta.cos()), root_q * (beta * theta.sin())
+    fused = torch.addcmul(along.square(), across, across)
+    if delicate:
+        fused = fused + alpha.square() * lost_p + beta.square() * lost_q
     return divide(fused, fused.sum(-1, True) if normalize else alpha.square() + beta.square()).to(dtype)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from qlayers.ops.formulas import maximum
+from qlayers.ops.formulas import any_counts, maximum
 from qlayers.runtime import checks
+from qlayers.runtime.tensors import may_hold
 
 
 def masked_softmax(scores: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -26,7 +27,10 @@ def masked_softmax(scores: Tensor, mask: Tensor | None = None) -> Tensor:
     mask = checks.mask(mask, scores.shape, scores)
     if mask is None:
         return scores.softmax(-1)
-    scores = torch.where(mask.any(-1, True), torch.where(mask, scores, -torch.inf), 0)
+    scores, empty = torch.where(mask, scores, -torch.inf), ~any_counts(mask)
+    if not may_hold(empty):
+        return scores.softmax(-1)
+    scores = torch.where(empty, 0, scores)
     return torch.where(mask, scores.softmax(-1), 0)
 
 

@@ -26,6 +26,8 @@ def checked_weighing(
     weights: Weights, mask: Tensor | None, tokens: tuple[int, ...], owner: Tensor
 ) -> tuple[tuple[int, ...], Tensor | None, Tensor | None, str]:
     """The tokens' shape, once it has broadcast against the weights and the mask; those two; and the weighting."""
+    if weights is None and mask is None:
+        return tokens, None, None, "trace"
     tokens = checks.widened(checks.widened(tokens, weights), mask)
     mask = checks.mask(mask, tokens, owner)
     checked, weighting = checks.weights(weights, tokens, owner, "trace")

@@ -16,7 +16,7 @@ from qlayers.states import Dense, DensityMatrix, Pure, State, pure
 from qlayers.states.density import as_density, as_matrix_state, check_pair
 from qlayers.states.pure import as_complex
 
-_PACK_FROM = 64  # observables, from which halving the product pays for the pass that packs dense matrices
+_PACK_FROM = 128  # observables, from which halving the product pays for the pass that packs dense matrices
 
 
 def _entries(matrices: Tensor) -> Tensor:
@@ -59,25 +59,27 @@ def expectation(state: State, observables: Tensor | DensityMatrix) -> Tensor:
         raise ValueError(
             f"observables must have the shape [G, {dim}, {dim}] for a state of dimension {dim}, got {list(shape)}"
         )
-    if isinstance(observables, DensityMatrix):
-        sizes = observables._intact()._size()
-        if reads_observables_as_kets(observables):
-            kets, weights = observables._terms()
-            vectors = pure.map_factors(kets, lambda factor: factor.expand(*weights.shape, -1).flatten(0, 1))
-            found = (measure(rho, vectors).unflatten(-1, weights.shape) * weights).sum(-1)
-            return confine(found, product_of_sizes(rho._size(), _largest(sizes)))
-        matrices = observables._matrices()
-    else:
-        matrices = as_complex(observables)
-        # The trace is zero for an observable such as Pauli's, whose small negative values must stay.
-        sizes = trace_of(matrices.detach()).minimum(torch.linalg.matrix_norm(matrices.detach()))
-    rho, matrices = rho._pulled_back(matrices)
-    found = rho._read(lambda part: _expect_matrices(part, matrices))
-    return confine(found, product_of_sizes(rho._size(), _largest(sizes)))
+    if not isinstance(observables, DensityMatrix):
+        observables = as_complex(observables)
+    elif reads_observables_as_kets(observables._intact()):
+        kets, weights = observables._terms()
+        vectors = pure.map_factors(kets, lambda factor: factor.expand(*weights.shape, -1).flatten(0, 1))
+        return _confined((measure(rho, vectors).unflatten(-1, weights.shape) * weights).sum(-1), rho, observables)
+    rho, pulled = rho._pulled_back(observables)
+    return _confined(rho._read(lambda part: _expect_matrices(part, pulled)), rho, pulled)
 
 
-def _largest(sizes: Tensor | None) -> Tensor | None:
-    return None if sizes is None else torch.nn.functional.pad(sizes, (0, 1)).amax()
+def _confined(values: Tensor, rho: DensityMatrix, observables: Tensor | DensityMatrix) -> Tensor:
+    def size() -> Tensor | None:
+        if isinstance(observables, DensityMatrix):
+            sizes = observables._size()
+        else:  # the trace is zero for an observable such as Pauli's, whose small negative values must stay
+            sizes = trace_of(observables.detach()).minimum(
+                torch.linalg.vector_norm(_entries(observables.detach()), dim=-1)
+            )
+        return product_of_sizes(rho._size(), None if sizes is None else torch.nn.functional.pad(sizes, (0, 1)).amax())
+
+    return confine(values, size)
 
 
 def product_of_sizes(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -85,17 +87,20 @@ def product_of_sizes(first: Tensor | None, second: Tensor | None) -> Tensor | No
     return second if first is None else first if second is None else first * second
 
 
-def _expect_matrices(rho: DensityMatrix, observables: Tensor) -> Tensor:
+def _expect_matrices(rho: DensityMatrix, given: Tensor | DensityMatrix) -> Tensor:
+    observables = Dense(given) if isinstance(given, Tensor) else given
     count, dim, _ = observables.shape
     if rho.num_kets is not None and known(rho.num_kets * count < dim):  # the images of the kets are smaller than ρ
         rows, weights = rho._rows()
         kets = pure.written_out(rows)
-        images = parts(matmul(kets, observables.flatten(0, 1).mT)).flatten(-2).unflatten(-1, (count, 2 * dim))
+        images = (
+            parts(matmul(kets, observables._matrices().flatten(0, 1).mT)).flatten(-2).unflatten(-1, (count, 2 * dim))
+        )
         return contract("...rk,...rgk->...g", weights.unsqueeze(-1) * parts(kets).flatten(-2), images)
     if rho.num_kets is not None or known(count >= _PACK_FROM):
-        ours, theirs = rho._packed().flatten(-2), Dense(observables)._packed().flatten(-2)
+        ours, theirs = rho._packed().flatten(-2), observables._packed().flatten(-2)
     else:
-        ours, theirs = _entries(rho._matrices()), _entries(Dense(observables)._to_dense())
+        ours, theirs = _entries(rho._matrices()), _entries(observables._to_dense())
     return matmul(ours.unsqueeze(-2), theirs.mT).squeeze(-2)
 
 
@@ -108,24 +113,23 @@ def _transitions(first: Pure, second: Pure) -> Tensor:
     return squared_modulus(matmul(kets, (kets if second is first else pure.written_out(second)).mH))
 
 
-def _cheapest_way(a: DensityMatrix, b: DensityMatrix) -> str:
-    """Through the "kets" of both, by "applying" the matrices of b to the kets of a, or through "packed" matrices."""
-    dim, ours, theirs = a._dim, a.num_kets, b.num_kets
-    if ours is None:
-        return "packed"
-    pairs = math.prod(broadcast("a and b", a.batch_shape, b.batch_shape))
-    count, others = math.prod(a.batch_shape), math.prod(b.batch_shape)
+@plan.remembered
+def _cheapest_way(
+    batches: tuple[tuple[int, ...], ...], dim: int, ours: int, theirs: int | None, same: bool, device: torch.device
+) -> str:
+    """Through the "kets" of both, by "applying" their matrices to our kets, or through "packed" matrices."""
+    pairs, count, others = math.prod(broadcast("a and b", *batches)), math.prod(batches[0]), math.prod(batches[1])
     if known(pairs == 0):
         return "packed"
     shared, left, right = count * others // pairs, pairs // others, pairs // count
     packing: list[tuple[Operation, dict[str, int]]] = [(GRAM, {"batch": count, "tokens": ours, "dim": dim})]
-    if b is not a:
+    if not same:
         packing.append((GRAM, {"batch": others, "tokens": theirs or 0, "dim": dim}))
     packing.append((MATMUL, {"batch": shared, "rows": left, "terms": dim * dim, "columns": right, "parts": 1}))
     # The second step stands for the passes of plain torch over what the product gives.
     sizes = {"batch": shared, "rows": left * ours, "terms": dim, "columns": right * (dim if theirs is None else theirs)}
     direct = [(MATMUL, sizes), (MATMUL, sizes | {"terms": 0, "parts": 16})]
-    if plan.cost_of(packing, a.device) < plan.cost_of(direct, a.device):
+    if plan.cost_of(packing, device) < plan.cost_of(direct, device):
         return "packed"
     return "applying" if theirs is None else "kets"
 
@@ -133,7 +137,8 @@ def _cheapest_way(a: DensityMatrix, b: DensityMatrix) -> str:
 def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
     if a.num_kets is None and b.num_kets is not None:
         a, b = b, a
-    way = _cheapest_way(a, b)
+    ours, batches = a.num_kets, (a.batch_shape, b.batch_shape)
+    way = "packed" if ours is None else _cheapest_way(batches, a._dim, ours, b.num_kets, a is b, a.device)
     if way == "packed":
         packed = a._packed().flatten(-2)
         return _dots(packed, packed if b is a else b._packed().flatten(-2))
@@ -146,10 +151,7 @@ def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
 
 
 def _overlap(a: DensityMatrix, b: DensityMatrix) -> Tensor:
-    size = a._size()
-    return confine(
-        _trace_of_product(a, b).unsqueeze(-1), product_of_sizes(size, size if b is a else b._size())
-    ).squeeze(-1)
+    return confine(_trace_of_product(a, b).unsqueeze(-1), lambda: product_of_sizes(a._size(), b._size())).squeeze(-1)
 
 
 def overlap(a: State, b: State) -> Tensor:

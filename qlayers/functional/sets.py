@@ -1,6 +1,6 @@
 """Tokens in sets: the checks of `offsets`, jagged tensors, and the form that pools the tokens of each set."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,9 +22,8 @@ def unjagged(offsets: Tensor | None, **tensors: Any) -> tuple[Any, ...]:
         raise ValueError(f"offsets cannot be given beside a jagged {name}, which has its own")
     if not isinstance(first.shape[1], torch.SymInt):
         raise ValueError(f"{name} must be jagged along its tokens, the second axis, got {list(first.shape)}")
-    first = (
-        first if first.lengths() is None else torch.nested.as_nested_tensor(list(first.unbind()), layout=torch.jagged)
-    )
+    if first.lengths() is not None:  # there are gaps between its sets
+        first = cast(Any, torch.nested.as_nested_tensor(list(first.unbind()), layout=torch.jagged))
     found = [first.offsets()[:-1], first.values()]
     for other_name, other in others:
         if is_jagged(other):

@@ -13,12 +13,13 @@ from qlayers.ops.confine import confine
 from qlayers.ops.entanglement import ENTANGLEMENT
 from qlayers.ops.entropy import ENTROPY
 from qlayers.ops.nuclear_norm import NUCLEAR_NORM
+from qlayers.ops.root_trace import ROOT_TRACE
 from qlayers.ops.spectra import EPSILON, spectrum_of
 from qlayers.ops.trace_norm import TRACE_NORM
 from qlayers.runtime.autograd import run
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.record import Operation
-from qlayers.runtime.tensors import expand, known, may_hold
+from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold, times
 from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
 from qlayers.states.density import as_density, as_matrix_state, check_pair
 
@@ -53,9 +54,12 @@ def entropy(rho: State) -> Tensor:
     trace = weights.double().sum(-1)
     divisor = torch.where(trace <= 0, 1, trace)
     shares = weights / divisor.unsqueeze(-1)
-    if not has_few_kets(rho):
+    plain = isinstance(kets, Tensor) and not may_hold(weights < 0) and factoring.may_return(kets, weights) is None
+    if not (plain or has_few_kets(rho)):
         normalised = _spectral_sum(ENTROPY, factoring.outer_sum(units(kets), shares))
-    elif factoring.may_return(kets, weights) is not None:  # a root would hide the slope of a weight of zero
+    elif (
+        not plain and factoring.may_return(kets, weights) is not None
+    ):  # a root would hide the slope of a weight of zero
         factoring.forbid_negative(weights)
         kets = units(kets)
         normalised = _spectral_sum(ENTROPY, factoring.outer_sum(factoring.in_span(inner(kets, kets))[0], shares))
@@ -63,7 +67,7 @@ def entropy(rho: State) -> Tensor:
         roots, kets = factoring.roots(shares), units(kets)
         normalised = _spectral_sum(ENTROPY, roots.unsqueeze(-1) * inner(kets, kets) * roots.unsqueeze(-2))
     else:  # the entanglement between the kets and their labels
-        normalised = _spectral_sum(ENTANGLEMENT, factoring.roots(weights).unsqueeze(-1) * pure.unit_kets(kets))
+        normalised = _spectral_sum(ENTANGLEMENT, times(pure.unit_kets(kets), factoring.roots(weights).unsqueeze(-1)))
     # Weights that sum to one but for rounding must not give a pure state an entropy of ±1e-7.
     excess, rounding = (divisor - 1).detach(), rounding_of(weights)
     logarithm = (divisor - torch.where((excess >= -rounding) & (excess <= 4 * rounding), excess, 0)).log()
@@ -105,10 +109,9 @@ def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tens
 
 
 def _factors(narrow: DensityMatrix, wide: DensityMatrix) -> tuple[Factor, Factor]:
-    """Factors of two states, or of two smaller ones with the same fidelity."""
+    """Factors of two states, of which the first has few kets, or of two smaller ones with the same fidelity."""
     ours, theirs = narrow.num_kets, wide.num_kets
-    if ours is None or not has_few_kets(narrow):
-        return factoring.of_matrices(factoring.matrices(narrow)), factoring.of_matrices(factoring.matrices(wide))
+    assert ours is not None
     if theirs is not None and (known(theirs <= 4 * ours) or known(theirs <= 16)):
         return factoring.of_both_kets(narrow._terms(), wide._terms())
     first = factoring.of_kets(*narrow._terms())
@@ -130,6 +133,21 @@ def _returning_slope(side: Factor, other: Factor, overlaps: Tensor) -> Tensor | 
     scales = torch.where(values > floor, values, torch.inf) ** -0.25
     reach = inner(side.returning, other.kets) * other.roots.unsqueeze(-2)
     return side.gain(reach.detach() @ vectors * scales.unsqueeze(-2)) / 2
+
+
+def _root_of_fidelity(narrow: DensityMatrix, wide: DensityMatrix) -> Tensor:
+    """With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B."""
+    if has_few_kets(narrow):
+        first, second = _factors(narrow, wide)
+    else:
+        ours, theirs = factoring.matrices(narrow), factoring.matrices(wide)
+        if factoring.far_from_singular(ours) and factoring.far_from_singular(theirs):  # so squares lose nothing
+            factor = torch.linalg.cholesky(hermitian_part(ours.to(torch.complex128)))
+            return _spectral_sum(ROOT_TRACE, factor.mH @ theirs.to(torch.complex128) @ factor)
+        first, second = factoring.of_matrices(ours), factoring.of_matrices(theirs)
+    overlaps = inner(first.kets, second.kets) * (first.roots.unsqueeze(-1) * second.roots.unsqueeze(-2))
+    root = _spectral_sum(NUCLEAR_NORM, overlaps)
+    return root + _returning_slope(first, second, overlaps) + _returning_slope(second, first, overlaps.mH)
 
 
 def fidelity(a: State, b: State) -> Tensor:
@@ -157,13 +175,8 @@ def fidelity(a: State, b: State) -> Tensor:
     if narrow.shape[-1] == 0 or (narrow.num_kets is not None and known(narrow.num_kets <= 1)):
         found = overlap(narrow, wide)  # with no root, the gradient is exact at zero too
         return found - found.detach().clamp_max(0)
-    # With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B.
-    first, second = _factors(narrow, wide)
-    overlaps = inner(first.kets, second.kets) * (first.roots.unsqueeze(-1) * second.roots.unsqueeze(-2))
-    root = _spectral_sum(NUCLEAR_NORM, overlaps)
-    root = root + _returning_slope(first, second, overlaps) + _returning_slope(second, first, overlaps.mH)
-    found = root.square().to(narrow._held.real.dtype)
-    return confine(found.unsqueeze(-1), product_of_sizes(narrow._size(), wide._size())).squeeze(-1)
+    found = _root_of_fidelity(narrow, wide).square().to(narrow._held.real.dtype)
+    return confine(found.unsqueeze(-1), lambda: product_of_sizes(narrow._size(), wide._size())).squeeze(-1)
 
 
 def _trace_distance(ours: Tensor, theirs: Tensor, may_return: bool) -> Tensor:
@@ -232,5 +245,4 @@ def trace_distance(a: State, b: State) -> Tensor:
         first, second = factoring.matrices(rho), factoring.matrices(sigma)
         found = _trace_distance(first, second, factoring.may_gain_rank(first, second))
     found = found.to(rho._held.real.dtype).unsqueeze(-1)
-    true = rho._size() is None and sigma._size() is None
-    return confine(found, None if true else found.new_zeros(())).squeeze(-1)
+    return confine(found, lambda: None if rho._is_true and sigma._is_true else found.new_zeros(())).squeeze(-1)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers.runtime.tensors import squared_norm
-from qlayers.states import Dense, DensityMatrix, ProductState, State, pure
+from qlayers.runtime.tensors import known, squared_norm
+from qlayers.states import Dense, DensityMatrix, ProductState, Reduced, State, pure
 from qlayers.states.density import as_density
 from qlayers.states.weighted import from_rows
 
@@ -67,10 +67,20 @@ def _split(kets: Tensor, dims: list[int], keep: list[int]) -> Tensor:
     return ordered.reshape(*kets.shape[:-1], *[math.prod([dims[i] for i in group]) for group in (traced, keep)])
 
 
+def _trace_out_of_matrices(matrices: Tensor, dims: list[int], keep: list[int]) -> Tensor:
+    batch, left = matrices.shape[:-2], list(range(len(dims)))
+    blocks = matrices.unflatten(-1, dims).unflatten(len(batch), dims)
+    for traced in [position for position in range(len(dims)) if position not in keep]:
+        axis = len(batch) + left.index(traced)
+        blocks = blocks.diagonal(0, axis, axis + len(left)).sum(-1)
+        left.remove(traced)
+    order, dim = [len(batch) + left.index(position) for position in keep], math.prod([dims[i] for i in keep])
+    return blocks.permute([*range(len(batch)), *order, *[axis + len(keep) for axis in order]]).reshape(*batch, dim, dim)
+
+
 def _trace_out(rho: DensityMatrix, dims: list[int], keep: list[int]) -> DensityMatrix:
     if rho.num_kets is None:
-        rows_split = _split(rho._matrices().mT, dims, keep).movedim(-3, -1)
-        return Dense(_split(rows_split, dims, keep).diagonal(0, -4, -2).sum(-1))
+        return Dense(_trace_out_of_matrices(rho._matrices(), dims, keep))
     rows, weights = rho._rows()
     if isinstance(rows, ProductState) and keep:
         blocks = [rows.factors[ours] for ours, _ in pure.common_blocks(rows.dims, dims)]
@@ -79,4 +89,6 @@ def _trace_out(rho: DensityMatrix, dims: list[int], keep: list[int]) -> DensityM
                 weights = weights * squared_norm(traced)
             return from_rows(pure.product_of([factor for position in keep for factor in blocks[position]]), weights)
     pieces = _split(pure.written_out(rows), dims, keep)
+    if keep == list(range(len(keep))) and known(pieces.shape[-1] <= pieces.shape[-2]):
+        return Reduced(pieces.mT, weights, rho._is_true)
     return from_rows(pieces.flatten(-3, -2), weights.unsqueeze(-1).expand(*weights.shape, pieces.shape[-2]).flatten(-2))

@@ -156,7 +156,8 @@ class Measurement(Learned):
             probabilities = state._pool_largest(outcomes, checked_max_over(max_over, state))
         if self.scaled:
             probabilities = probabilities * math.prod(self.dims)
-        return probabilities.to((self.offset if self.orthonormal else self.weight).dtype)
+        dtype = (self.offset if self.orthonormal else self.weight).dtype
+        return probabilities if probabilities.dtype is dtype else probabilities.to(dtype)
 
     def extra_repr(self) -> str:
         options = "".join(f", {name}=True" for name in ("orthonormal", "scaled") if getattr(self, name))

@@ -67,23 +67,20 @@ class Memo:
 
     def _current(self, layer: nn.Module) -> _Contents | None:
         """None where the parameters must be read afresh: in a trace, when they learn, or when others compute them."""
-        tensors = [x for x in (*layer._parameters.values(), *layer._buffers.values()) if x is not None]
-        if not tensors or layer._modules or not runs_eagerly(tensors[0]) or _torch.forward_mode_active():
-            return None
         contents = self.contents
+        tensors: list[Any] = [*layer._parameters.values(), *layer._buffers.values()]
+        if layer._modules or _torch.is_watched():
+            return None
         if contents is not None and len(tensors) == len(contents.stamps):
-            for tensor, (known, _, address, version) in zip(tensors, contents.stamps, strict=True):
-                if (
-                    tensor is not known
-                    or tensor.requires_grad
-                    or tensor.data_ptr() != address
-                    or _torch.version(tensor) != version
-                ):
+            for x, (known, _, address, version) in zip(tensors, contents.stamps, strict=True):
+                if x is not known or x.requires_grad or x.data_ptr() != address or _torch.version_again(x) != version:
                     break
             else:
                 return contents
         self.contents = None
-        if any([x.requires_grad or _torch.version(x) is None or not runs_eagerly(x) for x in tensors]):
+        if not tensors or any(
+            [x is None or x.requires_grad or _torch.version(x) is None or not runs_eagerly(x) for x in tensors]
+        ):
             return None
         for tensor in tensors:
             if type(tensor) is nn.Parameter:
@@ -98,7 +95,7 @@ class Memo:
             return None
         found = contents.values.get(key)
         # A caller may have changed what it was handed.
-        if found is None or any([_torch.version(tensor) != version for tensor, version in found[1]]):
+        if found is None or any([_torch.version_again(tensor) != version for tensor, version in found[1]]):
             with _lasting(contents.stamps[0][0].device):
                 value = compute()
             contents.values[key] = found = value, versions_of([value])

@@ -7,7 +7,7 @@ from qlayers.ops.lift import LIFT, SHORTEST, lift
 from qlayers.ops.orthonormal import ORTHONORMAL
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run, run_in_any_precision
-from qlayers.runtime.tensors import compiling, parts
+from qlayers.runtime.tensors import compiling, parts, plus
 from qlayers.states.pure import as_complex
 
 Device = torch.device | str | None
@@ -57,11 +57,10 @@ def start_gaussian(parameter: Tensor, dim: int, norm: float = 1.0) -> None:
 def _origin(like: Tensor) -> Tensor:
     """The isometry that an offset of zero stands for: identity matrices, one under another."""
     rows, columns = like.shape
-    identity = torch.eye(columns, dtype=like.real.dtype, device=like.device)
     if rows == columns or columns == 0:
-        return identity if columns else like.new_zeros(())
-    ones = identity.repeat(-(-rows // columns), 1)[:rows]
-    return ones * ones.sum(0).rsqrt()
+        return torch.eye(rows, columns, dtype=like.dtype, device=like.device)
+    ones = torch.eye(columns, dtype=like.real.dtype, device=like.device).repeat(-(-rows // columns), 1)[:rows]
+    return (ones * ones.sum(0).rsqrt()).to(like.dtype)
 
 
 def start_offset(offset: Tensor, rows: int) -> None:
@@ -74,7 +73,7 @@ def isometry(offset: Tensor) -> Tensor:
 
     Gram-Schmidt has no gradient at a singular matrix. Measured from the origin, weight decay does not lead to one.
     """
-    return run_in_any_precision(ORTHONORMAL, offset + _origin(offset))
+    return run_in_any_precision(ORTHONORMAL, plus(offset, _origin(offset)))
 
 
 def stacked_isometry(offset: Tensor) -> Tensor:

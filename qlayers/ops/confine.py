@@ -1,12 +1,16 @@
 """Keep probabilities in [0, 1] where plain torch has made them. The fused measurements do so themselves."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from qlayers.backends import native
 from qlayers.ops.formulas import confined
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.tensors import runs_eagerly
 
 
 def formula(values: Tensor, traces: Tensor | None) -> Tensor:
@@ -27,6 +31,9 @@ CONFINE = register(
 )
 
 
-def confine(values: Tensor, traces: Tensor | None) -> Tensor:
-    """`formulas.confined` for values `[..., G]` and traces that broadcast to `[...]`."""
+def confine(values: Tensor, size: Callable[[], Tensor | None] | None = None) -> Tensor:
+    """`formulas.confined` for values `[..., G]`. `size` gives traces that broadcast to `[...]`, if they are needed."""
+    if runs_eagerly(values) and native.surely_probabilities(values):
+        return values
+    traces = None if size is None else size()
     return run_in_any_precision(CONFINE, values, None if traces is None else traces.detach().expand(values.shape[:-1]))

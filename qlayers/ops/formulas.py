@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from qlayers.runtime.precision import rounding_of
-from qlayers.runtime.tensors import squared_modulus
+from qlayers.runtime.record import DOUBLE
+from qlayers.runtime.tensors import may_hold, runs_eagerly, squared_modulus, squared_norm, times
 
 # How the weight w of a ket x becomes the coefficient of unit(x): as it is, scaled so that they sum to one, replaced by
 # the softmax of the norms, or times ‖x‖², which makes the term w x x†.
@@ -18,6 +19,12 @@ def direction_and_norm(x: Tensor) -> tuple[Tensor, Tensor]:
     if x.shape[-1] == 0:
         return x, squared_modulus(x).sum(-1)
     x = x.resolve_conj()
+    if (
+        x.dtype in DOUBLE and x.is_cpu and runs_eagerly(x)
+    ):  # the kernels have no double precision, so this is worth a look
+        squares = squared_norm(x)
+        if ((squares > 1e-200) & (squares < 1e200)).all():
+            return times(x, squares.rsqrt().unsqueeze(-1)), squares.sqrt()
     parts = x.detach()
     peak = (torch.maximum(parts.real.abs(), parts.imag.abs()) if x.is_complex() else parts.abs()).amax(-1, True)
     zero = peak < torch.finfo(peak.dtype).tiny
@@ -35,11 +42,18 @@ def under_mask(tokens: Tensor, mask: Tensor | None) -> Tensor:
     return tokens if mask is None else torch.where(mask.unsqueeze(-1), tokens, 0)
 
 
+def any_counts(mask: Tensor) -> Tensor:
+    """`[..., 1]`. On a CPU the maximum of bytes is many times quicker than `any`."""
+    quick = mask.is_cpu and runs_eagerly(mask) and mask.shape[-1] > 0
+    return mask.view(torch.uint8).amax(-1, True).view(torch.bool) if quick else mask.any(-1, True)
+
+
 def maximum(values: Tensor, mask: Tensor) -> Tensor:
     """Of values [..., L, F] over the tokens that count, and zero if none does. Tokens that tie share the gradient."""
     if values.shape[-2] == 0:
         return values.sum(-2)
-    return torch.where(mask.any(-1, True), torch.where(mask.unsqueeze(-1), values, -torch.inf).amax(-2), 0)
+    found, empty = torch.where(mask.unsqueeze(-1), values, -torch.inf).amax(-2), ~any_counts(mask)
+    return torch.where(empty, 0, found) if may_hold(empty) else found
 
 
 def coefficients(norms: Tensor, weights: Tensor | None, weighting: str) -> Tensor:

@@ -7,11 +7,11 @@ from qlayers.ops.density import DENSITY, density
 from qlayers.ops.operands import padded
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operation, Work
-from qlayers.runtime.tensors import parts
 
 
 def gram(kets: Tensor, weights: Tensor | None, mask: Tensor | None, weighting: str) -> Tensor:
-    return parts(density(kets, weights, mask, weighting)).sum(-1)
+    matrices = density(kets, weights, mask, weighting)
+    return matrices.real + matrices.imag
 
 
 def work(batch: int, tokens: int, dim: int) -> Work:

@@ -6,11 +6,12 @@ from torch import Tensor
 from qlayers.backends import Call
 from qlayers.ops import operands
 from qlayers.ops.cholesky_inverse import CHOLESKY_INVERSE
+from qlayers.ops.hermitian import HERMITIAN
 from qlayers.ops.matmul import matmul
 from qlayers.runtime.autograd import run
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation
-from qlayers.runtime.tensors import parts
+from qlayers.runtime.tensors import parts, plus
 
 _FEWEST_ENTRIES = 1024  # below which Householder's one call is quicker
 
@@ -28,12 +29,12 @@ def orthonormal(matrix: Tensor) -> Tensor:
 def _by_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
     """Q and R⁻†, or None if two rounds do not give orthonormal columns. One errs by the squared condition number."""
     columns, inverse, gram = matrix, None, matmul(matrix.mH, matrix)
-    identity = torch.eye(gram.shape[0], device=gram.device)
+    identity = torch.eye(gram.shape[0], dtype=gram.dtype, device=gram.device)
     for _ in range(2):
         step = run(CHOLESKY_INVERSE, gram)
         columns, inverse = matmul(columns, step.mH), step if inverse is None else matmul(step, inverse)
         gram = matmul(columns.mH, columns)
-        if torch.linalg.vector_norm(parts(gram - identity), dim=(1, 2)).max() <= 2e-6:
+        if torch.linalg.vector_norm(parts(plus(gram, identity, -1)), dim=(1, 2)).max() <= 2e-6:
             return columns, inverse
     return None
 
@@ -53,8 +54,8 @@ def forward(call: Call) -> None:
 
 def backward(call: Call) -> list[Tensor]:
     overlaps = matmul(call.result.mH, call.result_gradient)
-    upper = (overlaps.triu() + overlaps.triu(1)) / 2
-    return [matmul(call.result_gradient - matmul(call.result, upper + upper.mH), call.inverse)]
+    mirrored = run(HERMITIAN, plus(overlaps.triu(), overlaps.triu(1)))
+    return [matmul(plus(call.result_gradient, matmul(call.result, mirrored), -1), call.inverse)]
 
 
 ORTHONORMAL = register(

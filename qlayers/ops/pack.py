@@ -6,11 +6,12 @@ from torch import Tensor
 from qlayers.ops import operands
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operation
-from qlayers.runtime.tensors import hermitian_part, parts
+from qlayers.runtime.tensors import hermitian_part
 
 
 def pack(matrices: Tensor) -> Tensor:
-    return parts(hermitian_part(matrices)).sum(-1)
+    hermitian = hermitian_part(matrices)
+    return hermitian.real + hermitian.imag
 
 
 PACK = register(

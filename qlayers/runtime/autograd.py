@@ -9,7 +9,7 @@ from qlayers import _torch
 from qlayers.backends import KernelFailure
 from qlayers.runtime import dispatch, explain, jobs, library, passes, plan
 from qlayers.runtime.passes import Job
-from qlayers.runtime.precision import autocast_dtype, precision
+from qlayers.runtime.precision import Precision, autocast_dtype, precision
 from qlayers.runtime.record import DOUBLE, Algebras, Operation
 from qlayers.runtime.tensors import ORDINARY, compiling
 
@@ -56,7 +56,9 @@ def run(target: Operation | Algebras, *arguments: Any) -> Any:
             return _formula(target, arguments, count)
         return getattr(torch.ops.qlayers, target.name)(*arguments, autocast_dtype(device_type), wanted)
     train = train and torch.is_grad_enabled()
-    exactness = precision(device_type, autocast_dtype(device_type)) if operation.follows_precision else "float32"
+    exactness: Precision = (
+        precision(device_type, autocast_dtype(device_type)) if operation.follows_precision else "float32"
+    )
     job = jobs.prepare(target, tensors, arguments[count:], wanted, exactness, train)
     if explain.listener.steps is not None:
         explain.note(target, job, tensors)

@@ -134,9 +134,13 @@ def _differentiate(operation: Operation, ctx: Any, gradients: list[Tensor | None
     return *(next(found) if need else None for need in needed), *rest
 
 
+def _model_of(target: Operation | Algebras) -> Operation:
+    return target if isinstance(target, Operation) else target.operations[0]
+
+
 def register(target: Target) -> Target:
     """Give an operation, or a choice of algebras, its place in `torch.ops.qlayers`."""
-    model: Operation = target if isinstance(target, Operation) else target.operations[0]
+    model = _model_of(target)
     name = target.name
     operands = [f"Tensor{'?' if operand.optional else ''} {key}" for key, operand in model.operands.items()]
     options = [f"{_TYPES[type(values[0])]} {key}" for key, values in model.options.items()]

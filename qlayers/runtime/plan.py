@@ -1,6 +1,8 @@
 """Choosing the algebra: the records state their work, and this weighs it for the kind of device."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -8,6 +10,7 @@ from qlayers import _torch
 from qlayers.runtime.passes import Tensors
 from qlayers.runtime.record import Algebras, Operation, Sizes, Work, first_of
 
+Answer = TypeVar("Answer")
 Steps = Sequence[tuple[Operation, Sizes]]
 
 # Nanoseconds for each unit of work, as `python -m tests.benchmarks.fit_costs` prints them.
@@ -43,6 +46,17 @@ def kind_of(device: torch.device) -> str:
         return "CPU"
     major, minor = torch.cuda.get_device_capability(device)
     return "data-centre GPU" if (major, minor) == (8, 0) or major in (9, 10) else "consumer GPU"
+
+
+def remembered(choice: Callable[..., Answer]) -> Callable[..., Answer]:
+    """For a function of sizes alone, which would otherwise cost as much as a small call's work."""
+    cached = functools.lru_cache(4096)(choice)
+
+    def choose(*sizes: Any) -> Answer:
+        traced = torch.compiler.is_compiling() or _torch.dispatch_modes() or torch.jit.is_tracing()
+        return choice(*sizes) if traced else cached(*sizes)
+
+    return choose
 
 
 def cost_of(steps: Steps, device: torch.device) -> float:

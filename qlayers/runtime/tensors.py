@@ -23,6 +23,7 @@ class FrozenParameter(torch.nn.Parameter):
 
 
 ORDINARY = (Tensor, torch.nn.Parameter, FrozenParameter)
+_FEW = 4096  # entries, below which more calls cost more than they save
 # Older torch cannot read a gradient as complex if an axis of one has an odd stride, which a view on the way mends.
 _REFUSES_ODD_STRIDES = torch.__version__ < "2.13"
 
@@ -109,6 +110,26 @@ def parts(z: Tensor) -> Tensor:
     """The real and imaginary parts on a last axis. Its backward pass is a view, unlike that of `.real` and `.imag`."""
     pairs = torch.view_as_real(z.resolve_conj())
     return pairs.view_as(pairs) if _REFUSES_ODD_STRIDES else pairs
+
+
+def plus(first: Tensor, second: Tensor, sign: int = 1) -> Tensor:
+    """first + sign · second. On a CPU, torch's complex arithmetic is several times slower than that on the parts."""
+    if certain(first.numel() < _FEW) or not (first.is_cpu and first.is_complex() and second.is_complex()):
+        return torch.add(first, second, alpha=sign)
+    return _from_parts(torch.add(parts(first), parts(second), alpha=sign))
+
+
+def times(z: Tensor, factor: Tensor) -> Tensor:
+    """Rows `[..., D]` times a real factor `[..., 1]`, in the same way."""
+    if certain(z.numel() < _FEW) or not (z.is_cpu and z.is_complex()):
+        return z * factor
+    return _from_parts((parts(z).flatten(-2) * factor).unflatten(-1, (z.shape[-1], 2)))
+
+
+def _from_parts(pairs: Tensor) -> Tensor:
+    return torch.view_as_complex(
+        pairs if pairs.stride(-1) == 1 and not torch.compiler.is_compiling() else pairs.contiguous()
+    )
 
 
 def squared_modulus(z: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from qlayers.states.density import DensityMatrix
 from qlayers.states.mapped import Mapped
 from qlayers.states.picked import Picked
 from qlayers.states.pure import EntangledState, ProductState, Pure
+from qlayers.states.reduced import Reduced
 from qlayers.states.segmented import Segmented
 from qlayers.states.shared import Shared
 from qlayers.states.weighted import WeightedKets
@@ -19,6 +20,7 @@ __all__ = [
     "Picked",
     "ProductState",
     "Pure",
+    "Reduced",
     "Segmented",
     "Shared",
     "State",

@@ -53,7 +53,7 @@ class Batched:
         if is_dynamo_compiling() and compiling():
             return self
         for tensor, version in self._versions:
-            if _torch.version(tensor) != version:
+            if version is not None and _torch.version_again(tensor) != version:
                 raise RuntimeError(
                     f"a tensor {list(tensor.shape)} that this {self._NAME} was made from has been changed in place; "
                     "make the state from a .clone() of it, or make it again after the change"

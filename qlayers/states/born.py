@@ -53,7 +53,7 @@ def measure_mixture(
         return run(MEASURE_MIXTURE, pure.unit_kets(kets), weights, None, vectors, weighting)
     each = measure_pure(kets, vectors)
     found = each.squeeze(-2) * weights if known(weights.shape[-1] == 1) else contract("...l,...lg->...g", weights, each)
-    return confine(found, weights.sum(-1) if weighting == "length" else None)
+    return confine(found, lambda: weights.sum(-1) if weighting == "length" else None)
 
 
 def measure_pure(state: Pure, vectors: Tensor | ProductState) -> Tensor:
@@ -64,7 +64,7 @@ def measure_pure(state: Pure, vectors: Tensor | ProductState) -> Tensor:
         return measure_pure(as_complex(state.factors[0]), vectors)
     if isinstance(vectors, ProductState) and _few(state, vectors):
         return confine(
-            _contract_in_turn(pure.unit_kets(as_complex(state) if isinstance(state, Tensor) else state), vectors), None
+            _contract_in_turn(pure.unit_kets(as_complex(state) if isinstance(state, Tensor) else state), vectors)
         )
     vectors = plain_vectors(vectors)
     if isinstance(state, Tensor):
@@ -74,7 +74,7 @@ def measure_pure(state: Pure, vectors: Tensor | ProductState) -> Tensor:
     # ⟨v|gate ⊙ x⊗y⟩ = ⟨v ⊙ conj(gate)|x⊗y⟩. The fused operation scales these vectors to length one, which is undone.
     folded = pure.unit_kets(vectors) * state._unit_gate().conj()
     passed = _pair(state.factors[0], state.factors[1], folded) * squared_norm(folded)
-    return confine(divide(passed, state._transmitted().unsqueeze(-1)), None)
+    return confine(divide(passed, state._transmitted().unsqueeze(-1)))
 
 
 def largest(probabilities: Tensor, over: Tensor) -> Tensor:

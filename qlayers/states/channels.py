@@ -36,19 +36,22 @@ def measuring(batch: Sequence[int], kets: int | None, dim: int, operators: int) 
     return [(DENSE, sizes)] if kets is None or known(kets > dim) else [(FACTORED, sizes | {"tokens": kets})]
 
 
-def _ways_for_matrices(states: int, kraus: Tensor) -> tuple[plan.Steps, plan.Steps]:
-    count, dim_out, dim = kraus.shape[-3:]
+@plan.remembered
+def _costs_for_matrices(states: int, kraus: Sequence[int], device: torch.device) -> tuple[float, float]:
+    """Of two products for each, and of one superoperator for all."""
+    count, dim_out, dim = kraus
     left = {"batch": states, "rows": dim_out, "terms": count * dim, "columns": dim_out}
     right = {"batch": 1, "rows": states * dim, "terms": dim, "columns": count * dim_out}
     making = {"batch": 1, "rows": 2 * dim * dim_out, "terms": count, "columns": 2 * dim * dim_out}
     applying = {"batch": 1, "rows": states, "terms": dim * dim, "columns": dim_out * dim_out, "parts": 1}
-    return [(MATMUL, left), (MATMUL, right)], [(MATMUL, making), (MATMUL, applying), (MATMUL, applying | {"terms": 1})]
+    at_once = [(MATMUL, making), (MATMUL, applying), (MATMUL, applying | {"terms": 1})]
+    return plan.cost_of([(MATMUL, left), (MATMUL, right)], device), plan.cost_of(at_once, device)
 
 
 def cost_of_pushing(rho: DensityMatrix, kraus: Tensor) -> float:
     states, kets, (count, dim_out, dim) = math.prod(rho.batch_shape), rho.num_kets, kraus.shape
     if kets is None or not _as_kets(rho):
-        return min([plan.cost_of(way, rho.device) for way in _ways_for_matrices(states, kraus)])
+        return min(_costs_for_matrices(states, kraus.shape, rho.device))
     steps = [(MATMUL, {"batch": 1, "rows": states * kets, "terms": dim, "columns": count * dim_out})]
     if kets_after(rho, kraus) is None:
         steps.append((GRAM, {"batch": states, "tokens": kets * count, "dim": dim_out}))
@@ -79,9 +82,7 @@ def apply(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
         weights = weights.unsqueeze(-1).expand(*weights.shape, count)
         return from_rows(images.flatten(-3, -2), weights.flatten(-2))._settled()
     if kraus.ndim == 3 and rho.batch_shape:
-        in_turn, at_once = [
-            plan.cost_of(way, rho.device) for way in _ways_for_matrices(math.prod(rho.batch_shape), kraus)
-        ]
+        in_turn, at_once = _costs_for_matrices(math.prod(rho.batch_shape), kraus.shape, rho.device)
         if at_once < in_turn:
             packed = matmul(rho._packed().flatten(-2), _superoperator(kraus)).unflatten(-1, (dim_out, dim_out))
             return Dense(run_in_any_precision(UNPACK, packed), hermitian=True)

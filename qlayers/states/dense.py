@@ -31,7 +31,7 @@ class Dense(DensityMatrix):
         return Dense(function(self.matrix, 2), self.hermitian)
 
     def _to_dense(self) -> Tensor:
-        return self.matrix.clone() if self.hermitian else run_in_any_precision(HERMITIAN, self.matrix)
+        return self.matrix if self.hermitian else run_in_any_precision(HERMITIAN, self.matrix)
 
     def _matrices(self) -> Tensor:
         return self.matrix

@@ -16,7 +16,7 @@ from qlayers.ops.pack import PACK
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run, run_in_any_precision
 from qlayers.runtime.repeats import read_once
-from qlayers.runtime.tensors import broadcast, expand, known, may_hold, parts, trace_of
+from qlayers.runtime.tensors import broadcast, expand, known, may_hold, parts, plus, times, trace_of
 from qlayers.states import born, pure
 from qlayers.states.batched import Batched, copy_of, keep
 from qlayers.states.pure import ProductState, Pure, as_complex
@@ -121,9 +121,14 @@ class DensityMatrix(Batched):
     def _trace(self) -> Tensor:
         return trace_of(self._matrices())
 
+    @property
+    def _is_true(self) -> bool:
+        """Whether by its making each matrix is positive and of trace one, or zero."""
+        return False
+
     def _size(self) -> Tensor | None:
-        """The traces, to which rounding is relative; None for a state that is true by its making."""
-        return self.detach()._trace()
+        """The traces, to which rounding is relative; None for a true state."""
+        return None if self._is_true else self.detach()._trace()
 
     def _measure(self, vectors: Tensor | ProductState) -> Tensor:
         plain = born.plain_vectors(vectors)
@@ -145,7 +150,7 @@ class DensityMatrix(Batched):
     def _pool_largest(self, outcomes: Tensor, over: Tensor) -> Tensor:
         return born.largest(self._pool_outcomes(outcomes), over)
 
-    def _pulled_back(self, observables: Tensor) -> tuple[DensityMatrix, Tensor]:
+    def _pulled_back(self, observables: Tensor | DensityMatrix) -> tuple[DensityMatrix, Tensor | DensityMatrix]:
         """A state and observables `[G, D, D]` with the same expectation values, which may be cheaper to take."""
         return self, observables
 
@@ -176,7 +181,7 @@ class DensityMatrix(Batched):
 
     def _scaled(self, factor: Tensor) -> DensityMatrix:
         if self.num_kets is None:
-            return states.Dense(self._matrices() * factor[..., None, None])
+            return states.Dense(times(self._matrices(), factor[..., None, None]))
         rows, weights = self._rows()
         return states.weighted.from_rows(rows, weights * factor[..., None])
 
@@ -252,7 +257,7 @@ class DensityMatrix(Batched):
         batch = check_pair("the left state", self._intact(), "the right state", other)
         left, right = self.num_kets, other.num_kets
         if left is None or right is None or known(left + right > self.shape[-1]):
-            return states.Dense(self._matrices() + other._matrices())
+            return states.Dense(plus(self._matrices(), other._matrices()))
         terms = self._rows(), other._rows()
         rows = pure.join([rows for rows, _ in terms], lambda xs: torch.cat([expand(x, batch, 2) for x in xs], -2))
         return states.weighted.from_rows(rows, torch.cat([expand(weights, batch, 1) for _, weights in terms], -1))

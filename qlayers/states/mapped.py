@@ -81,24 +81,27 @@ class Mapped(DensityMatrix):
     def _measure(self, vectors: Tensor | ProductState) -> Tensor:
         (count, dim_out, dim), operators = self.kraus.shape, vectors.shape[0]
         pulling = [(MATMUL, {"batch": 1, "rows": operators, "terms": dim_out, "columns": count * dim})]
-        pulling += channels.measuring(self.state.batch_shape, self.state.num_kets, dim, count * operators)
-        if not self._should_pull(pulling, channels.measuring(self.batch_shape, self.num_kets, dim_out, operators)):
+        measuring = channels.measuring(self.state.batch_shape, self.state.num_kets, dim, count * operators)
+        if not self._should_pull(
+            [*pulling, *measuring], channels.measuring(self.batch_shape, self.num_kets, dim_out, operators)
+        ):
             return self._pushed()._measure(vectors)
         # ⟨v|K ρ K†|v⟩ is the measurement along K†v, times that vector's squared length.
         pulled = matmul(pure.unit_kets(vectors), self.kraus.conj())
         found = self.state._measure(pulled.flatten(0, 1)).unflatten(-1, (count, operators)) * squared_norm(pulled)
-        return confine(found.sum(-2), found.new_zeros(()))
+        return confine(found.sum(-2), lambda: found.new_zeros(()))
 
     def _measure_largest(self, vectors: Tensor | ProductState, over: Tensor) -> Tensor:
         return self._pushed()._measure_largest(vectors, over)
 
-    def _pulled_back(self, observables: Tensor) -> tuple[DensityMatrix, Tensor]:
+    def _pulled_back(self, observables: Tensor | DensityMatrix) -> tuple[DensityMatrix, Tensor | DensityMatrix]:
         (count, dim_out, dim), operators = self.kraus.shape, observables.shape[0]
         if not self._should_pull(
             [(MATMUL, {"batch": 1, "rows": operators * (dim + dim_out), "terms": dim_out, "columns": count * dim})]
         ):
             return self._pushed(), observables
-        return self.state, channels.sandwich(observables, self.kraus.mH)
+        matrices = observables if isinstance(observables, Tensor) else observables._matrices()
+        return self.state, channels.sandwich(matrices, self.kraus.mH)
 
     def _mapped(self, kraus: Tensor) -> DensityMatrix:
         """Maps are joined only where that makes no more operators, so a long loop piles nothing up."""

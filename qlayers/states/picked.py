@@ -84,14 +84,12 @@ class Picked(Picking):
 
     def _pool_largest(self, outcomes: Tensor, over: Tensor) -> Tensor:
         values, sizes, picks, weights = self._operands(outcomes)
-        rest, size = picks.shape[over.ndim : -1], self._size()
+        rest, true = picks.shape[over.ndim : -1], self._is_true
         shape = *over.shape, math.prod(rest), picks.shape[-1]
         weights = None if weights is None else weights.reshape(shape)
-        found = run_in_any_precision(
-            POOL_MAX, values, sizes, picks.reshape(shape), weights, over, self.weighting, size is None
-        )
-        if size is not None:
-            found = confine(found, formulas.maximum(size.reshape(shape[:-1]), over))
+        found = run_in_any_precision(POOL_MAX, values, sizes, picks.reshape(shape), weights, over, self.weighting, true)
+        if not true:
+            found = confine(found, lambda: formulas.maximum(self.detach()._trace().reshape(shape[:-1]), over))
         return found.view(*over.shape[:-1], *rest, found.shape[-1])
 
     def _measure_largest(self, vectors: Tensor | ProductState, over: Tensor) -> Tensor:

@@ -64,6 +64,8 @@ class Picking(Pooled):
 
     def _flat_picks(self) -> Tensor:
         """Places in the base's flattened batch."""
+        if self.base._is_table:
+            return self.picks
         *lead, count = self.base.batch_shape
         if not lead:
             return self.picks
@@ -120,5 +122,5 @@ class Picking(Pooled):
 
     def _measure(self, vectors: Tensor | ProductState) -> Tensor:
         if self._pooling_first_is_cheaper(vectors):
-            return confine(self._read_sets(lambda states: states._measure(vectors)), self._size())
+            return confine(self._read_sets(lambda states: states._measure(vectors)), self._size)
         return super()._measure(vectors)

@@ -94,12 +94,12 @@ class Pooled(DensityMatrix):
     def _trace(self) -> Tensor:
         return self._read_bases(lambda states: states._trace().unsqueeze(-1)).squeeze(-1)
 
-    def _size(self) -> Tensor | None:
-        return None if self._is_a_mean and self.base._size() is None else super()._size()
+    @property
+    def _is_true(self) -> bool:
+        return self._is_a_mean and self.base._is_true
 
     def _pool_outcomes(self, outcomes: Tensor) -> Tensor:
-        size = self._size()
-        return self._pool(outcomes, True) if size is None else confine(self._pool(outcomes), size)
+        return self._pool(outcomes, True) if self._is_true else confine(self._pool(outcomes), self._size)
 
     def _measure(self, vectors: Tensor | ProductState) -> Tensor:
         state = self._needed()

@@ -42,7 +42,7 @@ class Shared(Pooled):
 
     def _pool(self, values: Tensor, bounded: bool = False) -> Tensor:
         pooled = matmul(in_precision_of(values, self.shares).unsqueeze(-2), values).squeeze(-2)
-        return confine(pooled, None) if bounded else pooled
+        return confine(pooled) if bounded else pooled
 
     def _rows(self) -> tuple[Pure, Tensor]:
         rows, weights = self.base._rows()

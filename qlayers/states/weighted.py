@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from qlayers.ops import formulas
 from qlayers.ops.density import DENSITY
 from qlayers.ops.gram import GRAM
 from qlayers.runtime.autograd import run
 from qlayers.runtime.record import Operation
-from qlayers.runtime.tensors import broadcast, expand
+from qlayers.runtime.tensors import broadcast, carries_derivatives, expand
 from qlayers.states import born, pure
 from qlayers.states.batched import Mapper, in_precision_of, map_field, register_state
 from qlayers.states.density import DensityMatrix
@@ -80,10 +81,17 @@ class WeightedKets(DensityMatrix):
         return self._form(GRAM)
 
     def _trace(self) -> Tensor:
+        kets = self._kets()
+        if self.weighting == "length" and isinstance(kets, Tensor) and not carries_derivatives(kets):
+            squares = pure.token_sizes(
+                kets, self.mask, "norm"
+            ).square()  # one pass; only at zero would derivatives differ
+            return formulas.coefficients(squares, self._weights(), "given").mul(squares).sum(-1)
         return self._terms()[1].sum(-1)
 
-    def _size(self) -> Tensor | None:
-        return super()._size() if self.weighting == "length" else None
+    @property
+    def _is_true(self) -> bool:
+        return self.weighting != "length"
 
     def _measure(self, vectors: Tensor | ProductState) -> Tensor:
         return born.measure_mixture(self._kets(), self._weights(), self.mask, self.weighting, vectors)

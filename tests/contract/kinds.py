@@ -84,7 +84,7 @@ def looked_up(amplitude, phase, ids):
 def table_and_ids(*tokens):
     ids = torch.randint(7, tokens)
     ids[..., :2] = torch.tensor([5, 3])
-    return torch.randn(7, DIM), torch.randn(7, DIM), ids
+    return torch.randn(7, DIM) / 3, torch.randn(7, DIM), ids
 
 
 def in_sets(tokens, offsets, weights=None, mask=None, mix=textbook.mix):
@@ -144,6 +144,21 @@ MIXED = {
         F.mix,
         lambda x, *rest: textbook.mix(x.expand(*BATCH, 8, DIM), *rest),
         lambda: (kets(2, 1, 8, DIM), *weighted(*BATCH, 8)),
+    ),
+    "evolved": Kind(
+        lambda x, u: F.evolve(F.mix(x), u),
+        lambda x, u: u @ textbook.mix(x) @ u.mH,
+        lambda: (kets(*BATCH, 2, DIM), torch.linalg.qr(kets(DIM, DIM)).Q),
+    ),
+    "after a channel": Kind(
+        lambda rho, kraus: F.apply_channel(ql.DensityMatrix.from_dense(rho), kraus),
+        lambda rho, kraus: (kraus @ hermitian_part(rho)[..., None, :, :] @ kraus.mH).sum(-3),
+        lambda: (positive(*BATCH, 4), torch.linalg.qr(kets(3 * DIM, 4)).Q.unflatten(0, (3, DIM))),
+    ),
+    "reduced": Kind(
+        lambda x: F.partial_trace(F.mix(x), (DIM, 7), 0),
+        lambda x: textbook.mix(x).unflatten(-1, (DIM, 7)).unflatten(-3, (DIM, 7)).diagonal(0, -3, -1).sum(-1),
+        lambda: (kets(*BATCH, 2, 7 * DIM),),
     ),
     "dense": Kind(ql.DensityMatrix.from_dense, hermitian_part, lambda: (positive(*BATCH, DIM),)),
     "window of dense": Kind(

@@ -30,7 +30,8 @@ class Kernels:
 
     def watching(self, run):
         def watched(operation, backward, call):
-            if OPERATIONS[operation].backward is None:  # the others have only a forward kernel
+            # These two also serve checks and backward formulas, and some others have only a forward kernel.
+            if operation not in ("hermitian", "norms") and OPERATIONS[operation].backward is None:
                 self.passes.append(("backward" if backward else "forward", call))
             run(operation, backward, call)
 

@@ -13,12 +13,12 @@ from torch import nn
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.backends import jacobi
-from qlayers.runtime.library import OPERATIONS
-from tests.dropin.cases import ids, kets, loss_of
+from qlayers.runtime.autograd import run
+from tests.dropin.cases import ids, is_number, kets, loss_of
+from tests.records import DIFFERENTIABLE, make
 
 
-class EveryKernel(nn.Module):
+class ManyKernels(nn.Module):
     def __init__(self):
         super().__init__()
         self.embedding, self.bag = ql.ComplexEmbedding(23, 16), ql.ComplexEmbeddingBag(23, 4)
@@ -39,13 +39,15 @@ class EveryKernel(nn.Module):
 
 
 def test_a_thousand_steps_leak_nothing(kernels):
-    model = EveryKernel()
+    model = ManyKernels()
     optimiser = torch.optim.Adam(model.parameters(), fused=True)
-    model(ids(32, 12)).backward()
-    assert {step.operation for step in ql.explain(model, ids(32, 12))} >= set(OPERATIONS) - set(jacobi.OPERATIONS)
+
+    calls = [make(name, 3, 4, 5, 6) for name in DIFFERENTIABLE]
 
     def footprint(steps):
         for step in range(steps):
+            record, operands, options = calls[step % len(calls)]
+            run(record, *(x.detach().requires_grad_(is_number(x)) for x in operands), *options).abs().sum().backward()
             optimiser.zero_grad()
             model(ids(32, 12 - step % 5)).backward()
             optimiser.step()

@@ -80,7 +80,7 @@ def main(folder):
     dist.init_process_group("gloo")
     share, results, kernel = slice(dist.get_rank(), None, 2), {}, native.run
     passes = []
-    native.run = lambda name, backward, call: (passes.extend([1] * backward), kernel(name, backward, call))
+    native.run = lambda name, backward, call: (passes.extend([name] * backward), kernel(name, backward, call))
 
     def run(name, model, **options):
         passes.clear()

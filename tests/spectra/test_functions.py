@@ -249,7 +249,10 @@ def test_the_gradient_of_every_kind_of_state(solver, kind):
         sigma = other.to(torch.float64).to_dense()
     given = inputs()
     results, upstream = evaluate(found, given)
-    doubles = [x.to(torch.promote_types(x.dtype, torch.float64)) if x.dtype != torch.bool else x for x in given]
+    doubles = [
+        x.to(torch.promote_types(x.dtype, torch.float64)) if x.is_floating_point() or x.is_complex() else x
+        for x in given
+    ]
     torch.testing.assert_close(
         results, evaluate(expected, doubles, upstream)[0], check_dtype=False, rtol=1e-5, atol=1e-5
     )

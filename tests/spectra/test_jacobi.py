@@ -61,6 +61,14 @@ def test_every_side(place):
         assert_solved(matrices, *eigh(matrices, place))
 
 
+@pytest.mark.parametrize("side", [33, 64, 127])
+@pytest.mark.parametrize("place", native.LEVELS, indirect=True)
+def test_larger_sides_on_a_cpu(place, side):
+    matrices = torch.cat([hermitian(2, side).cdouble(), awkward(side)])
+    assert qlayers.explain(eigh, matrices, place)[0].backend == "native"
+    assert_solved(matrices, *eigh(matrices, place))
+
+
 def test_any_scale(place):
     scales = torch.tensor([1e-300, 1e-160, 1e-30, 1e30, 1e160, 1e307], dtype=torch.float64)
     matrices = hermitian(6, 7) * scales[:, None, None]
@@ -88,7 +96,7 @@ def inputs(kind, side, dtype):
     if kind == "entanglement":
         return [kets(5, side, side + 3).to(dtype), kets(5, side + 3, side).to(dtype).mT.contiguous().mH]
     x = kets(5, side, 2 * side).to(dtype)
-    return [x @ x.mH if kind == "entropy" else hermitian(5, side).to(dtype)]
+    return [x @ x.mH if kind in ("entropy", "root_trace") else hermitian(5, side).to(dtype)]
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])

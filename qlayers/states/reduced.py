@@ -1,0 +1,61 @@
+"""The form of kets whose later subsystems are traced out: each is a matrix X, and adds X X†."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from qlayers.ops.matmul import matmul
+from qlayers.runtime.tensors import expand, parts
+from qlayers.states.batched import Mapper, in_precision_of, register_state
+from qlayers.states.dense import Dense
+from qlayers.states.density import DensityMatrix
+from qlayers.states.pure import ProductState, Pure
+from qlayers.states.weighted import from_rows
+
+
+@register_state
+@dataclass(eq=False, repr=False)
+class Reduced(DensityMatrix):
+    """The columns of the factors are its kets. They are copied into rows only for a reader that asks for kets."""
+
+    factors: Tensor  # [..., R, D, T], with D ≤ T
+    weights: Tensor  # [..., R]
+    true: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.weights.shape[:-1], self.factors.shape[-2], self.factors.shape[-2]))
+
+    @property
+    def num_kets(self) -> int:
+        return self.factors.shape[-3] * self.factors.shape[-1]
+
+    @property
+    def _held(self) -> Tensor:
+        return self.factors
+
+    def _map(self, function: Mapper) -> Reduced:
+        return Reduced(function(self.factors, 3), function(self.weights, 1), self.true)
+
+    def _rows(self) -> tuple[Pure, Tensor]:
+        weights = in_precision_of(self.factors, self.weights).unsqueeze(-1)
+        rows = expand(self.factors, self.weights.shape, 2).mT
+        return rows.flatten(-3, -2), weights.expand(rows.shape[:-1]).flatten(-2)
+
+    def _matrices(self) -> Tensor:
+        each = parts(matmul(self.factors, self.factors.mH)).flatten(-3)
+        summed = matmul(in_precision_of(self.factors, self.weights).unsqueeze(-2), each)
+        return torch.view_as_complex(summed.reshape(*self.shape, 2).contiguous())
+
+    def _to_dense(self) -> Tensor:
+        return Dense(self._matrices())._to_dense()
+
+    @property
+    def _is_true(self) -> bool:
+        return self.true
+
+    def _measure(self, vectors: Tensor | ProductState) -> Tensor:
+        return from_rows(*self._rows())._measure(vectors)
