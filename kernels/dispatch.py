@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,14 +12,20 @@ from qlayers.backends import Call, Kernel
 
 Pass = Callable[[Call], None]
 SCRATCH_BYTES = 2**28
+_SHARED = ("vectors", "gate")
+
+
+def on_device(device: int, function: Callable[..., None], *arguments: Any) -> None:
+    if device < 0 or device == torch.cuda.current_device():
+        return function(*arguments)
+    with torch.cuda.device(device):
+        function(*arguments)
 
 
 def _on_its_device(run: Pass, call: Call) -> None:
-    device = next(x for x in vars(call).values() if isinstance(x, Tensor)).get_device()
-    if device < 0 or device == torch.cuda.current_device():
-        return run(call)
-    with torch.cuda.device(device):
-        run(call)
+    for value in reversed(vars(call).values()):  # sizes and options come first
+        if isinstance(value, Tensor):
+            return on_device(value.get_device(), run, call)
 
 
 def guarded(module: ModuleType) -> Kernel:
@@ -28,7 +35,7 @@ def guarded(module: ModuleType) -> Kernel:
 
 
 def in_pieces(row_bytes: Callable[[Call], int]) -> Callable[[Pass], Pass]:
-    """For a measurement's pass that needs so much scratch memory for each state. Only its vectors are shared."""
+    """For a measurement whose pass needs so much scratch memory for each state. It shares its vectors and gate."""
 
     def cut(run: Pass, call: Call) -> None:
         size = max(SCRATCH_BYTES // row_bytes(call), 1)
@@ -38,14 +45,15 @@ def in_pieces(row_bytes: Callable[[Call], int]) -> Callable[[Pass], Pass]:
         batched = {
             name: x.view(call.batch, -1)
             for name, x in vars(call).items()
-            if isinstance(x, Tensor) and not name.startswith("vectors")
+            if isinstance(x, Tensor) and not name.startswith(_SHARED)
         }
-        total = getattr(call, "vectors_gradient", None)
-        share = None if total is None else torch.empty_like(total.zero_())
+        shared = {name: x for name, x in vars(call).items() if name.startswith(_SHARED) and x is not None}
+        totals = {name: x for name, x in shared.items() if name.endswith("_gradient")}
+        shares = {name: torch.empty_like(total.zero_()) for name, total in totals.items()}
         for first in range(0, call.batch, size):
             parts = {name: x[first : first + size] for name, x in batched.items()}
-            run(Call(**vars(call) | parts | {"batch": min(size, call.batch - first), "vectors_gradient": share}))
-            if total is not None:
-                total.add_(share)
+            run(Call(**vars(call) | parts | shares | {"batch": min(size, call.batch - first)}))
+            for name, total in totals.items():
+                total.add_(shares[name])
 
     return lambda run: functools.partial(cut, run)

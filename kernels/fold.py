@@ -7,6 +7,8 @@ from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
 from qlayers.kernels.numerics import clamped
 from qlayers.kernels.tiles import load, program, store
 
+FEW_TERMS = 16  # a kernel that reads so many adds them itself
+
 
 @kernel
 def fold_kernel(
@@ -40,3 +42,7 @@ def fold(partial: Tensor, out: Tensor, rows: int, terms: int, width: int, tile: 
     block = fitted(width, 256)
     programs = 0 if partial is out else cdiv(rows, 1024 // block) * cdiv(width, block)
     launch(fold_kernel, programs, Options(), partial, out, rows, terms, tile, width, clamp, 1024 // block, block)
+
+
+def few_terms(terms: Tensor) -> Tensor:
+    return terms.sum(0, keepdim=True) if terms.shape[0] > FEW_TERMS else terms

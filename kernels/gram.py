@@ -7,7 +7,7 @@ from torch import Tensor
 from qlayers.kernels.fold import fold
 from qlayers.kernels.launch import Options, cdiv, fitted, floats, kernel, launch, limits
 from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
-from qlayers.kernels.tiles import alternate_rows, load_complex, program, store_hermitian, tile_pair
+from qlayers.kernels.tiles import alternate_rows, live_end, load, load_complex, program, store_hermitian, tile_pair
 
 
 @kernel
@@ -22,6 +22,7 @@ def gram_kernel(
     spans: tl.int64,
     span: tl.int64,
     dim: tl.tensor,
+    COMPLEX: tl.constexpr,
     PACKED: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -33,7 +34,7 @@ def gram_kernel(
     if new:
         owner, first = matrix // spans, matrix % spans * span
         scale, inverse = scale_and_inverse(tl.load(peaks + owner))
-        end = tl.minimum(first + span, tokens)
+        end = live_end(norms + owner * stride, first, tl.minimum(first + span, tokens), 128)
         real = tl.full((BLOCK, BLOCK), 0, tl.float32)
         imaginary = tl.full((BLOCK, BLOCK), 0, tl.float32)
         for start in tl.range(first, end, TOKENS, num_stages=3):
@@ -41,17 +42,26 @@ def gram_kernel(
             row = owner * stride + token
             norm = tl.load(norms + row, token < end, 0.0)[:, None]
             weight = tl.load(coefficients + owner * tokens + token, token < end, 0.0)[:, None] * scale
-            a, b = load_complex(kets, row, token < end, down * BLOCK, dim, BLOCK)
-            x, y = load_complex(kets, row, token < end, across * BLOCK, dim, BLOCK)
             shrink = reciprocal(norm)
-            a, b = _unit(a, norm, shrink) * weight, _unit(b, norm, shrink) * weight
-            left_high, left_low = halves(tl.trans(alternate_rows(a, b)))
-            x_high, x_low = halves(_unit(x, norm, shrink) * UNIT_SCALE)
-            y_high, y_low = halves(_unit(y, norm, shrink) * UNIT_SCALE)
-            real += product(left_high, left_low, alternate_rows(x_high, y_high), alternate_rows(x_low, y_low), SPLIT)
-            imaginary += product(
-                left_high, left_low, alternate_rows(-y_high, x_high), alternate_rows(-y_low, x_low), SPLIT
-            )
+            if COMPLEX:
+                a, b = load_complex(kets, row, token < end, down * BLOCK, dim, BLOCK)
+                x, y = load_complex(kets, row, token < end, across * BLOCK, dim, BLOCK)
+                a, b = _unit(a, norm, shrink) * weight, _unit(b, norm, shrink) * weight
+                left_high, left_low = halves(tl.trans(alternate_rows(a, b)))
+                x_high, x_low = halves(_unit(x, norm, shrink) * UNIT_SCALE)
+                y_high, y_low = halves(_unit(y, norm, shrink) * UNIT_SCALE)
+                real += product(
+                    left_high, left_low, alternate_rows(x_high, y_high), alternate_rows(x_low, y_low), SPLIT
+                )
+                imaginary += product(
+                    left_high, left_low, alternate_rows(-y_high, x_high), alternate_rows(-y_low, x_low), SPLIT
+                )
+            else:
+                a = load(kets, row, token < end, down * BLOCK, dim, BLOCK)
+                x = load(kets, row, token < end, across * BLOCK, dim, BLOCK)
+                left_high, left_low = halves(tl.trans(_unit(a, norm, shrink) * weight))
+                x_high, x_low = halves(_unit(x, norm, shrink) * UNIT_SCALE)
+                real += product(left_high, left_low, x_high, x_low, SPLIT)
         real, imaginary = real * UNIT_INVERSE * inverse, imaginary * UNIT_INVERSE * inverse
         one = matrix + tl.arange(0, 1)
         store_hermitian(
@@ -85,7 +95,19 @@ def gram(
     spans = cdiv(tokens, span)
     width = dim * dim * (2 if out.is_complex() else 1)
     partial = out if spans == 1 else floats(kets, batch * spans, width)
-    sizes = tokens, 0 if shared else tokens, spans, span, dim, not out.is_complex(), split, block, 16 if hopper else 8
+    step = (32 if hopper else 16) // (2 if kets.is_complex() else 1)
+    sizes = (
+        tokens,
+        0 if shared else tokens,
+        spans,
+        span,
+        dim,
+        kets.is_complex(),
+        not out.is_complex(),
+        split,
+        block,
+        step,
+    )
     options = Options(num_warps=block // 16, num_stages=3, maxnreg=255)  # left to choose, the assembler may spill
     launch(gram_kernel, batch * spans * pairs, options, kets, norms, coefficients, peaks, partial, *sizes)
     fold(partial, out, batch, spans, width)

@@ -15,13 +15,14 @@ def hermitian_kernel(
     matrices: tl.tensor,
     peaks: tl.tensor,
     planes: tl.tensor,
+    tiles: tl.int64,
     dim: tl.tensor,
     pitch: tl.tensor,
     COMPLEX: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(dim, BLOCK)
+    tiles = tiles.to(tl.int32)
     matrix = program() // tiles // tiles
     top, left = tl.program_id(0) // tiles % tiles * BLOCK, tl.program_id(0) % tiles * BLOCK
     i, j = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
@@ -41,6 +42,6 @@ def pack_hermitian(matrices: Tensor, batch: int, dim: int, split: bool) -> tuple
     peaks = row_peaks(matrices, batch, dim * dim * (2 if matrices.is_complex() else 1))
     planes = empty_planes(matrices, batch * dim, dim, split, multiple=16)
     block = fitted(dim, 32)
-    sizes = dim, planes.shape[2], matrices.is_complex(), split, block
+    sizes = cdiv(dim, block), dim, planes.shape[2], matrices.is_complex(), split, block
     launch(hermitian_kernel, batch * cdiv(dim, block) ** 2, Options(), matrices, peaks, planes, *sizes)
     return planes, peaks

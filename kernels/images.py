@@ -10,7 +10,16 @@ from torch import Tensor
 
 from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch, short_of_registers
 from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
-from qlayers.kernels.tiles import alternate_columns, alternate_rows, load, load_complex, parts, program, store_complex
+from qlayers.kernels.tiles import (
+    alternate_columns,
+    alternate_rows,
+    load,
+    load_complex,
+    parts,
+    program,
+    store,
+    store_complex,
+)
 
 # One compiled kernel holds a tile for a few kets and one for many, so that no length compiles anything.
 _FEW = tl.constexpr(8)
@@ -26,6 +35,7 @@ def _images(
     tokens: tl.tensor,
     stride: tl.tensor,
     dim: tl.tensor,
+    COMPLEX: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -40,7 +50,7 @@ def _images(
     steps = tl.cdiv(dim, _DEPTH)
     total = tl.full((BLOCK, 2 * TOKENS), 0, tl.float32)
     conjugate = (1 - 2 * (tl.arange(0, 2 * BLOCK) % 2)).to(tl.float32)[None, :]
-    for step in tl.range(steps, num_stages=3):
+    for step in tl.range(steps * tl.max((norm != 0).to(tl.int32)), num_stages=3):
         # In this order the two programs that need a tile read it at about the same time, the second from the cache.
         left = (step + steps - top // _DEPTH) % steps * _DEPTH
         # Triton adds the two in the layout of the later load, and this way round has the fewer bank conflicts.
@@ -50,7 +60,11 @@ def _images(
         twice = direct + tl.reshape(mirrored, direct.shape)
         scale, inverse = scale_and_inverse(tl.max(tl.abs(twice), 1))
         left_high, left_low = halves(twice * scale[:, None])
-        x, y = load_complex(kets, matrix * stride + token, norm != 0, left, dim, _DEPTH)
+        if COMPLEX:
+            x, y = load_complex(kets, matrix * stride + token, norm != 0, left, dim, _DEPTH)
+        else:
+            x = load(kets, matrix * stride + token, norm != 0, left, dim, _DEPTH)
+            y = tl.full(x.shape, 0, tl.float32)
         x_high, x_low = halves(x * shrink * UNIT_SCALE)
         y_high, y_low = halves(y * shrink * UNIT_SCALE)
         right_high = alternate_rows(alternate_columns(x_high, -y_high), alternate_columns(y_high, x_high))
@@ -58,7 +72,10 @@ def _images(
         part = product(left_high, left_low, tl.trans(right_high), tl.trans(right_low), SPLIT)
         total += part * (inverse * (0.5 * UNIT_INVERSE))[:, None]
     real, imaginary = parts(total)
-    store_complex(out, matrix * tokens + token, token < tokens, top, dim, tl.trans(real), tl.trans(imaginary))
+    if COMPLEX:
+        store_complex(out, matrix * tokens + token, token < tokens, top, dim, tl.trans(real), tl.trans(imaginary))
+    else:
+        store(out, matrix * tokens + token, token < tokens, top, dim, tl.trans(real))
 
 
 @kernel
@@ -70,14 +87,15 @@ def images_kernel(
     tokens: tl.int64,
     stride: tl.int64,
     dim: tl.tensor,
+    COMPLEX: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
     MANY: tl.constexpr,
 ) -> None:
     if tokens <= _FEW:
-        _images(matrices, kets, norms, out, tokens, stride, dim, SPLIT, BLOCK, _FEW)
+        _images(matrices, kets, norms, out, tokens, stride, dim, COMPLEX, SPLIT, BLOCK, _FEW)
     else:
-        _images(matrices, kets, norms, out, tokens, stride, dim, SPLIT, BLOCK, MANY)
+        _images(matrices, kets, norms, out, tokens, stride, dim, COMPLEX, SPLIT, BLOCK, MANY)
 
 
 def images(
@@ -91,8 +109,8 @@ def images(
     split: bool,
     out: Tensor,
 ) -> None:
-    """Fill `out`, complex `[batch, tokens, dim]`. Each matrix has its own kets, unless they are `shared`."""
+    """Fill `out`, `[batch, tokens, dim]` and real like the kets. Each matrix has its own, unless they are `shared`."""
     block, many = fitted(dim, 64), 32 if short_of_registers(kets.device, dim) else 64
     programs = batch * cdiv(tokens, many) * cdiv(dim, block)
-    sizes = tokens, 0 if shared else tokens, dim, split, block, many
+    sizes = tokens, 0 if shared else tokens, dim, kets.is_complex(), split, block, many
     launch(images_kernel, programs, Options(num_stages=3), matrices, kets, norms, out, *sizes)

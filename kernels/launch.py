@@ -17,8 +17,8 @@ from qlayers.backends import Call, KernelFailure
 INTERPRETED: bool = knobs.runtime.interpret
 _REMEMBERED_LAUNCHES = 8192
 _compiled: dict[tuple[Any, ...], Any] = {}
-# For each kernel, which of its arguments are lengths.
-_lengths: dict[Callable[..., None], tuple[bool, ...]] = {}
+# For each kernel, how many arguments are tensors, and where its lengths, which follow them, end.
+_layouts: dict[Callable[..., None], tuple[int, int]] = {}
 
 
 class Options(NamedTuple):
@@ -26,6 +26,8 @@ class Options(NamedTuple):
     num_stages: int = 1
     enable_fp_fusion: bool = True
     maxnreg: int | None = None
+    debug: bool = False
+    sanitize_overflow: bool = False
 
 
 class Limits(NamedTuple):
@@ -41,11 +43,13 @@ WITHOUT_GPU = Limits(2, True)  # what the interpreter plans for
 def kernel(function: Callable[..., None]) -> Any:
     """Like `triton.jit`, but the value of an argument annotated `tl.int64`, such as a length, never recompiles it.
 
-    Nor does the address of norms, which may start anywhere in their buffer.
+    Nor does the address of norms, which may start anywhere in their buffer. Tensors come first, and then the lengths.
     """
     parameters = inspect.signature(function).parameters
     free = [name for name, p in parameters.items() if p.annotation is tl.int64 or name.endswith("norms")]
-    _lengths[function] = tuple(p.annotation is tl.int64 for p in parameters.values())
+    lengths = [place for place, p in enumerate(parameters.values()) if p.annotation is tl.int64]
+    assert lengths[-1] - lengths[0] + 1 == len(lengths)
+    _layouts[function] = lengths[0], lengths[-1] + 1
     return triton.jit(function, do_not_specialize=free)
 
 
@@ -89,23 +93,24 @@ def launch(function: Any, programs: int, options: Options, *arguments: Any) -> N
         if programs:
             launch_slowly(function, programs, options, arguments)
         return
+    tensors, lengths = _layouts[function.fn]
     device = arguments[0].get_device()
-    key, raw = [function.fn, options, device], []
-    for argument, is_length in zip(arguments, _lengths[function.fn], strict=True):
-        if isinstance(argument, Tensor):
-            address = argument.data_ptr()
-            key.append((argument.dtype, address % 16))
-            raw.append(address)
-        else:
-            key.append(is_length or argument)
-            raw.append(argument)
-    compiled = _compiled.get(tuple(key))
+    kinds, raw = [function.fn, options, device, arguments[lengths:]], list(arguments)
+    for place in range(tensors):
+        if (tensor := arguments[place]) is not None:
+            raw[place] = address = tensor.data_ptr()
+            kinds += place, tensor.dtype, address & 15
+    compiled = _compiled.get(key := tuple(kinds))
     if compiled is None:
         if len(_compiled) >= _REMEMBERED_LAUNCHES:
             _compiled.clear()
-        _compiled[tuple(key)] = launch_slowly(function, programs, options, arguments)
+        _compiled[key] = launch_slowly(function, programs, options, arguments)
     elif programs:
-        compiled[programs, 1, 1](*raw, stream=triton.runtime.driver.active.get_current_stream(device))
+        stream = triton.runtime.driver.active.get_current_stream(device)
+        if getattr(knobs.runtime.launch_enter_hook, "calls", True):  # a profiler listens
+            compiled[programs, 1, 1](*raw, stream=stream)
+        else:
+            compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *raw)
 
 
 def splits(call: Call) -> bool:
@@ -123,11 +128,14 @@ def fitted(size: int, largest: int) -> int:
 
 
 @functools.cache
-def row_tile(dim: int) -> tuple[int, int, Options]:
-    """Rows, columns and options for a kernel that holds whole kets in registers, up to eight entries a thread."""
+def row_tile(dim: int, fused: bool = True) -> tuple[int, int, Options]:
+    """Rows, columns and options for a kernel that holds whole kets in registers, up to eight entries a thread.
+
+    Multiply-adds that are `fused` leave a residue of terms that should cancel.
+    """
     block = fitted(dim, 2048)
     entries = 512 if dim % 16 else 1024  # narrow loads spread a thread over more rows, and each row has its addresses
-    return max(entries // block, 1), block, Options(num_warps=max(block // 256, 4))
+    return max(entries // block, 1), block, Options(max(block // 256, 4), enable_fp_fusion=fused)
 
 
 def short_of_registers(device: torch.device, dim: int) -> bool:
@@ -136,4 +144,4 @@ def short_of_registers(device: torch.device, dim: int) -> bool:
 
 
 def floats(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device=like.device)
+    return like.new_empty(shape, dtype=torch.float32)

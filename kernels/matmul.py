@@ -6,14 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qlayers.kernels.fold import fold
+from qlayers.kernels.fold import FEW_TERMS, few_terms, fold
 from qlayers.kernels.launch import Options, cdiv, floats, kernel, launch, limits
-from qlayers.kernels.numerics import UNIT_INVERSE, clamped, product, scale_and_inverse
-from qlayers.kernels.tiles import parts, store
+from qlayers.kernels.numerics import UNIT_INVERSE, clamped, product
+from qlayers.kernels.tiles import any_live, live_end, parts, store
+from qlayers.kernels.weigh import CHUNK, Product
 
 _TILE = tl.constexpr(128)
 _BAND = tl.constexpr(16)  # rows of tiles that run together and share their operands in the L2 cache
 _LONGEST_SPAN = 2**24
+_PATIENCE = 32  # the chunks that a program takes on before more terms, and a launch to add them, pay
 
 
 @triton.jit
@@ -72,6 +74,7 @@ def _multiply(
     b_rows: tl.tensor,
     b_pitch: tl.tensor,
     left: tl.tensor,
+    scales: tl.tensor,
     first: tl.tensor,
     length: tl.tensor,
     A_DOWN: tl.constexpr,
@@ -82,11 +85,13 @@ def _multiply(
     a, a_step = _operand(a, a_rows, a_pitch, top, first, A_DOWN, DEPTH, SPLIT)
     b, b_step = _operand(b, b_rows, b_pitch, left, first, B_DOWN, DEPTH, SPLIT)
     total = tl.full((_TILE, _TILE), 0, tl.float32)
-    for done in range(0, length, DEPTH):
+    row = tl.minimum(top + tl.arange(0, _TILE), a_rows - 1)
+    for done in tl.range(0, length, DEPTH, num_stages=3):
         a_high, a_low = _read(a, a_pitch, length - done, A_DOWN, SPLIT)
         b_high, b_low = _read(b, b_pitch, length - done, B_DOWN, SPLIT)
         # Triton folds this sum into a lone product, which is right for the lower precisions, but not into a chain.
-        total += product(a_high, a_low, tl.trans(b_high), tl.trans(b_low), SPLIT)
+        part = product(a_high, a_low, tl.trans(b_high), tl.trans(b_low), SPLIT)
+        total += part if scales is None else part * tl.load(scales + (first + done) // CHUNK * a_rows + row)[:, None]
         a, b = a + a_step, b + b_step
     return total
 
@@ -95,6 +100,7 @@ def _multiply(
 def born_kernel(
     kets: tl.tensor,
     vectors: tl.tensor,
+    norms: tl.tensor,
     coefficients: tl.tensor,
     amplitudes: tl.tensor,
     out: tl.tensor,
@@ -113,9 +119,10 @@ def born_kernel(
     tile, left = _place(tl.program_id(0), tl.num_programs(0) // across, across)
     top, left = tile * stride, left * _TILE
     count = tl.minimum(stride, rows - top).to(tl.int32)
-    total = _multiply(kets, rows, pitch, top, vectors, width, pitch, left, 0, pitch, False, False, DEPTH, SPLIT)
-    total *= UNIT_INVERSE * UNIT_INVERSE
     local = tl.arange(0, _TILE)
+    length = tl.where(any_live(norms, top + local, local < count), pitch, 0)
+    total = _multiply(kets, rows, pitch, top, vectors, width, pitch, left, None, 0, length, False, False, DEPTH, SPLIT)
+    total *= UNIT_INVERSE * UNIT_INVERSE
     if amplitudes is not None:
         store(amplitudes, top + local, local < count, left, width, total)
     x, y = parts(total)
@@ -139,32 +146,62 @@ def born_kernel(
 
 @kernel
 def matmul_kernel(
-    a: tl.tensor,
-    b: tl.tensor,
-    peaks: tl.tensor,
+    norms: tl.tensor,
+    by_ket: tl.tensor,
+    ket_scales: tl.tensor,
+    vectors: tl.tensor,
+    by_operator: tl.tensor,
+    operator_scales: tl.tensor,
+    kets: tl.tensor,
+    images: tl.tensor,
     out: tl.tensor,
-    height: tl.int64,
-    inner: tl.int64,
-    span: tl.int64,
-    share: tl.int64,
-    dim: tl.tensor,
-    a_pitch: tl.tensor,
-    b_pitch: tl.tensor,
-    A_DOWN: tl.constexpr,
+    rows: tl.int64,
+    terms: tl.int64,
+    width: tl.tensor,
+    pitch: tl.tensor,
+    columns: tl.tensor,
+    unit_pitch: tl.tensor,
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    """Each term of `out` takes `span` of the inner axis."""
-    tiles_down, tiles_across = tl.cdiv(height, _TILE).to(tl.int32), tl.cdiv(2 * dim, _TILE)
-    term = tl.program_id(0) // (tiles_down * tiles_across)
-    down, across = _place(tl.program_id(0) % (tiles_down * tiles_across), tiles_down, tiles_across)
-    top, left = down * _TILE, across * _TILE
-    first = term * span if A_DOWN else 0
-    length = tl.minimum(span, inner - first).to(tl.int32)
-    total = _multiply(a, height, a_pitch, top, b, inner, b_pitch, left, first, length, A_DOWN, True, DEPTH, SPLIT)
-    row = top + tl.arange(0, _TILE)
-    _, inverse = scale_and_inverse(tl.load(peaks + row // share, row < height, 0.0))
-    store(out, term * height + row, row < height, left, 2 * dim, total * UNIT_INVERSE * inverse[:, None])
+    """The first programs share the kets that count among the terms of `out`. The others fill `images`."""
+    across, local = tl.cdiv(columns, _TILE), tl.arange(0, _TILE)
+    tiles = tl.cdiv(width, _TILE) * across
+    later = tl.program_id(0) - terms.to(tl.int32) * tiles
+    if later < 0:
+        if out is not None:
+            term = (tl.program_id(0) // tiles).to(tl.int64)
+            down, left = _place(tl.program_id(0) % tiles, tiles // across, across)
+            top, left = down * _TILE, left * _TILE
+            end = live_end(norms, rows * 0, rows, 1024)
+            span = tl.cdiv(end, terms * CHUNK) * CHUNK
+            length = tl.minimum(span, end - term * span).to(tl.int32)
+            total = _multiply(
+                by_operator,
+                width,
+                pitch,
+                top,
+                kets,
+                rows,
+                unit_pitch,
+                left,
+                operator_scales,
+                term * span,
+                length,
+                True,
+                True,
+                DEPTH,
+                SPLIT,
+            )
+            store(out, term * width + top + local, top + local < width, left, columns, total)
+    elif images is not None:
+        down, left = _place(later, tl.cdiv(rows, _TILE).to(tl.int32), across)
+        top, left = down * _TILE, left * _TILE
+        length = tl.where(any_live(norms, top + local, top + local < rows), width, 0)
+        total = _multiply(
+            by_ket, rows, pitch, top, vectors, width, unit_pitch, left, ket_scales, 0, length, False, True, DEPTH, SPLIT
+        )
+        store(images, top + local, top + local < rows, left, columns, total)
 
 
 def _depth_and_options(planes: Tensor) -> tuple[int, bool, Options]:
@@ -175,6 +212,7 @@ def _depth_and_options(planes: Tensor) -> tuple[int, bool, Options]:
 def born(
     kets: Tensor,
     vectors: Tensor,
+    norms: Tensor,
     coefficients: Tensor | None,
     tokens: int,
     clamp: bool,
@@ -196,28 +234,37 @@ def born(
     partial = result if slots == batch else floats(kets, slots, operators)
     depth, split, options = _depth_and_options(kets)
     sizes = rows, group, stride, straddles, 2 * operators, pitch, clamp, depth, split
-    launch(born_kernel, cdiv(rows, stride) * across, options, kets, vectors, coefficients, amplitudes, partial, *sizes)
+    launch(
+        born_kernel,
+        cdiv(rows, stride) * across,
+        options,
+        kets,
+        vectors,
+        norms,
+        coefficients,
+        amplitudes,
+        partial,
+        *sizes,
+    )
     fold(partial, result, batch, tokens, operators, size if straddles else 1, clamp)
 
 
-def combine_vectors(weighed: Tensor, vectors: Tensor, peaks: Tensor, tokens: int, dim: int, out: Tensor) -> None:
-    """Fill `out`, complex `[kets, dim]`, with the weighed amplitudes times the doubled vectors."""
-    height, inner = weighed.shape[0], vectors.shape[0]
+def combine(
+    to_kets: Product, to_vectors: Product, norms: Tensor, operators: int, columns: int, images: Tensor | None
+) -> Tensor | None:
+    """Both backward products. Fill `images`, `[kets, columns]`, and return the doubled vectors' gradient in terms."""
+    weighed, _, units = to_vectors if images is None else to_kets
+    assert weighed is not None and units is not None
+    rows, _, pitch = weighed.shape
+    across, terms, out = cdiv(columns, _TILE.value), 0, None
+    tiles = cdiv(2 * operators, _TILE.value) * across
+    if to_vectors.weighed is not None:
+        chunks = cdiv(rows, CHUNK.value)
+        terms = min(limits(norms.device).processors // tiles, chunks // 4, max(FEW_TERMS, chunks // _PATIENCE))
+        terms = max(terms, cdiv(rows, _LONGEST_SPAN))
+        out = floats(norms, terms, 2 * operators, columns)
+    programs = terms * tiles + (0 if images is None else cdiv(rows, _TILE.value) * across)
     depth, split, options = _depth_and_options(weighed)
-    programs = cdiv(height, _TILE.value) * cdiv(2 * dim, _TILE.value)
-    sizes = height, inner, inner, tokens, dim, weighed.shape[2], vectors.shape[2], False, depth, split
-    launch(matmul_kernel, programs, options, weighed, vectors, peaks, out, *sizes)
-
-
-def combine_kets(weighed: Tensor, kets: Tensor, peaks: Tensor, operators: int, dim: int) -> Tensor:
-    """Return the transposed weighed amplitudes times the kets, in as many terms as it takes to fill the device."""
-    inner = kets.shape[0]
-    depth, split, options = _depth_and_options(weighed)
-    tiles = cdiv(2 * operators, _TILE.value) * cdiv(2 * dim, _TILE.value)
-    steps = cdiv(cdiv(inner, depth), max(limits(kets.device).processors // tiles, 1))
-    span = min(max(steps, 4) * depth, _LONGEST_SPAN)
-    terms = cdiv(inner, span)
-    out = floats(kets, terms, 2 * operators, 2 * dim)
-    sizes = 2 * operators, inner, span, 2, dim, weighed.shape[2], kets.shape[2], True, depth, split
-    launch(matmul_kernel, terms * tiles, options, weighed, kets, peaks, out, *sizes)
-    return out
+    sizes = rows, terms, 2 * operators, pitch, columns, units.shape[2], depth, split
+    launch(matmul_kernel, programs, options, norms, *to_kets, *to_vectors, images, out, *sizes)
+    return None if out is None else few_terms(out)

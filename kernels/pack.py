@@ -1,10 +1,11 @@
 """Norms of kets, and unit kets laid out as operands of `matmul`."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from qlayers.kernels.launch import cdiv, floats, kernel, launch, row_tile
+from qlayers.kernels.launch import Options, cdiv, floats, kernel, launch, row_tile
 from qlayers.kernels.numerics import UNIT_SCALE, add_squares, no_squares, reciprocal, root, scale_and_inverse
 from qlayers.kernels.tiles import alternate_columns, load, locate, parts, program, store_halves, there_and_back
 
@@ -12,7 +13,63 @@ from qlayers.kernels.tiles import alternate_columns, load, locate, parts, progra
 def empty_planes(like: Tensor, rows: int, width: int, split: bool, multiple: int = 64) -> Tensor:
     """Room for float16 halves. Their writer pads each row with zeros, so that every load is aligned."""
     shape = rows, 2 if split else 1, cdiv(width, multiple) * multiple
-    return torch.empty(shape, dtype=torch.float16, device=like.device)
+    return like.new_empty(shape, dtype=torch.float16)
+
+
+def packing_tile(dim: int, parts: int) -> tuple[int, int, Options]:
+    return row_tile(max(dim, 64 // parts))  # it must cover the padding
+
+
+@triton.jit
+def pack_rows(
+    state: tl.tensor,
+    ids: tl.tensor,
+    mask: tl.tensor,
+    norms: tl.tensor,
+    planes: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    table_rows: tl.tensor,
+    dim: tl.tensor,
+    pitch: tl.tensor,
+    SHORTEST: tl.constexpr,
+    PARTS: tl.constexpr,
+    DOUBLED: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Fill the norms of a tile of kets, whose entries have so many parts, and their planes at length one.
+
+    A vector v is `DOUBLED` for kets ψ of one or two parts: it is followed by i·v, so that the real dot products of ψ
+    with those two rows are ⟨v|ψ⟩. A real ψ needs only their real parts.
+    """
+    token = first + tl.arange(0, ROWS).to(tl.int64)
+    inside = token < end
+    row, live = locate(ids, mask, token, inside, table_rows)
+    blocks = tl.cdiv(dim, BLOCK)
+    exponent, squares = no_squares(ROWS)
+    for step in range(blocks if planes is None else 2 * blocks - 1):
+        start = there_and_back(step, blocks, PARTS * BLOCK)
+        tile = load(state, row, live, start, PARTS * dim, PARTS * BLOCK)
+        if step < blocks:
+            exponent, squares = add_squares(exponent, squares, tile)
+        if planes is not None:  # noqa: SIM102 (decided when compiling, unlike the next)
+            if step >= blocks - 1:
+                tile = tile * reciprocal(root(exponent, squares))[:, None] * UNIT_SCALE
+                if DOUBLED == 1:
+                    x, y = parts(tile)
+                    half = there_and_back(step, blocks, BLOCK)
+                    store_halves(planes, 2 * token, inside, half, pitch, x, SPLIT)
+                    store_halves(planes, 2 * token + 1, inside, half, pitch, -y, SPLIT)
+                elif DOUBLED == 2:
+                    x, y = parts(tile)
+                    store_halves(planes, 2 * token, inside, start, pitch, tile, SPLIT)
+                    store_halves(planes, 2 * token + 1, inside, start, pitch, alternate_columns(-y, x), SPLIT)
+                else:
+                    store_halves(planes, token, inside, start, pitch, tile, SPLIT)
+    if norms is not None:
+        tl.store(norms + token, root(exponent, squares, SHORTEST), inside)
 
 
 @kernel
@@ -28,31 +85,28 @@ def pack_kernel(
     pitch: tl.tensor,
     SHORTEST: tl.constexpr,
     PARTS: tl.constexpr,
-    DOUBLED: tl.constexpr,
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token = program() * ROWS + tl.arange(0, ROWS)
-    inside = token < tokens
-    row, live = locate(ids, mask, token, inside, table_rows)
-    blocks = tl.cdiv(dim, BLOCK)
-    exponent, squares = no_squares(ROWS)
-    for step in range(blocks if planes is None else 2 * blocks - 1):
-        start = there_and_back(step, blocks, PARTS * BLOCK)
-        tile = load(state, row, live, start, PARTS * dim, PARTS * BLOCK)
-        if step < blocks:
-            exponent, squares = add_squares(exponent, squares, tile)
-        if planes is not None:  # noqa: SIM102 (decided when compiling, unlike the next)
-            if step >= blocks - 1:
-                tile = tile * reciprocal(root(exponent, squares))[:, None] * UNIT_SCALE
-                if DOUBLED:
-                    x, y = parts(tile)
-                    store_halves(planes, 2 * token, inside, start, pitch, tile, SPLIT)
-                    store_halves(planes, 2 * token + 1, inside, start, pitch, alternate_columns(-y, x), SPLIT)
-                else:
-                    store_halves(planes, token, inside, start, pitch, tile, SPLIT)
-    tl.store(norms + token, root(exponent, squares, SHORTEST), inside)
+    pack_rows(
+        state,
+        ids,
+        mask,
+        norms,
+        planes,
+        program() * ROWS,
+        tokens,
+        table_rows,
+        dim,
+        pitch,
+        SHORTEST,
+        PARTS,
+        2,
+        SPLIT,
+        ROWS,
+        BLOCK,
+    )
 
 
 @kernel
@@ -100,22 +154,20 @@ def measure_norms(
 ) -> Tensor:
     """Fill and return the norm of each real or complex token. A masked one gets zero, which stands for the mask."""
     rows, block, options = row_tile(dim)
-    sizes = tokens, table_rows, dim, None, shortest, 2 if state.is_complex() else 1, False, False, rows, block
+    sizes = tokens, table_rows, dim, None, shortest, 2 if state.is_complex() else 1, False, rows, block
     launch(pack_kernel, cdiv(tokens, rows), options, state, ids, mask, norms, None, *sizes)
     return norms
 
 
-def norms_of(kets: Tensor, count: int, dim: int) -> Tensor:
-    return measure_norms(kets, None, None, floats(kets, count), count, 0, dim)
+def norms_of(kets: Tensor, count: int, dim: int, mask: Tensor | None = None) -> Tensor:
+    return measure_norms(kets, None, mask, floats(kets, count), count, 0, dim)
 
 
-def pack(kets: Tensor, mask: Tensor | None, norms: Tensor, count: int, dim: int, doubled: bool, split: bool) -> Tensor:
-    """Fill the norms and return the planes of the unit kets.
-
-    With `doubled`, each v is followed by i·v: the real dot products of a ket ψ with those two rows are ⟨v|ψ⟩.
-    """
-    rows, block, options = row_tile(max(dim, 32))
-    planes = empty_planes(kets, 2 * count if doubled else count, 2 * dim, split)
-    sizes = count, 0, dim, planes.shape[2], 0.0, 2, doubled, split, rows, block
-    launch(pack_kernel, cdiv(count, rows), options, kets, None, mask, norms, planes, *sizes)
+def pack_vectors(vectors: Tensor, split: bool) -> Tensor:
+    """The planes of unit vectors, doubled for complex kets."""
+    count, dim = vectors.shape
+    rows, block, options = packing_tile(dim, 2)
+    planes = empty_planes(vectors, 2 * count, 2 * dim, split)
+    sizes = count, 0, dim, planes.shape[2], 0.0, 2, split, rows, block
+    launch(pack_kernel, cdiv(count, rows), options, vectors, None, None, None, planes, *sizes)
     return planes

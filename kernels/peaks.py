@@ -1,4 +1,4 @@
-"""The largest magnitude in each row and column of a matrix, from which the float16 scales come."""
+"""The largest magnitude in each row of a matrix, from which the float16 scales come."""
 
 import torch
 import triton.language as tl
@@ -11,9 +11,7 @@ from qlayers.kernels.tiles import load, program
 @kernel
 def peaks_kernel(
     matrix: tl.tensor,
-    factors: tl.tensor,
     row_peaks: tl.tensor,
-    column_peaks: tl.tensor,
     rows: tl.int64,
     width: tl.tensor,
     ROWS: tl.constexpr,
@@ -26,27 +24,11 @@ def peaks_kernel(
     tile = tl.abs(load(matrix, row, row < rows, start, width, BLOCK))
     bits = tl.max(tile.to(tl.int32, bitcast=True), 1)
     tl.atomic_max(row_peaks.to(tl.pointer_type(tl.int32)) + row, bits, row < rows, sem="relaxed")
-    if column_peaks is not None:
-        if factors is not None:
-            tile *= tl.load(factors + row, row < rows, 0.0)[:, None]
-        column = start + tl.arange(0, BLOCK)
-        bits = tl.max(tile.to(tl.int32, bitcast=True), 0)
-        tl.atomic_max(column_peaks.to(tl.pointer_type(tl.int32)) + column, bits, column < width, sem="relaxed")
 
 
 def row_peaks(matrix: Tensor, rows: int, width: int) -> Tensor:
     peaks = torch.zeros(rows, dtype=torch.float32, device=matrix.device)
     block = fitted(width, 4096)
     programs = cdiv(rows, 4096 // block) * cdiv(width, block)
-    launch(peaks_kernel, programs, Options(), matrix, None, peaks, None, rows, width, 4096 // block, block)
+    launch(peaks_kernel, programs, Options(), matrix, peaks, rows, width, 4096 // block, block)
     return peaks
-
-
-def both_peaks(matrix: Tensor, factors: Tensor | None, rows: int, width: int) -> tuple[Tensor, Tensor]:
-    """The peaks of the rows, and those of the columns after each row is multiplied by its factor."""
-    gap = cdiv(rows, 4) * 4  # keeps the second part aligned
-    peaks = torch.zeros(gap + width, dtype=torch.float32, device=matrix.device)
-    columns = peaks[gap:]
-    programs = cdiv(rows, 32) * cdiv(width, 64)
-    launch(peaks_kernel, programs, Options(), matrix, factors, peaks, columns, rows, width, 32, 64)
-    return peaks, columns

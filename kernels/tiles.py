@@ -117,6 +117,21 @@ def locate(ids: tl.tensor, mask: tl.tensor, token: tl.tensor, live: tl.tensor, t
 
 
 @triton.jit
+def any_live(norms: tl.tensor, token: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.max((tl.load(norms + token, inside, 0.0) != 0).to(tl.int32)) != 0
+
+
+@triton.jit
+def live_end(norms: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The end of the tokens from `first` to `end` that count, sought from behind."""
+    found, back = first, tl.arange(0, BLOCK)
+    while end > found:
+        gap = tl.min(tl.where(tl.load(norms + end - 1 - back, back < end - first, 0.0) != 0, back, BLOCK))
+        found, end = tl.where(gap < BLOCK, end - gap, found), end - BLOCK
+    return found
+
+
+@triton.jit
 def there_and_back(step: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """The first column at each of 2 · blocks − 1 steps over a row: out to sum over it, and back to write it.
 

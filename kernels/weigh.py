@@ -1,65 +1,193 @@
-"""The gradient of the Born rule's amplitudes, as an operand of `matmul`.
+"""All that comes before the Born rule's backward products, in one launch: the planes of their four operands.
 
-A scale must be constant along the contracted axis, and the two backward products contract different axes. So each gets
-its own planes, and a batch row or an operator whose gradient is tiny beside the others' keeps its precision.
+The amplitudes' gradient is scaled tile by tile, along the axis that a product does not contract, so each product gets
+its own planes. A ket or an operator whose gradient is tiny beside the others' thus keeps its precision, and nothing
+needs to read the gradient beforehand.
 """
 
+from typing import NamedTuple
+
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from qlayers.kernels.launch import Options, cdiv, kernel, launch
-from qlayers.kernels.numerics import scale_and_inverse
-from qlayers.kernels.pack import empty_planes
+from qlayers.backends import Call
+from qlayers.kernels.launch import cdiv, floats, kernel, launch, splits
+from qlayers.kernels.numerics import UNIT_INVERSE, scale_and_inverse
+from qlayers.kernels.pack import empty_planes, pack_rows, packing_tile
 from qlayers.kernels.tiles import alternate_columns, load, program, store_halves
+from qlayers.kernels.winners import Winners, received
+
+CHUNK = tl.constexpr(64)  # so many terms of a product share a scale
+
+
+class Product(NamedTuple):
+    weighed: Tensor | None = None  # planes [kets, 2 · operators]
+    scales: Tensor | None = None  # [chunks, the other axis]; they also undo the scale of the unit rows
+    units: Tensor | None = None  # planes of the doubled vectors, or of the kets
+
+
+@triton.jit
+def _weigh_tile(
+    amplitudes: tl.tensor,
+    upstream: tl.tensor,
+    wins: tl.tensor,
+    ties: tl.tensor,
+    norms: tl.tensor,
+    coefficients: tl.tensor,
+    by_ket: tl.tensor,
+    ket_scales: tl.tensor,
+    by_operator: tl.tensor,
+    operator_scales: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    rows: tl.tensor,
+    group: tl.tensor,
+    width: tl.tensor,
+    pitch: tl.tensor,
+    SPLIT: tl.constexpr,
+) -> None:
+    row, start = down * CHUNK + tl.arange(0, CHUNK), across * CHUNK
+    live = tl.load(norms + row, row < rows, 0.0) != 0
+    factor = received(upstream, wins, ties, row, live, across * (CHUNK // 2), group, 1, width // 2, CHUNK // 2)
+    tile = load(amplitudes, row, live, start, width, CHUNK) * alternate_columns(factor, factor)
+    if by_ket is not None:
+        scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 1))
+        store_halves(by_ket, row, row < rows, start, pitch, tile * scale[:, None], SPLIT)
+        tl.store(ket_scales + across * rows + row, inverse * UNIT_INVERSE, row < rows)
+    if by_operator is not None:
+        if coefficients is not None:
+            tile *= tl.load(coefficients + row, live, 0.0)[:, None]
+        scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 0))
+        store_halves(by_operator, row, row < rows, start, pitch, tile * scale[None, :], SPLIT)
+        column = start + tl.arange(0, CHUNK)
+        tl.store(operator_scales + down * width + column, inverse * UNIT_INVERSE, column < width)
 
 
 @kernel
 def weigh_kernel(
     amplitudes: tl.tensor,
     upstream: tl.tensor,
+    wins: tl.tensor,
+    ties: tl.tensor,
+    norms: tl.tensor,
     coefficients: tl.tensor,
-    peaks: tl.tensor,
-    planes: tl.tensor,
+    kets: tl.tensor,
+    mask: tl.tensor,
+    vectors: tl.tensor,
+    vector_norms: tl.tensor,
+    by_ket: tl.tensor,
+    ket_scales: tl.tensor,
+    vector_planes: tl.tensor,
+    by_operator: tl.tensor,
+    operator_scales: tl.tensor,
+    ket_planes: tl.tensor,
     rows: tl.int64,
-    tokens: tl.int64,
+    group: tl.int64,
     width: tl.tensor,
     pitch: tl.tensor,
-    BY_OPERATOR: tl.constexpr,
+    dim: tl.tensor,
+    unit_pitch: tl.tensor,
+    PARTS: tl.constexpr,
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    operators = width // 2
-    blocks = tl.cdiv(operators, BLOCK)
-    row = program() // blocks * ROWS + tl.arange(0, ROWS)
-    start = tl.program_id(0) % blocks * BLOCK
-    live, owner = row < rows, row // tokens
-    factor = load(upstream, owner, live, start, operators, BLOCK)
-    if BY_OPERATOR:
-        if coefficients is not None:
-            factor *= tl.load(coefficients + row, live, 0.0)[:, None]
-        column = start + tl.arange(0, BLOCK)
-        factor *= scale_and_inverse(tl.load(peaks + column, column < operators, 0.0))[0][None, :]
-    else:
-        factor *= scale_and_inverse(tl.load(peaks + owner, live, 0.0))[0][:, None]
-    tile = load(amplitudes, row, live, 2 * start, width, 2 * BLOCK) * alternate_columns(factor, factor)
-    store_halves(planes, row, live, 2 * start, pitch, tile, SPLIT)
+    across = pitch // CHUNK
+    vector = (program() - tl.cdiv(rows, CHUNK) * across) * ROWS
+    ket = vector - tl.cdiv(width // 2, ROWS) * ROWS
+    if vector < 0:
+        _weigh_tile(
+            amplitudes,
+            upstream,
+            wins,
+            ties,
+            norms,
+            coefficients,
+            by_ket,
+            ket_scales,
+            by_operator,
+            operator_scales,
+            program() // across,
+            tl.program_id(0) % across,
+            rows,
+            group,
+            width,
+            pitch,
+            SPLIT,
+        )
+    elif ket < 0:
+        pack_rows(
+            vectors,
+            None,
+            None,
+            vector_norms,
+            vector_planes,
+            vector,
+            width // 2,
+            0,
+            dim,
+            unit_pitch,
+            0.0,
+            2,
+            PARTS,
+            SPLIT,
+            ROWS,
+            BLOCK,
+        )
+    elif kets is not None:
+        pack_rows(kets, None, mask, None, ket_planes, ket, rows, 0, dim, unit_pitch, 0.0, PARTS, 0, SPLIT, ROWS, BLOCK)
 
 
 def weigh(
-    amplitudes: Tensor,
-    upstream: Tensor,
-    coefficients: Tensor | None,
-    peaks: Tensor,
-    rows: int,
-    tokens: int,
-    operators: int,
-    by_operator: bool,
-    split: bool,
-) -> Tensor:
-    """Return the planes of upstream · amplitude scaled by batch row, or of c times that scaled by operator."""
-    planes = empty_planes(upstream, rows, 2 * operators, split)
-    sizes = rows, tokens, 2 * operators, planes.shape[2], by_operator, split, 8, 128
-    programs = cdiv(rows, 8) * cdiv(operators, 128)
-    launch(weigh_kernel, programs, Options(), amplitudes, upstream, coefficients, peaks, planes, *sizes)
-    return planes
+    call: Call, coefficients: Tensor | None, to_kets: bool, ket_planes: Tensor | None, winners: Winners, group: int
+) -> tuple[Product, Product, Tensor]:
+    """The operands of the products to the kets and to the vectors, where those are wanted, and the vectors' norms.
+
+    A row of the upstream gradient serves a `group` of kets. Unless their planes are given, the call has the kets.
+    """
+    vectors, split, width, count = call.vectors, splits(call), 2 * call.operators, call.batch * call.tokens
+    dim, parts = vectors.shape[1], 2 if call.kets is None or call.kets.is_complex() else 1
+    down, across = cdiv(count, CHUNK.value), cdiv(width, CHUNK.value)
+    first = second = Product()
+    kets = None
+    if to_kets:
+        planes = empty_planes(vectors, width, parts * dim, split)
+        first = Product(empty_planes(vectors, count, width, split), floats(vectors, across, count), planes)
+    if call.vectors_gradient is not None:
+        if ket_planes is None:
+            kets, ket_planes = call.kets, empty_planes(vectors, count, parts * dim, split)
+        second = Product(empty_planes(vectors, count, width, split), floats(vectors, down, width), ket_planes)
+    rows, block, options = packing_tile(dim, parts)
+    vector_norms = floats(vectors, call.operators)
+    launch(
+        weigh_kernel,
+        down * across + cdiv(call.operators, rows) + (0 if kets is None else cdiv(count, rows)),
+        options,
+        *(
+            call.amplitudes,
+            call.result_gradient,
+            *winners,
+            call.norms,
+            coefficients,
+            kets,
+            call.mask,
+            vectors,
+            vector_norms,
+        ),
+        *(
+            *first,
+            *second,
+            count,
+            group,
+            width,
+            across * CHUNK.value,
+            dim,
+            cdiv(parts * dim, 64) * 64,
+            parts,
+            split,
+            rows,
+            block,
+        ),
+    )
+    return first, second, vector_norms

@@ -1,41 +1,51 @@
 """Measure the product of two kets."""
 
+from torch import Tensor
+
 from qlayers.backends import Call
-from qlayers.kernels import matmul, measuring
+from qlayers.kernels import matmul
 from qlayers.kernels.dispatch import in_pieces
-from qlayers.kernels.kronecker import contract, kronecker
+from qlayers.kernels.kronecker import Factors, kronecker, pull_back_factors
 from qlayers.kernels.launch import floats, splits
-from qlayers.kernels.pack import measure_norms
-from qlayers.kernels.peaks import both_peaks
-from qlayers.kernels.tangent import tangent
+from qlayers.kernels.measuring import pull_back_vectors
+from qlayers.kernels.pack import empty_planes, measure_norms, pack_vectors
+from qlayers.kernels.weigh import weigh
+from qlayers.kernels.winners import NO_MAXIMUM
 
 
 def _row_bytes(call: Call) -> int:
-    return 8 * (call.first_dim * call.second_dim + call.operators + 64)
+    return 16 * (call.first_dim * call.second_dim + call.operators + 64)
+
+
+def _factors(call: Call) -> Factors:
+    return Factors((call.first, call.second), call.norms.view(2, -1).unbind(), (call.first_dim, call.second_dim))
+
+
+def _planes(call: Call, factors: Factors) -> Tensor:
+    return kronecker(factors, empty_planes(call.first, call.batch, 2 * call.vectors.shape[1], splits(call)))
 
 
 @in_pieces(_row_bytes)
 def forward(call: Call) -> None:
-    factors, norms = (call.first, call.second), call.norms.view(2, -1).unbind()
-    for factor, own_norms in zip(factors, norms, strict=True):
-        measure_norms(factor, None, None, own_norms, call.batch, 0, factor.shape[-1])
-    kets = kronecker(factors, norms, call.batch, splits(call))
-    matmul.born(kets, measuring.vector_planes(call)[0], None, 1, True, call.amplitudes, call.result)
+    factors = _factors(call)
+    for kets, norms, dim in zip(*factors, strict=True):
+        measure_norms(kets, None, None, norms, call.batch, 0, dim)
+    planes = _planes(call, factors), pack_vectors(call.vectors, splits(call))
+    matmul.born(*planes, factors.norms[0], None, 1, True, call.amplitudes, call.result)
 
 
 @in_pieces(_row_bytes)
 def backward(call: Call) -> None:
-    factors, norms, batch = (call.first, call.second), call.norms.view(2, -1).unbind(), call.batch
-    by_row, by_operator = both_peaks(call.result_gradient, None, batch, call.operators)
-    vectors, vector_norms = measuring.vector_planes(call)
-    if call.first_gradient is not None or call.second_gradient is not None:
-        joint = floats(vectors, batch, 2 * call.first_dim * call.second_dim)
-        measuring.born_to_kets(call, 1, by_row, vectors, joint)
-        for kept, gradient in enumerate((call.first_gradient, call.second_gradient)):
-            if gradient is not None:
-                contract(joint, factors, norms, batch, kept, gradient)
-                tangent(factors[kept], norms[kept], gradient, batch, gradient.shape[-1], gradient, gain=2.0)
-        del joint
-    if call.vectors_gradient is not None:
-        kets = kronecker(factors, norms, batch, splits(call))
-        measuring.born_to_vectors(call, 1, None, by_operator, kets, vector_norms)
+    factors, width = _factors(call), 2 * call.vectors.shape[1]
+    wanted = call.first_gradient is not None or call.second_gradient is not None
+    joint = floats(call.vectors, call.batch, width) if wanted else None
+    planes = None if call.vectors_gradient is None else _planes(call, factors)
+    # The first factor's norms, which come first, tell which products are padding.
+    to_kets, to_vectors, vector_norms = weigh(
+        Call(**vars(call), tokens=1, kets=None, mask=None), None, wanted, planes, NO_MAXIMUM, 1
+    )
+    terms = matmul.combine(to_kets, to_vectors, call.norms, call.operators, width, joint)
+    if joint is not None:
+        pull_back_factors(call, factors, joint, 2.0)
+    if terms is not None:
+        pull_back_vectors(call, vector_norms, terms, "paired")

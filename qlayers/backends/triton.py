@@ -9,11 +9,12 @@ import subprocess
 from collections.abc import Mapping
 
 import torch
+from torch import Tensor
 
 from qlayers.backends import Kernel
 
 try:
-    from qlayers.kernels import dispatch, launch
+    from qlayers.kernels import dispatch, guard, launch
 except Exception as error:
     _missing: str | None = f"its kernels cannot be imported ({error}); install a CUDA build of torch, or triton>=3.6"
 else:
@@ -56,3 +57,8 @@ def _kernel(operation: str) -> Kernel | str:
 
 def kernel(operation: str, sizes: Mapping[str, int]) -> Kernel | str:
     return _kernel(operation) if all(sizes.values()) else "the input is empty"
+
+
+def forbid_outside(values: Tensor, mask: Tensor | None, limit: int | None, message: str) -> None:
+    """Assert on the device that the contiguous values which a mask of their shape lets through lie in [0, limit)."""
+    dispatch.on_device(values.get_device(), guard.guard, values, mask, limit, message)

@@ -35,6 +35,7 @@ FACTORED = register(
         results=operands.PROBABILITIES,
         kept={
             "norms": operands.NORMS,
+            "coefficients": operands.NORMS._replace(for_backward=True),
             "amplitudes": Buffer("... tokens operators", torch.complex64, for_backward=True),
         },
         work=work,

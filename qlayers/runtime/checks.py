@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from qlayers import _torch
-from qlayers.backends import native
+from qlayers import _torch, backends
+from qlayers.backends import KernelFailure, native
+from qlayers.runtime import dispatch
+from qlayers.runtime.passes import plain
 from qlayers.runtime.record import DOUBLE
-from qlayers.runtime.tensors import certain, compiling, may_hold, runs_eagerly, trace_of
+from qlayers.runtime.tensors import certain, compiling, has_memory, may_hold, runs_eagerly, trace_of
 
 _REAL = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
@@ -93,22 +95,39 @@ def forbid(violations: Tensor, message: str, error: Callable[[str], Exception] =
     _torch.assert_async(~violations.any(), message)
 
 
+def _forbid_in_one_launch(values: Tensor, mask: Tensor | None, limit: int | None, message: str) -> bool:
+    """Hand the check of an ordinary tensor on a GPU to a kernel. False means that torch must make it."""
+    key = "triton", "forbid", values.device
+    if not values.is_cuda or dispatch.forced() not in (None, "triton") or limit == 0 or key in dispatch.retired:
+        return False
+    triton: Any = backends.load("triton")
+    if triton.obstacle(values.device) or not (mask is None or (has_memory(mask) and mask.shape == values.shape)):
+        return False
+    try:
+        triton.forbid_outside(plain(values), None if mask is None else plain(mask), limit, message)
+    except KernelFailure as failure:  # with no warning: the operation that follows will give one, if it fails too
+        dispatch.retired[key] = str(failure)
+        return False
+    return True
+
+
 def forbid_negative(values: Tensor, mask: Tensor | None, message: str) -> None:
     """`forbid` entries below zero that the mask lets through."""
-    if runs_eagerly(values) and native.surely_not_negative(values):
+    if runs_eagerly(values) and (
+        native.surely_not_negative(values) or _forbid_in_one_launch(values, mask, None, message)
+    ):
         return
     forbid(values < 0 if mask is None else (values < 0) & mask, message)
 
 
 def forbid_outside(ids: Tensor, mask: Tensor | None, limit: int) -> None:
-    if runs_eagerly(ids) and native.surely_in_range(ids, limit):
+    eager = runs_eagerly(ids)
+    if eager and native.surely_in_range(ids, limit):
         return
-    outside = (ids < 0) | (ids >= limit)
-    forbid(
-        outside if mask is None else outside & mask,
-        f"ids must be at least 0 and below num_embeddings, {limit}; make the table as large as the vocabulary",
-        IndexError,
-    )
+    message = f"ids must be at least 0 and below num_embeddings, {limit}; make the table as large as the vocabulary"
+    if not (eager and _forbid_in_one_launch(ids, mask, limit, message)):
+        outside = (ids < 0) | (ids >= limit)
+        forbid(outside if mask is None else outside & mask, message, IndexError)
 
 
 def kets(name: str, value: object, shape: str, axes: int) -> Tensor:

@@ -1,0 +1,40 @@
+"""Measuring kets through their amplitudes ⟨v_g|ψ_l⟩: two launches forward, and three backward."""
+
+from torch import Tensor
+
+from qlayers.backends import Call
+from qlayers.kernels import matmul, mixtures
+from qlayers.kernels.launch import floats, splits
+from qlayers.kernels.measuring import pull_back_vectors
+from qlayers.kernels.pack import empty_planes
+from qlayers.kernels.prepare import prepare
+from qlayers.kernels.pull_back import pull_back
+from qlayers.kernels.weigh import weigh
+from qlayers.kernels.winners import Winners
+
+
+def measure(call: Call) -> Tensor:
+    """The forward pass of a call like `factored`'s. Return the coefficients."""
+    kets, split = call.kets, splits(call)
+    width = call.dim * (2 if kets.is_complex() else 1)
+    planes = (
+        empty_planes(kets, call.batch * call.tokens, width, split),
+        empty_planes(kets, 2 * call.operators, width, split),
+    )
+    coefficients = floats(kets, call.batch, call.tokens) if call.coefficients is None else call.coefficients
+    prepare(call, coefficients, None, planes)
+    matmul.born(
+        *planes, call.norms, coefficients, call.tokens, call.weighting != "length", call.amplitudes, call.result
+    )
+    return coefficients
+
+
+def measure_backward(call: Call, winners: Winners, group: int) -> None:
+    images = mixtures.room_for_images(call) if mixtures.wants_gradients(call) else None
+    to_kets, to_vectors, vector_norms = weigh(call, call.coefficients, images is not None, None, winners, group)
+    real = not call.kets.is_complex()
+    terms = matmul.combine(to_kets, to_vectors, call.norms, call.operators, call.dim * (1 if real else 2), images)
+    if images is not None:
+        pull_back(call, call.coefficients, images, terms, vector_norms)
+    elif terms is not None:
+        pull_back_vectors(call, vector_norms, terms, "parted" if real else "paired")
