@@ -4,6 +4,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.kernels import matmul, mixtures
+from qlayers.kernels.compact import compact
 from qlayers.kernels.launch import floats, splits
 from qlayers.kernels.measuring import pull_back_vectors
 from qlayers.kernels.pack import empty_planes
@@ -31,9 +32,11 @@ def measure(call: Call) -> Tensor:
 
 def measure_backward(call: Call, winners: Winners, group: int) -> None:
     images = mixtures.room_for_images(call) if mixtures.wants_gradients(call) else None
-    to_kets, to_vectors, vector_norms = weigh(call, call.coefficients, images is not None, None, winners, group)
     real = not call.kets.is_complex()
-    terms = matmul.combine(to_kets, to_vectors, call.norms, call.operators, call.dim * (1 if real else 2), images)
+    columns = call.dim * (1 if real else 2)
+    order = compact(call.norms, call.batch, call.tokens, 2 * call.operators * columns)
+    to_kets, to_vectors, vector_norms = weigh(call, call.coefficients, images is not None, None, order, winners, group)
+    terms = matmul.combine(to_kets, to_vectors, call.norms, order, call.operators, columns, images)
     if images is not None:
         pull_back(call, call.coefficients, images, terms, vector_norms)
     elif terms is not None:

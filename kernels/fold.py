@@ -3,6 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
+from qlayers.kernels.compact import Order, first_slot
 from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
 from qlayers.kernels.numerics import clamped
 from qlayers.kernels.tiles import load, program, store
@@ -14,6 +15,8 @@ FEW_TERMS = 16  # a kernel that reads so many adds them itself
 def fold_kernel(
     partial: tl.tensor,
     out: tl.tensor,
+    order: tl.tensor,
+    slots: tl.int64,
     rows: tl.int64,
     terms: tl.int64,
     tile: tl.int64,
@@ -25,8 +28,9 @@ def fold_kernel(
     blocks = tl.cdiv(width, BLOCK)
     row = program() // blocks * ROWS + tl.arange(0, ROWS)
     start = program() % blocks * BLOCK
-    first = row * terms // tile
-    count = tl.where(row < rows, ((row + 1) * terms - 1) // tile - first + 1, 0)
+    begin, end = first_slot(order, slots, row, terms), first_slot(order, slots, row + 1, terms)
+    first = begin // tile
+    count = tl.where((row < rows) & (end > begin), (end - 1) // tile - first + 1, 0)
     first += tl.where(tile > 1, row, 0)
     total = tl.full((ROWS, BLOCK), 0, tl.float32)
     for term in range(tl.max(count)):
@@ -34,14 +38,38 @@ def fold_kernel(
     store(out, row, row < rows, start, width, clamped(total) if CLAMP else total)
 
 
-def fold(partial: Tensor, out: Tensor, rows: int, terms: int, width: int, tile: int = 1, clamp: bool = False) -> None:
+def fold(
+    partial: Tensor,
+    out: Tensor,
+    rows: int,
+    terms: int,
+    width: int,
+    tile: int = 1,
+    clamp: bool = False,
+    order: Order | None = None,
+) -> None:
     """Sum each `terms` consecutive rows into one, unless `partial` is `out` itself.
 
-    Where tiles of `tile` rows were already summed, row r's share of tile t lies in row r + t of `partial`.
+    Where tiles of `tile` rows were already summed, row r's share of tile t lies in row r + t of `partial`. The
+    tiles' rows may have had another order.
     """
     block = fitted(width, 256)
     programs = 0 if partial is out else cdiv(rows, 1024 // block) * cdiv(width, block)
-    launch(fold_kernel, programs, Options(), partial, out, rows, terms, tile, width, clamp, 1024 // block, block)
+    launch(
+        fold_kernel,
+        programs,
+        Options(),
+        partial,
+        out,
+        *(order or (partial, 0)),
+        rows,
+        terms,
+        tile,
+        width,
+        clamp,
+        1024 // block,
+        block,
+    )
 
 
 def few_terms(terms: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
+from qlayers.kernels.compact import Order, ket_at
 from qlayers.kernels.fold import few_terms
 from qlayers.kernels.launch import Options, cdiv, fitted, floats, kernel, launch, limits
 from qlayers.kernels.numerics import UNIT_SCALE, reciprocal
@@ -74,6 +75,8 @@ def kronecker_kernel(
     gate: tl.tensor,
     gate_norms: tl.tensor,
     out: tl.tensor,
+    order: tl.tensor,
+    slots: tl.int64,
     rows: tl.int64,
     dim: tl.tensor,
     second_dim: tl.tensor,
@@ -86,7 +89,8 @@ def kronecker_kernel(
     blocks = tl.cdiv(pitch, 2 * BLOCK)
     row = program() // blocks * ROWS + tl.arange(0, ROWS)
     start = tl.program_id(0) % blocks * BLOCK
-    real, imaginary = _products(first, second, first_norms, second_norms, row, rows, start, dim, second_dim, BLOCK)
+    ket = ket_at(order, slots, row)
+    real, imaginary = _products(first, second, first_norms, second_norms, ket, rows, start, dim, second_dim, BLOCK)
     if gate is not None:
         x, y = _unit_gate(gate, gate_norms, start, dim * second_dim, BLOCK)
         real, imaginary = real * x - imaginary * y, real * y + imaginary * x
@@ -169,14 +173,31 @@ def contract_kernel(
     store_complex(out, row, live, kept, kept_dim, tl.sum(real, AXIS), tl.sum(imaginary, AXIS))
 
 
-def kronecker(factors: Factors, out: Tensor, gate: Tensor | None = None, gate_norm: Tensor | None = None) -> Tensor:
+def kronecker(
+    factors: Factors,
+    out: Tensor,
+    gate: Tensor | None = None,
+    gate_norm: Tensor | None = None,
+    order: Order | None = None,
+) -> Tensor:
     """Fill and return `out`, which is complex `[rows, D]` or planes."""
     rows, planes = out.shape[0], not out.is_complex()
     pitch = out.shape[-1] * (1 if planes else 2)
     block = fitted(pitch // 2, 256)
     programs = cdiv(rows, 1024 // block) * cdiv(pitch, 2 * block)
     sizes = rows, *factors.dims, pitch, planes, planes and out.shape[1] == 2, 1024 // block, block
-    launch(kronecker_kernel, programs, Options(), *factors.kets, *factors.norms, gate, gate_norm, out, *sizes)
+    launch(
+        kronecker_kernel,
+        programs,
+        Options(),
+        *factors.kets,
+        *factors.norms,
+        gate,
+        gate_norm,
+        out,
+        *(order or (factors.norms[0], 0)),
+        *sizes,
+    )
     return out
 
 

@@ -43,10 +43,10 @@ WITHOUT_GPU = Limits(2, True)  # what the interpreter plans for
 def kernel(function: Callable[..., None]) -> Any:
     """Like `triton.jit`, but the value of an argument annotated `tl.int64`, such as a length, never recompiles it.
 
-    Nor does the address of norms, which may start anywhere in their buffer. Tensors come first, and then the lengths.
+    Nor does the address of norms or of an order, which may start anywhere. Tensors come first, and then the lengths.
     """
     parameters = inspect.signature(function).parameters
-    free = [name for name, p in parameters.items() if p.annotation is tl.int64 or name.endswith("norms")]
+    free = [name for name, p in parameters.items() if p.annotation is tl.int64 or name.endswith(("norms", "order"))]
     lengths = [place for place, p in enumerate(parameters.values()) if p.annotation is tl.int64]
     assert lengths[-1] - lengths[0] + 1 == len(lengths)
     _layouts[function] = lengths[0], lengths[-1] + 1

@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qlayers.kernels.compact import Order, compact, first_slot, ket_at, slots_in_use
 from qlayers.kernels.fold import FEW_TERMS, few_terms, fold
 from qlayers.kernels.launch import Options, cdiv, floats, kernel, launch, limits
 from qlayers.kernels.numerics import UNIT_INVERSE, clamped, product
-from qlayers.kernels.tiles import any_live, live_end, parts, store
+from qlayers.kernels.tiles import any_live, parts, store
 from qlayers.kernels.weigh import CHUNK, Product
 
 _TILE = tl.constexpr(128)
@@ -29,6 +30,8 @@ def _place(index: tl.tensor, height: tl.tensor, width: tl.tensor) -> Any:
 @triton.jit
 def _operand(
     planes: tl.tensor,
+    order: tl.tensor,
+    slots: tl.tensor,
     rows: tl.tensor,
     pitch: tl.tensor,
     outer: tl.tensor,
@@ -47,6 +50,8 @@ def _operand(
         pointers = planes + ((inner + tl.arange(0, DEPTH)) * stride)[:, None] + column[None, :]
     else:
         row = outer + tl.minimum(tl.arange(0, _TILE), tl.minimum(rows - 1 - outer, _TILE).to(tl.int32)).to(tl.int64)
+        if order is not None:
+            row = ket_at(order, slots, row)
         pointers = planes + (row * stride)[:, None] + (inner + tl.arange(0, DEPTH))[None, :]
     return pointers, DEPTH * stride if DOWN else DEPTH
 
@@ -67,6 +72,8 @@ def _read(pointers: tl.tensor, pitch: tl.tensor, remaining: tl.tensor, DOWN: tl.
 @triton.jit
 def _multiply(
     a: tl.tensor,
+    order: tl.tensor,
+    slots: tl.tensor,
     a_rows: tl.tensor,
     a_pitch: tl.tensor,
     top: tl.tensor,
@@ -82,8 +89,8 @@ def _multiply(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> tl.tensor:
-    a, a_step = _operand(a, a_rows, a_pitch, top, first, A_DOWN, DEPTH, SPLIT)
-    b, b_step = _operand(b, b_rows, b_pitch, left, first, B_DOWN, DEPTH, SPLIT)
+    a, a_step = _operand(a, order, slots, a_rows, a_pitch, top, first, A_DOWN, DEPTH, SPLIT)
+    b, b_step = _operand(b, None, 0, b_rows, b_pitch, left, first, B_DOWN, DEPTH, SPLIT)
     total = tl.full((_TILE, _TILE), 0, tl.float32)
     row = tl.minimum(top + tl.arange(0, _TILE), a_rows - 1)
     for done in tl.range(0, length, DEPTH, num_stages=3):
@@ -104,6 +111,8 @@ def born_kernel(
     coefficients: tl.tensor,
     amplitudes: tl.tensor,
     out: tl.tensor,
+    order: tl.tensor,
+    slots: tl.int64,
     rows: tl.int64,
     group: tl.int64,
     stride: tl.int64,
@@ -120,28 +129,33 @@ def born_kernel(
     top, left = tile * stride, left * _TILE
     count = tl.minimum(stride, rows - top).to(tl.int32)
     local = tl.arange(0, _TILE)
-    length = tl.where(any_live(norms, top + local, local < count), pitch, 0)
-    total = _multiply(kets, rows, pitch, top, vectors, width, pitch, left, None, 0, length, False, False, DEPTH, SPLIT)
+    length = tl.where(any_live(norms, ket_at(order, slots, top + local), local < count), pitch, 0)
+    total = _multiply(
+        kets, order, slots, rows, pitch, top, vectors, width, pitch, left, None, 0, length, False, False, DEPTH, SPLIT
+    )
     total *= UNIT_INVERSE * UNIT_INVERSE
+    ket = ket_at(order, slots, top + local)
     if amplitudes is not None:
-        store(amplitudes, top + local, local < count, left, width, total)
+        store(amplitudes, ket, local < tl.where(length > 0, count, 0), left, width, total)
     x, y = parts(total)
     squares = x * x + y * y
     if coefficients is not None:
-        squares *= tl.load(coefficients + top + local, local < count, 0.0)[:, None]
+        squares *= tl.load(coefficients + ket, local < count, 0.0)[:, None]
     if group == 1:
-        store(out, top + local, local < count, left // 2, operators, clamped(squares) if CLAMP else squares)
+        store(out, ket, local < count, left // 2, operators, clamped(squares) if CLAMP else squares)
     else:
         column = left // 2 + tl.arange(0, _TILE // 2)
-        for owner in range(top // group, tl.cdiv(top + count, group)):
-            first = tl.maximum(owner * group - top, 0).to(tl.int32)
-            last = tl.minimum((owner + 1) * group - top, count).to(tl.int32)
+        first, end = tl.full((), 0, tl.int32), tl.minimum(slots_in_use(order, slots, rows) - top, count).to(tl.int32)
+        while first < end:
+            owner = ket_at(order, slots, top + first) // group
+            last = tl.minimum(first_slot(order, slots, owner + 1, group) - top, count).to(tl.int32)
             sums = tl.sum(tl.where(((local >= first) & (local < last))[:, None], squares, 0.0), 0)
             tl.store(
                 out + (owner + tile * straddles) * operators + column,
                 clamped(sums) if CLAMP else sums,
                 column < operators,
             )
+            first = last
 
 
 @kernel
@@ -155,6 +169,8 @@ def matmul_kernel(
     kets: tl.tensor,
     images: tl.tensor,
     out: tl.tensor,
+    order: tl.tensor,
+    slots: tl.int64,
     rows: tl.int64,
     terms: tl.int64,
     width: tl.tensor,
@@ -173,11 +189,13 @@ def matmul_kernel(
             term = (tl.program_id(0) // tiles).to(tl.int64)
             down, left = _place(tl.program_id(0) % tiles, tiles // across, across)
             top, left = down * _TILE, left * _TILE
-            end = live_end(norms, rows * 0, rows, 1024)
+            end = slots_in_use(order, slots, rows)
             span = tl.cdiv(end, terms * CHUNK) * CHUNK
             length = tl.minimum(span, end - term * span).to(tl.int32)
             total = _multiply(
                 by_operator,
+                None,
+                0,
                 width,
                 pitch,
                 top,
@@ -197,11 +215,27 @@ def matmul_kernel(
     elif images is not None:
         down, left = _place(later, tl.cdiv(rows, _TILE).to(tl.int32), across)
         top, left = down * _TILE, left * _TILE
-        length = tl.where(any_live(norms, top + local, top + local < rows), width, 0)
+        length = tl.where(any_live(norms, ket_at(order, slots, top + local), top + local < rows), width, 0)
         total = _multiply(
-            by_ket, rows, pitch, top, vectors, width, unit_pitch, left, ket_scales, 0, length, False, True, DEPTH, SPLIT
+            by_ket,
+            None,
+            0,
+            rows,
+            pitch,
+            top,
+            vectors,
+            width,
+            unit_pitch,
+            left,
+            ket_scales,
+            0,
+            length,
+            False,
+            True,
+            DEPTH,
+            SPLIT,
         )
-        store(images, top + local, top + local < rows, left, columns, total)
+        store(images, ket_at(order, slots, top + local), top + local < rows, left, columns, total)
 
 
 def _depth_and_options(planes: Tensor) -> tuple[int, bool, Options]:
@@ -224,16 +258,17 @@ def born(
     operators, batch, size = vectors.shape[0] // 2, rows // tokens, _TILE.value
     across = cdiv(2 * operators, size)
     crowded = cdiv(rows, size) * across > limits(kets.device).processors
-    whole = size // tokens * tokens
+    order = compact(norms, batch, tokens, 2 * operators * pitch)
+    whole = 0 if order.slots else size // tokens * tokens
     if tokens == 1 or (tokens < 8 and crowded):  # so many sums in a tile would take longer than its product
-        group, stride, straddles, slots = 1, size, 0, rows
+        group, stride, straddles, sums = 1, size, 0, rows
     elif whole >= 120 or (whole and not crowded):
-        group, stride, straddles, slots = tokens, whole, 0, batch
+        group, stride, straddles, sums = tokens, whole, 0, batch
     else:
-        group, stride, straddles, slots = tokens, size, 1, batch + cdiv(rows, size)
-    partial = result if slots == batch else floats(kets, slots, operators)
+        group, stride, straddles, sums = tokens, size, 1, batch + cdiv(rows, size)
+    partial = result if sums == batch else floats(kets, sums, operators)
     depth, split, options = _depth_and_options(kets)
-    sizes = rows, group, stride, straddles, 2 * operators, pitch, clamp, depth, split
+    sizes = *order, rows, group, stride, straddles, 2 * operators, pitch, clamp, depth, split
     launch(
         born_kernel,
         cdiv(rows, stride) * across,
@@ -246,11 +281,17 @@ def born(
         partial,
         *sizes,
     )
-    fold(partial, result, batch, tokens, operators, size if straddles else 1, clamp)
+    fold(partial, result, batch, tokens, operators, size if straddles else 1, clamp, order if straddles else None)
 
 
 def combine(
-    to_kets: Product, to_vectors: Product, norms: Tensor, operators: int, columns: int, images: Tensor | None
+    to_kets: Product,
+    to_vectors: Product,
+    norms: Tensor,
+    order: Order,
+    operators: int,
+    columns: int,
+    images: Tensor | None,
 ) -> Tensor | None:
     """Both backward products. Fill `images`, `[kets, columns]`, and return the doubled vectors' gradient in terms."""
     weighed, _, units = to_vectors if images is None else to_kets
@@ -265,6 +306,6 @@ def combine(
         out = floats(norms, terms, 2 * operators, columns)
     programs = terms * tiles + (0 if images is None else cdiv(rows, _TILE.value) * across)
     depth, split, options = _depth_and_options(weighed)
-    sizes = rows, terms, 2 * operators, pitch, columns, units.shape[2], depth, split
+    sizes = *order, rows, terms, 2 * operators, pitch, columns, units.shape[2], depth, split
     launch(matmul_kernel, programs, options, norms, *to_kets, *to_vectors, images, out, *sizes)
     return None if out is None else few_terms(out)

@@ -21,22 +21,20 @@ def packing_tile(dim: int, parts: int) -> tuple[int, int, Options]:
 
 
 @triton.jit
-def pack_rows(
+def pack_tile(
     state: tl.tensor,
-    ids: tl.tensor,
-    mask: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
     norms: tl.tensor,
     planes: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    table_rows: tl.tensor,
+    token: tl.tensor,
+    inside: tl.tensor,
     dim: tl.tensor,
     pitch: tl.tensor,
     SHORTEST: tl.constexpr,
     PARTS: tl.constexpr,
     DOUBLED: tl.constexpr,
     SPLIT: tl.constexpr,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Fill the norms of a tile of kets, whose entries have so many parts, and their planes at length one.
@@ -44,11 +42,8 @@ def pack_rows(
     A vector v is `DOUBLED` for kets ψ of one or two parts: it is followed by i·v, so that the real dot products of ψ
     with those two rows are ⟨v|ψ⟩. A real ψ needs only their real parts.
     """
-    token = first + tl.arange(0, ROWS).to(tl.int64)
-    inside = token < end
-    row, live = locate(ids, mask, token, inside, table_rows)
     blocks = tl.cdiv(dim, BLOCK)
-    exponent, squares = no_squares(ROWS)
+    exponent, squares = no_squares(row.shape[0])
     for step in range(blocks if planes is None else 2 * blocks - 1):
         start = there_and_back(step, blocks, PARTS * BLOCK)
         tile = load(state, row, live, start, PARTS * dim, PARTS * BLOCK)
@@ -70,6 +65,30 @@ def pack_rows(
                     store_halves(planes, token, inside, start, pitch, tile, SPLIT)
     if norms is not None:
         tl.store(norms + token, root(exponent, squares, SHORTEST), inside)
+
+
+@triton.jit
+def pack_rows(
+    state: tl.tensor,
+    ids: tl.tensor,
+    mask: tl.tensor,
+    norms: tl.tensor,
+    planes: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    table_rows: tl.tensor,
+    dim: tl.tensor,
+    pitch: tl.tensor,
+    SHORTEST: tl.constexpr,
+    PARTS: tl.constexpr,
+    DOUBLED: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = first + tl.arange(0, ROWS).to(tl.int64)
+    row, live = locate(ids, mask, token, token < end, table_rows)
+    pack_tile(state, row, live, norms, planes, token, token < end, dim, pitch, SHORTEST, PARTS, DOUBLED, SPLIT, BLOCK)
 
 
 @kernel

@@ -21,7 +21,7 @@ from qlayers.kernels.winners import NO_MAXIMUM, Winners, received
 LANES = tl.constexpr(16)  # rows of a tile: so many sets in step, or so many tokens of one
 _IN_STEP = tl.constexpr(8)  # the most tokens of sets that walk in step
 # The same sum must give the same bits wherever it lies in a tile, or ties under a maximum would be lost.
-OPTIONS = Options(enable_fp_fusion=False)
+OPTIONS = Options(enable_fp_fusion=False, maxnreg=168)  # left to choose, the assembler spills
 
 
 class Sets(NamedTuple):
@@ -113,30 +113,31 @@ def pool_kernel(
     first, end = extent(offsets, index, index < sets, sets, tokens)
     short = (index < sets) & (end - first <= _IN_STEP)
     last = tl.where(short, end, first)
-    top, total, _ = totals(sizes, picks, rows, weights, None, first, last, WEIGHTING, _IN_STEP)
-    sums = walk(
-        values,
-        wins,
-        ties,
-        sizes,
-        picks,
-        weights,
-        order,
-        out_coefficients,
-        first,
-        last,
-        1,
-        top,
-        total,
-        start,
-        rows,
-        positions,
-        windows,
-        features,
-        WEIGHTING,
-        BLOCK,
-    )
-    store(out, index, short, start, features, at_most_one(sums, BOUNDED))
+    if tl.max(short.to(tl.int32)) != 0:
+        top, total, _ = totals(sizes, picks, rows, weights, None, first, last, WEIGHTING, _IN_STEP)
+        sums = walk(
+            values,
+            wins,
+            ties,
+            sizes,
+            picks,
+            weights,
+            order,
+            out_coefficients,
+            first,
+            last,
+            1,
+            top,
+            total,
+            start,
+            rows,
+            positions,
+            windows,
+            features,
+            WEIGHTING,
+            BLOCK,
+        )
+        store(out, index, short, start, features, at_most_one(sums, BOUNDED))
     waiting = tl.sum(tl.where(end > last, 1 << tl.arange(0, LANES), 0))
     for turn in range(tl.where(waiting == 0, 0, LANES)):
         if (waiting >> turn) & 1:

@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
+from qlayers.kernels.compact import Order, ket_at
 from qlayers.kernels.launch import cdiv, floats, kernel, launch, splits
 from qlayers.kernels.numerics import UNIT_INVERSE, scale_and_inverse
-from qlayers.kernels.pack import empty_planes, pack_rows, packing_tile
+from qlayers.kernels.pack import empty_planes, pack_rows, pack_tile, packing_tile
 from qlayers.kernels.tiles import alternate_columns, load, program, store_halves
 from qlayers.kernels.winners import Winners, received
 
@@ -39,6 +40,8 @@ def _weigh_tile(
     ket_scales: tl.tensor,
     by_operator: tl.tensor,
     operator_scales: tl.tensor,
+    order: tl.tensor,
+    slots: tl.tensor,
     down: tl.tensor,
     across: tl.tensor,
     rows: tl.tensor,
@@ -47,19 +50,20 @@ def _weigh_tile(
     pitch: tl.tensor,
     SPLIT: tl.constexpr,
 ) -> None:
-    row, start = down * CHUNK + tl.arange(0, CHUNK), across * CHUNK
+    slot, start = down * CHUNK + tl.arange(0, CHUNK), across * CHUNK
+    row = ket_at(order, slots, slot)
     live = tl.load(norms + row, row < rows, 0.0) != 0
     factor = received(upstream, wins, ties, row, live, across * (CHUNK // 2), group, 1, width // 2, CHUNK // 2)
     tile = load(amplitudes, row, live, start, width, CHUNK) * alternate_columns(factor, factor)
     if by_ket is not None:
         scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 1))
-        store_halves(by_ket, row, row < rows, start, pitch, tile * scale[:, None], SPLIT)
-        tl.store(ket_scales + across * rows + row, inverse * UNIT_INVERSE, row < rows)
+        store_halves(by_ket, slot, slot < rows, start, pitch, tile * scale[:, None], SPLIT)
+        tl.store(ket_scales + across * rows + slot, inverse * UNIT_INVERSE, slot < rows)
     if by_operator is not None:
         if coefficients is not None:
             tile *= tl.load(coefficients + row, live, 0.0)[:, None]
         scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 0))
-        store_halves(by_operator, row, row < rows, start, pitch, tile * scale[None, :], SPLIT)
+        store_halves(by_operator, slot, slot < rows, start, pitch, tile * scale[None, :], SPLIT)
         column = start + tl.arange(0, CHUNK)
         tl.store(operator_scales + down * width + column, inverse * UNIT_INVERSE, column < width)
 
@@ -73,7 +77,6 @@ def weigh_kernel(
     norms: tl.tensor,
     coefficients: tl.tensor,
     kets: tl.tensor,
-    mask: tl.tensor,
     vectors: tl.tensor,
     vector_norms: tl.tensor,
     by_ket: tl.tensor,
@@ -82,6 +85,8 @@ def weigh_kernel(
     by_operator: tl.tensor,
     operator_scales: tl.tensor,
     ket_planes: tl.tensor,
+    order: tl.tensor,
+    slots: tl.int64,
     rows: tl.int64,
     group: tl.int64,
     width: tl.tensor,
@@ -108,6 +113,8 @@ def weigh_kernel(
             ket_scales,
             by_operator,
             operator_scales,
+            order,
+            slots,
             program() // across,
             tl.program_id(0) % across,
             rows,
@@ -136,15 +143,25 @@ def weigh_kernel(
             BLOCK,
         )
     elif kets is not None:
-        pack_rows(kets, None, mask, None, ket_planes, ket, rows, 0, dim, unit_pitch, 0.0, PARTS, 0, SPLIT, ROWS, BLOCK)
+        slot = ket + tl.arange(0, ROWS)
+        row = ket_at(order, slots, slot)
+        live = tl.load(norms + row, slot < rows, 0.0) != 0
+        pack_tile(kets, row, live, None, ket_planes, slot, slot < rows, dim, unit_pitch, 0.0, PARTS, 0, SPLIT, BLOCK)
 
 
 def weigh(
-    call: Call, coefficients: Tensor | None, to_kets: bool, ket_planes: Tensor | None, winners: Winners, group: int
+    call: Call,
+    coefficients: Tensor | None,
+    to_kets: bool,
+    ket_planes: Tensor | None,
+    order: Order,
+    winners: Winners,
+    group: int,
 ) -> tuple[Product, Product, Tensor]:
     """The operands of the products to the kets and to the vectors, where those are wanted, and the vectors' norms.
 
-    A row of the upstream gradient serves a `group` of kets. Unless their planes are given, the call has the kets.
+    A row of the upstream gradient serves a `group` of kets. Unless their planes are given, in the order's slots,
+    the call has the kets.
     """
     vectors, split, width, count = call.vectors, splits(call), 2 * call.operators, call.batch * call.tokens
     dim, parts = vectors.shape[1], 2 if call.kets is None or call.kets.is_complex() else 1
@@ -171,13 +188,13 @@ def weigh(
             call.norms,
             coefficients,
             kets,
-            call.mask,
             vectors,
             vector_norms,
         ),
         *(
             *first,
             *second,
+            *order,
             count,
             group,
             width,

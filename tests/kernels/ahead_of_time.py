@@ -6,6 +6,7 @@ The back end makes its real launches through Triton's real dispatch. Only the dr
 """
 
 import argparse
+import contextlib
 import json
 import re
 import subprocess
@@ -39,6 +40,8 @@ class Case(NamedTuple):
     precision: str = "float32"
     dtype: torch.dtype | None = None  # of the first operand, and of those like it
     shortest: float = 1e-3
+    bounded: bool = True
+    without: tuple[str, ...] = ()  # optional operands
 
 
 # Between them these launch every kernel, at the sizes of the benchmarks.
@@ -51,6 +54,10 @@ CASES = {
     "dense": Case("dense", 64, 1, 768, 1400),
     "pair": Case("pair", 6400, 1, 32, 256),
     "lift": Case("lift", 1400, 1, 1536),
+    "norms": Case("norms", 64, 128, 768),
+    "pool": Case("pool", 64, 128, 1400, 8192),
+    "peak": Case("peak", 128, 50, 32, 256),
+    "guard": Case("guard", 64, 128, 1, 30522),
 }
 # The other branches, tiles and alignments.
 MORE = {
@@ -67,19 +74,38 @@ MORE = {
     "packed-one": Case("packed", 1, 1, 1, 1, "length"),
     "factored-one": Case("factored", 1, 1, 1, 1, "length"),
     "pair-one": Case("pair", 1, 1, 1, 1),
+    "factored-real": Case("factored", 64, 128, 768, 1400, "norm", dtype=torch.float32),
+    "factored-real-odd": Case("factored", 3, 5, 51, 67, dtype=torch.float32),
+    "density-real": Case("density", 64, 128, 768, dtype=torch.float32),
+    "packed-real": Case("packed", 256, 64, 50, 200, dtype=torch.float32),
+    "take": Case("pool", 8192, 1, 1536, 30522, "given", bounded=False, without=("sizes", "weights")),
+    "segments": Case("pool_segments", 1024, 16384, 256, 16384, "norm"),
+    "windows": Case("pool_max", 64, 4, 200, 4096, "norm"),
+    "windows-wide": Case("pool_max", 64, 4, 256, 4096),
+    "peak-plain": Case("peak", 64, 128, 50, 200, without=("second", "gate")),
+    "peak-odd": Case("peak", 3, 5, 7, 9),
+    "pool-one": Case("pool", 1, 1, 1, 1),
     "bag-one": Case("bag", 1, 1, 1, 1, "given", shortest=0.0),
 }
 
 
 def run(case):
     """Both passes, on operands that are never read and so take no memory."""
+    if case.name == "guard":
+        ids = torch.empty(case.batch, case.tokens, dtype=torch.int64)
+        return backend.forbid_outside(ids, ids.bool(), case.rows, "out of range")
     record, dim = OPERATIONS[case.name], case.dim
     options = tuple(getattr(case, name) for name in record.options)
-    sizes = case._asdict() | {"first_dim": dim, "second_dim": dim, "operators": case.rows}
+    sizes = case._asdict() | {"first_dim": dim, "second_dim": dim, "operators": case.rows, "features": dim}
+    sizes |= {"positions": case.batch, "windows": case.tokens % 5 + 1} | (
+        {"second_dim": 1} if "second" in case.without else {}
+    )
     batch = (case.batch,) if any("tokens" in x.axes for x in record.operands.values()) else (case.batch, case.tokens)
     dtypes = record.sample_dtypes(options)
-    for position, operand in enumerate(record.operands.values()):
-        if case.dtype and (position == 0 or operand.like):
+    for position, (name, operand) in enumerate(record.operands.items()):
+        if name in case.without:
+            dtypes[position] = None
+        elif case.dtype and (position == 0 or operand.like):
             dtypes[position] = None if operand.like and case.dtype.is_complex else case.dtype
     pairs = zip(record.operands.values(), dtypes, strict=True)
     tensors = [dtype and torch.empty(shape_of(operand.axes, batch, sizes), dtype=dtype) for operand, dtype in pairs]
@@ -88,14 +114,14 @@ def run(case):
     values = passes.forward(job, tensors)
     needed = [x is not None and (x.is_floating_point() or x.is_complex()) for x in tensors]
     upstream = [torch.empty_like(values[name]) for name in record.results]
-    passes.backward(job, tensors, [values[name] for name in record.saved], upstream, needed)
+    return passes.backward(job, tensors, [values[name] for name in record.saved], upstream, needed)
 
 
 class Driver:
     """What Triton asks of a driver. It keeps each kernel that is loaded, and the arguments of each launch."""
 
     def __init__(self, capability):
-        self.capability, self.loaded, self.launches = capability, [], []
+        self.capability, self.loaded, self.launches, self.recording = capability, [], [], True
         self.utils = SimpleNamespace(
             unload_module=lambda module: None,
             get_device_properties=lambda device: {"max_shared_mem": 2**20},
@@ -103,6 +129,12 @@ class Driver:
                 self.loaded.append((name, binary, shared)) or (1, 1, 0, 0, 1024)
             ),
         )
+
+    @contextlib.contextmanager
+    def idle(self):
+        self.recording = False
+        yield
+        self.recording = True
 
     def get_current_device(self):
         return 0
@@ -115,6 +147,8 @@ class Driver:
 
     def launcher_cls(self, source, metadata):
         def record(programs, y, z, stream, function, packed, described, on_entry, on_exit, *arguments):
+            if not self.recording:
+                return
             assert len(arguments) == len(source.signature)
             # Addresses differ from call to call.
             kinds = zip(source.signature.values(), arguments, strict=True)
@@ -123,6 +157,13 @@ class Driver:
                 self.launches.append((metadata.hash, programs, values))
 
         return record
+
+
+def stand_in(capability):
+    driver = Driver(capability)
+    triton.runtime.driver.set_active(driver)
+    launch.WITHOUT_GPU = launch.Limits(PROCESSORS, capability == 90)
+    return driver
 
 
 def figures(name, binary, shared):
@@ -148,10 +189,7 @@ def figures(name, binary, shared):
 
 def compile_cases(capability, names):
     """Return the figures of each kernel, and for each case what happens when it is repeated or its length changes."""
-    driver = Driver(capability)
-    triton.runtime.driver.set_active(driver)
-    launch.WITHOUT_GPU = launch.Limits(PROCESSORS, capability == 90)
-    kernels, cases = [], {}
+    driver, kernels, cases = stand_in(capability), [], {}
     for name in names:
         case = (CASES | MORE)[name]
         driver.loaded.clear()

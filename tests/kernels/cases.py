@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 import qlayers as ql
+from qlayers.runtime.library import OPERATIONS
 from tests.contract.harness import TOLERANCE, assert_rows_close
 from tests.contract.test_core import look_up
 from tests.contract.test_edges import CASES
@@ -47,6 +48,13 @@ def make(name, batch, tokens, dim, rows, by_norm=False, mean=0.0):
         waves = [normal(batch, tokens, dim, dtype=torch.float32) for _ in range(2)]
         return Inputs([], [*waves, *weighing] if name == "superpose" else waves, [])
     return Inputs([], [normal(batch, tokens, dim), *weighing], [] if name == "density" else [normal(rows, dim)])
+
+
+def sample(name, weighting, sizes):
+    """A record, its operands on the CPU and its options, for `tests.records.check`."""
+    record = OPERATIONS[name]
+    options = tuple(weighting if key == "weighting" else choices[0] for key, choices in record.options.items())
+    return record, record.sample(sizes, record.sample_dtypes(options)), options
 
 
 def is_number(x):

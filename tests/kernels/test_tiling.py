@@ -21,8 +21,8 @@ def processors(request, monkeypatch):
 
 # A negative number of processors stands for a card with little shared memory.
 SHAPES = {
-    "spans": ("superpose", 2, (2, 43, 20, 0)),
-    "spans with softmax": ("superpose", 2, (2, 43, 20, 0, True)),
+    "spans": ("superpose", 2, (1, 43, 300, 0)),
+    "spans with softmax": ("superpose", 2, (1, 43, 300, 0, True)),
     "wide kets": ("superpose", 2, (1, 3, 2100, 0, True)),
     "wide complex kets": ("unit", 2, (1, 2, 4100, 0)),
     "wide phases": ("polar", 2, (1, 2, 2100, 0)),
@@ -31,6 +31,7 @@ SHAPES = {
     "wide tables": ("bag", 2, (1, 4, 2100, 2)),
     "wide tables, unsummed": ("embedding", 2, (1, 2, 2100, 2)),
     "odd number of tiles": ("density", 2, (1, 9, 130, 0)),
+    "long sequences": ("density", 2, (1, 300, 9, 0)),
     "gram in spans": ("density", 2, (1, 530, 9, 0, True)),
     "sequences across tiles, split inner axis": ("factored", -8, (2, 150, 9, 3)),
     "several tiles each way": ("factored", 2, (27, 5, 70, 70)),
