@@ -3,8 +3,10 @@
 The host never learns how many count. Small products keep the kets' own order, since sorting them is a launch.
 """
 
+import functools
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -64,13 +66,18 @@ def compact_kernel(norms: tl.tensor, order: tl.tensor, kets: tl.int64, tokens: t
         tl.store(order + kets + 1 + kets // tokens, done)
 
 
+@functools.cache
+def _compile_ahead(device: torch.device) -> None:
+    nothing = torch.empty(0, dtype=torch.float32, device=device)
+    launch(compact_kernel, 0, Options(), nothing, nothing, 0, 1, 0)
+
+
 def compact(norms: Tensor, batch: int, tokens: int, work: int) -> Order:
     """The order for a product that takes so many multiply-adds for each ket."""
     kets = batch * tokens
-    if kets * work < WORTHWHILE * limits(norms.device).processors or kets >= 2**30:
-        order, programs, span = Order(norms, 0), 0, 0
-    else:
-        span = cdiv(kets, _PROGRAMS * _BLOCK.value) * _BLOCK.value
-        order, programs = Order(floats(norms, kets + batch + 2), kets), cdiv(kets, span)
-    launch(compact_kernel, programs, Options(), norms, order.table, kets, tokens, span)
-    return order
+    _compile_ahead(device := norms.device)
+    if kets * work < WORTHWHILE * limits(device).processors or kets >= 2**30:
+        return Order(norms, 0)
+    span, table = cdiv(kets, _PROGRAMS * _BLOCK.value) * _BLOCK.value, floats(norms, kets + batch + 2)
+    launch(compact_kernel, cdiv(kets, span), Options(), norms, table, kets, tokens, span)
+    return Order(table, kets)

@@ -109,5 +109,8 @@ def gram(
         step,
     )
     options = Options(num_warps=block // 16, num_stages=3, maxnreg=255)  # left to choose, the assembler may spill
-    launch(gram_kernel, batch * spans * pairs, options, kets, norms, coefficients, peaks, partial, *sizes)
-    fold(partial, out, batch, spans, width)
+    if (
+        launch(gram_kernel, batch * spans * pairs, options, kets, norms, coefficients, peaks, partial, *sizes)
+        or spans > 1
+    ):
+        fold(partial, out, batch, spans, width)

@@ -14,7 +14,8 @@ from triton import knobs
 
 from qlayers.backends import Call, KernelFailure
 
-INTERPRETED: bool = knobs.runtime.interpret
+_RUNTIME = knobs.runtime
+INTERPRETED: bool = _RUNTIME.interpret
 _REMEMBERED_LAUNCHES = 8192
 _compiled: dict[tuple[Any, ...], Any] = {}
 # For each kernel, how many arguments are tensors, and where its lengths, which follow them, end.
@@ -83,34 +84,39 @@ def launch_slowly(function: Any, programs: int, options: Options, arguments: tup
         raise KernelFailure(f"cannot be compiled or started ({describe(error)})") from error
 
 
-def launch(function: Any, programs: int, options: Options, *arguments: Any) -> None:
+def launch(function: Any, programs: int, options: Options, *arguments: Any) -> bool:
     """Run a kernel on the current stream of its first argument's device. Complex tensors arrive as real pairs.
 
     Small calls are bound by the host, so a launch that was seen before skips Triton's dispatch. Its key holds all that
     Triton specialises on, and no length. A launch of no programs still compiles, so a later length finds it ready.
+    Return whether the launch was new: only then need the caller compile what other lengths would launch next.
     """
     if INTERPRETED:
         if programs:
             launch_slowly(function, programs, options, arguments)
-        return
+        return False
     tensors, lengths = _layouts[function.fn]
     device = arguments[0].get_device()
-    kinds, raw = [function.fn, options, device, arguments[lengths:]], list(arguments)
-    for place in range(tensors):
-        if (tensor := arguments[place]) is not None:
+    kinds, raw, place = [function.fn, options, device, arguments[lengths:]], [*arguments], 0
+    for tensor in arguments[:tensors]:
+        if tensor is not None:
             raw[place] = address = tensor.data_ptr()
-            kinds += place, tensor.dtype, address & 15
-    compiled = _compiled.get(key := tuple(kinds))
-    if compiled is None:
+            kinds.append(tensor.dtype)
+            kinds.append(16 * place + (address & 15))
+        place += 1  # noqa: SIM113 (this is the hottest loop on the host)
+    known = _compiled.get(key := tuple(kinds))
+    if known is None:
         if len(_compiled) >= _REMEMBERED_LAUNCHES:
             _compiled.clear()
-        _compiled[key] = launch_slowly(function, programs, options, arguments)
+        compiled = launch_slowly(function, programs, options, arguments)
+        _compiled[key] = compiled, compiled.run, triton.runtime.driver.active.get_current_stream
     elif programs:
-        stream = triton.runtime.driver.active.get_current_stream(device)
-        if getattr(knobs.runtime.launch_enter_hook, "calls", True):  # a profiler listens
-            compiled[programs, 1, 1](*raw, stream=stream)
+        compiled, run, stream_of = known
+        if getattr(_RUNTIME.launch_enter_hook, "calls", True):  # a profiler may be listening
+            compiled[programs, 1, 1](*raw, stream=stream_of(device))
         else:
-            compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *raw)
+            run(programs, 1, 1, stream_of(device), compiled.function, compiled.packed_metadata, None, None, None, *raw)
+    return known is None
 
 
 def splits(call: Call) -> bool:
@@ -144,4 +150,4 @@ def short_of_registers(device: torch.device, dim: int) -> bool:
 
 
 def floats(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.float32)
+    return like.new_empty(*shape, dtype=torch.float32)

@@ -15,6 +15,7 @@ from qlayers.kernels.weigh import CHUNK, Product
 
 _TILE = tl.constexpr(128)
 _BAND = tl.constexpr(16)  # rows of tiles that run together and share their operands in the L2 cache
+_OPTIONS = Options(num_warps=8, num_stages=3)
 _LONGEST_SPAN = 2**24
 _PATIENCE = 32  # the chunks that a program takes on before more terms, and a launch to add them, pay
 
@@ -240,7 +241,7 @@ def matmul_kernel(
 
 def _depth_and_options(planes: Tensor) -> tuple[int, bool, Options]:
     split = planes.shape[1] == 2
-    return 64 if limits(planes.device).hopper or not split else 32, split, Options(num_warps=8, num_stages=3)
+    return 64 if limits(planes.device).hopper or not split else 32, split, _OPTIONS
 
 
 def born(
@@ -269,19 +270,9 @@ def born(
     partial = result if sums == batch else floats(kets, sums, operators)
     depth, split, options = _depth_and_options(kets)
     sizes = *order, rows, group, stride, straddles, 2 * operators, pitch, clamp, depth, split
-    launch(
-        born_kernel,
-        cdiv(rows, stride) * across,
-        options,
-        kets,
-        vectors,
-        norms,
-        coefficients,
-        amplitudes,
-        partial,
-        *sizes,
-    )
-    fold(partial, result, batch, tokens, operators, size if straddles else 1, clamp, order if straddles else None)
+    tensors = kets, vectors, norms, coefficients, amplitudes, partial
+    if launch(born_kernel, cdiv(rows, stride) * across, options, *tensors, *sizes) or partial is not result:
+        fold(partial, result, batch, tokens, operators, size if straddles else 1, clamp, order if straddles else None)
 
 
 def combine(

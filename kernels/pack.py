@@ -1,5 +1,7 @@
 """Norms of kets, and unit kets laid out as operands of `matmul`."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -12,10 +14,10 @@ from qlayers.kernels.tiles import alternate_columns, load, locate, parts, progra
 
 def empty_planes(like: Tensor, rows: int, width: int, split: bool, multiple: int = 64) -> Tensor:
     """Room for float16 halves. Their writer pads each row with zeros, so that every load is aligned."""
-    shape = rows, 2 if split else 1, cdiv(width, multiple) * multiple
-    return like.new_empty(shape, dtype=torch.float16)
+    return like.new_empty(rows, 2 if split else 1, -(-width // multiple) * multiple, dtype=torch.float16)
 
 
+@functools.cache
 def packing_tile(dim: int, parts: int) -> tuple[int, int, Options]:
     return row_tile(max(dim, 64 // parts))  # it must cover the padding
 

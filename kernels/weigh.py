@@ -28,6 +28,9 @@ class Product(NamedTuple):
     units: Tensor | None = None  # planes of the doubled vectors, or of the kets
 
 
+_UNWANTED = Product()
+
+
 @triton.jit
 def _weigh_tile(
     amplitudes: tl.tensor,
@@ -166,7 +169,7 @@ def weigh(
     vectors, split, width, count = call.vectors, splits(call), 2 * call.operators, call.batch * call.tokens
     dim, parts = vectors.shape[1], 2 if call.kets is None or call.kets.is_complex() else 1
     down, across = cdiv(count, CHUNK.value), cdiv(width, CHUNK.value)
-    first = second = Product()
+    first = second = _UNWANTED
     kets = None
     if to_kets:
         planes = empty_planes(vectors, width, parts * dim, split)
