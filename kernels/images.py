@@ -12,10 +12,8 @@ from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch, short_
 from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
 from qlayers.kernels.tiles import (
     alternate_columns,
-    alternate_rows,
     load,
     load_complex,
-    parts,
     program,
     store,
     store_complex,
@@ -48,16 +46,17 @@ def _images(
     norm = tl.load(norms + matrix * stride + token, token < tokens, 0.0)
     shrink = reciprocal(norm)[:, None]
     steps = tl.cdiv(dim, _DEPTH)
-    total = tl.full((BLOCK, 2 * TOKENS), 0, tl.float32)
+    real = tl.full((BLOCK, TOKENS), 0, tl.float32)
+    imaginary = tl.full((BLOCK, TOKENS), 0, tl.float32)
     conjugate = (1 - 2 * (tl.arange(0, 2 * BLOCK) % 2)).to(tl.float32)[None, :]
     for step in tl.range(steps * tl.max((norm != 0).to(tl.int32)), num_stages=3):
         # In this order the two programs that need a tile read it at about the same time, the second from the cache.
         left = (step + steps - top // _DEPTH) % steps * _DEPTH
-        # Triton adds the two in the layout of the later load, and this way round has the fewer bank conflicts.
         mirrored = load(matrices + 2 * (matrix * dim + left) * dim, j, j < dim - left, 2 * top, 2 * dim, 2 * BLOCK)
         direct = load(matrices + 2 * (matrix * dim + top) * dim, i, i < dim - top, 2 * left, 2 * dim, 2 * _DEPTH)
-        mirrored = tl.permute(tl.reshape(mirrored * conjugate, (_DEPTH, BLOCK, 2)), (1, 0, 2))
-        twice = direct + tl.reshape(mirrored, direct.shape)
+        # The sum of one term makes Triton read the tile along its rows and then turn it, with no bank conflicts.
+        mirrored = tl.sum(tl.reshape(mirrored * conjugate, (_DEPTH, BLOCK, 2, 1)), 3)
+        twice = direct + tl.reshape(tl.permute(mirrored, (1, 0, 2)), direct.shape)
         scale, inverse = scale_and_inverse(tl.max(tl.abs(twice), 1))
         left_high, left_low = halves(twice * scale[:, None])
         if COMPLEX:
@@ -67,11 +66,12 @@ def _images(
             y = tl.full(x.shape, 0, tl.float32)
         x_high, x_low = halves(x * shrink * UNIT_SCALE)
         y_high, y_low = halves(y * shrink * UNIT_SCALE)
-        right_high = alternate_rows(alternate_columns(x_high, -y_high), alternate_columns(y_high, x_high))
-        right_low = alternate_rows(alternate_columns(x_low, -y_low), alternate_columns(y_low, x_low))
-        part = product(left_high, left_low, tl.trans(right_high), tl.trans(right_low), SPLIT)
-        total += part * (inverse * (0.5 * UNIT_INVERSE))[:, None]
-    real, imaginary = parts(total)
+        inverse = (inverse * (0.5 * UNIT_INVERSE))[:, None]
+        high, low = tl.trans(alternate_columns(x_high, -y_high)), tl.trans(alternate_columns(x_low, -y_low))
+        real += product(left_high, left_low, high, low, SPLIT) * inverse
+        if COMPLEX:
+            high, low = tl.trans(alternate_columns(y_high, x_high)), tl.trans(alternate_columns(y_low, x_low))
+            imaginary += product(left_high, left_low, high, low, SPLIT) * inverse
     if COMPLEX:
         store_complex(out, matrix * tokens + token, token < tokens, top, dim, tl.trans(real), tl.trans(imaginary))
     else:
