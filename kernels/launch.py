@@ -141,7 +141,9 @@ def row_tile(dim: int, fused: bool = True) -> tuple[int, int, Options]:
     """
     block = fitted(dim, 2048)
     entries = 512 if dim % 16 else 1024  # narrow loads spread a thread over more rows, and each row has its addresses
-    return max(entries // block, 1), block, Options(max(block // 256, 4), enable_fp_fusion=fused)
+    # Left to choose, the assembler spills to fit more programs on sm_80.
+    options = Options(max(block // 256, 4), enable_fp_fusion=fused, maxnreg=168)
+    return max(entries // block, 1), block, options
 
 
 def short_of_registers(device: torch.device, dim: int) -> bool:

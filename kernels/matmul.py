@@ -10,10 +10,9 @@ from qlayers.kernels.compact import Order, compact, first_slot, ket_at, slots_in
 from qlayers.kernels.fold import FEW_TERMS, few_terms, fold
 from qlayers.kernels.launch import Options, cdiv, floats, kernel, launch, limits
 from qlayers.kernels.numerics import UNIT_INVERSE, clamped, product
-from qlayers.kernels.tiles import any_live, parts, store
-from qlayers.kernels.weigh import CHUNK, Product
+from qlayers.kernels.tiles import parts, scatter
+from qlayers.kernels.weigh import CHUNK, TILE, Product, whole_tiles
 
-_TILE = tl.constexpr(128)
 _BAND = tl.constexpr(16)  # rows of tiles that run together and share their operands in the L2 cache
 _OPTIONS = Options(num_warps=8, num_stages=3)
 _LONGEST_SPAN = 2**24
@@ -38,32 +37,42 @@ def _operand(
     outer: tl.tensor,
     inner: tl.tensor,
     DOWN: tl.constexpr,
+    AXIS: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> Any:
     """The first tile of planes that are contracted along their rows or `DOWN` their columns, and the step to the next.
 
-    Past the edge of the result it repeats the last row or wraps round, which spares the loop a mask.
+    Past the edge of the result it repeats the last row or wraps round, which spares the loop a mask. The tile
+    is laid out with the contracted `AXIS` that the product needs: Triton may not prefetch one that it must transpose.
     """
     stride = tl.cast(pitch, tl.int64) * (2 if SPLIT else 1)
     if DOWN:
-        column = (outer + tl.arange(0, _TILE)) % pitch
-        pointers = planes + ((inner + tl.arange(0, DEPTH)) * stride)[:, None] + column[None, :]
+        column = (outer + tl.arange(0, TILE)) % pitch
+        pointers = (
+            planes + tl.expand_dims((inner + tl.arange(0, DEPTH)) * stride, 1 - AXIS) + tl.expand_dims(column, AXIS)
+        )
     else:
-        row = outer + tl.minimum(tl.arange(0, _TILE), tl.minimum(rows - 1 - outer, _TILE).to(tl.int32)).to(tl.int64)
+        row = outer + tl.minimum(tl.arange(0, TILE), tl.minimum(rows - 1 - outer, TILE).to(tl.int32)).to(tl.int64)
         if order is not None:
             row = ket_at(order, slots, row)
-        pointers = planes + (row * stride)[:, None] + (inner + tl.arange(0, DEPTH))[None, :]
+        pointers = planes + tl.expand_dims(row * stride, AXIS) + tl.expand_dims(inner + tl.arange(0, DEPTH), 1 - AXIS)
     return pointers, DEPTH * stride if DOWN else DEPTH
 
 
 @triton.jit
-def _read(pointers: tl.tensor, pitch: tl.tensor, remaining: tl.tensor, DOWN: tl.constexpr, SPLIT: tl.constexpr) -> Any:
-    """Halves `[_TILE, DEPTH]`."""
+def _read(
+    pointers: tl.tensor,
+    pitch: tl.tensor,
+    remaining: tl.tensor,
+    DOWN: tl.constexpr,
+    AXIS: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> Any:
     if DOWN:
-        inside = (tl.arange(0, pointers.shape[0]) < remaining)[:, None]
-        high = tl.trans(tl.load(pointers, inside, 0.0))
-        low = tl.trans(tl.load(pointers + pitch, inside, 0.0)) if SPLIT else high
+        inside = tl.expand_dims(tl.arange(0, pointers.shape[AXIS]) < remaining, 1 - AXIS)
+        high = tl.load(pointers, inside, 0.0)
+        low = tl.load(pointers + pitch, inside, 0.0) if SPLIT else high
     else:
         high = tl.load(pointers)
         low = tl.load(pointers + pitch) if SPLIT else high
@@ -90,18 +99,29 @@ def _multiply(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> tl.tensor:
-    a, a_step = _operand(a, order, slots, a_rows, a_pitch, top, first, A_DOWN, DEPTH, SPLIT)
-    b, b_step = _operand(b, None, 0, b_rows, b_pitch, left, first, B_DOWN, DEPTH, SPLIT)
-    total = tl.full((_TILE, _TILE), 0, tl.float32)
-    row = tl.minimum(top + tl.arange(0, _TILE), a_rows - 1)
+    a, a_step = _operand(a, order, slots, a_rows, a_pitch, top, first, A_DOWN, 1, DEPTH, SPLIT)
+    b, b_step = _operand(b, None, 0, b_rows, b_pitch, left, first, B_DOWN, 0, DEPTH, SPLIT)
+    total = tl.full((TILE, TILE), 0, tl.float32)
+    if scales is not None:
+        scales += top + first // CHUNK * whole_tiles(a_rows)
     for done in tl.range(0, length, DEPTH, num_stages=3):
-        a_high, a_low = _read(a, a_pitch, length - done, A_DOWN, SPLIT)
-        b_high, b_low = _read(b, b_pitch, length - done, B_DOWN, SPLIT)
+        if scales is not None:  # read later, they would cost sm_80 seventy registers
+            scale = tl.load(scales + done // CHUNK * whole_tiles(a_rows) + tl.arange(0, TILE))[:, None]
+        a_high, a_low = _read(a, a_pitch, length - done, A_DOWN, 1, SPLIT)
+        b_high, b_low = _read(b, b_pitch, length - done, B_DOWN, 0, SPLIT)
         # Triton folds this sum into a lone product, which is right for the lower precisions, but not into a chain.
-        part = product(a_high, a_low, tl.trans(b_high), tl.trans(b_low), SPLIT)
-        total += part if scales is None else part * tl.load(scales + (first + done) // CHUNK * a_rows + row)[:, None]
+        part = product(a_high, a_low, b_high, b_low, SPLIT)
+        total += part if scales is None else part * scale
         a, b = a + a_step, b + b_step
     return total
+
+
+@triton.jit
+def _any_counts(norms: tl.tensor, order: tl.tensor, slots: tl.tensor, top: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Whether one of so many slots from `top` on has a ket that counts."""
+    local = tl.arange(0, TILE)
+    unsorted = tl.max((tl.load(norms + top + local, local < count, 0.0) != 0).to(tl.int32)) != 0
+    return tl.where(slots > 0, top < slots_in_use(order, slots, slots), unsorted)
 
 
 @kernel
@@ -125,27 +145,27 @@ def born_kernel(
     SPLIT: tl.constexpr,
 ) -> None:
     """Each tile takes `stride` kets and sums c · |⟨v|ψ⟩|² over each group of them that it meets."""
-    operators, across = width // 2, tl.cdiv(width, _TILE)
+    operators, across = width // 2, tl.cdiv(width, TILE)
     tile, left = _place(tl.program_id(0), tl.num_programs(0) // across, across)
-    top, left = tile * stride, left * _TILE
+    top, left = tile * stride, left * TILE
     count = tl.minimum(stride, rows - top).to(tl.int32)
-    local = tl.arange(0, _TILE)
-    length = tl.where(any_live(norms, ket_at(order, slots, top + local), local < count), pitch, 0)
+    local = tl.arange(0, TILE)
+    length = tl.where(_any_counts(norms, order, slots, top, count), pitch, 0)
     total = _multiply(
         kets, order, slots, rows, pitch, top, vectors, width, pitch, left, None, 0, length, False, False, DEPTH, SPLIT
     )
     total *= UNIT_INVERSE * UNIT_INVERSE
     ket = ket_at(order, slots, top + local)
     if amplitudes is not None:
-        store(amplitudes, ket, local < tl.where(length > 0, count, 0), left, width, total)
+        scatter(amplitudes, ket, local < tl.where(length > 0, count, 0), left, width, total)
     x, y = parts(total)
     squares = x * x + y * y
     if coefficients is not None:
         squares *= tl.load(coefficients + ket, local < count, 0.0)[:, None]
     if group == 1:
-        store(out, ket, local < count, left // 2, operators, clamped(squares) if CLAMP else squares)
+        scatter(out, ket, local < count, left // 2, operators, clamped(squares) if CLAMP else squares)
     else:
-        column = left // 2 + tl.arange(0, _TILE // 2)
+        column = left // 2 + tl.arange(0, TILE // 2)
         first, end = tl.full((), 0, tl.int32), tl.minimum(slots_in_use(order, slots, rows) - top, count).to(tl.int32)
         while first < end:
             owner = ket_at(order, slots, top + first) // group
@@ -182,14 +202,14 @@ def matmul_kernel(
     SPLIT: tl.constexpr,
 ) -> None:
     """The first programs share the kets that count among the terms of `out`. The others fill `images`."""
-    across, local = tl.cdiv(columns, _TILE), tl.arange(0, _TILE)
-    tiles = tl.cdiv(width, _TILE) * across
+    across, local = tl.cdiv(columns, TILE), tl.arange(0, TILE)
+    tiles = tl.cdiv(width, TILE) * across
     later = tl.program_id(0) - terms.to(tl.int32) * tiles
     if later < 0:
         if out is not None:
             term = (tl.program_id(0) // tiles).to(tl.int64)
             down, left = _place(tl.program_id(0) % tiles, tiles // across, across)
-            top, left = down * _TILE, left * _TILE
+            top, left = down * TILE, left * TILE
             end = slots_in_use(order, slots, rows)
             span = tl.cdiv(end, terms * CHUNK) * CHUNK
             length = tl.minimum(span, end - term * span).to(tl.int32)
@@ -212,11 +232,12 @@ def matmul_kernel(
                 DEPTH,
                 SPLIT,
             )
-            store(out, term * width + top + local, top + local < width, left, columns, total)
+            scatter(out, term * width + top + local, top + local < width, left, columns, total)
     elif images is not None:
-        down, left = _place(later, tl.cdiv(rows, _TILE).to(tl.int32), across)
-        top, left = down * _TILE, left * _TILE
-        length = tl.where(any_live(norms, ket_at(order, slots, top + local), top + local < rows), width, 0)
+        down, left = _place(later, tl.cdiv(rows, TILE).to(tl.int32), across)
+        top, left = down * TILE, left * TILE
+        count = tl.minimum(rows - top, TILE).to(tl.int32)
+        length = tl.where(_any_counts(norms, order, slots, top, count), width, 0)
         total = _multiply(
             by_ket,
             None,
@@ -236,7 +257,7 @@ def matmul_kernel(
             DEPTH,
             SPLIT,
         )
-        store(images, ket_at(order, slots, top + local), top + local < rows, left, columns, total)
+        scatter(images, ket_at(order, slots, top + local), local < count, left, columns, total)
 
 
 def _depth_and_options(planes: Tensor) -> tuple[int, bool, Options]:
@@ -256,7 +277,7 @@ def born(
 ) -> None:
     """Fill the result with Σ_l c_l |⟨v_g|ψ_l⟩|², from the planes of unit kets and doubled unit vectors."""
     rows, _, pitch = kets.shape
-    operators, batch, size = vectors.shape[0] // 2, rows // tokens, _TILE.value
+    operators, batch, size = vectors.shape[0] // 2, rows // tokens, TILE.value
     across = cdiv(2 * operators, size)
     crowded = cdiv(rows, size) * across > limits(kets.device).processors
     order = compact(norms, batch, tokens, 2 * operators * pitch)
@@ -288,14 +309,14 @@ def combine(
     weighed, _, units = to_vectors if images is None else to_kets
     assert weighed is not None and units is not None
     rows, _, pitch = weighed.shape
-    across, terms, out = cdiv(columns, _TILE.value), 0, None
-    tiles = cdiv(2 * operators, _TILE.value) * across
+    across, terms, out = cdiv(columns, TILE.value), 0, None
+    tiles = cdiv(2 * operators, TILE.value) * across
     if to_vectors.weighed is not None:
         chunks = cdiv(rows, CHUNK.value)
         terms = min(limits(norms.device).processors // tiles, chunks // 4, max(FEW_TERMS, chunks // _PATIENCE))
         terms = max(terms, cdiv(rows, _LONGEST_SPAN))
         out = floats(norms, terms, 2 * operators, columns)
-    programs = terms * tiles + (0 if images is None else cdiv(rows, _TILE.value) * across)
+    programs = terms * tiles + (0 if images is None else cdiv(rows, TILE.value) * across)
     depth, split, options = _depth_and_options(weighed)
     sizes = *order, rows, terms, 2 * operators, pitch, columns, units.shape[2], depth, split
     launch(matmul_kernel, programs, options, norms, *to_kets, *to_vectors, images, out, *sizes)

@@ -31,6 +31,19 @@ def store(
 
 
 @triton.jit
+def scatter(
+    matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: tl.tensor, width: tl.tensor, tile: tl.tensor
+) -> None:
+    """`store` for a large tile. In narrow strips, a thread needs the addresses of only a few rows."""
+    if tile.shape[1] <= 32:
+        store(matrix, row, live, start, width, tile)
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+        scatter(matrix, row, live, start, width, left)
+        scatter(matrix, row, live, start + tile.shape[1] // 2, width, right)
+
+
+@triton.jit
 def squares_of_rows(matrix: tl.tensor, row: tl.tensor, live: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> Any:
     exponent, squares = no_squares(row.shape[0])
     for start in range(0, width, BLOCK):
@@ -114,11 +127,6 @@ def locate(ids: tl.tensor, mask: tl.tensor, token: tl.tensor, live: tl.tensor, t
         row = tl.load(ids + token, live, 0)
         live = live & (row >= 0) & (row < table_rows)
     return row, live
-
-
-@triton.jit
-def any_live(norms: tl.tensor, token: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.max((tl.load(norms + token, inside, 0.0) != 0).to(tl.int32)) != 0
 
 
 @triton.jit

@@ -19,16 +19,22 @@ from qlayers.kernels.pack import empty_planes, pack_rows, pack_tile, packing_til
 from qlayers.kernels.tiles import alternate_columns, load, program, store_halves
 from qlayers.kernels.winners import Winners, received
 
+TILE = tl.constexpr(128)  # the side of a product's tiles
 CHUNK = tl.constexpr(64)  # so many terms of a product share a scale
 
 
 class Product(NamedTuple):
     weighed: Tensor | None = None  # planes [kets, 2 · operators]
-    scales: Tensor | None = None  # [chunks, the other axis]; they also undo the scale of the unit rows
+    scales: Tensor | None = None  # [chunks, the other axis in whole tiles]; they also undo the units' scale
     units: Tensor | None = None  # planes of the doubled vectors, or of the kets
 
 
 _UNWANTED = Product()
+
+
+@triton.jit
+def whole_tiles(size: tl.tensor) -> tl.tensor:
+    return tl.cdiv(size, TILE).to(tl.int64) * TILE
 
 
 @triton.jit
@@ -61,14 +67,14 @@ def _weigh_tile(
     if by_ket is not None:
         scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 1))
         store_halves(by_ket, slot, slot < rows, start, pitch, tile * scale[:, None], SPLIT)
-        tl.store(ket_scales + across * rows + slot, inverse * UNIT_INVERSE, slot < rows)
+        tl.store(ket_scales + across * whole_tiles(rows) + slot, inverse * UNIT_INVERSE, slot < rows)
     if by_operator is not None:
         if coefficients is not None:
             tile *= tl.load(coefficients + row, live, 0.0)[:, None]
         scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 0))
         store_halves(by_operator, slot, slot < rows, start, pitch, tile * scale[None, :], SPLIT)
         column = start + tl.arange(0, CHUNK)
-        tl.store(operator_scales + down * width + column, inverse * UNIT_INVERSE, column < width)
+        tl.store(operator_scales + down * whole_tiles(width) + column, inverse * UNIT_INVERSE, column < width)
 
 
 @kernel
@@ -173,11 +179,15 @@ def weigh(
     kets = None
     if to_kets:
         planes = empty_planes(vectors, width, parts * dim, split)
-        first = Product(empty_planes(vectors, count, width, split), floats(vectors, across, count), planes)
+        first = Product(
+            empty_planes(vectors, count, width, split), floats(vectors, across, count + -count % TILE.value), planes
+        )
     if call.vectors_gradient is not None:
         if ket_planes is None:
             kets, ket_planes = call.kets, empty_planes(vectors, count, parts * dim, split)
-        second = Product(empty_planes(vectors, count, width, split), floats(vectors, down, width), ket_planes)
+        second = Product(
+            empty_planes(vectors, count, width, split), floats(vectors, down, width + -width % TILE.value), ket_planes
+        )
     rows, block, options = packing_tile(dim, parts)
     vector_norms = floats(vectors, call.operators)
     launch(
