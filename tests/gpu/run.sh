@@ -1,66 +1,98 @@
 #!/usr/bin/env bash
-# Builds the extension, runs every test that needs a GPU and then the benchmarks, within nine minutes.
-# Usage: bash tests/gpu/run.sh OUT_DIR
+# Runs every test that needs a GPU and then the benchmarks, the most telling first, within SECONDS_IN_ALL (540).
+# Usage: bash tests/gpu/run.sh OUT_DIR [STAGE ...]
+# Stages that are named have all the time to themselves. QLAYERS_REHEARSE=1 runs without a GPU, at small sizes.
 set -u
-if [ $# -ne 1 ]; then
-    echo "usage: bash tests/gpu/run.sh OUT_DIR" >&2
+if [ $# -lt 1 ]; then
+    echo "usage: bash tests/gpu/run.sh OUT_DIR [first | kernels | limits | benchmarks ...]" >&2
     exit 2
 fi
 mkdir -p "$1" && out=$(cd "$1" && pwd) && cd "$(dirname "$0")/../.." || exit 2
+shift
 unset TRITON_INTERPRET
 python=${PYTHON:-python}
 summary=$out/summary.txt
+budget=${SECONDS_IN_ALL:-540}
+rehearse=${QLAYERS_REHEARSE:-}
 
 "$python" - > "$summary" <<'PYTHON' || exit 2
-import torch, triton
-if not torch.cuda.is_available():
+import os, torch, triton
+if not (torch.cuda.is_available() or os.environ.get("QLAYERS_REHEARSE")):
     raise SystemExit("torch finds no GPU")
-print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+name = torch.cuda.get_device_name() if torch.cuda.is_available() else "Rehearsal without a GPU"
+print(f"{name}, torch {torch.__version__}, Triton {triton.__version__}")
 PYTHON
 
-# stage NAME DEADLINE COMMAND...: the deadline counts seconds from the start, so time saved goes to later stages.
-# SIGINT lets pytest print its failures.
-stage() {
-    local name=$1 left=$(($2 - SECONDS)) started=$SECONDS status
-    shift 2
-    timeout --signal=INT --kill-after=5 $((left > 1 ? left : 1)) "$@" > "$out/$name.log" 2>&1
+# step NAME COMMAND...: it may run until $deadline. SIGINT lets pytest print its failures and write its timings.
+step() {
+    local name=$1 left=$((deadline - SECONDS)) started=$SECONDS status last
+    shift
+    timeout --signal=INT --kill-after=10 $((left > 1 ? left : 1)) "$@" > "$out/$name.log" 2>&1
     status=$?
-    case $status in
-        0) status=passed ;;
-        124 | 137) status="FAILED (out of time)" ;;
+    last=$(tail -n 1 "$out/$name.log")
+    case $status:$last in
+        0:*passed*skipped*) status="passed, with skips," ;;
+        0:*skipped*) status=SKIPPED ;;
+        0:*) status=passed ;;
+        124:* | 137:*) status="FAILED (out of time)" ;;
         *) status="FAILED (status $status)" ;;
     esac
-    echo "$name: $status after $((SECONDS - started)) s: $(tail -n 1 "$out/$name.log")" >> "$summary"
+    echo "$name: $status after $((SECONDS - started)) s: $last" | tee -a "$summary"
 }
 
 # Most of the tests' time goes into compiling kernels, so they share the GPU among several processes.
-pytest=("$python" -m pytest -q --tb=short -rfE -p no:cacheprovider)
-workers=()
+pytest=("$python" -m pytest -q --tb=short -rfEs -p no:cacheprovider --continue-on-collection-errors)
+shared=(env OMP_NUM_THREADS=1 "${pytest[@]}")
 if "$python" -c "import xdist" 2> /dev/null; then
-    workers=(-n "$(($(nproc) > 14 ? 14 : $(nproc)))")
+    shared+=(-n "$(($(nproc) > 14 ? 14 : $(nproc)))")
 fi
 
-# Three lines of work run side by side. Only the first needs the extension. The tests of limits take half of a large
-# GPU's memory each, and so run one at a time.
-(
-    export OMP_NUM_THREADS=1
-    {
-        stage build 150 "$python" setup.py build_ext --inplace
-        stage others 220 "${pytest[@]}" tests/spectra/test_jacobi.py tests/contract -k "cuda or reference"
-    } &
-    stage limits 220 "${pytest[@]}" tests/gpu/test_limits.py &
-    stage kernels 220 "${pytest[@]}" "${workers[@]}" -k "not native and not reference" \
-        --ignore=tests/gpu/test_limits.py tests/gpu tests/kernels/test_tiling.py tests/contract
+build() {
+    "$python" -c "from qlayers.backends import native; exit(native.extension is None)" ||
+        step build "$python" setup.py build_ext --inplace
+}
+
+# Every kernel against its formula. That needs no extension, which is built meanwhile.
+first() {
+    build &
+    step first "${shared[@]}" tests/contract/test_records.py -k triton
     wait
-)
-stage benchmarks 515 "$python" -m pytest tests/benchmarks -q --benchmark-quiet \
-    --benchmark-json="$out/speed.json" --stop-after $((470 - SECONDS))
+}
 
-# The charts are left behind: the same command makes them again from speed.json.
-page=$(mktemp -d)
-timeout 15 "$python" -m tests.benchmarks.report "$out/speed.json" --page "$page/performance.md" >> "$summary" 2>&1 &&
-    cp "$page/performance.md" "$out" || echo "report: FAILED" >> "$summary"
-rm -r "$page"
+kernels() {
+    build
+    step kernels "${shared[@]}" -k "not native" --ignore=tests/gpu/test_limits.py --ignore=tests/kernels/test_compiled.py \
+        --ignore=tests/contract/test_records.py tests/gpu tests/kernels tests/contract
+    step jacobi "${pytest[@]}" tests/spectra/test_jacobi.py -k cuda
+}
 
-cat "$summary"
+# Each of these takes half of a large GPU's memory, so nothing runs beside them.
+limits() {
+    step limits "${pytest[@]}" tests/gpu/test_limits.py
+}
+
+benchmarks() {
+    local page
+    build
+    deadline=$((deadline - 15))
+    step benchmarks "${pytest[@]}" tests/benchmarks --benchmark-quiet --benchmark-json="$out/speed.json" \
+        --stop-after $((deadline - SECONDS - 40)) ${rehearse:+--tiny}
+    # The charts are left behind: the same command makes them again from speed.json.
+    page=$(mktemp -d)
+    deadline=$((deadline + 15))
+    step report "$python" -m tests.benchmarks.report "$out/speed.json" --page "$page/performance.md"
+    cp "$page/performance.md" "$out" 2> /dev/null
+    rm -r "$page"
+}
+
+# A stage ends by its percentage of the time, so what it saves goes to later ones.
+[ $# -gt 0 ] || set -- first:25 kernels:50 limits:62 benchmarks:100
+for stage in "$@"; do
+    case $stage in *:*) ;; *) stage=$stage:100 ;; esac
+    deadline=$((budget * ${stage#*:} / 100))
+    case ${stage%:*} in
+        first | kernels | limits | benchmarks) "${stage%:*}" ;;
+        *) echo "${stage%:*}: FAILED (no such stage)" | tee -a "$summary" ;;
+    esac
+done
 ! grep -q FAILED "$summary"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.cases import check, make, step
+from tests.kernels.cases import DEVICE, check, make, step
 
 # For each product, the longest contraction that is likely to be asked of it.
 LONG = [
@@ -23,6 +23,8 @@ LONG = [
     ("superpose", (2, 131072, 64, 0)),
     ("superpose", (2, 16, 65536, 0)),
     ("bag", (512, 1024, 64, 16)),
+    ("pool", (2, 16384, 64, 4096)),
+    ("pool_segments", (64, 256, 64, 4096)),
 ]
 BENCHMARKED = [
     ("superpose", (128, 128, 768, 0)),
@@ -35,6 +37,11 @@ BENCHMARKED = [
     ("factored", (64, 128, 768, 1400)),
     ("packed", (256, 64, 50, 200)),
     ("pair", (6400, 32, 32, 256)),
+    ("norms", (64, 128, 768, 0)),
+    ("pool", (64, 128, 1400, 8192)),
+    ("pool_segments", (1024, 16, 64, 16384)),
+    ("pool_max", (64, 60, 300, 3840)),
+    ("peak", (64, 128, 192, 256)),
 ]
 benchmarked = pytest.mark.parametrize(("algebra", "sizes"), BENCHMARKED, indirect=["algebra"])
 
@@ -52,6 +59,17 @@ def test_a_full_device_is_right_and_repeats_bit_for_bit(algebra, sizes, sized):
     first = step(algebra, inputs, lambda _: upstream)
     for _ in range(4):
         assert all(map(torch.equal, step(algebra, inputs, lambda _: upstream), first))
+
+
+@pytest.mark.parametrize("algebra", ["density", "factored", "packed"], indirect=True)
+@pytest.mark.parametrize("real", [False, True])
+def test_padded_batches(algebra, real, sized):
+    inputs = make(algebra, *sized(64, 128, 384, 1400))
+    kets, _, mask = inputs.batched
+    mask &= torch.arange(mask.shape[1], device=DEVICE) < torch.randint(8, 129, mask[:, :1].shape, device=DEVICE)
+    kets[~mask] = torch.nan
+    inputs.batched[0] = kets.real.contiguous() if real else kets
+    check(algebra, inputs)
 
 
 @pytest.mark.parametrize(("algebra", "sizes"), BENCHMARKED[3:8:2], indirect=["algebra"])

@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.cases import FUNCTIONS, Inputs, check, make, step
 
-# In each, one tensor has a little over 2^31 floats.
+# In each, one tensor has a little over 2^31 entries.
 HUGE = [
     ("polar", (4100, 256, 1024, 0)),
     ("superpose", (4100, 512, 1024, 0)),
@@ -18,6 +18,10 @@ HUGE = [
     ("packed", (32800, 512, 64, 16)),
     ("dense", (4100, 0, 512, 16)),
     ("applied", (4100, 0, 512, 16)),
+    ("norms", (4100, 256, 1024, 0)),
+    ("pool", (2_100_000, 16, 1024, 1000)),
+    ("pool_max", (16400, 64, 1024, 1000)),
+    ("peak", (8200, 128, 256, 16)),
     ("pair", (1_049_000, 32, 32, 16)),
 ]
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 import qlayers as ql
+from qlayers.runtime.autograd import run
 from qlayers.runtime.library import OPERATIONS
 from tests.contract.harness import TOLERANCE, assert_rows_close
 from tests.contract.test_core import look_up
@@ -12,6 +13,16 @@ from tests.contract.test_edges import CASES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FUNCTIONS = {name: case[0] for name, case in CASES.items()} | {"embedding": look_up(ql.ComplexEmbedding)}
+
+# These take their records' operands, with those that have no batch axis first.
+FUNCTIONS |= {
+    "norms": lambda *xs: run(OPERATIONS["norms"], *xs),
+    "peak": lambda gate, first, second, *xs: run(OPERATIONS["peak"], first, second, gate, *xs),
+    "pool": lambda *xs: run(OPERATIONS["pool"], *xs, "trace", False),
+    "pool_max": lambda *xs: run(OPERATIONS["pool_max"], *xs, "trace", False),
+    "pool_segments": lambda *xs: run(OPERATIONS["pool_segments"], *xs, "trace", False),
+}
+MAXIMA = "peak", "pool_max"
 
 
 class Inputs(NamedTuple):
@@ -23,6 +34,24 @@ class Inputs(NamedTuple):
 
     def flat(self):
         return [*self.tables, *self.batched, *self.vectors]
+
+
+def _ids(rows, *shape):
+    return (torch.rand(shape, device=DEVICE) ** 4 * rows).long().clamp_max(rows - 1)  # a few are frequent
+
+
+def _pooled(name, values, mask):
+    """In `pool_max` the tokens are positions, each with two windows of eight. Segments have no batch axis to cut."""
+    rows, shape = values.shape[0], (*mask.shape, 2, 8) if name == "pool_max" else mask.shape
+    table, picks = [values, torch.rand(rows, device=DEVICE) + 1], _ids(rows, *shape)
+    weights = torch.rand(shape, device=DEVICE) + 0.05
+    if name == "pool_max":
+        return Inputs(table, [picks, weights, mask], [])
+    picks = torch.where(mask, picks, -1)
+    if name == "pool":
+        return Inputs(table, [picks, weights], [])
+    offsets = _ids(mask.numel(), mask.shape[0]).sort().values
+    return Inputs([*table, picks.flatten(), weights.flatten(), offsets - offsets[0]], [], [])
 
 
 def make(name, batch, tokens, dim, rows, by_norm=False, mean=0.0):
@@ -39,9 +68,16 @@ def make(name, batch, tokens, dim, rows, by_norm=False, mean=0.0):
         return Inputs([], [normal(batch, tokens, dim)], [])
     mask = torch.rand(batch, tokens, device=DEVICE) < 0.8
     mask[:, :2] = True
+    if name == "norms":
+        return Inputs([], [normal(batch, tokens, dim), mask], [])
+    if name == "peak":
+        factors = [normal(batch, tokens, dim), normal(batch, tokens, 4)]
+        return Inputs([normal(dim, 4)], [*factors, mask], [normal(rows, 4 * dim)])
+    if name.startswith("pool"):
+        return _pooled(name, normal(rows, dim, dtype=torch.float32), mask)
     weighing = ["norm" if by_norm else torch.rand(batch, tokens, device=DEVICE) + 0.05, mask]
     if name in ("bag", "embedding"):
-        ids = (torch.rand(batch, tokens, device=DEVICE) ** 4 * rows).long().clamp_max(rows - 1)  # a few are frequent
+        ids = _ids(rows, batch, tokens)
         tables = [normal(rows, dim, dtype=torch.float32) for _ in range(2)]
         return Inputs(tables, [ids, *weighing] if name == "bag" else [ids], [])
     if name in ("polar", "superpose"):
@@ -76,6 +112,8 @@ def _double(x):
 def check(name, inputs, rows=slice(None), tolerance=TOLERANCE, scale=1.0):
     """Compare the given batch rows. The others get no upstream gradient, so shared operands can be compared whole."""
     chosen = []
+    if name in MAXIMA and rows == slice(None):  # among many maxima, rounding would crown another winner somewhere
+        rows = [0, -1]
 
     def upstream(output):
         gradient = torch.zeros_like(output)

@@ -23,6 +23,7 @@ from qlayers.backends import triton as backend
 from qlayers.kernels import launch
 from qlayers.runtime import jobs, plan
 from tests.benchmarks.cases import NINE
+from tests.benchmarks.jobs import JOBS as WHOLE_JOBS
 from tests.kernels.ahead_of_time import stand_in
 
 _NO_KERNEL = ("empty", "new_empty", "resize_", "_unsafe_view", "lift_fresh", "detach_")
@@ -37,13 +38,13 @@ def _workload(case):
     return inputs, functools.partial(case.workload.ours, *inputs), calls
 
 
-def whole(make):
-    """The same for a maker of whole jobs."""
-    job = make()
-    return job.leaves, job.planned() if job.planned else job.ours, job.rivals
+def _whole(maker):
+    job = maker()
+    return job.leaves if maker.trains else [], job.ours, job.rivals
 
 
 JOBS = {name: functools.partial(_workload, case) for name, case in NINE.items()}
+JOBS |= {name: functools.partial(_whole, maker) for name, maker in WHOLE_JOBS.items()}
 
 
 @contextlib.contextmanager
@@ -62,7 +63,8 @@ def as_on_a_gpu():
 
 def _stepper(leaves, call):
     with torch.set_grad_enabled(bool(leaves)):
-        upstream = torch.ones(call().shape, dtype=call().dtype)
+        output = call()
+    upstream = torch.ones(output.shape, dtype=output.dtype)
     return (lambda: torch.autograd.grad(call(), leaves, upstream)) if leaves else torch.no_grad()(call)
 
 
