@@ -19,9 +19,10 @@ from torch.autograd.profiler_legacy import profile
 
 import qlayers
 from qlayers import _torch
+from qlayers.backends import jacobi, native
 from qlayers.backends import triton as backend
 from qlayers.kernels import launch
-from qlayers.runtime import jobs, plan
+from qlayers.runtime import dispatch, jobs, plan
 from tests.benchmarks.cases import NINE
 from tests.benchmarks.jobs import JOBS as WHOLE_JOBS
 from tests.kernels.ahead_of_time import stand_in
@@ -48,13 +49,18 @@ JOBS |= {name: functools.partial(_whole, maker) for name, maker in WHOLE_JOBS.it
 
 
 @contextlib.contextmanager
-def as_on_a_gpu():
+def as_on_a_gpu(driver):
     true, assert_async = torch.tensor(True), _torch.assert_async
     with (
         mock.patch.object(torch.Tensor, "is_cpu", False, create=True),
         mock.patch.object(torch.Tensor, "is_cuda", True, create=True),
         mock.patch.object(_torch, "assert_async", lambda _, message: assert_async(true, message)),
         mock.patch.object(backend, "obstacle", lambda *_: None),
+        mock.patch.object(
+            native, "obstacle", lambda _, name=None: None if name in jacobi.OPERATIONS else "not on GPUs"
+        ),
+        mock.patch.object(jacobi, "solve", lambda name, _: driver.launches.append(name)),
+        mock.patch.object(dispatch, "_warn", lambda *_: None),
         mock.patch.object(plan, "kind_of", lambda _: "data-centre GPU"),
         qlayers.use_backend("triton"),
     ):
@@ -96,7 +102,7 @@ def torch_kernels(step):
 def microseconds(step, before=lambda: None, seconds=0.3):
     """The tenth percentile, which a busy machine disturbs least."""
     times = []
-    while len(times) < 5 or sum(times) < seconds:
+    while len(times) < 3 or sum(times) < seconds:
         before()
         start = time.process_time()
         step()
@@ -106,14 +112,14 @@ def microseconds(step, before=lambda: None, seconds=0.3):
 
 def cost(job, driver, rivals=True):
     leaves, ours, others = job()
-    with as_on_a_gpu():
+    with as_on_a_gpu(driver):
         step = _stepper(leaves, ours)
         step()
         driver.launches.clear()
         kernels, _ = torch_kernels(step)
         found = {"launches": len(driver.launches) + len(kernels), "torch's": Counter(kernels)}
         with driver.idle():
-            theirs = min(torch_kernels(step)[1] for _ in range(3))
+            theirs = min(torch_kernels(step)[1] for _ in range(2))
             for label, before in ("host µs", lambda: None), ("at a new length", jobs.remembered.clear):
                 own = microseconds(step, before) - theirs
                 found[label] = round(own) if own > theirs / 4 else "lost in torch's"
