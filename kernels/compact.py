@@ -14,8 +14,7 @@ from torch import Tensor
 from qlayers.kernels.launch import Options, cdiv, floats, kernel, launch, limits
 from qlayers.kernels.tiles import program
 
-_BLOCK = tl.constexpr(1024)
-_PROGRAMS = 64  # each counts the kets before its own, so there must be few
+BLOCK = tl.constexpr(1024)
 WORTHWHILE = 2**25  # real multiply-adds for each processor: tens of microseconds
 
 
@@ -48,12 +47,12 @@ def first_slot(order: tl.tensor, slots: tl.tensor, sequence: tl.tensor, tokens: 
 def compact_kernel(norms: tl.tensor, order: tl.tensor, kets: tl.int64, tokens: tl.int64, span: tl.int64) -> None:
     """Those that count fill the slots from the front, in their order, and the others from the back."""
     order = order.to(tl.pointer_type(tl.int32))
-    first, local = program() * span, tl.arange(0, _BLOCK)
-    counts = tl.full((_BLOCK,), 0, tl.int32)
-    for start in range(0, first, _BLOCK):
+    first, local = program() * span, tl.arange(0, BLOCK)
+    counts = tl.full((BLOCK,), 0, tl.int32)
+    for start in range(0, first, BLOCK):
         counts += (tl.load(norms + start + local) != 0).to(tl.int32)
     done = tl.sum(counts)
-    for start in range(first, tl.minimum(first + span, kets), _BLOCK):
+    for start in range(first, tl.minimum(first + span, kets), BLOCK):
         ket = (start + local).to(tl.int32)
         live = (tl.load(norms + ket, ket < kets, 0.0) != 0).to(tl.int32)
         before = done + tl.cumsum(live) - live
@@ -64,6 +63,11 @@ def compact_kernel(norms: tl.tensor, order: tl.tensor, kets: tl.int64, tokens: t
     if first + span >= kets:
         tl.store(order + kets, done)
         tl.store(order + kets + 1 + kets // tokens, done)
+
+
+def span_of_a_scan(count: int) -> int:
+    """Each program counts all that lies before its own span, so there must be few."""
+    return cdiv(count, 64 * BLOCK.value) * BLOCK.value
 
 
 @functools.cache
@@ -78,6 +82,6 @@ def compact(norms: Tensor, batch: int, tokens: int, work: int) -> Order:
     _compile_ahead(device := norms.device)
     if kets * work < WORTHWHILE * limits(device).processors or kets >= 2**30:
         return Order(norms, 0)
-    span, table = cdiv(kets, _PROGRAMS * _BLOCK.value) * _BLOCK.value, floats(norms, kets + batch + 2)
+    span, table = span_of_a_scan(kets), floats(norms, kets + batch + 2)
     launch(compact_kernel, cdiv(kets, span), Options(), norms, table, kets, tokens, span)
     return Order(table, kets)

@@ -1,5 +1,8 @@
-"""Hermitian matrices as planes of the one real matrix S = Re ρ + Im ρ, for which tr(ρ A) = ⟨S, S_A⟩."""
+"""Hermitian matrices, complex or as the one real matrix S = Re ρ + Im ρ, for which tr(ρ A) = ⟨S, S_A⟩."""
 
+from typing import Any
+
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -7,7 +10,53 @@ from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
 from qlayers.kernels.numerics import scale_and_inverse
 from qlayers.kernels.pack import empty_planes
 from qlayers.kernels.peaks import row_peaks
-from qlayers.kernels.tiles import load, load_complex, program, store_halves
+from qlayers.kernels.tiles import load, load_complex, program, store, store_complex, store_halves
+
+
+@triton.jit
+def _own_tile(tiles: tl.tensor, BLOCK: tl.constexpr) -> Any:
+    tiles = tiles.to(tl.int32)
+    return program() // tiles // tiles, tl.program_id(0) // tiles % tiles * BLOCK, tl.program_id(0) % tiles * BLOCK
+
+
+@triton.jit
+def _hermitian_part(
+    matrices: tl.tensor,
+    matrix: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    dim: tl.tensor,
+    COMPLEX: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Any:
+    i, j = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
+    if COMPLEX:
+        a, b = load_complex(matrices, matrix * dim + i, i < dim, left, dim, BLOCK)
+        c, d = load_complex(matrices, matrix * dim + j, j < dim, top, dim, BLOCK)
+    else:
+        a = load(matrices, matrix * dim + i, i < dim, left, dim, BLOCK)
+        c = load(matrices, matrix * dim + j, j < dim, top, dim, BLOCK)
+        b, d = a, c
+    return 0.5 * a + tl.trans(0.5 * c), 0.5 * b - tl.trans(0.5 * d)
+
+
+@kernel
+def convert_kernel(
+    matrices: tl.tensor,
+    out: tl.tensor,
+    tiles: tl.int64,
+    dim: tl.tensor,
+    FROM_COMPLEX: tl.constexpr,
+    TO_COMPLEX: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    matrix, top, left = _own_tile(tiles, BLOCK)
+    real, imaginary = _hermitian_part(matrices, matrix, top, left, dim, FROM_COMPLEX, BLOCK)
+    i = top + tl.arange(0, BLOCK)
+    if TO_COMPLEX:
+        store_complex(out, matrix * dim + i, i < dim, left, dim, real, imaginary)
+    else:
+        store(out, matrix * dim + i, i < dim, left, dim, real + imaginary)
 
 
 @kernel
@@ -22,19 +71,23 @@ def hermitian_kernel(
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    tiles = tiles.to(tl.int32)
-    matrix = program() // tiles // tiles
-    top, left = tl.program_id(0) // tiles % tiles * BLOCK, tl.program_id(0) % tiles * BLOCK
-    i, j = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
+    matrix, top, left = _own_tile(tiles, BLOCK)
+    i = top + tl.arange(0, BLOCK)
     scale, _ = scale_and_inverse(tl.load(peaks + matrix))
-    if COMPLEX:  # only the Hermitian part is measured
-        a, b = load_complex(matrices, matrix * dim + i, i < dim, left, dim, BLOCK)
-        c, d = load_complex(matrices, matrix * dim + j, j < dim, top, dim, BLOCK)
-        tile = ((a + b) + tl.trans(c - d)) * 0.5
+    if COMPLEX:
+        real, imaginary = _hermitian_part(matrices, matrix, top, left, dim, True, BLOCK)
+        tile = real + imaginary
     else:
         tile = load(matrices, matrix * dim + i, i < dim, left, dim, BLOCK)
     # S can be twice the peak, which must not round up to float16's infinity.
     store_halves(planes, matrix * dim + i, i < dim, left, pitch, tile * (0.5 * scale), SPLIT)
+
+
+def convert(matrices: Tensor, out: Tensor, batch: int, dim: int) -> None:
+    """Fill `out` with the Hermitian part of the matrices. Whichever of the two is real is packed."""
+    block = fitted(dim, 32)
+    sizes = cdiv(dim, block), dim, matrices.is_complex(), out.is_complex(), block
+    launch(convert_kernel, batch * sizes[0] ** 2, Options(), matrices, out, *sizes)
 
 
 def pack_hermitian(matrices: Tensor, batch: int, dim: int, split: bool) -> tuple[Tensor, Tensor]:

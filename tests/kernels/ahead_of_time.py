@@ -57,6 +57,8 @@ CASES = {
     "norms": Case("norms", 64, 128, 768),
     "pool": Case("pool", 64, 128, 1400, 8192),
     "peak": Case("peak", 128, 50, 32, 256),
+    "pack": Case("pack", 64, 1, 768),
+    "distinct": Case("distinct", 1, 8192, 1),
     "guard": Case("guard", 64, 128, 1, 30522),
 }
 # The other branches, tiles and alignments.
@@ -78,6 +80,8 @@ MORE = {
     "factored-real-odd": Case("factored", 3, 5, 51, 67, dtype=torch.float32),
     "density-real": Case("density", 64, 128, 768, dtype=torch.float32),
     "packed-real": Case("packed", 256, 64, 50, 200, dtype=torch.float32),
+    "gram": Case("gram", 256, 48, 50),
+    "hermitian": Case("hermitian", 64, 1, 19),
     "take": Case("pool", 8192, 1, 1536, 30522, "given", bounded=False, without=("sizes", "weights")),
     "segments": Case("pool_segments", 1024, 16384, 256, 16384, "norm"),
     "windows": Case("pool_max", 64, 4, 200, 4096, "norm"),
@@ -113,6 +117,8 @@ def run(case):
     job = passes.make_job(record, tensors, options, server, case.precision, True)
     values = passes.forward(job, tensors)
     needed = [x is not None and (x.is_floating_point() or x.is_complex()) for x in tensors]
+    if not any(needed):
+        return None
     upstream = [torch.empty_like(values[name]) for name in record.results]
     return passes.backward(job, tensors, [values[name] for name in record.saved], upstream, needed)
 

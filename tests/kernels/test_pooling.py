@@ -5,6 +5,7 @@ import torch
 
 from qlayers.kernels import dispatch
 from qlayers.runtime.autograd import run
+from qlayers.runtime.library import OPERATIONS
 from tests import records
 from tests.contract.harness import evaluate
 from tests.kernels.cases import DEVICE, sample
@@ -59,3 +60,12 @@ def test_a_maximum_keeps_nan():
     torch.testing.assert_close(
         outcome(record, [values, *rest], options)[0], record.formula(values, *rest, *options), equal_nan=True
     )
+
+
+@pytest.mark.parametrize(("count", "limit"), [(1, 1), (2500, 3), (2500, 2**50)])
+def test_distinct(count, limit):
+    ids, mask = torch.randint(-1, limit, (count,), device=DEVICE), torch.rand(count, device=DEVICE) < 0.8
+    rows, places, found = run(OPERATIONS["distinct"], ids, mask)
+    live = mask & (ids >= 0)
+    assert rows.tolist() == ids[live].unique().tolist() + [-1] * (count - found)
+    assert torch.equal(rows[places[live]], ids[live]) and (places[~live] == -1).all()
