@@ -97,5 +97,5 @@ def maximum(
     rows, features = values.shape
     block = columns_of_a_tile(features)
     sizes = sets.positions, sets.windows, sets.tokens, rows, features, weighting, bounded, block
-    programs = sets.count // sets.positions * cdiv(features, block)
+    programs = sets.number // sets.positions * cdiv(features, block)
     launch(maximum_kernel, programs, OPTIONS, values, *pooling, sets.over, coefficients, out, *winners, *sizes)

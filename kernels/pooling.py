@@ -25,7 +25,7 @@ OPTIONS = Options(enable_fp_fusion=False, maxnreg=168)  # left to choose, the as
 
 
 class Sets(NamedTuple):
-    count: int
+    number: int
     tokens: int  # of each set, or with offsets of all
     offsets: Tensor | None = None
     over: Tensor | None = None  # which positions count, of sets [batch, positions, windows]
@@ -238,9 +238,9 @@ def _sum(
     weighting: str = "given",
     bounded: bool = False,
 ) -> None:
-    typical = sets.tokens if sets.offsets is None else sets.tokens // sets.count
-    groups, block = cdiv(sets.count, LANES.value if typical <= _IN_STEP.value else 1), columns_of_a_tile(features)
-    sizes = sets.count, groups, sets.tokens, rows, sets.positions, sets.windows, features, weighting, bounded, block
+    typical = sets.tokens if sets.offsets is None else sets.tokens // sets.number
+    groups, block = cdiv(sets.number, LANES.value if typical <= _IN_STEP.value else 1), columns_of_a_tile(features)
+    sizes = sets.number, groups, sets.tokens, rows, sets.positions, sets.windows, features, weighting, bounded, block
     launch(pool_kernel, groups * cdiv(features, block), OPTIONS, *tensors, out, *sizes)
 
 
@@ -263,16 +263,16 @@ def pool_backward(call: Call, sets: Sets, winners: Winners = NO_MAXIMUM) -> None
         norms, dots = floats(values, count), floats(values, count)
     tile_rows, block, options = (512, 1, Options()) if dots is None else row_tile(min(features, 256))
     tensors = values, call.sizes, call.picks, sets.offsets, sets.over, call.result_gradient, *winners
-    sizes = count, sets.count, sets.tokens, rows, sets.positions, sets.windows, features, tile_rows, block
+    sizes = count, sets.number, sets.tokens, rows, sets.positions, sets.windows, features, tile_rows, block
     launch(unpool_kernel, cdiv(count, tile_rows), options, *tensors, keys, owners, norms, dots, *sizes)
     if norms is not None and adjoint is not None:
-        coefficients(norms, call.weights, adjoint, sets.count, sets.tokens, weighting, dots, sets.offsets)
+        coefficients(norms, call.weights, adjoint, sets.number, sets.tokens, weighting, dots, sets.offsets)
     if keys is None:
         return
     _, order, bounds = sort_by_row(keys, rows)
-    by_row = sets._replace(count=rows, tokens=count, offsets=bounds)
+    by_row = sets._replace(number=rows, tokens=count, offsets=bounds)
     if call.values_gradient is not None:
         source = call.result_gradient, *winners, None, owners, call.norms, order, bounds, None
-        _sum(source, call.values_gradient, by_row, sets.count, features)
+        _sum(source, call.values_gradient, by_row, sets.number, features)
     if to_sizes:
         _sum((adjoint, *NO_MAXIMUM, None, None, None, order, bounds, None), call.sizes_gradient, by_row, count, 1)
