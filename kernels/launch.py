@@ -14,11 +14,12 @@ from triton import knobs
 
 from qlayers.backends import Call, KernelFailure
 
-INTERPRETED: bool = knobs.runtime.interpret
+_RUNTIME = knobs.runtime
+INTERPRETED: bool = _RUNTIME.interpret
 _REMEMBERED_LAUNCHES = 8192
 _compiled: dict[tuple[Any, ...], Any] = {}
-# For each kernel, which of its arguments are lengths.
-_lengths: dict[Callable[..., None], tuple[bool, ...]] = {}
+# For each kernel, how many arguments are tensors, and where its lengths, which follow them, end.
+_layouts: dict[Callable[..., None], tuple[int, int]] = {}
 
 
 class Options(NamedTuple):
@@ -26,6 +27,8 @@ class Options(NamedTuple):
     num_stages: int = 1
     enable_fp_fusion: bool = True
     maxnreg: int | None = None
+    debug: bool = False
+    sanitize_overflow: bool = False
 
 
 class Limits(NamedTuple):
@@ -41,11 +44,13 @@ WITHOUT_GPU = Limits(2, True)  # what the interpreter plans for
 def kernel(function: Callable[..., None]) -> Any:
     """Like `triton.jit`, but the value of an argument annotated `tl.int64`, such as a length, never recompiles it.
 
-    Nor does the address of norms, which may start anywhere in their buffer.
+    Nor does the address of norms or of an order, which may start anywhere. Tensors come first, and then the lengths.
     """
     parameters = inspect.signature(function).parameters
-    free = [name for name, p in parameters.items() if p.annotation is tl.int64 or name.endswith("norms")]
-    _lengths[function] = tuple(p.annotation is tl.int64 for p in parameters.values())
+    free = [name for name, p in parameters.items() if p.annotation is tl.int64 or name.endswith(("norms", "order"))]
+    lengths = [place for place, p in enumerate(parameters.values()) if p.annotation is tl.int64]
+    assert lengths[-1] - lengths[0] + 1 == len(lengths)
+    _layouts[function] = lengths[0], lengths[-1] + 1
     return triton.jit(function, do_not_specialize=free)
 
 
@@ -79,33 +84,39 @@ def launch_slowly(function: Any, programs: int, options: Options, arguments: tup
         raise KernelFailure(f"cannot be compiled or started ({describe(error)})") from error
 
 
-def launch(function: Any, programs: int, options: Options, *arguments: Any) -> None:
+def launch(function: Any, programs: int, options: Options, *arguments: Any) -> bool:
     """Run a kernel on the current stream of its first argument's device. Complex tensors arrive as real pairs.
 
     Small calls are bound by the host, so a launch that was seen before skips Triton's dispatch. Its key holds all that
     Triton specialises on, and no length. A launch of no programs still compiles, so a later length finds it ready.
+    Return whether the launch was new: only then need the caller compile what other lengths would launch next.
     """
     if INTERPRETED:
         if programs:
             launch_slowly(function, programs, options, arguments)
-        return
+        return False
+    tensors, lengths = _layouts[function.fn]
     device = arguments[0].get_device()
-    key, raw = [function.fn, options, device], []
-    for argument, is_length in zip(arguments, _lengths[function.fn], strict=True):
-        if isinstance(argument, Tensor):
-            address = argument.data_ptr()
-            key.append((argument.dtype, address % 16))
-            raw.append(address)
-        else:
-            key.append(is_length or argument)
-            raw.append(argument)
-    compiled = _compiled.get(tuple(key))
-    if compiled is None:
+    kinds, raw, place = [function.fn, options, device, arguments[lengths:]], [*arguments], 0
+    for tensor in arguments[:tensors]:
+        if tensor is not None:
+            raw[place] = address = tensor.data_ptr()
+            kinds.append(tensor.dtype)
+            kinds.append(16 * place + (address & 15))
+        place += 1  # noqa: SIM113 (this is the hottest loop on the host)
+    known = _compiled.get(key := tuple(kinds))
+    if known is None:
         if len(_compiled) >= _REMEMBERED_LAUNCHES:
             _compiled.clear()
-        _compiled[tuple(key)] = launch_slowly(function, programs, options, arguments)
+        compiled = launch_slowly(function, programs, options, arguments)
+        _compiled[key] = compiled, compiled.run, triton.runtime.driver.active.get_current_stream
     elif programs:
-        compiled[programs, 1, 1](*raw, stream=triton.runtime.driver.active.get_current_stream(device))
+        compiled, run, stream_of = known
+        if getattr(_RUNTIME.launch_enter_hook, "calls", True):  # a profiler may be listening
+            compiled[programs, 1, 1](*raw, stream=stream_of(device))
+        else:
+            run(programs, 1, 1, stream_of(device), compiled.function, compiled.packed_metadata, None, None, None, *raw)
+    return known is None
 
 
 def splits(call: Call) -> bool:
@@ -123,11 +134,16 @@ def fitted(size: int, largest: int) -> int:
 
 
 @functools.cache
-def row_tile(dim: int) -> tuple[int, int, Options]:
-    """Rows, columns and options for a kernel that holds whole kets in registers, up to eight entries a thread."""
+def row_tile(dim: int, fused: bool = True) -> tuple[int, int, Options]:
+    """Rows, columns and options for a kernel that holds whole kets in registers, up to eight entries a thread.
+
+    Multiply-adds that are `fused` leave a residue of terms that should cancel.
+    """
     block = fitted(dim, 2048)
     entries = 512 if dim % 16 else 1024  # narrow loads spread a thread over more rows, and each row has its addresses
-    return max(entries // block, 1), block, Options(num_warps=max(block // 256, 4))
+    # Left to choose, the assembler spills to fit more programs on sm_80.
+    options = Options(max(block // 256, 4), enable_fp_fusion=fused, maxnreg=168)
+    return max(entries // block, 1), block, options
 
 
 def short_of_registers(device: torch.device, dim: int) -> bool:
@@ -136,4 +152,4 @@ def short_of_registers(device: torch.device, dim: int) -> bool:
 
 
 def floats(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device=like.device)
+    return like.new_empty(*shape, dtype=torch.float32)

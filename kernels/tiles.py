@@ -31,6 +31,19 @@ def store(
 
 
 @triton.jit
+def scatter(
+    matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: tl.tensor, width: tl.tensor, tile: tl.tensor
+) -> None:
+    """`store` for a large tile. In narrow strips, a thread needs the addresses of only a few rows."""
+    if tile.shape[1] <= 32:
+        store(matrix, row, live, start, width, tile)
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+        scatter(matrix, row, live, start, width, left)
+        scatter(matrix, row, live, start + tile.shape[1] // 2, width, right)
+
+
+@triton.jit
 def squares_of_rows(matrix: tl.tensor, row: tl.tensor, live: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> Any:
     exponent, squares = no_squares(row.shape[0])
     for start in range(0, width, BLOCK):
@@ -114,6 +127,16 @@ def locate(ids: tl.tensor, mask: tl.tensor, token: tl.tensor, live: tl.tensor, t
         row = tl.load(ids + token, live, 0)
         live = live & (row >= 0) & (row < table_rows)
     return row, live
+
+
+@triton.jit
+def live_end(norms: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The end of the tokens from `first` to `end` that count, sought from behind."""
+    found, back = first, tl.arange(0, BLOCK)
+    while end > found:
+        gap = tl.min(tl.where(tl.load(norms + end - 1 - back, back < end - first, 0.0) != 0, back, BLOCK))
+        found, end = tl.where(gap < BLOCK, end - gap, found), end - BLOCK
+    return found
 
 
 @triton.jit
