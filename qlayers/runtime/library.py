@@ -140,7 +140,7 @@ def _model_of(target: Operation | Algebras) -> Operation:
 
 def register(target: Target) -> Target:
     """Give an operation, or a choice of algebras, its place in `torch.ops.qlayers`."""
-    model = _model_of(target)
+    model: Any = _model_of(target)
     name = target.name
     operands = [f"Tensor{'?' if operand.optional else ''} {key}" for key, operand in model.operands.items()]
     options = [f"{_TYPES[type(values[0])]} {key}" for key, values in model.options.items()]
