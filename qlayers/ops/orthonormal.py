@@ -14,6 +14,7 @@ from qlayers.runtime.record import Buffer, Operand, Operation
 from qlayers.runtime.tensors import parts, plus
 
 _FEWEST_ENTRIES = 1024  # below which Householder's one call is quicker
+_MENDABLE = 1e-3  # a first round that errs by more leaves columns that span the matrix less well than Householder's
 
 
 def _householder(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,8 +35,11 @@ def _by_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
         step = run(CHOLESKY_INVERSE, gram)
         columns, inverse = matmul(columns, step.mH), step if inverse is None else matmul(step, inverse)
         gram = matmul(columns.mH, columns)
-        if torch.linalg.vector_norm(parts(plus(gram, identity, -1)), dim=(1, 2)).max() <= 2e-6:
+        error = float(torch.linalg.vector_norm(parts(plus(gram, identity, -1)), dim=(1, 2)).max())
+        if error <= 2e-6:
             return columns, inverse
+        if not error <= _MENDABLE:
+            break
     return None
 
 

@@ -28,7 +28,7 @@ def report(tmp_path):
             "left_out": left_out,
         }
         (tmp_path / "results.json").write_text(json.dumps(data))
-        page.write([tmp_path / "results.json"], target)
+        page.write([tmp_path / "results.json"], target, full=True)
         return target.read_text(encoding="utf-8")
 
     return run
@@ -36,14 +36,15 @@ def report(tmp_path):
 
 def test_ratio_is_to_the_fastest_rival(report):
     text = report(left_out=[record("packed") | {"left_out": "memory", "needed": 3 * 2**30}])
-    assert "| pair | B 2 | 10.0 | 26.0 (real oneDNN) | 2.60× | 4.00× |" in text
+    assert "| pair | B2 | 10.0 | 26.0 (real oneDNN) | 2.60× | –/– | 4.00× |" in text
     assert "needs 3.00 GiB" in text
     assert "| Geometric mean of the nine, against all rivals | 2.00× | – | not measured |" in text
 
 
 def test_the_old_spelling_is_no_rival(report):
     text = report({names.OURS: 0.010, names.OLD: 0.020, "every slot": 0.060, "naive": 0.900}, group="batches")
-    assert "| pair | B 2 | 10.0 | 60.0 (every slot) | 6.00× | 900 | 3.00× | 90× |" in text
+    assert "| 10.0 | 60.0 (every slot) | 6.00× |" in text
+    assert "| pair | 3.00× | 900 | 90× |" in text
     assert 'against "every slot" | 2.50× | 3.00× | yes |' in text
 
 
@@ -80,7 +81,7 @@ def test_report_of_this_run(pytestconfig, tmp_path):
     )
     hook.pytest_benchmark_update_json(config=pytestconfig, benchmarks=timed, output_json=data)
     (tmp_path / "results.json").write_text(safe_dumps(data))
-    page.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md")])
+    page.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md"), "--full"])
     text = (tmp_path / "page.md").read_text(encoding="utf-8")
     cases = {b.extra_info["case"] for b in timed if b.extra_info["contender"] == names.OURS} - {"copy", "classifier"}
     assert [case for case in cases if case not in text] == []

@@ -5,8 +5,7 @@ import itertools
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from tests.benchmarks.names import OTHER_ALGEBRA, OURS
-from tests.benchmarks.report import cells
+from tests.benchmarks.names import GROUPS, JOB_GROUPS, OTHER_ALGEBRA, OURS
 from tests.benchmarks.report.results import geometric_mean
 
 BLUE, PALE, ORANGE, GREY = "#1f5fa8", "#a9c6e8", "#d9731a", "#555555"
@@ -19,32 +18,27 @@ def _save(figure, path):
     figure.savefig(path, dpi=110, metadata={"Software": None})
 
 
-def _against_naive(contest):
-    naive = contest.records.get("naive", {})
-    return cells.times(contest.over_ours("naive")) if "seconds" in naive else cells.outcome(naive)
-
-
 def headline(run, path):
-    """Bars of the ratio to the fastest rival on the nine workloads. Return whether there was anything to draw."""
-    contests = [contest for contest in run.contests("nine").values() if contest.ratio()]
-    if not contests:
+    """Bars of the ratio to the fastest rival, for each group. Return whether there was anything to draw."""
+    groups = {
+        group: {n: c.ratio() for n, c in run.contests(group).items() if c.ratio()} for group in (*JOB_GROUPS, "nine")
+    }
+    groups = {group: ratios for group, ratios in groups.items() if ratios}
+    if not groups:
         return False
-    contests.sort(key=lambda contest: contest.ratio())
-    ratios = [contest.ratio() for contest in contests]
-    figure = Figure((7.5, 3.9), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh([contest.name for contest in contests], ratios, 0.66, color=BLUE)
-    axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios], padding=3, bbox={"color": "white", "pad": 0}, zorder=3)
-    axes.axvline(1, color=ORANGE, linewidth=1.5)
-    axes.set_xlim(0, 1.12 * max(1, *ratios))
-    axes.set_xlabel("Time of the fastest torch rival (the line) over that of qlayers")
-    beside = axes.secondary_yaxis("right")
-    beside.set_yticks(range(len(contests)), [_against_naive(contest) for contest in contests], color=GREY)
-    beside.spines["right"].set_visible(False)
-    beside.tick_params(length=0)
-    axes.annotate("Naive torch", (1, 1), (3, 0), "axes fraction", "offset points", color=GREY, weight="bold")
-    figure.suptitle(f"Against the fastest torch rival: {geometric_mean(ratios):.1f}× (geometric mean)", weight="bold")
-    axes.set_title(f"{run.hardware}; forward plus backward in float32", fontsize=10, color=GREY, pad=14)
+    figure = Figure((10, 0.5 + 2.7 * -(-len(groups) // 2)), layout="constrained")
+    for position, (group, ratios) in enumerate(groups.items()):
+        axes, names = figure.add_subplot(-(-len(groups) // 2), 2, position + 1), sorted(ratios, key=ratios.get)
+        bars = axes.barh(names, [ratios[name] for name in names], 0.66, color=BLUE)
+        axes.bar_label(bars, fmt="{:.1f}×", padding=3, bbox={"color": "white", "pad": 0}, zorder=3)
+        axes.axvline(1, color=ORANGE, linewidth=1.5)
+        axes.set(xlim=(0, 1.15 * max(1, *ratios.values())), xticks=[])
+        axes.set_title(
+            f"{GROUPS[group].capitalize()}: {geometric_mean(ratios.values()):.1f}×", fontsize=11, weight="bold"
+        )
+    figure.suptitle(
+        f"Speed against the fastest torch rival (the line), forward plus backward. {run.hardware}", color=GREY
+    )
     _save(figure, path)
     return True
 

@@ -1,6 +1,6 @@
-"""The tables of one device's section."""
+"""The tables that `--full` adds to a device's section."""
 
-from tests.benchmarks.names import BOTH, FORWARD, GRAPH, GROUPS, JOB_GROUPS, OLD, ONE_THREAD, OTHER_ALGEBRA
+from tests.benchmarks.names import BOTH, FORWARD, GRAPH, OLD, ONE_THREAD, OTHER_ALGEBRA
 from tests.benchmarks.report.cells import (
     ABSENT,
     error,
@@ -27,7 +27,7 @@ def setup(run):
     return f"{run.hardware}{chip}; {listed}; the `{facts['backend']}` back end.{copy} Times are in milliseconds."
 
 
-def _against_the_fastest(contest):
+def against_the_fastest(contest):
     return {
         "Case": contest.name,
         "Shape": shape(contest.ours),
@@ -37,7 +37,7 @@ def _against_the_fastest(contest):
     }
 
 
-def _with_mean(contests, row, **columns):
+def with_mean(contests, row, **columns):
     """Rows for the contests, with further columns of ratios, and the geometric means below."""
     rows = [row(c) | {name: times(ratio(c)) for name, ratio in columns.items()} for c in contests.values()]
     ratios = {"Ratio": lambda contest: contest.ratio()} | columns
@@ -48,38 +48,22 @@ def _with_mean(contests, row, **columns):
     return [*rows, last] if rows else []
 
 
-def _without_onednn(run):
-    return {} if run.on_gpu else {"Without oneDNN": lambda contest: contest.ratio(onednn=False)}
-
-
 def _in_brief(contest):
-    return _against_the_fastest(contest) | {"Shape": ABSENT}
-
-
-def _job(contest):
-    naive = contest.records.get("naive")
-    return _against_the_fastest(contest) | {
-        "Naive": outcome(naive),
-        "Scratch": memory(contest.ours.get("scratch")),
-        "Fastest rival's scratch": memory((contest.fastest() or {}).get("scratch")),
-        "Error": error(contest.ours),
-    }
+    return against_the_fastest(contest) | {"Shape": ABSENT}
 
 
 def jobs(run):
-    columns = {
-        "Ratio in the old spelling": lambda contest: quotient(contest.fastest(), contest.records.get(OLD)),
-        "Against naive": lambda contest: contest.over_ours("naive"),
-    }
-    sets = {f"{GROUPS[group].capitalize()}, forward plus backward:": run.contests(group) for group in JOB_GROUPS}
-    sets["Serving a frozen net:"] = run.jobs([FORWARD])
-    parts = [table(caption, _with_mean(contests, _job, **columns)) for caption, contests in sets.items() if contests]
-    return "\n\n".join(["#### Whole jobs", *parts]) if parts else ""
-
-
-def nine(run):
-    rows = _with_mean(run.contests("nine"), _against_the_fastest, **_without_onednn(run))
-    return table("#### The nine workloads\n\nForward plus backward:", rows)
+    rows = [
+        {
+            "Case": name,
+            "Ratio in the old spelling": times(quotient(contest.fastest(), contest.records.get(OLD))),
+            "Naive": outcome(contest.records.get("naive")),
+            "Against naive": times(contest.over_ours("naive")),
+            "Error": error(contest.ours),
+        }
+        for name, contest in run.jobs().items()
+    ]
+    return table("#### More on the whole jobs", rows)
 
 
 def every_rival(run):
@@ -87,14 +71,14 @@ def every_rival(run):
         {"Case": name} | {record["contender"]: outcome(record) for record in contest.rivals}
         for name, contest in run.contests("nine").items()
     ]
-    return table("Every rival, forward plus backward:", rows)
+    return table("#### More on the nine workloads\n\nEvery rival, forward plus backward:", rows)
 
 
 def forward(run):
     def row(contest):
         return _in_brief(contest) | {"Naive": outcome(contest.records.get("naive"))}
 
-    return table("Forward alone:", _with_mean(run.contests("nine", FORWARD), row))
+    return table("Forward alone:", with_mean(run.contests("nine", FORWARD), row))
 
 
 def _memory_and_errors(contest):
@@ -141,15 +125,6 @@ def graphs(run):
     return table("The same steps with both sides replayed as CUDA graphs, where qlayers can be captured:", rows)
 
 
-def huge_pages(run):
-    sets = {group: _with_mean(run.contests(group), _in_brief) for group in JOB_GROUPS}
-    sets["nine"] = _with_mean(run.contests("nine"), _in_brief, **_without_onednn(run))
-    parts = [table(f"{GROUPS[group].capitalize()}, forward plus backward:", rows) for group, rows in sets.items()]
-    parts.append(table("Serving a frozen net:", _with_mean(run.jobs([FORWARD]), _in_brief)))
-    caption = "#### With huge pages\n\nA second run, with `THP_MEM_ALLOC_ENABLE=1` for both sides."
-    return "\n\n".join([caption, *filter(None, parts)])
-
-
 def _left_out(contest):
     """The formulas that were not timed, each named once, with the bytes of those that do not fit."""
     formulas = {record["contender"].split()[0]: record for record in contest.rivals if "left_out" in record}
@@ -159,16 +134,16 @@ def _left_out(contest):
 
 def sweeps(run):
     def row(contest):
-        return _against_the_fastest(contest) | {"Algebra": contest.ours.get("algebra") or ABSENT}
+        return against_the_fastest(contest) | {"Algebra": contest.ours.get("algebra") or ABSENT}
 
     contests = run.contests("sweep")
-    rows = _with_mean(contests, row, **_without_onednn(run))
+    rows = with_mean(contests, row)
     for cells, contest in zip(rows, contests.values(), strict=False):
         cells["The other algebra takes"] = times(contest.over_ours(OTHER_ALGEBRA))
         cells["Left out"] = _left_out(contest)
     others = {name: gain for name, c in contests.items() if (gain := c.over_ours(OTHER_ALGEBRA)) is not None}
     shapes = "each shape" if run.setup["static_sweeps"] else "dynamic shapes"
-    caption = f"Forward plus backward, with the rivals compiled for {shapes}."
+    caption = f"#### Sweeps\n\nForward plus backward, with the rivals compiled for {shapes}."
     if others:
         worst = min(others, key=others.get)
         right = sum(gain >= 1 for gain in others.values())
@@ -178,34 +153,18 @@ def sweeps(run):
     return table(caption, rows)
 
 
-def training(run):
-    contest = run.contests("training", "step").get("classifier")
-    if not contest:
-        return ""
-    row = {
-        "Shape": shape(contest.ours),
-        "Step": milliseconds(contest.ours),
-        "Peak memory": memory(contest.ours["peak"]),
-    }
-    return table("#### A whole training step", [row])
-
-
-def examples(run):
-    rows = [_against_the_fastest(contest) for contest in run.contests("examples", "step").values()]
-    return table("#### A training step of the examples that no job covers", rows)
-
-
 def others(run):
     titles = {
         "bag": "`ComplexEmbeddingBag`, ",
         "entropy": "",
         "precision": "",
         "largest": "largest batch for naive, ",
+        "examples": "a training step of ",
     }
     rows = []
     for group, title in titles.items():
-        for name, contest in run.contests(group).items():
-            row = _against_the_fastest(contest) | _memory_and_errors(contest) | {"Case": title + name}
+        for name, contest in (run.contests(group) | run.contests(group, "step")).items():
+            row = against_the_fastest(contest) | _memory_and_errors(contest) | {"Case": title + name}
             rows.append(row | {"Left out": _left_out(contest)})
     return table("#### Other layers and settings\n\nForward plus backward:", rows)
 
@@ -234,3 +193,6 @@ def functions(run):
             )
     caption = "#### Every other function\n\nMicroseconds of qlayers, and its ratio against a few lines of eager torch:"
     return table(caption, list(rows.values()))
+
+
+DETAILS = (jobs, every_rival, forward, graphs, memory_and_errors, hardware_use, others, overhead, functions, sweeps)

@@ -70,7 +70,7 @@ def _jobs(run):
     yield _all_of("Scratch memory at most the fastest rival's, on the jobs", _as_lean(run.jobs(), Contest.fastest))
 
 
-def _functions(run):
+def functions_keep_up(run):
     return {
         f"{name} {pass_}": c.ours["seconds"] <= c.fastest()["seconds"] + _FIXED_COST * name.endswith("tiny")
         for pass_ in (FORWARD, BOTH)
@@ -117,7 +117,7 @@ def _everywhere(run):
     yield _each('Under autocast or `"high"`', 1, _ratios(run.contests("precision")))
     yield _each("Tiny calls against the eager expert", 1, _ratios(run.contests("overhead")))
     yield _all_of(
-        f"Other functions as fast as plain torch, or tiny and within {1e6 * _FIXED_COST:.0f} µs", _functions(run)
+        f"Other functions as fast as plain torch, or tiny and within {1e6 * _FIXED_COST:.0f} µs", functions_keep_up(run)
     )
     ours = [r for r in run.records.values() if r["contender"].startswith(OURS) and "accurate" in r]
     yield _all_of(
@@ -126,10 +126,13 @@ def _everywhere(run):
 
 
 def table(run):
-    text = cells.table("#### Targets", [*_jobs(run), *(_gpu(run) if run.on_gpu else _cpu(run)), *_everywhere(run)])
+    return cells.table("#### Targets", [*_jobs(run), *(_gpu(run) if run.on_gpu else _cpu(run)), *_everywhere(run)])
+
+
+def failures(run):
     failed = [
         f"{r['contender']} on {r['group']} {r['case']}"
         for r in run.records.values()
         if r.get("left_out") == "failed" or r.get("accurate") is False
     ]
-    return text + (f"\n\n**Failed or inaccurate in this run:** {'; '.join(dict.fromkeys(failed))}." if failed else "")
+    return f"**Failed or inaccurate in this run:** {'; '.join(dict.fromkeys(failed))}." if failed else ""
