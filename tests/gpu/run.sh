@@ -61,8 +61,8 @@ first() {
 
 kernels() {
     build
-    step kernels "${shared[@]}" -k "not native" --ignore=tests/gpu/test_limits.py --ignore=tests/kernels/test_compiled.py \
-        --ignore=tests/contract/test_records.py tests/gpu tests/kernels tests/contract
+    step kernels "${shared[@]}" -k "not native" tests/gpu tests/kernels tests/contract \
+        --ignore={tests/gpu/test_limits.py,tests/kernels/test_compiled.py,tests/contract/test_records.py}
     step jacobi "${pytest[@]}" tests/spectra/test_jacobi.py -k cuda
 }
 
@@ -75,8 +75,8 @@ benchmarks() {
     local page
     build
     deadline=$((deadline - 15))
-    step benchmarks "${pytest[@]}" tests/benchmarks --benchmark-quiet --benchmark-json="$out/speed.json" \
-        --stop-after $((deadline - SECONDS - 40)) ${rehearse:+--tiny}
+    step benchmarks "${pytest[@]}" tests/benchmarks --ignore=tests/benchmarks/fit_costs.py --benchmark-quiet \
+        --benchmark-json="$out/speed.json" --stop-after $((deadline - SECONDS - 40)) ${rehearse:+--tiny}
     # The charts are left behind: the same command makes them again from speed.json.
     page=$(mktemp -d)
     deadline=$((deadline + 15))

@@ -102,7 +102,10 @@ def step(name, inputs, upstream, backend="triton"):
     arguments = [x.detach().requires_grad_() if is_number(x) else x for x in inputs.flat()]
     with ql.use_backend(backend):
         output = FUNCTIONS[name](*arguments)
-    return [output.detach(), *torch.autograd.grad(output, list(filter(is_number, arguments)), upstream(output))]
+    return [
+        output.detach(),
+        *torch.autograd.grad(output, list(filter(is_number, arguments)), upstream(output), materialize_grads=True),
+    ]
 
 
 def _double(x):
