@@ -20,7 +20,7 @@ from qlayers.kernels.tiles import (
 )
 
 # One compiled kernel holds a tile for a few kets and one for many, so that no length compiles anything.
-_FEW = tl.constexpr(8)
+_FEW = tl.constexpr(16)  # the narrowest product for which Triton uses wgmma
 _DEPTH = tl.constexpr(16)
 
 
