@@ -41,7 +41,7 @@ def data_root():
 def backend(request):
     """Force each back end in turn. Triton runs on the GPU if there is one, and in its interpreter if not."""
     if request.param == "triton":
-        pytest.importorskip("triton")
+        pytest.importorskip("tests.kernels.interpreter").hasten()
     with qlayers.use_backend(request.param):
         yield request.param
 

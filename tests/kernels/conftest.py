@@ -5,12 +5,9 @@ from tests.contract.conftest import poisoned_buffers  # noqa: F401
 
 pytest.importorskip("triton")
 
-from tests.kernels.interpreter import hasten
-
-hasten()  # for the whole session, the contract suite included
-
 
 @pytest.fixture
 def backend_triton():
+    pytest.importorskip("tests.kernels.interpreter").hasten()
     with qlayers.use_backend("triton"):
         yield

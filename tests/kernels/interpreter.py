@@ -1,10 +1,12 @@
 """Spare Triton's interpreter two chores that change no result and take half of its time."""
 
 import dataclasses
+import functools
 
 from triton.runtime import interpreter
 
 
+@functools.cache
 def hasten():
     # It works out whether each integer operation overflows, for an assert that is off.
     builder = interpreter.interpreter_builder
