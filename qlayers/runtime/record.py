@@ -69,6 +69,17 @@ class Operation:
     backward: Callable[[Call], Sequence[Tensor | None]] | None = None
     follows_precision: bool = True  # whether its results depend on autocast and torch's setting for products
     invariant: Callable[..., Tensor] | None = None  # what must agree, of results that are not unique
+    _layouts: tuple[tuple[bool, int, tuple[tuple[str, int], ...]], ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # Read once, since each new length pays for `sizes`: whether an operand has batch axes, how many others it
+        # has, and where the named ones are from the end.
+        layouts = []
+        for operand in self.operands.values():
+            own = operand.axes.removeprefix("...").split()
+            named = tuple((axis, place - len(own)) for place, axis in enumerate(own) if axis.isidentifier())
+            layouts.append((operand.axes.startswith("..."), len(own), named))
+        object.__setattr__(self, "_layouts", tuple(layouts))
 
     @functools.cached_property
     def saved(self) -> tuple[str, ...]:
@@ -88,18 +99,19 @@ class Operation:
         """The batch axes and every named size, from the first operand that has each."""
         batch = None
         sizes: dict[str, int] = {}
-        for (name, operand), tensor in zip(self.operands.items(), tensors, strict=True):
+        for name, (batched, count, named), tensor in zip(self.operands, self._layouts, tensors, strict=True):
             if tensor is None:
                 continue
-            axes = operand.axes.split()
-            own = axes[1:] if axes[0] == "..." else axes
-            if tensor.ndim < len(own):
-                raise ValueError(f"qlayers::{self.name} needs {name} as [{operand.axes}], got {list(tensor.shape)}")
-            if batch is None and axes[0] == "...":
-                batch = tuple(tensor.shape[: tensor.ndim - len(own)])
-            for axis, size in zip(own, tensor.shape[tensor.ndim - len(own) :], strict=True):
-                if axis.isidentifier():
-                    sizes.setdefault(axis, size)
+            shape = tensor.shape
+            if len(shape) < count:
+                raise ValueError(
+                    f"qlayers::{self.name} needs {name} as [{self.operands[name].axes}], got {list(shape)}"
+                )
+            if batch is None and batched:
+                batch = tuple(shape[: len(shape) - count])
+            for axis, place in named:
+                if axis not in sizes:
+                    sizes[axis] = shape[place]
         return batch or (), {"batch": math.prod(batch or ()), **sizes}
 
     def check(self, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> None:
@@ -169,8 +181,18 @@ def first_of(tensors: Sequence[Tensor | None]) -> Tensor:
     return first
 
 
-def shape_of(axes: str, batch: tuple[int, ...], sizes: Sizes) -> tuple[int, ...]:
-    def size(axis: str) -> int:
-        return math.prod([int(factor) if factor.isdigit() else sizes.get(factor, 1) for factor in axis.split("*")])
+@functools.cache
+def _factors(axes: str) -> list[list[str]]:
+    return [axis.split("*") for axis in axes.split()]
 
-    return tuple([each for axis in axes.split() for each in (batch if axis == "..." else (size(axis),))])
+
+def shape_of(axes: str, batch: tuple[int, ...], sizes: Sizes) -> tuple[int, ...]:
+    shape: list[int] = []
+    for factors in _factors(axes):
+        if factors[0] == "...":
+            shape += batch
+        elif len(factors) == 1 and factors[0] in sizes:
+            shape.append(sizes[factors[0]])
+        else:
+            shape.append(math.prod([int(factor) if factor.isdigit() else sizes.get(factor, 1) for factor in factors]))
+    return tuple(shape)
