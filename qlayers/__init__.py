@@ -1,12 +1,14 @@
 """Fused kernels for quantum-inspired neural networks, as drop-in `torch.nn` layers."""
 
 from qlayers import functional
+from qlayers.layers.attention import OverlapAttention
 from qlayers.layers.combining import Mixture, Superposition
 from qlayers.layers.embedding import ComplexEmbedding, ComplexEmbeddingBag, ComplexEmbeddingMixture
 from qlayers.layers.entanglement import Entanglement
 from qlayers.layers.evolution import Channel, Lindblad, Unitary
 from qlayers.layers.freezing import freeze
 from qlayers.layers.measurement import POVM, Measurement
+from qlayers.layers.recurrent import DensityRNN, HiddenMarkov
 from qlayers.runtime.dispatch import active_backend, use_backend
 from qlayers.runtime.explain import explain
 from qlayers.states import DensityMatrix, EntangledState, ProductState
@@ -20,11 +22,14 @@ __all__ = [
     "ComplexEmbeddingBag",
     "ComplexEmbeddingMixture",
     "DensityMatrix",
+    "DensityRNN",
     "EntangledState",
     "Entanglement",
+    "HiddenMarkov",
     "Lindblad",
     "Measurement",
     "Mixture",
+    "OverlapAttention",
     "ProductState",
     "Superposition",
     "Unitary",

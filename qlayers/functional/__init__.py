@@ -1,5 +1,6 @@
 """The functions behind the layers. Each takes any number of leading batch axes; vectors are rows."""
 
+from qlayers.functional.attending import attention
 from qlayers.functional.composite import entangle, tensor_product
 from qlayers.functional.dynamics import apply_channel, evolve, lindblad_step
 from qlayers.functional.interference import interfere
@@ -8,12 +9,14 @@ from qlayers.functional.masking import masked_max, masked_softmax
 from qlayers.functional.measuring import measure
 from qlayers.functional.mixing import mix, stack
 from qlayers.functional.observables import expectation, overlap, purity
+from qlayers.functional.recurrence import observe, recur
 from qlayers.functional.spectral import entanglement_entropy, entropy, fidelity, trace_distance
 from qlayers.functional.subsystems import partial_trace
 from qlayers.functional.tomography import estimate_state
 
 __all__ = [
     "apply_channel",
+    "attention",
     "entangle",
     "entanglement_entropy",
     "entropy",
@@ -27,10 +30,12 @@ __all__ = [
     "masked_softmax",
     "measure",
     "mix",
+    "observe",
     "overlap",
     "partial_trace",
     "polar",
     "purity",
+    "recur",
     "stack",
     "superpose",
     "tensor_product",

@@ -6,43 +6,8 @@ from torch.utils import _pytree as pytree
 
 import qlayers as ql
 from qlayers import functional as F
-
-V, D, E, G = 23, 6, 4, 5
-
-
-def ids(batch, length):
-    return torch.randint(V, (batch, length))
-
-
-def kets(*shape):
-    return torch.randn(*shape, dtype=torch.complex64)
-
-
-def weights_and_mask(batch, length):
-    mask = torch.rand(batch, length) < 0.7
-    mask[:, 0] = True
-    return torch.rand(batch, length) + 0.1, mask
-
-
-def tokens(batch, length):
-    return kets(batch, length, D), *weights_and_mask(batch, length)
-
-
-def mixture(batch, length):
-    return (F.mix(*tokens(batch, length)),)
-
-
-def matrix(batch, length):
-    return (ql.DensityMatrix.from_dense(F.mix(*tokens(batch, length)).to_dense()),)
-
-
-def two_kets(batch, length):
-    return kets(batch, length, D), kets(batch, length, E)
-
-
-def product(batch, length):
-    return (F.tensor_product(*two_kets(batch, length)),)
-
+from tests.dropin import attention_cases, recurrent_cases
+from tests.dropin.inputs import D, E, G, V, ids, kets, matrix, mixture, product, tokens, two_kets, weights_and_mask  # noqa: F401
 
 # The layer's type, its arguments, and a maker of its inputs.
 CASES = {
@@ -65,7 +30,10 @@ CASES = {
     "channel": (ql.Channel, (D, E, 3), mixture),
     "lindblad": (ql.Lindblad, (D, 2), mixture),
     "povm": (ql.POVM, (D, 3), mixture),
+    **attention_cases.CASES,
+    **recurrent_cases.CASES,
 }
+HEADLESS = (ql.Measurement, ql.POVM, *attention_cases.HEADLESS, *recurrent_cases.HEADLESS)
 WEIGHTLESS = ("superposition", "mixture", "window")
 LEARNED = [name for name in CASES if name not in WEIGHTLESS]
 
@@ -85,7 +53,7 @@ class Model(nn.Module):
     def __init__(self, name):
         super().__init__()
         self.layer = make_layer(name)
-        measures = isinstance(self.layer, ql.Measurement | ql.POVM)
+        measures = isinstance(self.layer, HEADLESS)
         self.head = nn.Identity() if measures else ql.Measurement({"entanglement": D * E, "channel": E}.get(name, D), G)
 
     def forward(self, *inputs):

@@ -1,0 +1,2 @@
+def attention() -> None:
+    raise NotImplementedError

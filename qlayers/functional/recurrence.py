@@ -1,0 +1,6 @@
+def recur() -> None:
+    raise NotImplementedError
+
+
+def observe() -> None:
+    raise NotImplementedError

@@ -1,0 +1,6 @@
+class DensityRNN:
+    pass
+
+
+class HiddenMarkov:
+    pass

@@ -1,0 +1,2 @@
+CASES = {}
+HEADLESS = ()  # types whose output is not a state
