@@ -54,12 +54,9 @@ class QMNN(nn.Module):
         time = torch.arange(speakers.shape[1], device=speakers.device)[:, None, None]
         kets = F.polar(x, self.frequency[speakers] * time + self.offset[speakers])
         rho = F.evolve(F.mix(kets, "norm"), self.input_unitary.matrix)  # U_x ρ_t U_x†, for all t at once
-        memory, unitary, basis = self.memory.sigmoid(), self.hidden_unitary.matrix, self.basis.vectors
-        h, outcomes = ql.DensityMatrix.from_state(self.start), []
-        for news in ((1 - memory) * rho).unbind(1):
-            h = memory * F.evolve(h, unitary) + news  # h_t = λ U_h h_{t-1} U_h† + (1 - λ) U_x ρ_t U_x†
-            outcomes.append(F.measure(h, basis))
-        return torch.stack(outcomes, 1)
+        memory, unitary = self.memory.sigmoid(), self.hidden_unitary.matrix
+        # h_t = λ U_h h_{t-1} U_h† + (1 - λ) U_x ρ_t U_x†
+        return self.basis(F.recur(self.start, memory.sqrt() * unitary[None], (1 - memory) * rho))
 
     def forward(self, modalities: Sequence[Tensor], speakers: Tensor, mask: Tensor) -> Tasks:
         return self.classifier(len(self.start) * self.probabilities(modalities, speakers)[mask])

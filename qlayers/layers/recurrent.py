@@ -1,6 +1,181 @@
-class DensityRNN:
-    pass
+"""Learned recurrences: a state that is carried through time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from qlayers.functional import expectation, observe
+from qlayers.functional.recurrence import checked_recurrence
+from qlayers.layers.learned import Learned
+from qlayers.layers.parameters import Device, from_pairs, isometry, lifted, pairs, start_gaussian, start_offset
+from qlayers.ops.matmul import matmul
+from qlayers.runtime import checks
+from qlayers.runtime.tensors import broadcast
+from qlayers.states import DensityMatrix, State
+from qlayers.states.batched import in_precision_of
+from qlayers.states.density import as_density
+from qlayers.states.recurred import recurred
 
 
-class HiddenMarkov:
-    pass
+def _positive(name: str, value: int) -> int:
+    if (count := checks.integer(name, value)) < 1:
+        raise ValueError(f"{name} must be at least one, got {count}")
+    return count
+
+
+class _Recurrent(Learned):
+    """A learned first ket, and operators `[..., D, D]` whose K†K sum to the identity."""
+
+    def __init__(self, counts: tuple[int, ...], dim: int, device: Device, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.dim = checks.size("dim", dim)
+        self.offset = pairs(*counts, self.dim, self.dim, device=device, dtype=dtype)
+        self.start_weight = pairs(self.dim, device=device, dtype=dtype)
+
+    def reset_parameters(self) -> None:
+        """Start at a random ket, and at random operators that are near multiples of the identity."""
+        start_offset(self.offset, math.prod(self.offset.shape[:-2]))
+        start_gaussian(self.start_weight, self.dim)
+
+    @property
+    def kraus(self) -> Tensor:
+        """The complex Kraus operators, whose K†K sum to the identity."""
+        offset = self.offset
+        return self._once("kraus", lambda: isometry(from_pairs(offset).flatten(0, -2)).unflatten(0, offset.shape[:-2]))
+
+    @property
+    def start(self) -> Tensor:
+        """The complex ket `[D]` at which a sequence starts. Its length does not matter."""
+        return self._once("start", lambda: from_pairs(lifted(self, self.start_weight, 2)))
+
+
+class DensityRNN(_Recurrent):
+    """Carry a state through time: h_t = λ Σ_k K_k h_{t−1} K_k† + (1 − λ) ρ_t. See `functional.recur`.
+
+    The channel keeps the trace and 0 < λ < 1 under any optimiser, so true states give true states at any length.
+
+    Args:
+        dim: D. The first state is the learned ket `.start_weight`, `[D, 2]`.
+        num_kraus: K; with one, the channel is a unitary. The parameter `.offset` is `[K, D, D, 2]`.
+        memory: where λ starts. It is the sigmoid of the parameter `.memory_weight`, `[1]`.
+
+    Example:
+        >>> states = DensityRNN(8)(torch.randn(4, 10, 8))
+        >>> states.shape, round(states[0, -1].trace().item(), 4)
+        (torch.Size([4, 10, 8, 8]), 1.0)
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_kraus: int = 1,
+        memory: float = 0.5,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__((_positive("num_kraus", num_kraus),), dim, device, dtype)
+        if not 0 < memory < 1:
+            raise ValueError(f"memory must lie between zero and one, both excluded, got {memory}")
+        self.num_kraus, self.first_memory = self.offset.shape[0], float(memory)
+        self.memory_weight = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Start at a random ket, a random channel near the identity, and the given memory."""
+        super().reset_parameters()
+        nn.init.constant_(self.memory_weight, math.log(self.first_memory / (1 - self.first_memory)))
+
+    @property
+    def memory(self) -> Tensor:
+        """λ, the share of the last state in the next."""
+        return self._logit().sigmoid()
+
+    def _logit(self) -> Tensor:
+        return in_precision_of(self.memory_weight, self.memory_weight)[0]
+
+    def _fading(self) -> Tensor:
+        return self.kraus * (nn.functional.logsigmoid(self._logit()) / 2).exp()  # √λ, with a gradient as λ vanishes
+
+    def forward(self, inputs: State, mask: Tensor | None = None, start: State | None = None) -> DensityMatrix:
+        """Every h_t, `[..., T, D, D]`, for states over `[..., T]`. To go on, pass the last of them as `start`."""
+        first, fading = self.start if start is None else start, self._once("fading", self._fading)
+        first, fading, news, mask = checked_recurrence(first, fading, inputs, mask)
+        return recurred(first, fading, news._scaled((-self._logit()).sigmoid()), mask)
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}, {self.num_kraus}, memory={self.first_memory}"
+
+
+class HiddenMarkov(_Recurrent):
+    """A hidden quantum Markov model of sequences of symbols. See `functional.observe`.
+
+    Σ_ak K_ak† K_ak = I under any optimiser, so the probabilities of the next symbol always sum to one.
+
+    Args:
+        num_symbols: A.
+        dim: D. The first state is the learned ket `.start_weight`, `[D, 2]`.
+        num_kraus: K, the operators of each symbol. The parameter `.offset` is `[A, K, D, D, 2]`.
+
+    Example:
+        >>> model = HiddenMarkov(27, 8, num_kraus=2)
+        >>> symbols = model.sample((4, 10), generator=torch.Generator().manual_seed(0))
+        >>> model(symbols).shape
+        torch.Size([4, 10])
+        >>> model.predict(model.observe(symbols)[1]).sum(-1).detach()
+        tensor([1.0000, 1.0000, 1.0000, 1.0000])
+    """
+
+    def __init__(
+        self, num_symbols: int, dim: int, num_kraus: int = 1, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__((_positive("num_symbols", num_symbols), _positive("num_kraus", num_kraus)), dim, device, dtype)
+        self.num_symbols, self.num_kraus = self.offset.shape[:2]
+        self.reset_parameters()
+
+    def forward(self, outcomes: Tensor, mask: Tensor | None = None, start: State | None = None) -> Tensor:
+        """The log-probability of each of the symbols `[..., T]` given those before it; zero under a false mask."""
+        return self.observe(outcomes, mask, start)[0]
+
+    def observe(
+        self, outcomes: Tensor, mask: Tensor | None = None, start: State | None = None
+    ) -> tuple[Tensor, DensityMatrix]:
+        """The same, and the last state, from which `forward`, `predict` or `sample` can go on."""
+        found, last = observe(self.start if start is None else start, self.kraus, outcomes, mask)
+        return found.to(self.offset.dtype), last
+
+    def _effects(self, kraus: Tensor) -> Tensor:
+        stacked = kraus.flatten(1, 2)
+        return self._once("effects", lambda: matmul(stacked.mH, stacked))
+
+    def predict(self, state: State | None = None) -> Tensor:
+        """The probabilities `[..., A]` of the symbol that follows a state of trace one, or of the first symbol."""
+        return expectation(self.start if state is None else state, self._effects(self.kraus)).to(self.offset.dtype)
+
+    @torch.no_grad()
+    def sample(
+        self, shape: Sequence[int] | int, start: State | None = None, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Draw sequences of symbols of the shape `[..., T]`, whose batch axes broadcast against those of `start`."""
+        sizes = [checks.size("shape", size) for size in (shape if isinstance(shape, Sequence) else [shape])]
+        if not sizes:
+            raise ValueError("shape must end in the length of a sequence, [..., T], got []")
+        state, kraus = as_density("start", self.start if start is None else start), self.kraus
+        batch, effects = broadcast("shape and start", sizes[:-1], state.batch_shape), self._effects(kraus)
+        found = torch.empty((*batch, sizes[-1]), dtype=torch.int64, device=kraus.device)
+        state = observe(state, kraus, found[..., :0])[1]
+        checks.forbid(~(state._trace() > 0), "start must have a positive trace; an impossible outcome leaves none")
+        for time in range(sizes[-1]):
+            chances = expectation(state, effects)
+            # The first of exponential clocks to ring. Unlike `multinomial`, this waits for no device.
+            clocks = torch.empty_like(chances).exponential_(generator=generator)
+            found[..., time] = (chances / clocks.clamp_min(torch.finfo(clocks.dtype).tiny)).argmax(-1)
+            state = observe(state, kraus, found[..., time : time + 1])[1]
+        return found
+
+    def extra_repr(self) -> str:
+        return f"{self.num_symbols}, {self.dim}, {self.num_kraus}"

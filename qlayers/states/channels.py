@@ -20,12 +20,12 @@ from qlayers.states.density import DensityMatrix
 from qlayers.states.weighted import from_rows
 
 
-def _as_kets(rho: DensityMatrix) -> bool:
+def as_kets(rho: DensityMatrix) -> bool:
     return rho.num_kets is not None and not known(rho.num_kets > rho._dim)
 
 
 def kets_after(rho: DensityMatrix, kraus: Tensor) -> int | None:
-    if rho.num_kets is None or not _as_kets(rho) or known(rho.num_kets * kraus.shape[-3] > kraus.shape[-2]):
+    if rho.num_kets is None or not as_kets(rho) or known(rho.num_kets * kraus.shape[-3] > kraus.shape[-2]):
         return None
     return rho.num_kets * kraus.shape[-3]
 
@@ -50,7 +50,7 @@ def _costs_for_matrices(states: int, kraus: Sequence[int], device: torch.device)
 
 def cost_of_pushing(rho: DensityMatrix, kraus: Tensor) -> float:
     states, kets, (count, dim_out, dim) = math.prod(rho.batch_shape), rho.num_kets, kraus.shape
-    if kets is None or not _as_kets(rho):
+    if kets is None or not as_kets(rho):
         return min(_costs_for_matrices(states, kraus.shape, rho.device))
     steps = [(MATMUL, {"batch": 1, "rows": states * kets, "terms": dim, "columns": count * dim_out})]
     if kets_after(rho, kraus) is None:
@@ -76,7 +76,7 @@ def _superoperator(kraus: Tensor) -> Tensor:
 def apply(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
     """To each state by itself. The operators may have batch axes."""
     count, dim_out, _ = kraus.shape[-3:]
-    if _as_kets(rho):
+    if as_kets(rho):
         rows, weights = rho._rows()
         images = matmul(pure.written_out(rows), kraus.flatten(-3, -2).mT).unflatten(-1, (count, dim_out))
         weights = weights.unsqueeze(-1).expand(*weights.shape, count)

@@ -96,6 +96,20 @@ def in_sets(tokens, offsets, weights=None, mask=None, mix=textbook.mix):
     return torch.stack([mix(*(cut(x, *span) for x in (tokens, weights, mask))) for span in itertools.pairwise(bounds)])
 
 
+def recurrence(start, kraus, inputs, mask=None):
+    """One step after another, on dense matrices."""
+    state, found = start, []
+    for time, new in enumerate(inputs.unbind(-3)):
+        counts = torch.tensor(True) if mask is None else mask[..., time, None, None]
+        after = (kraus @ state[..., None, :, :] @ kraus.mH).sum(-3) + torch.where(counts, new, 0)
+        found.append(state := torch.where(counts, after, state))
+    return torch.stack(found, -3)
+
+
+def halving(count):
+    return torch.linalg.qr(kets(count * DIM, DIM)).Q.unflatten(0, (count, DIM)) * 0.5**0.5
+
+
 PURE = {
     "kets": Kind(lambda x: x, projector, lambda: (kets(*BATCH, DIM),)),
     "real kets": Kind(lambda x: x, projector, lambda: (torch.randn(*BATCH, DIM),)),
@@ -154,6 +168,11 @@ MIXED = {
         lambda rho, kraus: F.apply_channel(ql.DensityMatrix.from_dense(rho), kraus),
         lambda rho, kraus: (kraus @ hermitian_part(rho)[..., None, :, :] @ kraus.mH).sum(-3),
         lambda: (positive(*BATCH, 4), torch.linalg.qr(kets(3 * DIM, 4)).Q.unflatten(0, (3, DIM))),
+    ),
+    "recurred": Kind(
+        lambda x, start, kraus, mask: F.recur(start, kraus, 0.5 * F.mix(x), mask),
+        lambda x, start, kraus, mask: recurrence(projector(start), kraus, 0.5 * textbook.mix(x), mask),
+        lambda: (kets(*BATCH, 3, DIM), kets(DIM), halving(2), torch.tensor([[True, False, True], [False, True, True]])),
     ),
     "reduced": Kind(
         lambda x: F.partial_trace(F.mix(x), (DIM, 7), 0),

@@ -1,0 +1,97 @@
+"""Measuring h_t = K h_{t−1} K† + ρ_t with no matrix formed, by pulling the vectors back through time.
+
+⟨v|h_t|v⟩ = Σ_n ⟨v_n|ρ_{t−n}|v_n⟩ with v_n = K†ⁿ v, and the whole batch shares the v_n.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qlayers.ops.matmul import MATMUL, matmul
+from qlayers.runtime import plan
+from qlayers.runtime.tensors import expand
+from qlayers.states import channels, pure
+from qlayers.states.density import DensityMatrix
+
+_BLOCKS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
+
+
+def _product(rows: int, dim: int) -> plan.Steps:
+    return [(MATMUL, {"batch": 1, "rows": rows, "terms": dim, "columns": dim})]
+
+
+def work(tokens: Sequence[int], kets: int | None, dim: int, operators: int, width: int) -> plan.Steps:
+    """Of `measure`. A block of `width` lags is one measurement, which also takes some lags past the last step."""
+    *batch, length = tokens
+    inputs = math.prod(batch) * ((length + width) // 2)
+    summing = {"batch": 1, "rows": inputs, "terms": 0, "columns": width * operators, "parts": 3}  # passes of torch
+    block = [*channels.measuring([inputs], kets, dim, width * operators), (MATMUL, summing)]
+    start = channels.measuring([1], 1, dim, length * operators)
+    return [*_product(length * operators, dim), *_product(0, dim) * 4, *start, *block * -(-length // width)]
+
+
+@plan.remembered
+def best_width(tokens: Sequence[int], kets: int | None, dim: int, operators: int, device: torch.device) -> int:
+    best, least = tokens[-1], math.inf
+    for blocks in _BLOCKS:
+        width = -(-tokens[-1] // blocks)
+        if (cost := plan.cost_of(work(tokens, kets, dim, operators, width), device)) < least:
+            best, least = width, cost
+    return best
+
+
+@plan.remembered
+def _should_square(calls_saved: int, dim: int, device: torch.device) -> bool:
+    return plan.cost_of(_product(dim, dim), device) < calls_saved * plan.cost_of(_product(0, 0), device)
+
+
+def _orbit(vectors: Tensor, matrix: Tensor, count: int) -> Tensor:
+    """The rows times each of the first `count` powers of the matrix, `[count, G, D]`."""
+    found, done, stride = [vectors.unsqueeze(0)], 1, 1
+    while done < count:
+        found.append(matmul(found[-1] if done + stride <= count else found[-1][: count - done], matrix))
+        done += stride
+        if done == 2 * stride and _should_square((count - done) // done, matrix.shape[0], matrix.device):
+            found, matrix, stride = [torch.cat(found)], matmul(matrix, matrix), done
+    return torch.cat(found)
+
+
+def _delayed_sum(values: Tensor) -> Tensor:
+    """Σ_n values[t − n, n] for `[..., T, N, G]`. Rows that are read as one step shorter each start one step later."""
+    length, lags = values.shape[-3:-1]
+    rows = pad(values.transpose(-3, -2), (0, 0, 0, lags)).flatten(-3, -2)[..., : lags * (length + lags - 1), :]
+    return rows.unflatten(-2, (lags, length + lags - 1)).sum(-3)[..., :length, :]
+
+
+def _take(values: Tensor, steps: Tensor, own: int) -> Tensor:
+    """Pick steps `[..., S]` of each sequence of values `[..., T]` that have so many further axes."""
+    batch, length = steps.shape[:-1], values.shape[-1 - own]
+    rows = steps + length * torch.arange(math.prod(batch), device=steps.device).view(*batch, 1)
+    return values.flatten(0, -1 - own).index_select(0, rows.flatten()).unflatten(0, steps.shape)
+
+
+def measure(
+    start: DensityMatrix, operator: Tensor, inputs: DensityMatrix, mask: Tensor | None, vectors: Tensor, width: int
+) -> Tensor:
+    """`[..., T, G]` for unit vectors. With a mask, the inputs have its shape and are zero under it."""
+    length = inputs.batch_shape[-1]
+    if mask is not None:  # the steps that count close ranks
+        order = (~mask).to(torch.uint8).argsort(dim=-1, stable=True)
+        inputs = inputs._map_batch(lambda x, own: _take(x, order, own))
+    pulled = _orbit(vectors, operator.conj(), length + 1)
+    squares = pure.token_sizes(pulled, None, "norm").square()
+
+    def along(states: DensityMatrix, vectors: Tensor, squares: Tensor) -> Tensor:
+        return states._measure(vectors.flatten(0, 1)).unflatten(-1, squares.shape) * squares
+
+    total = along(start, pulled, squares)  # after no step, one step and so on
+    widths = [*[min(width, length - lag) for lag in range(0, length, width)], 1]
+    for lag, *block in zip(range(0, length, width), pulled.split(widths), squares.split(widths), strict=False):
+        found = along(inputs[..., : length - lag] if lag else inputs, *block)
+        total = total + pad(_delayed_sum(found), (0, 0, lag + 1, 0))
+    if mask is None:
+        return total[..., 1:, :].contiguous()
+    return _take(expand(total, mask.shape[:-1], 2), mask.cumsum(-1), 1)
