@@ -23,6 +23,7 @@ _CPU = {
     "matmul": Work(0.0145, 0.4, 0, 150, 6e04),
     "pool": Work(0.1, 0.3, 0, 10, 5e04),
     "scan": Work(0.017, 0.5, 2, 60, 7e04),
+    "delay": Work(0, 0.4, 0, 5, 1e05),
 }
 # Not fitted: from an H100's data sheet and the number of launches.
 _DATA_CENTRE = {
@@ -34,6 +35,7 @@ _DATA_CENTRE = {
     "matmul": Work(1.5e-4, 0.005, 0, 0, 6e4),
     "pool": Work(0.004, 0.004, 0, 0.5, 1e5),
     "scan": Work(1.5e-3, 0.016, 0, 200, 1e5),
+    "delay": Work(0, 0.006, 0, 0, 1e5),
 }
 # Nor these: such a card has about a quarter of the tensor cores' rate and of the bandwidth.
 _CONSUMER = {

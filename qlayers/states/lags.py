@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qlayers.ops.delay import DELAY
 from qlayers.ops.matmul import MATMUL, matmul
 from qlayers.runtime import plan
+from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import expand
 from qlayers.states import channels, pure
 from qlayers.states.density import DensityMatrix
@@ -26,9 +28,8 @@ def _product(rows: int, dim: int) -> plan.Steps:
 def work(tokens: Sequence[int], kets: int | None, dim: int, operators: int, width: int) -> plan.Steps:
     """Of `measure`. A block of `width` lags is one measurement, which also takes some lags past the last step."""
     *batch, length = tokens
-    inputs = math.prod(batch) * ((length + width) // 2)
-    summing = {"batch": 1, "rows": inputs, "terms": 0, "columns": width * operators, "parts": 3}  # passes of torch
-    block = [*channels.measuring([inputs], kets, dim, width * operators), (MATMUL, summing)]
+    sizes = {"batch": math.prod(batch), "tokens": (length + width) // 2, "terms": width, "operators": operators}
+    block = [*channels.measuring([*batch, sizes["tokens"]], kets, dim, width * operators), (DELAY, sizes)]
     start = channels.measuring([1], 1, dim, length * operators)
     return [*_product(length * operators, dim), *_product(0, dim) * 4, *start, *block * -(-length // width)]
 
@@ -59,13 +60,6 @@ def _orbit(vectors: Tensor, matrix: Tensor, count: int) -> Tensor:
     return torch.cat(found)
 
 
-def _delayed_sum(values: Tensor) -> Tensor:
-    """Σ_n values[t − n, n] for `[..., T, N, G]`. Rows that are read as one step shorter each start one step later."""
-    length, lags = values.shape[-3:-1]
-    rows = pad(values.transpose(-3, -2), (0, 0, 0, lags)).flatten(-3, -2)[..., : lags * (length + lags - 1), :]
-    return rows.unflatten(-2, (lags, length + lags - 1)).sum(-3)[..., :length, :]
-
-
 def _take(values: Tensor, steps: Tensor, own: int) -> Tensor:
     """Pick steps `[..., S]` of each sequence of values `[..., T]` that have so many further axes."""
     batch, length = steps.shape[:-1], values.shape[-1 - own]
@@ -84,14 +78,14 @@ def measure(
     pulled = _orbit(vectors, operator.conj(), length + 1)
     squares = pure.token_sizes(pulled, None, "norm").square()
 
-    def along(states: DensityMatrix, vectors: Tensor, squares: Tensor) -> Tensor:
-        return states._measure(vectors.flatten(0, 1)).unflatten(-1, squares.shape) * squares
+    def along(states: DensityMatrix, vectors: Tensor) -> Tensor:
+        return states._measure(vectors.flatten(0, 1)).unflatten(-1, vectors.shape[:2])
 
-    total = along(start, pulled, squares)  # after no step, one step and so on
+    total = along(start, pulled) * squares  # after no step, one step and so on
     widths = [*[min(width, length - lag) for lag in range(0, length, width)], 1]
-    for lag, *block in zip(range(0, length, width), pulled.split(widths), squares.split(widths), strict=False):
-        found = along(inputs[..., : length - lag] if lag else inputs, *block)
-        total = total + pad(_delayed_sum(found), (0, 0, lag + 1, 0))
+    for lag, block, scales in zip(range(0, length, width), pulled.split(widths), squares.split(widths), strict=False):
+        found = along(inputs[..., : length - lag] if lag else inputs, block)
+        total = total + pad(run_in_any_precision(DELAY, found, scales), (0, 0, lag + 1, 0))
     if mask is None:
         return total[..., 1:, :].contiguous()
     return _take(expand(total, mask.shape[:-1], 2), mask.cumsum(-1), 1)
