@@ -93,19 +93,18 @@ class DensityRNN(_Recurrent):
     @property
     def memory(self) -> Tensor:
         """λ, the share of the last state in the next."""
-        return self._logit().sigmoid()
+        return in_precision_of(self.memory_weight, self.memory_weight)[0].sigmoid()
 
-    def _logit(self) -> Tensor:
-        return in_precision_of(self.memory_weight, self.memory_weight)[0]
-
-    def _fading(self) -> Tensor:
-        return self.kraus * (nn.functional.logsigmoid(self._logit()) / 2).exp()  # √λ, with a gradient as λ vanishes
+    def _terms(self) -> tuple[Tensor, Tensor]:
+        """√λ K, which through a logarithm keeps a finite gradient as λ vanishes, and 1 − λ."""
+        logit = in_precision_of(self.memory_weight, self.memory_weight)[0]
+        return self.kraus * (nn.functional.logsigmoid(logit) / 2).exp(), (-logit).sigmoid()
 
     def forward(self, inputs: State, mask: Tensor | None = None, start: State | None = None) -> DensityMatrix:
         """Every h_t, `[..., T, D, D]`, for states over `[..., T]`. To go on, pass the last of them as `start`."""
-        first, fading = self.start if start is None else start, self._once("fading", self._fading)
-        first, fading, news, mask = checked_recurrence(first, fading, inputs, mask)
-        return recurred(first, fading, news._scaled((-self._logit()).sigmoid()), mask)
+        fading, share = self._once("terms", self._terms)
+        first, fading, news, mask = checked_recurrence(self.start if start is None else start, fading, inputs, mask)
+        return recurred(first, fading, news._scaled(share), mask)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.num_kraus}, memory={self.first_memory}"

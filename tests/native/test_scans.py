@@ -1,0 +1,37 @@
+"""The scans at sizes that cross the boundaries of their vectors, sums and threads, with symbols that never occur."""
+
+import pytest
+import torch
+
+from qlayers.ops.observe import OBSERVE
+from qlayers.ops.scan import SCAN
+from qlayers.runtime.autograd import run
+from tests.contract.harness import agree
+from tests.native.shapes import threads
+
+# B, T, D, K, A
+SIZES = [(1, 2, 83, 1, 2), (4, 150, 3, 2, 1), (7, 5, 17, 3, 50), (5, 1, 31, 5, 2), (3, 4, 1, 1, 3), (2, 3, 5, 0, 2)]
+
+
+def flat(results):
+    return results if torch.is_tensor(results) else torch.cat([x.flatten(1) for x in results], 1).clamp_min(-99)
+
+
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.parametrize("record", [SCAN, OBSERVE], ids=["scan", "observe"])
+def test_against_the_formula_and_bit_for_bit(level, record, sizes):
+    operands = record.sample(dict(zip(("batch", "tokens", "dim", "branches", "symbols"), sizes, strict=True)))
+    with threads(3):
+        found = agree(lambda *xs: flat(run(record, *xs)), lambda *xs: flat(record.formula(*xs)), *operands)
+        torch.manual_seed(0)
+        leaves = [x.requires_grad_() for x in operands if x.is_floating_point() or x.is_complex()]
+        result = flat(run(record, *operands))
+        assert all(map(torch.equal, torch.autograd.grad(result, leaves, torch.randn_like(result)), found[1:]))
+
+
+@pytest.mark.parametrize("symbol", [-1, 3, 2**62, -(2**63)])
+def test_symbols_are_checked_before_memory_is_touched(symbol):
+    start, kraus, outcomes = torch.eye(2), torch.ones(3, 1, 2, 2, dtype=torch.complex64), torch.tensor([2, symbol])
+    with pytest.raises(IndexError):
+        run(OBSERVE, start, kraus, outcomes, None)
+    assert run(OBSERVE, start, kraus, outcomes, outcomes == 2)[0][1] == 0
