@@ -7,25 +7,36 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.pack import pack
-from qlayers.ops.scan import START, fading, step
+from qlayers.ops.scan import START, fading, fold, step
 from qlayers.ops.unpack import unpack
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes
-from qlayers.runtime.tensors import trace_of
+from qlayers.runtime.tensors import certain, parts, trace_of
+
+
+def _advance(state: Tensor, symbol: Tensor, wide: Tensor) -> tuple[Tensor, Tensor]:
+    after = step(state, wide.index_select(0, symbol.reshape(-1)).view(*symbol.shape, *wide.shape[1:]))
+    chance = trace_of(after)
+    divisor = chance[..., None, None, None]  # the gradient of a reciprocal would overflow long before it
+    impossible = divisor < torch.finfo(chance.dtype).tiny
+    scaled = torch.where(impossible, 0, parts(after) / torch.where(impossible, 1, divisor))
+    return torch.view_as_complex(scaled.contiguous()), chance
+
+
+def _advance_or_stay(state: Tensor, symbol: Tensor, counts: Tensor, wide: Tensor) -> tuple[Tensor, Tensor]:
+    after, chance = _advance(state, torch.where(counts, symbol, 0), wide)
+    return torch.where(counts[..., None, None], after, state), torch.where(counts, chance, 1)
 
 
 def observe(start: Tensor, kraus: Tensor, outcomes: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    state, wide, found = unpack(start), kraus.transpose(1, 2).contiguous(), []
-    tiny = torch.finfo(start.dtype).tiny
-    for time, symbol in enumerate((outcomes if mask is None else torch.where(mask, outcomes, 0)).unbind(-1)):
-        after = step(state, wide.index_select(0, symbol.reshape(-1)).view(*symbol.shape, *wide.shape[1:]))
-        found.append(trace_of(after))
-        impossible = (found[-1] < tiny)[..., None, None]
-        after = torch.where(impossible, 0, after * torch.where(impossible, 1, found[-1][..., None, None]).reciprocal())
-        state = after if mask is None else torch.where(mask[..., time, None, None], after, state)
-    chances = torch.stack(found, -1) if found else start.flatten(-2)[..., :0]
-    chances = chances if mask is None else torch.where(mask, chances, 1)
-    return torch.where(chances < tiny, -torch.inf, torch.where(chances < tiny, 1, chances).log()), pack(state)
+    if certain(outcomes.shape[-1] == 0):
+        return start.flatten(-2)[..., :0], start.clone()
+    sequences = [x.movedim(-1, 0) for x in (outcomes, mask) if x is not None]
+    advance = _advance if mask is None else _advance_or_stay
+    last, chances = fold(advance, unpack(start), sequences, [kraus.transpose(1, 2).contiguous()])
+    chances = chances.movedim(0, -1).contiguous()
+    impossible = chances < torch.finfo(chances.dtype).tiny
+    return torch.where(impossible, -torch.inf, torch.where(impossible, 1, chances).log()), pack(last)
 
 
 def _symbols(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:

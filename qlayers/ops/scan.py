@@ -1,6 +1,6 @@
 """Every h_t = Σ_k K_k h_{t−1} K_k† + ρ_t of a sequence. The states are packed, as Re + Im."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from qlayers.ops.unpack import unpack
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, Work
-from qlayers.runtime.tensors import runs_eagerly
+from qlayers.runtime.tensors import certain, runs_eagerly
 
 # K D³, above which a step keeps one of a GPU's processors busy for longer than torch takes to launch it on all.
 _LARGEST_STEP_ON_A_GPU = 2**20
@@ -26,14 +26,33 @@ def step(state: Tensor, wide: Tensor) -> Tensor:
     return half.reshape(*half.shape[:-2], dim, count * dim) @ wide.flatten(-2).mH
 
 
+def fold(
+    step: Callable[..., tuple[Tensor, Tensor]], state: Tensor, sequences: Sequence[Tensor], shared: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Repeat `state, result = step(state, *slices, *shared)` along the first axis, which must not be empty."""
+    found = []
+    for slices in zip(*[sequence.unbind() for sequence in sequences], strict=True):
+        state, result = step(state, *slices, *shared)
+        found.append(result)
+    return state, torch.stack(found)
+
+
+def _advance(state: Tensor, new: Tensor, wide: Tensor) -> tuple[Tensor, Tensor]:
+    state = step(state, wide) + new
+    return state, state
+
+
+def _advance_or_stay(state: Tensor, new: Tensor, counts: Tensor, wide: Tensor) -> tuple[Tensor, Tensor]:
+    state = torch.where(counts[..., None, None], step(state, wide) + new, state)
+    return state, state
+
+
 def scan(start: Tensor, kraus: Tensor, inputs: Tensor, mask: Tensor | None) -> Tensor:
-    state, wide, found = unpack(start), kraus.transpose(0, 1).contiguous(), []
-    news = unpack(inputs if mask is None else torch.where(mask[..., None, None], inputs, 0))
-    for time, new in enumerate(news.unbind(-3)):
-        after = step(state, wide) + new
-        state = after if mask is None else torch.where(mask[..., time, None, None], after, state)
-        found.append(state)
-    return pack(torch.stack(found, -3) if found else news)
+    if certain(inputs.shape[-3] == 0):
+        return inputs + start.unsqueeze(-3)
+    news, wide = unpack(inputs).movedim(-3, 0), kraus.transpose(0, 1).contiguous()
+    advance, sequences = (_advance, [news]) if mask is None else (_advance_or_stay, [news, mask.movedim(-1, 0)])
+    return pack(fold(advance, unpack(start), sequences, [wide])[1].movedim(0, -3))
 
 
 def work(batch: int, tokens: int, dim: int, branches: int) -> Work:

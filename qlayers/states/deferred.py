@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from qlayers import _torch
-from qlayers.runtime import plan
 from qlayers.runtime.tensors import runs_eagerly
 from qlayers.states.density import DensityMatrix
 from qlayers.states.pure import ProductState, Pure
@@ -51,11 +50,11 @@ class Deferred(DensityMatrix):
             self._kept = pushed
         return pushed
 
-    def _should_pull(self, steps: plan.Steps, after_pushing: plan.Steps = ()) -> bool:
+    def _should_pull(self, extra: float) -> bool:
+        """Whether to, if that costs so much more than reading the pushed states."""
         remembers = self._remembers()
         if remembers and self._kept is not None:
             return False
-        extra = plan.cost_of(steps, self.device) - plan.cost_of(after_pushing, self.device)
         if remembers:
             self._spent += extra
         return (self._spent if remembers else extra) < self._cost_of_pushing()

@@ -18,30 +18,30 @@ from qlayers.runtime.tensors import expand
 from qlayers.states import channels, pure
 from qlayers.states.density import DensityMatrix
 
-_BLOCKS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
+_BLOCKS = (1, 2, 3, 4, 5, 7, 10, 16)
 
 
 def _product(rows: int, dim: int) -> plan.Steps:
     return [(MATMUL, {"batch": 1, "rows": rows, "terms": dim, "columns": dim})]
 
 
-def work(tokens: Sequence[int], kets: int | None, dim: int, operators: int, width: int) -> plan.Steps:
-    """Of `measure`. A block of `width` lags is one measurement, which also takes some lags past the last step."""
-    *batch, length = tokens
-    sizes = {"batch": math.prod(batch), "tokens": (length + width) // 2, "terms": width, "operators": operators}
-    block = [*channels.measuring([*batch, sizes["tokens"]], kets, dim, width * operators), (DELAY, sizes)]
-    start = channels.measuring([1], 1, dim, length * operators)
-    return [*_product(length * operators, dim), *_product(0, dim) * 4, *start, *block * -(-length // width)]
-
-
 @plan.remembered
-def best_width(tokens: Sequence[int], kets: int | None, dim: int, operators: int, device: torch.device) -> int:
-    best, least = tokens[-1], math.inf
+def cheapest(
+    tokens: Sequence[int], kets: int | None, dim: int, operators: int, device: torch.device
+) -> tuple[int, float]:
+    """The best width for `measure`, and its cost. A block of so many lags is one call, and runs past the last step."""
+    *batch, length = tokens
+    best, least = length, math.inf
     for blocks in _BLOCKS:
-        width = -(-tokens[-1] // blocks)
-        if (cost := plan.cost_of(work(tokens, kets, dim, operators, width), device)) < least:
-            best, least = width, cost
-    return best
+        width = -(-length // blocks)
+        sizes = {"batch": math.prod(batch), "tokens": (length + width) // 2, "terms": width, "operators": operators}
+        block = [*channels.measuring([*batch, sizes["tokens"]], kets, dim, width * operators), (DELAY, sizes)]
+        cost = plan.cost_of(block, device) * -(-length // width)
+        if cost > least:
+            break
+        best, least = width, cost
+    start = channels.measuring([1], 1, dim, length * operators)
+    return best, least + plan.cost_of([*_product(length * operators, dim), *_product(0, dim) * 4, *start], device)
 
 
 @plan.remembered

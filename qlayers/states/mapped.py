@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qlayers.ops.confine import confine
 from qlayers.ops.matmul import MATMUL, matmul
+from qlayers.runtime import plan
 from qlayers.runtime.tensors import squared_norm
 from qlayers.states import channels, pure
 from qlayers.states.batched import Mapper, register_state
@@ -52,8 +53,9 @@ class Mapped(Deferred):
         (count, dim_out, dim), operators = self.kraus.shape, vectors.shape[0]
         pulling = [(MATMUL, {"batch": 1, "rows": operators, "terms": dim_out, "columns": count * dim})]
         measuring = channels.measuring(self.state.batch_shape, self.state.num_kets, dim, count * operators)
+        otherwise = channels.measuring(self.batch_shape, self.num_kets, dim_out, operators)
         if not self._should_pull(
-            [*pulling, *measuring], channels.measuring(self.batch_shape, self.num_kets, dim_out, operators)
+            plan.cost_of([*pulling, *measuring], self.device) - plan.cost_of(otherwise, self.device)
         ):
             return self._pushed()._measure(vectors)
         # ⟨v|K ρ K†|v⟩ is the measurement along K†v, times that vector's squared length.
@@ -63,9 +65,10 @@ class Mapped(Deferred):
 
     def _pulled_back(self, observables: Tensor | DensityMatrix) -> tuple[DensityMatrix, Tensor | DensityMatrix]:
         (count, dim_out, dim), operators = self.kraus.shape, observables.shape[0]
-        if not self._should_pull(
-            [(MATMUL, {"batch": 1, "rows": operators * (dim + dim_out), "terms": dim_out, "columns": count * dim})]
-        ):
+        pulling = [
+            (MATMUL, {"batch": 1, "rows": operators * (dim + dim_out), "terms": dim_out, "columns": count * dim})
+        ]
+        if not self._should_pull(plan.cost_of(pulling, self.device)):
             return self._pushed(), observables
         matrices = observables if isinstance(observables, Tensor) else observables._matrices()
         return self.state, channels.sandwich(matrices, self.kraus.mH)
@@ -74,7 +77,7 @@ class Mapped(Deferred):
         """Maps are joined only where that makes no more operators, so a long loop piles nothing up."""
         (count, dim_out, dim), others = self.kraus.shape, kraus.shape[0]
         joining = [(MATMUL, {"batch": count, "rows": others * kraus.shape[1], "terms": dim_out, "columns": dim})]
-        if 1 in (count, others) and self._should_pull(joining):
+        if 1 in (count, others) and self._should_pull(plan.cost_of(joining, self.device)):
             state = self.state if torch.is_grad_enabled() else self.state.detach()
             return Mapped(state, matmul(kraus.unsqueeze(1), self.kraus).flatten(0, 1))
         pushed = self._pushed()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -57,19 +58,15 @@ class Recurred(Deferred):
         return Packed(run_steps(SCAN, start, self.kraus, inputs, self.mask))
 
     def _cost_of_pushing(self) -> float:
-        (*batch, length), dim, kets = self.batch_shape, self._dim, self.inputs.num_kets
-        steps = [(SCAN, {"batch": math.prod(batch), "tokens": length, "dim": dim, "branches": self.kraus.shape[0]})]
-        if kets is not None:
-            steps.append((GRAM, {"batch": math.prod(self.inputs.batch_shape), "tokens": kets, "dim": dim}))
-        return plan.cost_of(steps, self.device)
+        return _cost_of_scanning(self.batch_shape, self.inputs.num_kets, self._dim, self.kraus.shape[0], self.device)
 
     def _measure(self, vectors: Tensor | ProductState) -> Tensor:
         tokens = self.inputs.batch_shape
         # Several operators would multiply the vectors at each step, and a traced length cannot be cut into blocks.
         if self.kraus.shape[0] == 1 and _is_fixed(tokens[-1]) and tokens[-1] > 0:
-            sizes = tokens, self.inputs.num_kets, self._dim, vectors.shape[0]
-            width = lags.best_width(*sizes, self.device)
-            if self._should_pull(lags.work(*sizes, width), channels.measuring(self.batch_shape, None, *sizes[2:])):
+            width, cost = lags.cheapest(tokens, self.inputs.num_kets, self._dim, vectors.shape[0], self.device)
+            otherwise = channels.measuring(self.batch_shape, None, self._dim, vectors.shape[0])
+            if self._should_pull(cost - plan.cost_of(otherwise, self.device)):
                 found = lags.measure(self.start, self.kraus[0], self.inputs, self.mask, pure.unit_kets(vectors), width)
                 return confine(found, lambda: found.new_zeros(()))
         return self._pushed()._measure(vectors)
@@ -77,6 +74,14 @@ class Recurred(Deferred):
     def _mapped(self, kraus: Tensor) -> DensityMatrix:
         """A copy of this state would scan again for each of its readers."""
         return self._pushed()._mapped(kraus)
+
+
+@plan.remembered
+def _cost_of_scanning(tokens: Sequence[int], kets: int | None, dim: int, count: int, device: torch.device) -> float:
+    steps = [(SCAN, {"batch": math.prod(tokens[:-1]), "tokens": tokens[-1], "dim": dim, "branches": count})]
+    if kets is not None:
+        steps.append((GRAM, {"batch": math.prod(tokens), "tokens": kets, "dim": dim}))
+    return plan.cost_of(steps, device)
 
 
 def _is_fixed(size: int) -> bool:

@@ -22,7 +22,7 @@ HOLES = torch.tensor([[False, True, True], [True, False, True]])
 def way(request, monkeypatch):
     """Overrule the cost model: scan, or pull back in blocks of two lags."""
     monkeypatch.setattr(Recurred, "_should_pull", lambda *_: request.param == "pulled")
-    monkeypatch.setattr(lags, "best_width", lambda *_: 2)
+    monkeypatch.setattr(lags, "cheapest", lambda *_: (2, 0.0))
 
 
 def operations(function, *arguments):
@@ -44,6 +44,11 @@ def filtered(start, kraus, outcomes, mask=None):
         found.append(chance.log() * counts)
         state = torch.where(counts[..., None, None], after / chance[..., None, None], state)
     return torch.cat([torch.stack(found, -1), torch.view_as_real(state).flatten(-3)], -1)
+
+
+def flat(results):
+    """Of either scan's record, with a floor under −∞."""
+    return results if torch.is_tensor(results) else torch.cat([x.flatten(1) for x in results], 1).clamp_min(-99)
 
 
 def observed(*arguments):
@@ -109,7 +114,7 @@ def test_the_reader_chooses_and_a_state_that_is_read_often_is_scanned_once():
     def state(length, dim, count=1):
         return F.recur(kets(dim), kets(count, dim, dim) / dim, kets(16, length, dim))
 
-    short, vectors = state(6, 64), kets(64, 64)
+    short, vectors = state(30, 64), kets(64, 64)
     assert "scan" not in operations(F.measure, short, vectors)
     assert sum("scan" in operations(F.measure, short, vectors) for _ in range(40)) == 1
     assert "scan" in operations(F.measure, state(200, 8), kets(8, 8))
@@ -142,7 +147,7 @@ def test_laziness_does_not_show(way):
     torch.testing.assert_close(evaluate(function, [*inputs, True], upstream)[0], expected)
 
 
-def test_higher_derivatives_and_tracing(way):
+def test_second_derivatives_and_vmap(way):
     def function(x, kraus, y, vectors):
         return F.measure(F.recur(x, kraus, y, HOLES), vectors)
 
@@ -177,6 +182,15 @@ def test_an_impossible_outcome_spoils_nothing_else(device):
         lambda x, k: filtered(projector(x), k, outcomes, mask), [start, kraus], upstream.nan_to_num()
     )
     torch.testing.assert_close((found[0][1], *found[1:]), (expected[0][1], *expected[1:]))
+
+
+@pytest.mark.parametrize("backend", ["reference", "native"], indirect=True)
+def test_an_outcome_may_be_very_unlikely(device):
+    kraus, outcomes = instrument(2, 1, 3), torch.tensor([[0, 1, 1, 0]])
+    found, upstream = evaluate(lambda k: observed(k[0, 0, 0], 2.0**-50 * k, outcomes.to(device)), [kraus], None, device)
+    expected, _ = evaluate(lambda k: observed(k[0, 0, 0], k, outcomes), [kraus], upstream)
+    expected[0][:, :4] -= 100 * math.log(2)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
 
 
 def test_ten_thousand_steps_neither_underflow_nor_drift():

@@ -7,14 +7,11 @@ from qlayers.ops.observe import OBSERVE
 from qlayers.ops.scan import SCAN
 from qlayers.runtime.autograd import run
 from tests.contract.harness import agree
+from tests.contract.test_recurrence import flat
 from tests.native.shapes import threads
 
 # B, T, D, K, A
 SIZES = [(1, 2, 83, 1, 2), (4, 150, 3, 2, 1), (7, 5, 17, 3, 50), (5, 1, 31, 5, 2), (3, 4, 1, 1, 3), (2, 3, 5, 0, 2)]
-
-
-def flat(results):
-    return results if torch.is_tensor(results) else torch.cat([x.flatten(1) for x in results], 1).clamp_min(-99)
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
