@@ -131,6 +131,8 @@ class Stepper {
 // The gradient of some operators, in panels. Two levels keep its long sum accurate, and each is cleared on first use.
 class LongSum {
   public:
+    static Index levels(Index terms) { return (terms > 0) + (terms > RUN); }
+
     LongSum(float* memory, Index floats) : memory_(memory), floats_(floats) {}
 
     float* for_next_term() {
@@ -174,10 +176,7 @@ struct Scan : Pass {
         inner_threads_ = few ? threads_for(threads, step_floats) : 1;
         parts_ = few ? 1 : int(std::clamp<Index>(batch, 1, threads_for(threads, step_floats * batch * tokens)));
         pack_operators();
-        if (!kraus_gradient) return;
-        const Index total = parts_ * used_.size();
-        sum_memory_.reserve(2 * total * floats), sums_.reserve(total);
-        for (Index i = 0; i < total; ++i) sums_.emplace_back(sum_memory_ + 2 * i * floats, floats);
+        if (kraus_gradient) make_sums();
     }
 
     bool counts(Index token) const { return !mask || mask[token]; }
@@ -223,6 +222,18 @@ struct Scan : Pass {
 
   private:
     Index slot(Index token) const { return outcomes ? slots_[outcomes[token]] : 0; }
+
+    // One for each symbol and part, with memory only if they meet. So many symbols on many threads cost no more.
+    void make_sums() {
+        std::vector<Index> terms(used_.size() * parts_);
+        for (Index sequence = 0; sequence < batch; ++sequence)
+            for (Index token = sequence * tokens; token < (sequence + 1) * tokens; ++token)
+                if (counts(token)) ++terms[slot(token) * parts_ + sequence % parts_];
+        Index levels = 0;
+        for (const Index number : terms) levels += LongSum::levels(number);
+        float* memory = sum_memory_.reserve(levels * floats);
+        for (const Index number : terms) sums_.emplace_back(memory, floats), memory += LongSum::levels(number) * floats;
+    }
 
     void pack_operators() {
         const float* const kraus = call.operand("kraus");

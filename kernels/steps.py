@@ -254,13 +254,13 @@ def retreat(call: Call, states: Tensor) -> None:
     launch(retreat_kernel, call.batch, _OPTIONS, *tensors, of_start, of_inputs, *sizes, call.dim, block)
     if call.kraus_gradient is None:
         return
-    chosen = call.mask, None, None
+    chosen: tuple[Tensor | None, ...] = call.mask, None, None
     if outcomes is not None:
         chosen = None, *sort_by_row(fill_keys(outcomes, call.mask, None, steps, symbols), symbols)[1:]
     tiles = symbols * call.branches * cdiv(call.dim, block) ** 2
     parts = max(min(_PROGRAMS // tiles, steps // 16), 1)
     out = call.kraus_gradient if parts == 1 else call.kraus.new_empty(parts, *call.kraus.shape)
-    tensors = halves, call.start, states, *chosen, out
-    launch(kraus_kernel, parts * tiles, _OPTIONS, *tensors, steps, *sizes, parts, call.dim, block)
+    operands = halves, call.start, states, *chosen, out
+    launch(kraus_kernel, parts * tiles, _OPTIONS, *operands, steps, *sizes, parts, call.dim, block)
     if parts > 1:
         torch.sum(out, 0, out=call.kraus_gradient)

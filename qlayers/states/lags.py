@@ -14,6 +14,7 @@ from qlayers.ops.delay import DELAY
 from qlayers.ops.matmul import MATMUL, matmul
 from qlayers.runtime import plan
 from qlayers.runtime.autograd import run_in_any_precision
+from qlayers.runtime.record import Operation, Sizes
 from qlayers.runtime.tensors import expand
 from qlayers.states import channels, pure
 from qlayers.states.density import DensityMatrix
@@ -21,7 +22,7 @@ from qlayers.states.density import DensityMatrix
 _BLOCKS = (1, 2, 3, 4, 5, 7, 10, 16)
 
 
-def _product(rows: int, dim: int) -> plan.Steps:
+def _product(rows: int, dim: int) -> list[tuple[Operation, Sizes]]:
     return [(MATMUL, {"batch": 1, "rows": rows, "terms": dim, "columns": dim})]
 
 

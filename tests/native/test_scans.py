@@ -11,7 +11,7 @@ from tests.contract.test_recurrence import flat
 from tests.native.shapes import threads
 
 # B, T, D, K, A
-SIZES = [(1, 2, 83, 1, 2), (4, 150, 3, 2, 1), (7, 5, 17, 3, 50), (5, 1, 31, 5, 2), (3, 4, 1, 1, 3), (2, 3, 5, 0, 2)]
+SIZES = [(1, 2, 83, 1, 2), (2, 420, 3, 2, 1), (7, 5, 17, 3, 50), (5, 1, 31, 5, 2), (3, 4, 1, 1, 3), (2, 3, 5, 0, 2)]
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
