@@ -26,19 +26,28 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
         "features": dim,
         "positions": 4,
         "windows": 2,
+        "branches": 2,
+        "symbols": 3,
     }
     sizes["batch"] = batch * tokens if "tokens" not in axes and "mask" in record.operands else batch
+    if "branches" in axes:  # a scan's formula takes D³ for each token
+        sizes |= {"batch": min(batch, 3), "tokens": min(tokens, 5)}
     options |= {"weighting": weighting} if weighting in record.options.get("weighting", ()) else {}
     values = tuple(options.get(key, choices[0]) for key, choices in record.options.items())
     return record, record.sample(sizes, record.sample_dtypes(values)), values
 
 
+def joined(results):
+    """Several results as one, with a row for each of the batch and a floor under −∞."""
+    return results if torch.is_tensor(results) else torch.cat([x.flatten(1) for x in results], 1).clamp_min(-99)
+
+
 def check(record, operands, options, layout=lambda x: x, **settings):
     def fused(*tensors):
-        return run(record, *(x if x is None else layout(x) for x in tensors), *options)
+        return joined(run(record, *(x if x is None else layout(x) for x in tensors), *options))
 
     def formula(*tensors):
         with qlayers.use_backend("reference"), torch.autocast("cpu", enabled=False):
-            return record.formula(*tensors, *options)
+            return joined(record.formula(*tensors, *options))
 
     return agree(fused, formula, *operands, **settings)

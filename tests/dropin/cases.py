@@ -76,11 +76,11 @@ class Everything(nn.Module):
         rho = layers.lindblad(layers.unitary(layers.mixture(embedded, "norm", mask)))
         pair = layers.superposition(embedded), self.second(words)
         features = [
-            layers.measurement(layers.window(embedded)).mean(1),
+            layers.measurement(layers.window(embedded) + layers.rnn(embedded, mask)).mean(1),
             layers.orthonormal(layers.bag(words)),
             layers.product(layers.entanglement(*pair)),
             layers.orthonormal_product(F.tensor_product(*pair)),
-            layers.povm(rho),
+            layers.povm(rho) + layers.markov(words % G, mask).mean(1, True),
             layers.measurement(rho) + layers.measurement(layers.words(words)),
             self.reduced(layers.channel(rho)),
         ]

@@ -34,6 +34,8 @@ LAYERS = {
     "channel": (lambda: ql.Channel(6, 4, 3), lambda x: (F.mix(x["kets"]),)),
     "lindblad": (lambda: ql.Lindblad(6, 2, 0.1, 2), lambda x: (F.mix(x["kets"]),)),
     "povm": (lambda: ql.POVM(6, 3, 4), lambda x: (F.mix(x["kets"]),)),
+    "rnn": (lambda: ql.DensityRNN(6, 2), lambda x: (x["kets"],)),
+    "markov": (lambda: ql.HiddenMarkov(7, 6, 2), lambda x: (x["ids"],)),
 }
 
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import qlayers as ql
 from qlayers.runtime.library import ALGEBRAS, OPERATIONS
 from tests.dropin.cases import Model, assert_close, is_number, make_inputs, step, tokens
-from tests.records import DIFFERENTIABLE, make
+from tests.records import DIFFERENTIABLE, joined, make
 
 
 def exported(model, inputs):
@@ -130,7 +130,7 @@ def test_the_reference_serves_an_operation_also_below_a_dispatch_mode(name, forg
 
     def results(backend):
         with FlopCounterMode(display=False):
-            output = getattr(torch.ops.qlayers, name)(*operands, *options, None, backend)
+            output = joined(getattr(torch.ops.qlayers, name)(*operands, *options, None, backend))
             leaves = [x for x in operands if x is not None and x.requires_grad]
             return output, torch.autograd.grad(output, leaves, output.detach().roll(1, -1), materialize_grads=True)
 

@@ -15,7 +15,7 @@ import qlayers as ql
 from qlayers import functional as F
 from qlayers.runtime.autograd import run
 from tests.dropin.cases import ids, is_number, kets, loss_of
-from tests.records import DIFFERENTIABLE, make
+from tests.records import DIFFERENTIABLE, joined, make
 
 
 class ManyKernels(nn.Module):
@@ -47,7 +47,8 @@ def test_a_thousand_steps_leak_nothing(kernels):
     def footprint(steps):
         for step in range(steps):
             record, operands, options = calls[step % len(calls)]
-            run(record, *(x.detach().requires_grad_(is_number(x)) for x in operands), *options).abs().sum().backward()
+            leaves = [x.detach().requires_grad_(is_number(x)) for x in operands]
+            joined(run(record, *leaves, *options)).abs().sum().backward()
             optimiser.zero_grad()
             model(ids(32, 12 - step % 5)).backward()
             optimiser.step()

@@ -141,7 +141,7 @@ def test_safetensors(name, model, inputs, eager, tmp_path, assign):
 def test_parameters_that_are_views_at_odd_offsets(model, inputs, eager, kernels):
     flat = torch.cat([torch.zeros(1), nn.utils.parameters_to_vector(model.parameters()).detach()])
     nn.utils.vector_to_parameters(flat[1:], model.parameters())
-    assert all(x.storage_offset() % 2 for x in model.parameters())
+    assert next(model.parameters()).storage_offset() % 2  # and the rest, up to one of an odd size
     assert_close(step(model, inputs), eager[0])
     assert kernels.taken() == eager[1]
 

@@ -59,6 +59,8 @@ CASES = {
     "peak": Case("peak", 128, 50, 32, 256),
     "pack": Case("pack", 64, 1, 768),
     "distinct": Case("distinct", 1, 8192, 1),
+    "observe": Case("observe", 32, 64, 16),
+    "delay": Case("delay", 32, 20, 1, 100),
     "guard": Case("guard", 64, 128, 1, 30522),
 }
 # The other branches, tiles and alignments.
@@ -88,6 +90,13 @@ MORE = {
     "windows-wide": Case("pool_max", 64, 4, 256, 4096),
     "peak-plain": Case("peak", 64, 128, 50, 200, without=("second", "gate")),
     "peak-odd": Case("peak", 3, 5, 7, 9),
+    "scan": Case("scan", 32, 100, 16),
+    "scan-odd": Case("scan", 32, 20, 100, without=("mask",)),
+    "scan-one": Case("scan", 1, 1, 1),
+    "observe-wide": Case("observe", 32, 64, 64, without=("mask",)),
+    "observe-odd": Case("observe", 3, 5, 19),
+    "observe-one": Case("observe", 1, 1, 1),
+    "delay-one": Case("delay", 1, 1, 1, 1),
     "pool-one": Case("pool", 1, 1, 1, 1),
     "bag-one": Case("bag", 1, 1, 1, 1, "given", shortest=0.0),
 }
