@@ -19,6 +19,8 @@ namespace {
 #include "segment_sum.h"
 #include "thin.h"
 #include "gram.h"
+#include "aligned_rows.h"
+#include "meeting.h"
 #include "born.h"
 #include "few_vectors.h"
 #include "projectors.h"

@@ -33,6 +33,14 @@ struct Weighted : Pass {
     const float* const weights = call.operand("weights");
     float *norms = call.buffer("norms"), *const weights_gradient = call.gradient("weights");
 
+    // For an operation that has several sets of tokens, under other names.
+    Weighted(const Call& call, const char* tokens, const char* weights, const char* norms)
+        : Pass(call),
+          tokens(call.size(tokens)),
+          weights(call.operand(weights)),
+          norms(call.buffer(norms)),
+          weights_gradient(call.gradient(weights)) {}
+
     Index begin(Index state) const { return !offsets ? state * tokens : state < batch ? offsets[state] : tokens; }
     float weight(Index token) const { return weights ? weights[token] : 1; }
 
@@ -78,6 +86,13 @@ struct Mixture : Weighted {
     const bool* const mask = call.operand<bool>("mask");
     const Kets kets = {call.operand("kets"), norms, dim, call.dtype("kets") == Dtype::float32};
     float* const kets_gradient = call.gradient("kets");
+
+    Mixture(const Call& call, const char* name, const char* tokens, const char* weights, const char* mask,
+            const char* norms)
+        : Weighted(call, tokens, weights, norms),
+          mask(call.operand<bool>(mask)),
+          kets{call.operand(name), this->norms, dim, call.dtype(name) == Dtype::float32},
+          kets_gradient(call.gradient(name)) {}
 
     double trace(Index state) const {
         double total = 0;

@@ -3,11 +3,13 @@
 from qlayers import functional
 from qlayers.layers.attention import OverlapAttention
 from qlayers.layers.combining import Mixture, Superposition
+from qlayers.layers.dropout import KetDropout
 from qlayers.layers.embedding import ComplexEmbedding, ComplexEmbeddingBag, ComplexEmbeddingMixture
 from qlayers.layers.entanglement import Entanglement
 from qlayers.layers.evolution import Channel, Lindblad, Unitary
 from qlayers.layers.freezing import freeze
 from qlayers.layers.measurement import POVM, Measurement
+from qlayers.layers.order import ComplexOrderEmbedding
 from qlayers.layers.recurrent import DensityRNN, HiddenMarkov
 from qlayers.runtime.dispatch import active_backend, use_backend
 from qlayers.runtime.explain import explain
@@ -21,11 +23,13 @@ __all__ = [
     "ComplexEmbedding",
     "ComplexEmbeddingBag",
     "ComplexEmbeddingMixture",
+    "ComplexOrderEmbedding",
     "DensityMatrix",
     "DensityRNN",
     "EntangledState",
     "Entanglement",
     "HiddenMarkov",
+    "KetDropout",
     "Lindblad",
     "Measurement",
     "Mixture",

@@ -26,7 +26,11 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
         "features": dim,
         "positions": 4,
         "windows": 2,
+        "other_tokens": rows // 2 + 1,
+        "inner": rows // 3,
     }
+    if "inner" in axes:  # a gate has the square of its subsystems' entries
+        sizes |= {"first_dim": min(tokens, 1 + rows % 3), "second_dim": min(dim, 1 + dim % 4)}
     sizes["batch"] = batch * tokens if "tokens" not in axes and "mask" in record.operands else batch
     options |= {"weighting": weighting} if weighting in record.options.get("weighting", ()) else {}
     values = tuple(options.get(key, choices[0]) for key, choices in record.options.items())

@@ -2,21 +2,28 @@
 
 from qlayers.functional.attending import attention
 from qlayers.functional.composite import entangle, tensor_product
+from qlayers.functional.conditioning import condition
+from qlayers.functional.correlations import mutual_information, negativity
 from qlayers.functional.dynamics import apply_channel, evolve, lindblad_step
+from qlayers.functional.eigenbasis import eigenvalues, relative_entropy
 from qlayers.functional.interference import interfere
 from qlayers.functional.kets import polar, superpose, unit
 from qlayers.functional.masking import masked_max, masked_softmax
 from qlayers.functional.measuring import measure
 from qlayers.functional.mixing import mix, stack
 from qlayers.functional.observables import expectation, overlap, purity
+from qlayers.functional.products import product
 from qlayers.functional.recurrence import observe, recur
-from qlayers.functional.spectral import entanglement_entropy, entropy, fidelity, trace_distance
+from qlayers.functional.spectral import bures_distance, entanglement_entropy, entropy, fidelity, trace_distance
 from qlayers.functional.subsystems import partial_trace
 from qlayers.functional.tomography import estimate_state
 
 __all__ = [
     "apply_channel",
     "attention",
+    "bures_distance",
+    "condition",
+    "eigenvalues",
     "entangle",
     "entanglement_entropy",
     "entropy",
@@ -30,12 +37,16 @@ __all__ = [
     "masked_softmax",
     "measure",
     "mix",
+    "mutual_information",
+    "negativity",
     "observe",
     "overlap",
     "partial_trace",
     "polar",
+    "product",
     "purity",
     "recur",
+    "relative_entropy",
     "stack",
     "superpose",
     "tensor_product",

@@ -1,30 +1,50 @@
 """Evolutions of a state: unitaries, channels and the Lindblad equation."""
 
 import math
+from collections.abc import Sequence
 from typing import overload
 
 import torch
 from torch import Tensor
 
+from qlayers.functional.subsystems import checked_dims, checked_positions
 from qlayers.ops.matmul import matmul
 from qlayers.ops.orthonormal import orthonormal
 from qlayers.runtime import checks
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.tensors import broadcast
-from qlayers.states import DensityMatrix, Pure, State, channels, pure
+from qlayers.states import DensityMatrix, Pure, State, channels, local, pure
+from qlayers.states.batched import copy_of
 from qlayers.states.density import as_density, as_state
 from qlayers.states.pure import as_complex
 
 _STEPS_BETWEEN_RESCALINGS = 64
+Dims = Sequence[int] | None
+On = int | Sequence[int] | None
+Place = tuple[list[int], list[int]]  # checked dims and positions
 
 
-def _checked_operator(name: str, operator: Tensor, shape: str, axes: int, state: State) -> Tensor:
+def _checked_place(dims: Dims, on: On, state: State) -> Place | None:
+    if dims is None and on is None:
+        return None
+    if dims is None and not isinstance(state, (Tensor, DensityMatrix)):
+        dims = state.dims
+    if dims is None or on is None:
+        raise ValueError(f"dims and on go together, but {'dims' if dims is None else 'on'} is missing")
+    sizes = checked_dims(dims, state.shape[-1])
+    return sizes, checked_positions("on", on, len(sizes))
+
+
+def _checked_operator(
+    name: str, operator: Tensor, shape: str, axes: int, state: State, place: Place | None = None
+) -> Tensor:
     checks.numbers(name, operator, shape, axes)
     checks.compatible(name, operator, "state", pure.held(state))
-    dim = state.shape[-1]
+    dim = state.shape[-1] if place is None else local.size_of(*place)
     if operator.shape[-1] != dim or (shape.endswith("D, D]") and operator.shape[-2] != dim):
+        owner = "the state" if place is None else f"subsystems {place[1]} of dims {place[0]}"
         raise ValueError(
-            f"{name} must have the shape {shape} with D = {dim}, the dimension of the state, got {list(operator.shape)}"
+            f"{name} must have the shape {shape} with D = {dim}, the dimension of {owner}, got {list(operator.shape)}"
         )
     if operator.ndim > axes:
         if not shape.startswith("[..."):
@@ -34,20 +54,31 @@ def _checked_operator(name: str, operator: Tensor, shape: str, axes: int, state:
     return as_complex(operator)
 
 
-def _mapped(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
-    return rho._mapped(kraus) if kraus.ndim == 3 else channels.apply(rho, kraus)
+def _mapped(rho: DensityMatrix, kraus: Tensor, place: Place | None) -> DensityMatrix:
+    if place is None:
+        return rho._mapped(kraus) if kraus.ndim == 3 else channels.apply(rho, kraus)
+    dims, on = place
+    rho = rho._map(
+        lambda x, _: x if x.is_complex() else copy_of(x)
+    )  # the result keeps weights, but no kets or matrices
+    if kraus.ndim > 3:
+        return local.apply(rho, kraus, dims, on)
+    return rho._transform(lambda states: local.apply(states, kraus, dims, on), kraus.shape[0] == 1)
 
 
 @overload
-def evolve(state: DensityMatrix, unitary: Tensor) -> DensityMatrix: ...
+def evolve(state: DensityMatrix, unitary: Tensor, *, dims: Dims = None, on: On = None) -> DensityMatrix: ...
 @overload
-def evolve(state: Pure, unitary: Tensor) -> Tensor: ...
-def evolve(state: State, unitary: Tensor) -> Tensor | DensityMatrix:
+def evolve(state: Pure, unitary: Tensor, *, dims: Dims = None, on: On = None) -> Tensor: ...
+def evolve(state: State, unitary: Tensor, *, dims: Dims = None, on: On = None) -> Tensor | DensityMatrix:
     """Evolve states by a unitary: Uψ for a pure state, which keeps its length, and UρU† for a `DensityMatrix`.
 
     Args:
         state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
         unitary: `[D, D]`, or `[..., D, D]` with batch axes that broadcast. It is used as it is.
+        dims: the dimension of each subsystem, first slowest as in `torch.kron`; by default a composite state's own.
+        on: the position in `dims` of the subsystem that the unitary acts on, or several, in the order that they have
+            in it. It is then only as large as those are, and no Kronecker product is formed.
 
     Returns:
         Kets `[..., D]` or a `DensityMatrix` `[..., D, D]`.
@@ -55,21 +86,30 @@ def evolve(state: State, unitary: Tensor) -> Tensor | DensityMatrix:
     Example:
         >>> evolve(torch.tensor([1.0, 0.0]), torch.tensor([[0, -1j], [1j, 0]])).imag
         tensor([0., 1.])
+        >>> cnot = torch.eye(4)[[0, 1, 3, 2]]
+        >>> evolve(torch.eye(8)[0b001], cnot, dims=(2, 2, 2), on=(2, 0)).real.argmax()  # the last qubit flips the first
+        tensor(5)
     """
     state = as_state("state", state)
-    unitary = _checked_operator("unitary", unitary, "[..., D, D]", 2, state)
+    place = _checked_place(dims, on, state)
+    unitary = _checked_operator("unitary", unitary, "[..., D, D]", 2, state, place)
     if isinstance(state, DensityMatrix):
-        return _mapped(state, unitary.unsqueeze(-3))
+        return _mapped(state, unitary.unsqueeze(-3), place)
+    if place is not None:
+        return local.on_kets(pure.written_out(state), unitary, *place)
     return matmul(pure.written_out(state).unsqueeze(-2), unitary.mT).squeeze(-2)
 
 
-def apply_channel(state: State, kraus: Tensor) -> DensityMatrix:
-    """Apply the channel ρ → Σ_k K_k ρ K_k†. Nothing is applied until the result is read.
+def apply_channel(state: State, kraus: Tensor, *, dims: Dims = None, on: On = None) -> DensityMatrix:
+    """Apply the channel ρ → Σ_k K_k ρ K_k†. On the whole state, nothing is applied until the result is read.
 
     Args:
         state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
         kraus: `[K, D_out, D]`, or with batch axes that broadcast. They are used as they are, so the trace is kept only
             if Σ_k K_k† K_k is the identity.
+        dims: the dimension of each subsystem, as in `evolve`.
+        on: the subsystems that the channel acts on, as in `evolve`. If it changes their dimension, its output is one
+            subsystem, which stands where the earliest of them stood.
 
     Returns:
         A `DensityMatrix` `[..., D_out, D_out]`.
@@ -81,7 +121,8 @@ def apply_channel(state: State, kraus: Tensor) -> DensityMatrix:
                 [0.0000, 0.6400]])
     """
     rho = as_density("state", state)
-    return _mapped(rho, _checked_operator("kraus", kraus, "[..., K, D_out, D]", 3, rho))
+    place = _checked_place(dims, on, state)
+    return _mapped(rho, _checked_operator("kraus", kraus, "[..., K, D_out, D]", 3, rho, place), place)
 
 
 def check_steps(step_size: float, steps: int) -> None:

@@ -18,6 +18,7 @@ from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import (
     carries_derivatives,
     contract,
+    expand,
     known,
     may_hold,
     parts,
@@ -110,7 +111,7 @@ def of_both_kets(first: tuple[Pure, Tensor], second: tuple[Pure, Tensor]) -> tup
     return Factor(ours, roots(first[1]), ours, None), Factor(theirs, roots(second[1]), theirs, None)
 
 
-def _above_noise(spectrum: Spectrum, entries: Tensor, basis: Tensor | None = None) -> Spectrum:
+def above_noise(spectrum: Spectrum, entries: Tensor, basis: Tensor | None = None) -> Spectrum:
     """Raise the floor to the rounding of single-precision entries, since a root turns their 1e-8 into 1e-4.
 
     The entries err at random, by what their size suggests or a negative eigenvalue shows. No eigenvalue can err by more
@@ -140,7 +141,7 @@ def _root_and_gain(matrix: Tensor, spectrum: Spectrum) -> tuple[Tensor, Tensor, 
 def of_matrices(rho: Tensor, basis: Tensor | None = None) -> Factor:
     """Of positive semidefinite ρ `[..., D, D]`, or of ⟨b_r|ρ|b_s⟩ for the rows of a complex128 basis `[..., R, D]`."""
     matrix = rho if basis is None else basis.conj() @ contract(_PRODUCT, rho.to(torch.complex128), basis.mT)
-    spectrum = _above_noise(spectrum_of(matrix), rho, basis)
+    spectrum = above_noise(spectrum_of(matrix), rho, basis)
     root, gained, outside = _root_and_gain(matrix, spectrum)
 
     def gain(reach: Tensor) -> Tensor:
@@ -157,6 +158,15 @@ def in_span(gram: Tensor) -> tuple[Tensor, Tensor]:
     spectrum = spectrum_of(gram)
     root, _, outside = _root_and_gain(gram, spectrum)
     return (spectrum.vectors @ root).conj(), outside
+
+
+def in_common_span(ours: Pure, theirs: Pure, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """`in_span` for two sets of unit kets, one after the other."""
+    # The Gram matrix is made in blocks, so that kets which broadcast are not copied.
+    across = expand(inner(ours, theirs), batch, 2)
+    top = torch.cat([expand(inner(ours, ours), batch, 2), across], -1)
+    bottom = torch.cat([across.mH, expand(inner(theirs, theirs), batch, 2)], -1)
+    return in_span(torch.cat([top, bottom], -2))
 
 
 def _coarser(first: Tensor, second: Tensor) -> torch.dtype:
@@ -191,7 +201,7 @@ def outside_support(first: Tensor, second: Tensor, difference: Tensor) -> tuple[
     Return the difference, cleared of rounding in those directions, and a zero that has this slope.
     """
     total = first.to(torch.complex128) + second
-    values, vectors, floor = _above_noise(spectrum_of(total), total.to(_coarser(first, second)))
+    values, vectors, floor = above_noise(spectrum_of(total), total.to(_coarser(first, second)))
     turned = vectors.mH @ ((difference + difference.mH) / 2).detach() @ vectors
     # The second test fails only for matrices that are not positive.
     outside = (values.abs() <= floor) & (squared_modulus(turned).sum(-1) <= 4 * floor * values.abs().amax(-1, True))

@@ -11,8 +11,8 @@ from qlayers.ops.gram import GRAM
 from qlayers.ops.matmul import MATMUL, matmul
 from qlayers.runtime import checks, plan
 from qlayers.runtime.record import Operation
-from qlayers.runtime.tensors import broadcast, contract, known, parts, squared_modulus, trace_of
-from qlayers.states import Dense, DensityMatrix, Pure, State, pure
+from qlayers.runtime.tensors import broadcast, contract, known, may_hold, parts, squared_modulus, trace_of
+from qlayers.states import Dense, DensityMatrix, Pure, Shared, State, meeting, pure
 from qlayers.states.density import as_density, as_matrix_state, check_pair
 from qlayers.states.pure import as_complex
 
@@ -115,7 +115,13 @@ def _transitions(first: Pure, second: Pure) -> Tensor:
 
 @plan.remembered
 def _cheapest_way(
-    batches: tuple[tuple[int, ...], ...], dim: int, ours: int, theirs: int | None, same: bool, device: torch.device
+    batches: tuple[tuple[int, ...], ...],
+    dim: int,
+    ours: int,
+    theirs: int | None,
+    same: bool,
+    fused: bool,
+    device: torch.device,
 ) -> str:
     """Through the "kets" of both, by "applying" their matrices to our kets, or through "packed" matrices."""
     pairs, count, others = math.prod(broadcast("a and b", *batches)), math.prod(batches[0]), math.prod(batches[1])
@@ -128,17 +134,32 @@ def _cheapest_way(
     packing.append((MATMUL, {"batch": shared, "rows": left, "terms": dim * dim, "columns": right, "parts": 1}))
     # The second step stands for the passes of plain torch over what the product gives.
     sizes = {"batch": shared, "rows": left * ours, "terms": dim, "columns": right * (dim if theirs is None else theirs)}
-    direct = [(MATMUL, sizes), (MATMUL, sizes | {"terms": 0, "parts": 16})]
+    direct = [(MATMUL, sizes), (MATMUL, sizes | {"terms": 0, "parts": 1 if fused else 16})]
     if plan.cost_of(packing, device) < plan.cost_of(direct, device):
         return "packed"
     return "applying" if theirs is None else "kets"
 
 
+def _shared_axes(a: DensityMatrix, b: DensityMatrix) -> int | None:
+    """None unless the fused operation can take a's kets against b's. It would copy kets that are shared."""
+    ours, theirs = a.num_kets, b.num_kets
+    if ours is None or theirs is None or isinstance(a, Shared) or isinstance(b, Shared):
+        return None
+    fits = meeting.suits(a.device, ours, theirs)
+    return meeting.shared_axes(a.batch_shape, b.batch_shape, theirs * a._dim) if fits else None
+
+
 def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
-    if a.num_kets is None and b.num_kets is not None:
-        a, b = b, a
-    ours, batches = a.num_kets, (a.batch_shape, b.batch_shape)
-    way = "packed" if ours is None else _cheapest_way(batches, a._dim, ours, b.num_kets, a is b, a.device)
+    axes = _shared_axes(a, b)
+    if (a.num_kets is None and b.num_kets is not None) or (axes is None and _shared_axes(b, a) is not None):
+        a, b, axes = b, a, _shared_axes(b, a)
+    ours, batches, same, fused = a.num_kets, (a.batch_shape, b.batch_shape), a is b, axes is not None
+    way = "packed" if ours is None else _cheapest_way(batches, a._dim, ours, b.num_kets, same, fused, a.device)
+    if way == "kets" and axes is not None:
+        a = a._unpooled()
+        b = a if same else b._unpooled()
+        if meeting.is_plain(a) and meeting.is_plain(b):
+            return meeting.overlaps(a, b, broadcast("a and b", *batches), axes)
     if way == "packed":
         packed = a._packed().flatten(-2)
         return _dots(packed, packed if b is a else b._packed().flatten(-2))
@@ -151,7 +172,14 @@ def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
 
 
 def _overlap(a: DensityMatrix, b: DensityMatrix) -> Tensor:
-    return confine(_trace_of_product(a, b).unsqueeze(-1), lambda: product_of_sizes(a._size(), b._size())).squeeze(-1)
+    found = _trace_of_product(a, b)
+
+    def size() -> Tensor | None:
+        if not (a._is_true and b._is_true) and not may_hold(found < 0):  # only a negative value needs the traces
+            return found.new_zeros(())
+        return product_of_sizes(a._size(), b._size())
+
+    return confine(found.unsqueeze(-1), size).squeeze(-1)
 
 
 def overlap(a: State, b: State) -> Tensor:

@@ -19,12 +19,12 @@ from qlayers.ops.trace_norm import TRACE_NORM
 from qlayers.runtime.autograd import run
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.record import Operation
-from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold, times
+from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold, times, trace_of
 from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
 from qlayers.states.density import as_density, as_matrix_state, check_pair
 
 
-def _spectral_sum(operation: Operation, matrices: Tensor) -> Tensor:
+def spectral_sum(operation: Operation, matrices: Tensor) -> Tensor:
     return matrices.real.sum((-2, -1)) if matrices.numel() == 0 else run(operation, matrices)
 
 
@@ -47,7 +47,7 @@ def entropy(rho: State) -> Tensor:
     """
     rho = as_matrix_state("rho", rho)
     if rho.num_kets is None:
-        found = _spectral_sum(ENTROPY, rho._matrices())
+        found = spectral_sum(ENTROPY, rho._matrices())
         below = found.detach().clamp_max(0)  # an eigenvalue just above one gives this
         return found - torch.where(below >= -4 * rounding_of(found), below, 0)
     kets, weights = rho._terms()
@@ -56,31 +56,39 @@ def entropy(rho: State) -> Tensor:
     shares = weights / divisor.unsqueeze(-1)
     plain = isinstance(kets, Tensor) and not may_hold(weights < 0) and factoring.may_return(kets, weights) is None
     if not (plain or has_few_kets(rho)):
-        normalised = _spectral_sum(ENTROPY, factoring.outer_sum(units(kets), shares))
+        normalised = spectral_sum(ENTROPY, factoring.outer_sum(units(kets), shares))
     elif (
         not plain and factoring.may_return(kets, weights) is not None
     ):  # a root would hide the slope of a weight of zero
         factoring.forbid_negative(weights)
         kets = units(kets)
-        normalised = _spectral_sum(ENTROPY, factoring.outer_sum(factoring.in_span(inner(kets, kets))[0], shares))
+        normalised = spectral_sum(ENTROPY, factoring.outer_sum(factoring.in_span(inner(kets, kets))[0], shares))
     elif isinstance(kets, ProductState):
         roots, kets = factoring.roots(shares), units(kets)
-        normalised = _spectral_sum(ENTROPY, roots.unsqueeze(-1) * inner(kets, kets) * roots.unsqueeze(-2))
+        normalised = spectral_sum(ENTROPY, roots.unsqueeze(-1) * inner(kets, kets) * roots.unsqueeze(-2))
     else:  # the entanglement between the kets and their labels
-        normalised = _spectral_sum(ENTANGLEMENT, times(pure.unit_kets(kets), factoring.roots(weights).unsqueeze(-1)))
+        normalised = spectral_sum(ENTANGLEMENT, times(pure.unit_kets(kets), factoring.roots(weights).unsqueeze(-1)))
     # Weights that sum to one but for rounding must not give a pure state an entropy of ±1e-7.
     excess, rounding = (divisor - 1).detach(), rounding_of(weights)
     logarithm = (divisor - torch.where((excess >= -rounding) & (excess <= 4 * rounding), excess, 0)).log()
     return (divisor * (normalised - normalised.detach().clamp_max(0) - logarithm)).to(weights.dtype)
 
 
-def _two_dims(state: Pure, dims: Sequence[int] | None) -> tuple[int, int]:
-    if dims is None and not isinstance(state, Tensor):
+def two_dims(state: State, dims: Sequence[int] | None) -> tuple[int, int]:
+    if dims is None and not isinstance(state, (Tensor, DensityMatrix)):
         dims = state.dims
     if not isinstance(dims, (tuple, list)) or len(dims) != 2:
         raise ValueError(f"dims must be the dimensions (D1, D2) of two subsystems, got {dims!r}")
     first, second = checked_dims(dims, state.shape[-1])
     return first, second
+
+
+def zeros_if_separate(state: Pure, dims: tuple[int, int]) -> Tensor | None:
+    """For a product whose factors do not straddle the cut: zeros that keep a NaN and a graph."""
+    if not (isinstance(state, ProductState) and len(pure.common_blocks(state.dims, dims)) == 2):
+        return None
+    first, *others = [(factor * 0).real.sum(-1) for factor in state.factors]
+    return sum(others, first)
 
 
 def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tensor:
@@ -100,12 +108,11 @@ def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tens
         tensor([0.6931, 0.0000])
     """
     state = pure.as_pure("state", state)
-    dims = _two_dims(state, dims)
-    if isinstance(state, ProductState) and len(pure.common_blocks(state.dims, dims)) == 2:
-        first, *others = [(factor * 0).real.sum(-1) for factor in state.factors]  # zeros that keep a NaN and a graph
-        return sum(others, first)
+    dims = two_dims(state, dims)
+    if (zeros := zeros_if_separate(state, dims)) is not None:
+        return zeros
     kets = state if isinstance(state, Tensor) else pure.unit_kets(state)
-    return _spectral_sum(ENTANGLEMENT, kets.unflatten(-1, dims))
+    return spectral_sum(ENTANGLEMENT, kets.unflatten(-1, dims))
 
 
 def _factors(narrow: DensityMatrix, wide: DensityMatrix) -> tuple[Factor, Factor]:
@@ -135,6 +142,11 @@ def _returning_slope(side: Factor, other: Factor, overlaps: Tensor) -> Tensor | 
     return side.gain(reach.detach() @ vectors * scales.unsqueeze(-2)) / 2
 
 
+def _narrow_first(a: DensityMatrix, b: DensityMatrix) -> tuple[DensityMatrix, DensityMatrix]:
+    ours, theirs = a.num_kets, b.num_kets
+    return (b, a) if theirs is not None and (ours is None or known(theirs < ours)) else (a, b)
+
+
 def _root_of_fidelity(narrow: DensityMatrix, wide: DensityMatrix) -> Tensor:
     """With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B."""
     if has_few_kets(narrow):
@@ -143,10 +155,10 @@ def _root_of_fidelity(narrow: DensityMatrix, wide: DensityMatrix) -> Tensor:
         ours, theirs = factoring.matrices(narrow), factoring.matrices(wide)
         if factoring.far_from_singular(ours) and factoring.far_from_singular(theirs):  # so squares lose nothing
             factor = torch.linalg.cholesky(hermitian_part(ours.to(torch.complex128)))
-            return _spectral_sum(ROOT_TRACE, factor.mH @ theirs.to(torch.complex128) @ factor)
+            return spectral_sum(ROOT_TRACE, factor.mH @ theirs.to(torch.complex128) @ factor)
         first, second = factoring.of_matrices(ours), factoring.of_matrices(theirs)
     overlaps = inner(first.kets, second.kets) * (first.roots.unsqueeze(-1) * second.roots.unsqueeze(-2))
-    root = _spectral_sum(NUCLEAR_NORM, overlaps)
+    root = spectral_sum(NUCLEAR_NORM, overlaps)
     return root + _returning_slope(first, second, overlaps) + _returning_slope(second, first, overlaps.mH)
 
 
@@ -169,9 +181,7 @@ def fidelity(a: State, b: State) -> Tensor:
     """
     narrow, wide = as_density("a", a), as_density("b", b)
     check_pair("a", narrow, "b", wide)
-    ours, theirs = narrow.num_kets, wide.num_kets
-    if theirs is not None and (ours is None or known(theirs < ours)):
-        narrow, wide = wide, narrow
+    narrow, wide = _narrow_first(narrow, wide)
     if narrow.shape[-1] == 0 or (narrow.num_kets is not None and known(narrow.num_kets <= 1)):
         found = overlap(narrow, wide)  # with no root, the gradient is exact at zero too
         return found - found.detach().clamp_max(0)
@@ -179,11 +189,63 @@ def fidelity(a: State, b: State) -> Tensor:
     return confine(found.unsqueeze(-1), lambda: product_of_sizes(narrow._size(), wide._size())).squeeze(-1)
 
 
+def _in_double(rho: DensityMatrix) -> DensityMatrix:
+    """Matrices stay as they are, since their precision tells which eigenvalues are noise."""
+    return rho if rho.num_kets is None else rho.to(torch.float64)
+
+
+def _trace_off_one(rho: DensityMatrix, rounding: float) -> Tensor | float:
+    """By how much rounding has moved a trace of one, and zero for any other trace."""
+    if rho._is_true and rho.num_kets is not None:
+        return 0.0
+    held = rho.detach()
+    excess = (trace_of(held._matrices().to(torch.complex128)) if rho.num_kets is None else held._trace()) - 1
+    return torch.where(excess.abs() <= 4 * rounding, excess, 0)
+
+
+def bures_distance(a: State, b: State) -> Tensor:
+    """The Bures distance √(2 − 2√F) of states of trace one, from 0 for equal states to √2 for orthogonal ones.
+
+    A distance that rounding could have made is zero, with a zero gradient: below about 3e-7, or 5e-4 if a state is held
+    as matrices in single precision.
+
+    Args:
+        a: ρ, any kind of state. A bare tensor means kets.
+        b: σ, of the same dimension; the batch axes broadcast.
+
+    Returns:
+        Real `[...]`; zero where both states are zero.
+
+    Example:
+        >>> bures_distance(torch.tensor([1.0, 0.0]), torch.tensor([[0.6, 0.8], [0.0, 1.0], [2.0, 0.0]]))
+        tensor([0.8944, 1.4142, 0.0000])
+    """
+    rho, sigma = as_density("a", a), as_density("b", b)
+    check_pair("a", rho, "b", sigma)
+    if rho._dim == 0:
+        return overlap(rho, sigma)
+    # The root would turn an error of 1e-7 in the fidelity into 3e-4.
+    narrow, wide = _narrow_first(_in_double(rho), _in_double(sigma))
+    if narrow.num_kets is not None and known(narrow.num_kets == 0):
+        root = overlap(rho, sigma).double()
+    else:
+        root = _root_of_fidelity(narrow, wide)
+    rounding = rounding_of(rho._held)
+    squared = 2 - 2 * (root - root.detach().clamp_max(0))
+    squared = squared + _trace_off_one(narrow, rounding) + _trace_off_one(wide, rounding)
+    coarse = torch.complex64 in (narrow.dtype, wide.dtype)
+    equal = squared <= (2.0**-22 if coarse else 2.0**-43)
+    if may_hold(root == 0):
+        equal = equal | ((rho._magnitude() == 0) & (sigma._magnitude() == 0))
+    found = torch.where(equal, 0, torch.where(equal, 1, squared).sqrt())
+    return (found - (found.detach() - 2**0.5).clamp_min(0)).to(rho._held.real.dtype)
+
+
 def _trace_distance(ours: Tensor, theirs: Tensor, may_return: bool) -> Tensor:
     difference, slope = ours.to(torch.complex128) - theirs, None
     if may_return and difference.numel() > 0:
         difference, slope = factoring.outside_support(ours, theirs, difference)
-    norm = _spectral_sum(TRACE_NORM, difference)
+    norm = spectral_sum(TRACE_NORM, difference)
     return (norm if slope is None else norm + slope) / 2
 
 
@@ -191,11 +253,7 @@ def _distance_in_span(rho: DensityMatrix, sigma: DensityMatrix, batch: tuple[int
     (ours, added), (theirs, subtracted) = rho.to(torch.float64)._terms(), sigma.to(torch.float64)._terms()
     may_return = factoring.may_return(ours, added) is not None or factoring.may_return(theirs, subtracted) is not None
     ours, theirs, count = units(ours), units(theirs), added.shape[-1]
-    # The Gram matrix is made in blocks, so that kets which broadcast are not copied.
-    across = expand(inner(ours, theirs), batch, 2)
-    top = torch.cat([expand(inner(ours, ours), batch, 2), across], -1)
-    bottom = torch.cat([across.mH, expand(inner(theirs, theirs), batch, 2)], -1)
-    kets, dependent = factoring.in_span(torch.cat([top, bottom], -2))
+    kets, dependent = factoring.in_common_span(ours, theirs, batch)
 
     def distance(kets: Tensor, may_return: bool) -> Tensor:
         first, second = (

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qlayers.runtime.tensors import known, squared_norm
-from qlayers.states import Dense, DensityMatrix, ProductState, Reduced, State, pure
+from qlayers.states import Dense, DensityMatrix, ProductState, Reduced, State, local, pure
 from qlayers.states.density import as_density
 from qlayers.states.weighted import from_rows
 
@@ -28,12 +28,12 @@ def checked_dims(dims: Sequence[int], dim: int) -> list[int]:
     return dims
 
 
-def _checked_keep(keep: int | Sequence[int], count: int) -> list[int]:
-    given = _integers("keep", [keep] if isinstance(keep, (int, numbers.Integral)) else keep)
-    keep = [position % count for position in given]
-    if any([not -count <= position < count for position in given]) or len(set(keep)) < len(keep):
-        raise ValueError(f"keep must list positions in dims, 0 to {count - 1}, each at most once, got {given}")
-    return keep
+def checked_positions(name: str, value: int | Sequence[int], count: int) -> list[int]:
+    given = _integers(name, [value] if isinstance(value, (int, numbers.Integral)) else value)
+    positions = [position % count for position in given]
+    if any([not -count <= position < count for position in given]) or len(set(positions)) < len(positions):
+        raise ValueError(f"{name} must list positions in dims, 0 to {count - 1}, each at most once, got {given}")
+    return positions
 
 
 def partial_trace(state: State, dims: Sequence[int], keep: int | Sequence[int]) -> DensityMatrix:
@@ -55,22 +55,14 @@ def partial_trace(state: State, dims: Sequence[int], keep: int | Sequence[int]) 
     """
     rho = as_density("state", state)
     sizes = checked_dims(dims, rho.shape[-1])
-    kept = _checked_keep(keep, len(sizes))
+    kept = checked_positions("keep", keep, len(sizes))
     return rho._transform(lambda tokens: _trace_out(tokens, sizes, kept), True)
-
-
-def _split(kets: Tensor, dims: list[int], keep: list[int]) -> Tensor:
-    """`[..., D]` → `[..., traced, kept]`."""
-    traced = [position for position in range(len(dims)) if position not in keep]
-    leading = kets.ndim - 1
-    ordered = kets.unflatten(-1, dims).permute(*range(leading), *[leading + position for position in traced + keep])
-    return ordered.reshape(*kets.shape[:-1], *[math.prod([dims[i] for i in group]) for group in (traced, keep)])
 
 
 def _trace_out_of_matrices(matrices: Tensor, dims: list[int], keep: list[int]) -> Tensor:
     batch, left = matrices.shape[:-2], list(range(len(dims)))
     blocks = matrices.unflatten(-1, dims).unflatten(len(batch), dims)
-    for traced in [position for position in range(len(dims)) if position not in keep]:
+    for traced in local.others(dims, keep):
         axis = len(batch) + left.index(traced)
         blocks = blocks.diagonal(0, axis, axis + len(left)).sum(-1)
         left.remove(traced)
@@ -88,7 +80,7 @@ def _trace_out(rho: DensityMatrix, dims: list[int], keep: list[int]) -> DensityM
             for traced in [factor for position, block in enumerate(blocks) if position not in keep for factor in block]:
                 weights = weights * squared_norm(traced)
             return from_rows(pure.product_of([factor for position in keep for factor in blocks[position]]), weights)
-    pieces = _split(pure.written_out(rows), dims, keep)
+    pieces = local.regrouped(pure.written_out(rows), dims, local.others(dims, keep), keep)
     if keep == list(range(len(keep))) and known(pieces.shape[-1] <= pieces.shape[-2]):
         return Reduced(pieces.mT, weights, rho._is_true)
     return from_rows(pieces.flatten(-3, -2), weights.unsqueeze(-1).expand(*weights.shape, pieces.shape[-2]).flatten(-2))

@@ -11,11 +11,15 @@ from qlayers.runtime.record import Buffer, Operation
 from qlayers.runtime.tensors import certain
 
 
-def embedding(amplitude: Tensor, phase: Tensor, ids: Tensor, mask: Tensor | None, shortest: float) -> Tensor:
+def rows_of(tables: tuple[Tensor, ...], ids: Tensor, mask: Tensor | None) -> list[Tensor]:
     ids = ids if mask is None else ids * mask
     # On a GPU, the backward pass of torch.embedding reads out of bounds where there is nothing to read.
-    empty = certain(amplitude.shape[1] == 0) or certain(ids.numel() == 0)
-    amplitude, phase = [table[ids] if empty else torch.embedding(table, ids) for table in (amplitude, phase)]
+    empty = certain(tables[0].shape[1] == 0) or certain(ids.numel() == 0)
+    return [table[ids] if empty else torch.embedding(table, ids) for table in tables]
+
+
+def embedding(amplitude: Tensor, phase: Tensor, ids: Tensor, mask: Tensor | None, shortest: float) -> Tensor:
+    amplitude, phase = rows_of((amplitude, phase), ids, mask)
     return polar(lift(amplitude, shortest), phase, mask)
 
 

@@ -24,6 +24,13 @@ EPSILON = 2.0**-52
 # and a function's value, slope and curvature at each.
 Rule = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor, Tensor]]
 
+# The operands of a function of matrices whose spectrum is given. Only the matrices get a gradient.
+SOLVED = {
+    "matrices": Operand("... dim dim", (torch.complex64, torch.complex128)),
+    "values": Operand("... dim", (torch.float64,)),
+    "vectors": Operand("... dim dim", (torch.complex128,)),
+}
+
 
 class Spectrum(NamedTuple):
     values: Tensor

@@ -26,10 +26,10 @@ from qlayers.states.pure import ProductState, Pure, as_complex
 class DensityMatrix(Batched):
     """A batch of density matrices `[..., D, D]`, held as weighted kets until `to_dense` is called.
 
-    `mix`, `from_state` and `from_dense` make one. It shares memory with the tensors that it was made from, and raises
-    if it is read after one of them was changed in place. `a + b`, `a - b`, `w * a`, `a / w` and `sum` work, where w is
-    a number or a tensor over the batch axes. They do not rescale the trace, zero over zero is zero, and a sum turns
-    dense when it would hold more than D kets.
+    `mix`, `from_state`, `from_factors` and `from_dense` make one. It shares memory with the tensors that it was made
+    from, and raises if it is read after one of them was changed in place. `a + b`, `a - b`, `w * a`, `a / w` and `sum`
+    work, where w is a number or a tensor over the batch axes. They do not rescale the trace, zero over zero is zero,
+    and a sum turns dense when it would hold more than D kets.
 
     Example:
         >>> from qlayers.functional import mix
@@ -62,6 +62,21 @@ class DensityMatrix(Batched):
     def from_state(state: Pure | DensityMatrix) -> DensityMatrix:
         """Hold pure states `[..., D]` as ψψ† with unit ψ, `[..., D, D]`. A `DensityMatrix` comes back as it is."""
         return as_density("state", state, lasting=True)
+
+    @staticmethod
+    def from_factors(rows: Pure) -> DensityMatrix:
+        """Hold Σ_r x_r x_r† for real or complex rows `[..., R, D]`, the B Bᵀ of word-matrix models, `[..., D, D]`.
+
+        Here lengths count: nothing is normalised, and the trace is Σ_r ‖x_r‖².
+
+        Example:
+            >>> DensityMatrix.from_factors(torch.tensor([[1.0, 2.0], [0.0, 1.0]])).to_dense().real
+            tensor([[1., 2.],
+                    [2., 5.]])
+        """
+        real = isinstance(rows, Tensor) and not rows.is_complex()
+        check = checks.numbers if real else pure.as_vectors  # a root of a matrix may look like a state itself
+        return states.WeightedKets(keep(check("rows", rows, "[..., R, D]", 2)), None, None, "length")
 
     @property
     def shape(self) -> torch.Size:

@@ -1,0 +1,123 @@
+// Real products of rows that lie in cache, padded with zeros to whole vectors. Nothing is packed or transposed, which
+// for a few dozen rows would cost as much as the arithmetic.
+
+struct AlignedRows {
+    float* data;
+    Index count, floats;
+
+    // Rows that are a power of two apart would share their sets of the cache.
+    static Index pitch_for(Index floats) { return padded(floats) + (padded(floats) % 256 ? 0 : W); }
+    Index pitch() const { return pitch_for(floats); }
+    float* operator[](Index row) const { return data + row * pitch(); }
+    AlignedRows part(Index first, Index rows) const { return {(*this)[first], rows, floats}; }
+    Matrix matrix() const { return {data, true, count, padded(floats), 0, pitch(), 1}; }
+};
+
+// Whether the blocked product is the better: on several threads, beyond the cache, or for the accuracy of a long sum.
+inline bool wants_blocks(Engine engine, const AlignedRows& rows) {
+    return engine.threads > 1 || rows.count > 512 || rows.count * rows.floats > (1 << 17);
+}
+
+// Leaves the sum of each of N vectors in the first N floats.
+template <int N, int Lanes = W>
+INLINE void sum_each(Vec* vectors) {
+    if constexpr (Lanes > 1) {
+#pragma GCC unroll 8
+        for (int i = 0; i < (N + 1) / 2; ++i) {
+            const Vec a = vectors[2 * i], b = vectors[2 * i + 1 < N ? 2 * i + 1 : 2 * i];
+            vectors[i] = shuffle<Unzip<0>>(a, b) + shuffle<Unzip<1>>(a, b);
+        }
+        sum_each<(N + 1) / 2, Lanes / 2>(vectors);
+    }
+}
+
+template <int Height>
+void dot_rows(const AlignedRows& left, const AlignedRows& right, float* result) {
+    const Index pitch = left.pitch(), floats = left.floats, count = right.count;
+    const float *const rows = left.data, *const others = right.data;
+    for (Index first = 0; first < count; first += 4) {
+        const Index width = std::min<Index>(4, count - first);
+        const float* columns[4];
+#pragma GCC unroll 4
+        for (int j = 0; j < 4; ++j) columns[j] = others + (first + (j < width ? j : 0)) * pitch;
+        Vec totals[4 * Height] = {};
+        for (Index k = 0; k < floats; k += W) {
+            Vec column[4];
+#pragma GCC unroll 4
+            for (int j = 0; j < 4; ++j) column[j] = load(columns[j] + k);
+#pragma GCC unroll 6
+            for (int i = 0; i < Height; ++i) {
+                const Vec row = load(rows + i * pitch + k);
+#pragma GCC unroll 4
+                for (int j = 0; j < 4; ++j) totals[4 * i + j] += row * column[j];
+            }
+        }
+        sum_each<4 * Height>(totals);
+        alignas(64) float sums[4 * Height + W];
+#pragma GCC unroll 6
+        for (int i = 0; i < 4 * Height; i += W) store(sums + i, totals[i / W]);
+#pragma GCC unroll 6
+        for (int i = 0; i < Height; ++i) {
+            if (width == 4) std::memcpy(result + i * count + first, sums + 4 * i, 4 * sizeof(float));
+            else store(result + i * count + first, load(sums + 4 * i), width);
+        }
+    }
+}
+
+// result[i, j] = left[i] · right[j].
+inline void dot_rows(Engine engine, const AlignedRows& left, const AlignedRows& right, float* result) {
+    if (wants_blocks(engine, right))
+        return multiply(engine, left.matrix(), right.matrix().transposed(),
+                        {result, true, left.count, right.count, 0, right.count, 1});
+    constexpr Index TALLEST = QLAYERS_REGISTERS == 32 ? 5 : 2;
+    static constexpr void (*table[])(const AlignedRows&, const AlignedRows&, float*) = {
+        dot_rows<1>, dot_rows<2>, dot_rows<3>, dot_rows<4>, dot_rows<5>};
+    for (Index top = 0; top < left.count; top += TALLEST)
+        table[std::min(TALLEST, left.count - top) - 1](left.part(top, TALLEST), right, result + top * right.count);
+}
+
+template <int Height, int Vectors>
+void blend_tile(const float* shares, Index row_step, Index term_step, Index terms, const float* rows, Index pitch,
+                float* result) {
+    Vec totals[Height][Vectors] = {};
+    for (Index k = 0; k < terms; ++k, rows += pitch, shares += term_step) {
+        Vec row[Vectors];
+#pragma GCC unroll 4
+        for (int j = 0; j < Vectors; ++j) row[j] = load(rows + j * W);
+#pragma GCC unroll 6
+        for (int i = 0; i < Height; ++i) {
+            const Vec share = splat(shares[i * row_step]);
+#pragma GCC unroll 4
+            for (int j = 0; j < Vectors; ++j) totals[i][j] += share * row[j];
+        }
+    }
+#pragma GCC unroll 6
+    for (int i = 0; i < Height; ++i) {
+#pragma GCC unroll 4
+        for (int j = 0; j < Vectors; ++j) store(result + i * pitch + j * W, totals[i][j]);
+    }
+}
+
+template <int Vectors>
+void blend_strip(const Matrix& shares, const float* rows, Index pitch, float* result) {
+    static constexpr decltype(&blend_tile<1, 1>) table[] = {blend_tile<1, Vectors>, blend_tile<2, Vectors>,
+                                                            blend_tile<3, Vectors>, blend_tile<4, Vectors>,
+                                                            blend_tile<5, Vectors>, blend_tile<6, Vectors>};
+    for (Index top = 0; top < shares.rows; top += 6)
+        table[std::min<Index>(6, shares.rows - top) - 1](shares.address(top, 0), shares.row_step, shares.column_step,
+                                                         shares.columns, rows, pitch, result + top * pitch);
+}
+
+// result[i] = Σ_k shares[i, k] rows[k].
+inline void blend_rows(Engine engine, const Matrix& shares, const AlignedRows& rows, const AlignedRows& result) {
+    if (wants_blocks(engine, rows)) return multiply(engine, shares, rows.matrix(), result.matrix());
+    constexpr Index WIDEST = QLAYERS_REGISTERS / 8;
+    static constexpr decltype(&blend_strip<1>) table[] = {blend_strip<1>, blend_strip<2>, blend_strip<3>,
+                                                          blend_strip<4>};
+    for (Index first = 0; first < rows.floats; first += WIDEST * W)
+        table[std::min(WIDEST, ceil_div(rows.floats - first, W)) - 1](shares, rows.data + first, rows.pitch(),
+                                                                      result.data + first);
+}
+
+// Complex numbers that lie interleaved, times i.
+INLINE Vec times_i(Vec pairs) { return Vec(Bits(shuffle<Swap<1>>(pairs, pairs)) ^ (~Bits(lane_numbers()) << 31)); }

@@ -1,0 +1,83 @@
+"""The state that is left when a subsystem is found in a given ket."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from qlayers.functional.subsystems import checked_dims, checked_positions
+from qlayers.ops.confine import confine
+from qlayers.ops.matmul import matmul
+from qlayers.runtime import checks
+from qlayers.runtime.tensors import broadcast, divide, known, squared_modulus
+from qlayers.states import Dense, DensityMatrix, ProductState, Pure, State, local, pure
+from qlayers.states.batched import keep
+from qlayers.states.density import as_density
+from qlayers.states.weighted import from_rows
+
+
+def _project_matrices(matrices: Tensor, ket: Tensor, dims: list[int], on: list[int]) -> DensityMatrix:
+    rest = local.others(dims, on)
+    side, (on_columns, rest_columns) = local.size_of(dims, rest), [[len(dims) + i for i in x] for x in (on, rest)]
+    blocks = local.regrouped(matrices.flatten(-2), dims + dims, on, rest + on_columns + rest_columns)
+    half = matmul(ket.conj().unsqueeze(-2), blocks).squeeze(-2).unflatten(-1, (side, ket.shape[-1], side))
+    return Dense((half * ket[..., None, :, None]).sum(-2))
+
+
+def _project_kets(rows: Pure, weights: Tensor, ket: Tensor, dims: list[int], on: list[int]) -> DensityMatrix:
+    rest = local.others(dims, on)
+    if isinstance(rows, ProductState) and on and rest:
+        blocks = [rows.factors[ours] for ours, _ in pure.common_blocks(rows.dims, dims)]
+        if len(blocks) == len(dims):  # each subsystem is made of whole factors
+            found, left = [pure.product_of([x for i in group for x in blocks[i]]) for group in (on, rest)]
+            shares = squared_modulus(matmul(pure.written_out(found), ket.conj().unsqueeze(-1)).squeeze(-1))
+            return from_rows(left, weights * shares)
+    kets = pure.written_out(rows)
+    count, side = kets.shape[-2], local.size_of(dims, rest)
+    # Many kets against one state then make one matrix product.
+    blocks = local.regrouped(kets.flatten(-2), [count, *dims], [i + 1 for i in on], [0, *[i + 1 for i in rest]])
+    images = matmul(ket.conj().unsqueeze(-2), blocks).squeeze(-2).unflatten(-1, (count, side))
+    return from_rows(images, weights)._settled()
+
+
+def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[int]) -> tuple[DensityMatrix, Tensor]:
+    """Find a subsystem in the ket φ: the others are left in ⟨φ|ρ|φ⟩ / p, where p = tr ⟨φ|ρ|φ⟩ is the probability.
+
+    Args:
+        state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        ket: φ, a pure state `[..., dims[on]]`; the batch axes broadcast, and its length does not matter.
+        dims: the dimension of each subsystem, first slowest as in `torch.kron`; their product is D.
+        on: the position of the subsystem in `dims`, or several, in the order that they have in the ket.
+
+    Returns:
+        The `DensityMatrix` of the other subsystems, at trace one, and the probability `[...]`. Both are zero for an
+        outcome that cannot occur.
+
+    Example:
+        >>> import torch
+        >>> rho, p = condition(torch.tensor([1.0, 0, 0, 1]), torch.tensor([0.6, 0.8]), dims=(2, 2), on=0)
+        >>> rho.to_dense().real, p
+        (tensor([[0.3600, 0.4800],
+                [0.4800, 0.6400]]), tensor(0.5000))
+    """
+    rho, found = as_density("state", state), pure.as_pure("ket", ket)
+    sizes = checked_dims(dims, rho._dim)
+    positions = checked_positions("on", on, len(sizes))
+    checks.compatible("ket", pure.held(found), "state", rho._held)
+    if found.shape[-1] != local.size_of(sizes, positions):
+        raise ValueError(
+            f"ket must have the shape [..., {local.size_of(sizes, positions)}], for subsystems {positions} of dims "
+            f"{sizes}, got {list(found.shape)}"
+        )
+    batch = broadcast("state and ket", rho.batch_shape, found.shape[:-1])
+    unit, count, dim = pure.unit_kets(found), rho.num_kets, rho._dim
+    states, pairs = math.prod(rho.batch_shape), math.prod(batch)
+    if count is None or known((states * count + pairs) * dim < pairs * count):
+        left = _project_matrices(rho._matrices(), unit, sizes, positions)
+    else:
+        left = _project_kets(*rho._rows(), unit, sizes, positions)
+    probability = left._trace()
+    # The gradient of 1 / p itself would overflow below 1e-19, which a few dozen subsystems reach.
+    inverse = divide(probability.new_ones(()), probability.detach().abs())
+    relative = probability * inverse + (inverse == 0)
+    return keep(left._scaled(inverse / relative)), confine(probability.unsqueeze(-1), rho._size).squeeze(-1)

@@ -1,0 +1,86 @@
+"""How strongly the two halves of a state, pure or mixed, are correlated."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qlayers.functional import factoring
+from qlayers.functional.spectral import entanglement_entropy, entropy, spectral_sum, two_dims, zeros_if_separate
+from qlayers.functional.subsystems import partial_trace
+from qlayers.ops.nuclear_norm import NUCLEAR_NORM
+from qlayers.ops.trace_norm import TRACE_NORM
+from qlayers.runtime.precision import rounding_of
+from qlayers.runtime.tensors import known, squared_norm, trace_of
+from qlayers.states import DensityMatrix, Pure, State, pure
+from qlayers.states.density import as_state
+
+
+def mutual_information(state: State, dims: Sequence[int] | None = None) -> Tensor:
+    """The mutual information S(A) + S(B) − S(AB), from 0 for a product state to 2 ln min(D1, D2).
+
+    Args:
+        state: a pure state `[..., D1 * D2]`, first subsystem slowest, or a `DensityMatrix` of that dimension.
+        dims: (D1, D2); by default those of a pure state that has two factors.
+
+    Returns:
+        Real `[...]`, in nats.
+
+    Example:
+        >>> from qlayers.functional import mix
+        >>> mutual_information(torch.tensor([1.0, 0, 0, 1]), (2, 2))
+        tensor(1.3863)
+        >>> mutual_information(mix(torch.eye(4)[[0, 3]]), (2, 2))
+        tensor(0.6931)
+    """
+    state = as_state("state", state)
+    dims = two_dims(state, dims)
+    if not isinstance(state, DensityMatrix):
+        return 2 * entanglement_entropy(state, dims)
+    found = entropy(partial_trace(state, dims, 0)) + entropy(partial_trace(state, dims, 1)) - entropy(state)
+    below = found.detach().clamp_max(0)
+    # Rounding moves a small eigenvalue's term by its logarithm times as much. A trace above one can go truly below zero.
+    return found - torch.where(state._is_true | (below >= -32 * rounding_of(found)), below, 0)
+
+
+def _of_kets(kets: Pure, dims: tuple[int, int]) -> Tensor:
+    """With the Schmidt coefficients σ, the partial transpose has the negative eigenvalues −σ_i σ_j for i < j."""
+    unit = pure.written_out(factoring.units(kets))
+    return (spectral_sum(NUCLEAR_NORM, unit.unflatten(-1, dims)).square() - squared_norm(unit)) / 2
+
+
+def negativity(state: State, dims: Sequence[int] | None = None) -> Tensor:
+    """The summed size of the partial transpose's negative eigenvalues: 0 if separable, at most (min(D1, D2) − 1) / 2.
+
+    A pure state is read from the singular values of its ket, and any other from its whole matrix.
+
+    Args:
+        state: a pure state `[..., D1 * D2]`, first subsystem slowest, or a `DensityMatrix` of that dimension.
+        dims: (D1, D2); by default those of a pure state that has two factors.
+
+    Returns:
+        Real `[...]`.
+
+    Example:
+        >>> from qlayers.functional import mix
+        >>> negativity(torch.tensor([1.0, 0, 0, 1]), (2, 2))
+        tensor(0.5000)
+        >>> negativity(mix(torch.eye(4)[[0, 3]]), (2, 2))
+        tensor(0.)
+    """
+    state = as_state("state", state)
+    dims = two_dims(state, dims)
+    if not isinstance(state, DensityMatrix):
+        zeros = zeros_if_separate(state, dims)
+        found = _of_kets(state, dims) if zeros is None else zeros
+    elif state._is_true and state.num_kets is not None and known(state.num_kets == 1):
+        kets, weights = state._terms()
+        found = (_of_kets(kets, dims) * weights).squeeze(-1)
+    else:
+        blocks = factoring.matrices(state).to(torch.complex128).unflatten(-1, dims).unflatten(-3, dims)
+        transposed = blocks.transpose(-1, -3).flatten(-2).flatten(-3, -2)
+        found = (spectral_sum(TRACE_NORM, transposed) - trace_of(transposed)) / 2
+    plain, most = found.detach(), (min(dims) - 1) / 2
+    inside = plain.clamp(0, most)
+    rounded = (plain < 0) | (plain <= most * (1 + 4 * rounding_of(pure.held(state))))
+    return (found + torch.where(rounded, inside - plain, 0)).to(pure.held(state).real.dtype)

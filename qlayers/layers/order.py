@@ -1,0 +1,100 @@
+"""Word embeddings whose phases say where in the sentence a word stands."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qlayers.layers.embedding import _ComplexTable
+from qlayers.layers.parameters import Device, shortest_row
+from qlayers.ops.waves import WAVES, waves
+from qlayers.runtime import checks
+from qlayers.runtime.autograd import run
+
+
+class ComplexOrderEmbedding(_ComplexTable):
+    """Look ids `[..., L]` up as kets `[..., L, D]`: amplitude[id] · exp(i (frequency[id] · position + phase[id])).
+
+    From Wang et al., "Encoding word order in complex embeddings", ICLR 2020. A late position is as accurate as an early
+    one. Frequencies start at 10000^(−d / D), the same for every word, as in sinusoidal position encodings.
+
+    Args:
+        num_embeddings: V, the number of rows in the parameters `.amplitude`, `.phase` and `.frequency`, all `[V, D]`.
+        embedding_dim: D.
+        padding_idx: an id that always gives the zero ket, which carries no weight, and gets no gradient.
+
+    Example:
+        >>> layer = ComplexOrderEmbedding(100, 8, padding_idx=0)
+        >>> kets = layer(torch.tensor([[5, 7, 5, 0]]))
+        >>> kets.shape, torch.equal(kets[0, 2], layer(torch.tensor(5), torch.tensor(2)))
+        (torch.Size([1, 4, 8]), True)
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)
+        self.frequency = nn.Parameter(torch.empty_like(self.amplitude))
+        self._reset_frequency()
+
+    def reset_parameters(self) -> None:
+        """Start amplitudes at N(0, 0.02²), phases at zero and frequencies at 10000^(−d / D)."""
+        super().reset_parameters()
+        if hasattr(self, "frequency"):  # the base class resets its two tables before there is a third
+            self._reset_frequency()
+
+    @torch.no_grad()
+    def _reset_frequency(self) -> None:
+        dim = self.embedding_dim
+        start = 1e-4 ** (torch.arange(dim, dtype=torch.float64, device="cpu") / dim)
+        self.frequency.copy_(start.to(self.frequency.dtype).expand(self.frequency.shape))
+
+    @classmethod
+    def from_pretrained(
+        cls, vectors: Tensor, freeze: bool = True, padding_idx: int | None = None, **options: Any
+    ) -> "ComplexOrderEmbedding":
+        """As for `ComplexEmbedding`. The frequencies get their usual start, and are learned."""
+        layer = super().from_pretrained(vectors, freeze, padding_idx, **options)
+        layer.frequency = nn.Parameter(torch.empty_like(layer.phase))
+        layer._reset_frequency()
+        return layer
+
+    def forward(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        """`positions` broadcast to the shape of the ids, and by default count from zero along their last axis.
+
+        Integers take the fused kernel. Real positions, such as times, take plain torch and can be learned.
+        """
+        ids = self._checked_ids(ids, self.amplitude)
+        mask, positions = self._counting(ids, None), _checked_positions(positions, ids)
+        amplitude, phase, _ = self._operands(ids, mask)
+        frequency = self.frequency
+        if frequency.shape != amplitude.shape or frequency.dtype != amplitude.dtype:
+            raise ValueError(
+                f"frequency ({list(frequency.shape)}, {frequency.dtype}) must have the shape and dtype of amplitude "
+                f"({list(amplitude.shape)}, {amplitude.dtype}); replace the tables together"
+            )
+        checks.same_device("frequency", frequency, "amplitude", amplitude)
+        arguments = amplitude, phase, frequency, ids, positions, mask, shortest_row(self, amplitude)
+        return waves(*arguments) if positions.is_floating_point() else run(WAVES, *arguments)
+
+
+def _checked_positions(positions: Tensor | None, ids: Tensor) -> Tensor:
+    if positions is None:
+        if ids.ndim == 0:
+            raise ValueError("ids must have the shape [..., L], got a scalar; add the missing axis, or pass positions")
+        return torch.arange(ids.shape[-1], device=ids.device).expand(ids.shape)
+    if checks.tensor("positions", positions).is_complex() or positions.dtype is torch.bool:
+        raise TypeError(f"positions must be integers or real numbers, got {positions.dtype}; they are not a mask")
+    checks.same_device("positions", positions, "ids", ids)
+    pairs = zip(reversed(positions.shape), reversed(ids.shape), strict=False)
+    if positions.ndim > ids.ndim or any([given != 1 and given != wanted for given, wanted in pairs]):
+        raise ValueError(
+            f"positions must broadcast to the shape {list(ids.shape)} of the ids, got {list(positions.shape)}"
+        )
+    return (positions if positions.is_floating_point() else positions.long()).expand(ids.shape)
