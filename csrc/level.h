@@ -21,6 +21,7 @@ namespace {
 #include "gram.h"
 #include "aligned_rows.h"
 #include "meeting.h"
+#include "meeting_lanes.h"
 #include "born.h"
 #include "few_vectors.h"
 #include "projectors.h"

@@ -90,8 +90,8 @@ class LiveKets {
 
 // Each state of `first` meets `positions` states of `second`.
 struct Meeting : Pass {
-    const Mixture first{call, "first", "tokens", "weights", "mask", "norms"};
-    const Mixture second{call, "second", "other_tokens", "other_weights", "other_mask", "other_norms"};
+    const Mixture first{call, "first", "tokens", "weights", "mask", "norms", call.size("dim")};
+    const Mixture second{call, "second", "other_tokens", "other_weights", "other_mask", "other_norms", first.dim};
     const Index positions, parts = first.kets.real ? 1 : 2;
 
     Meeting(const Call& call, Index positions) : Pass(call), positions(positions) {}
@@ -101,9 +101,9 @@ struct Meeting : Pass {
         Engine engine;
         Index parts;
         const LiveKets &x, &y;
-        float* products;  // [rows of x, kets of y]
+        float* products;                // [rows of x, kets of y]
         float *shares, *others, *line;  // room for `copies` such matrices, for one fewer, and for one of their rows
-        AlignedRows images;  // room for `copies` times the rows of x, or for those of y
+        AlignedRows images;             // room for `copies` times the rows of x, or for those of y
 
         // Rows of `shares` from those of `source`, times the coefficients of x if `of_x`, and times `of_y` if given.
         Matrix weighed(const float* source, Index copy, bool of_x, const float* of_y) const {

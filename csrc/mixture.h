@@ -88,8 +88,9 @@ struct Mixture : Weighted {
     float* const kets_gradient = call.gradient("kets");
 
     Mixture(const Call& call, const char* name, const char* tokens, const char* weights, const char* mask,
-            const char* norms)
+            const char* norms, Index dim)
         : Weighted(call, tokens, weights, norms),
+          dim(dim),
           mask(call.operand<bool>(mask)),
           kets{call.operand(name), this->norms, dim, call.dtype(name) == Dtype::float32},
           kets_gradient(call.gradient(name)) {}

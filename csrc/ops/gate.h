@@ -1,5 +1,6 @@
-// A ket is a matrix whose rows are the values of the gate's two subsystems, and whose columns are those of all the rest.
-// It is worked on in strips of columns: where it lies if long runs of them are neighbours, else in a copy in cache.
+// A ket is a matrix whose rows are the values of the gate's two subsystems, and whose columns are those of all the
+// rest. It is worked on in strips of columns: where it lies if long runs of them are neighbours, else in a copy in
+// cache.
 struct Subsystems : Pass {
     using Pass::Pass;
     static constexpr Index STRIP = 128, SHARE = 32 * STRIP;  // columns at a time, and in one task
@@ -119,8 +120,9 @@ inline void forward(const Call& call) {
 // Adds the two parts of Σ upstream[i] conj(ket[j]) to vectors of sums, for each entry of the gate.
 inline void add_outer(Index side, Index floats, Subsystems::Strip upstream, Subsystems::Strip ket, float* sums) {
     for (Index i = 0; i < side; i += 2) {
-        const float *const upper = upstream.data + upstream.offsets[i],
-                           *const lower = upstream.data + upstream.offsets[std::min(i + 1, side - 1)];
+        const float *const upper = upstream.data + upstream.offsets[i], *const lower =
+                                                                            upstream.data +
+                                                                            upstream.offsets[std::min(i + 1, side - 1)];
         for (Index j = 0; j < side; ++j) {
             const float* const row = ket.data + ket.offsets[j];
             Complex above = {}, below = {};
@@ -155,7 +157,8 @@ inline void backward(const Call& call) {
     for (Index state = 0; state < all.batch; ++state) {
         for (Index i = 0; i < entries; ++i) {
             double total = 0;
-            for (Index share = 0; share < all.shares; ++share) total += partial[(state * all.shares + share) * entries + i];
+            for (Index share = 0; share < all.shares; ++share)
+                total += partial[(state * all.shares + share) * entries + i];
             of_gate[state * entries + i] = float(total);
         }
     }

@@ -1,6 +1,7 @@
 inline void forward(const Call& call) {
-    const Meeting meeting(call, call.size("positions"));
+    const MeetingInLanes meeting(call, call.size("positions"));
     float* const result = call.buffer("result");
+    if (meeting.pays()) return meeting.find_overlaps(result);
     meeting.for_each(1, [&](Index state, const Meeting::Pair& pair) {
         const Index width = pair.y.count;
         for (Index j = 0; j < width; j += W) {
@@ -20,8 +21,9 @@ inline void forward(const Call& call) {
 }
 
 inline void backward(const Call& call) {
-    const Meeting meeting(call, call.size("positions"));
+    const MeetingInLanes meeting(call, call.size("positions"));
     const float* const upstream = call.upstream("result");
+    if (meeting.pays()) return meeting.pull_back(upstream);
     meeting.for_each(1, [&](Index state, const Meeting::Pair& pair) {
         pair.y.for_each_state([&](Index position, Index first, Index end) {
             std::fill(pair.line + first, pair.line + end, 2 * upstream[state * meeting.positions + position]);

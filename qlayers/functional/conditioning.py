@@ -8,9 +8,11 @@ from torch import Tensor
 from qlayers.functional.subsystems import checked_dims, checked_positions
 from qlayers.ops.confine import confine
 from qlayers.ops.matmul import matmul
+from qlayers.ops.project import PROJECT
 from qlayers.runtime import checks
+from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import broadcast, divide, known, squared_modulus
-from qlayers.states import Dense, DensityMatrix, ProductState, Pure, State, local, pure
+from qlayers.states import Dense, DensityMatrix, ProductState, Pure, State, local, meeting, pure
 from qlayers.states.batched import keep
 from qlayers.states.density import as_density
 from qlayers.states.weighted import from_rows
@@ -38,6 +40,24 @@ def _project_kets(rows: Pure, weights: Tensor, ket: Tensor, dims: list[int], on:
     blocks = local.regrouped(kets.flatten(-2), [count, *dims], [i + 1 for i in on], [0, *[i + 1 for i in rest]])
     images = matmul(ket.conj().unsqueeze(-2), blocks).squeeze(-2).unflatten(-1, (count, side))
     return from_rows(images, weights)._settled()
+
+
+def _suits_one_pass(rho: DensityMatrix, kets: int, dims: list[int], on: list[int]) -> bool:
+    """For one mixture and many kets, which leave small matrices: on a CPU, the product's own reader then skips a copy."""
+    if not on or on != list(range(on[0], on[-1] + 1)) or rho.device.type != "cpu" or not meeting.is_plain(rho):
+        return False
+    side, count = local.size_of(dims, local.others(dims, on)), rho.num_kets
+    assert count is not None
+    return known(math.prod(rho.batch_shape) == 1) and known(side <= 16) and known(side < count) and not known(kets < 8)
+
+
+def _project_in_one_pass(rho: DensityMatrix, kets: Tensor, dims: list[int], on: list[int]) -> DensityMatrix:
+    scaled, sizes = rho._is_true, (math.prod(dims[: on[0]]), kets.shape[-1], math.prod(dims[on[-1] + 1 :]))
+    rows, *weighing = meeting.mixture_of(rho, scaled, False).shaped(())
+    assert rows is not None
+    vectors = kets if kets.ndim > len(rho.batch_shape) else kets[(None,) * (len(rho.batch_shape) + 1 - kets.ndim)]
+    arguments = vectors, rows.unflatten(-1, sizes), *weighing, "trace" if scaled else "length"
+    return Dense(run_in_any_precision(PROJECT, *arguments), hermitian=True)
 
 
 def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[int]) -> tuple[DensityMatrix, Tensor]:
@@ -70,12 +90,13 @@ def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[i
             f"{sizes}, got {list(found.shape)}"
         )
     batch = broadcast("state and ket", rho.batch_shape, found.shape[:-1])
-    unit, count, dim = pure.unit_kets(found), rho.num_kets, rho._dim
-    states, pairs = math.prod(rho.batch_shape), math.prod(batch)
+    count, dim, states, pairs = rho.num_kets, rho._dim, math.prod(rho.batch_shape), math.prod(batch)
     if count is None or known((states * count + pairs) * dim < pairs * count):
-        left = _project_matrices(rho._matrices(), unit, sizes, positions)
+        left = _project_matrices(rho._matrices(), pure.unit_kets(found), sizes, positions)
+    elif isinstance(found, Tensor) and _suits_one_pass(rho, pairs, sizes, positions):
+        left = _project_in_one_pass(rho, found, sizes, positions)
     else:
-        left = _project_kets(*rho._rows(), unit, sizes, positions)
+        left = _project_kets(*rho._rows(), pure.unit_kets(found), sizes, positions)
     probability = left._trace()
     # The gradient of 1 / p itself would overflow below 1e-19, which a few dozen subsystems reach.
     inverse = divide(probability.new_ones(()), probability.detach().abs())

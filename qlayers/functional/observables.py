@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from qlayers.backends import native
 from qlayers.functional.measuring import measure
 from qlayers.ops.confine import confine
 from qlayers.ops.gram import GRAM
 from qlayers.ops.matmul import MATMUL, matmul
 from qlayers.runtime import checks, plan
 from qlayers.runtime.record import Operation
-from qlayers.runtime.tensors import broadcast, contract, known, may_hold, parts, squared_modulus, trace_of
+from qlayers.runtime.tensors import broadcast, contract, known, may_hold, parts, runs_eagerly, squared_modulus, trace_of
 from qlayers.states import Dense, DensityMatrix, Pure, Shared, State, meeting, pure
 from qlayers.states.density import as_density, as_matrix_state, check_pair
 from qlayers.states.pure import as_complex
@@ -173,6 +174,10 @@ def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
 
 def _overlap(a: DensityMatrix, b: DensityMatrix) -> Tensor:
     found = _trace_of_product(a, b)
+    if meeting.is_bare(a) and meeting.is_bare(b):  # no bound above; only packed matrices can round to below zero
+        return (
+            found if runs_eagerly(found) and native.surely_not_negative(found) else found - found.detach().clamp_max(0)
+        )
 
     def size() -> Tensor | None:
         if not (a._is_true and b._is_true) and not may_hold(found < 0):  # only a negative value needs the traces

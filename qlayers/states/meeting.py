@@ -27,11 +27,17 @@ class Mixture(NamedTuple):
 
     def shaped(self, batch: Sequence[int]) -> list[Tensor | None]:
         tokens = (*batch, self.kets.shape[-2])
+        if self.kets.ndim == len(tokens) + 1 and all(
+            [known(x == y) for x, y in zip(self.kets.shape, batch, strict=False)]
+        ):
+            return list(self)
         own = [None if x is None else x.reshape(tokens) for x in self[1:]]
         return [self.kets.reshape(*tokens, self.kets.shape[-1]), *own]
 
     def expanded(self, batch: Sequence[int]) -> list[Tensor | None]:
         tokens = (*batch, self.kets.shape[-2])
+        if self.kets.shape[:-1] == tokens:
+            return list(self)
         return [expand(self.kets, batch, 2), *[None if x is None else x.expand(tokens) for x in self[1:]]]
 
 
@@ -43,11 +49,11 @@ def is_real(rho: DensityMatrix) -> bool:
     return is_plain(rho) and not rho._held.is_complex()
 
 
-def _is_scaled(rho: DensityMatrix) -> bool:
+def is_scaled(rho: DensityMatrix) -> bool:
     return is_plain(rho) and rho._is_true
 
 
-def _mixture(rho: DensityMatrix, scaled: bool, real: bool) -> Mixture:
+def mixture_of(rho: DensityMatrix, scaled: bool, real: bool) -> Mixture:
     """Under the weighting "trace" if `scaled`, and else under "length"."""
     if not (isinstance(rho, WeightedKets) and isinstance(rho.kets, Tensor)) or rho._is_true != scaled:
         rows, given = rho._rows()
@@ -59,10 +65,15 @@ def _mixture(rho: DensityMatrix, scaled: bool, real: bool) -> Mixture:
 
 
 def _alike(a: DensityMatrix, b: DensityMatrix) -> tuple[Mixture, Mixture, str]:
-    scaled = _is_scaled(a) and _is_scaled(b)
+    scaled = is_scaled(a) and is_scaled(b)
     real = is_real(a) and is_real(b) and a._is_true == b._is_true
-    first = _mixture(a, scaled, real)
-    return first, first if b is a else _mixture(b, scaled, real), "trace" if scaled else "length"
+    first = mixture_of(a, scaled, real)
+    return first, first if b is a else mixture_of(b, scaled, real), "trace" if scaled else "length"
+
+
+def is_bare(rho: DensityMatrix) -> bool:
+    """Whether it is rows with no weights, so positive and of no particular trace."""
+    return isinstance(rho, WeightedKets) and rho.weights is None and not rho._is_true
 
 
 def suits(device: torch.device, ours: int, theirs: int) -> bool:
@@ -84,7 +95,8 @@ def overlaps(a: DensityMatrix, b: DensityMatrix, batch: tuple[int, ...], axes: i
     """tr(ρσ) over a batch of which so many leading axes are shared. The others belong to b alone."""
     first, second, weighting = _alike(a, b)
     operands = *first.shaped(batch[:axes]), *second.shaped((*batch[:axes], math.prod(batch[axes:])))
-    return run_in_any_precision(OVERLAPS, *operands, weighting).view(batch)
+    found = run_in_any_precision(OVERLAPS, *operands, weighting)
+    return found if len(batch) == axes + 1 else found.view(batch)
 
 
 def diagonal(a: DensityMatrix, b: DensityMatrix, batch: tuple[int, ...]) -> Tensor:
