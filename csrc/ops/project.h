@@ -1,3 +1,9 @@
+// Copies complex numbers that lie so many floats apart.
+inline void copy_apart(const float* source, Index source_step, Index count, float* target, Index target_step) {
+#pragma GCC unroll 4
+    for (Index i = 0; i < count; ++i) std::memcpy(target + i * target_step, source + i * source_step, 8);
+}
+
 // The amplitudes <v|ψ_r> are one product, with a row for each token and each value of the other subsystems, and a
 // column for each vector. So the small matrices are then summed with one vector in each lane.
 struct Projection : Pass {
@@ -21,8 +27,7 @@ struct Projection : Pass {
         alignas(64) float pairs[2 * 512];
         for (Index done = 0; done < count; done += 512) {
             const Index n = std::min<Index>(512, count - done);
-#pragma GCC unroll 4
-            for (Index i = 0; inner > 1 && i < n; ++i) std::memcpy(pairs + 2 * i, source + (done + i) * step, 8);
+            if (inner > 1) copy_apart(source + done * step, step, n, pairs, 2);
             ComplexRows{inner > 1 ? pairs : source + 2 * done, n, scale, scale}(0, 0, n, re + done, im + done);
         }
     }
@@ -128,8 +133,7 @@ inline void backward(const Call& call) {
         for (Index done = 0; done < count; done += 512) {
             const Index n = std::min<Index>(512, count - done);
             IntoComplexRows{step > 2 ? pairs : target + 2 * done, n}(0, 0, n, re + done, im + done);
-#pragma GCC unroll 4
-            for (Index i = 0; step > 2 && i < n; ++i) std::memcpy(target + (done + i) * step, pairs + 2 * i, 8);
+            if (step > 2) copy_apart(pairs, 2, n, target + done * step, step);
         }
     };
     Product(all.engine, Field::complex, all.lines, all.dim, batch)

@@ -9,9 +9,10 @@ from qlayers.functional.subsystems import checked_dims, checked_positions
 from qlayers.ops.confine import confine
 from qlayers.ops.matmul import matmul
 from qlayers.ops.project import PROJECT
+from qlayers.ops.unit_trace import UNIT_TRACE, inverse_of
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run_in_any_precision
-from qlayers.runtime.tensors import broadcast, divide, known, squared_modulus
+from qlayers.runtime.tensors import broadcast, known, squared_modulus
 from qlayers.states import Dense, DensityMatrix, ProductState, Pure, State, local, meeting, pure
 from qlayers.states.batched import keep
 from qlayers.states.density import as_density
@@ -43,7 +44,7 @@ def _project_kets(rows: Pure, weights: Tensor, ket: Tensor, dims: list[int], on:
 
 
 def _suits_one_pass(rho: DensityMatrix, kets: int, dims: list[int], on: list[int]) -> bool:
-    """For one mixture and many kets, which leave small matrices: on a CPU, the product's own reader then skips a copy."""
+    """One mixture against many kets, which leave small matrices. On a GPU, torch's product is the better."""
     if not on or on != list(range(on[0], on[-1] + 1)) or rho.device.type != "cpu" or not meeting.is_plain(rho):
         return False
     side, count = local.size_of(dims, local.others(dims, on)), rho.num_kets
@@ -91,14 +92,15 @@ def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[i
         )
     batch = broadcast("state and ket", rho.batch_shape, found.shape[:-1])
     count, dim, states, pairs = rho.num_kets, rho._dim, math.prod(rho.batch_shape), math.prod(batch)
-    if count is None or known((states * count + pairs) * dim < pairs * count):
+    if count is None or known(2 * (states * count + pairs) * dim < pairs * count):
         left = _project_matrices(rho._matrices(), pure.unit_kets(found), sizes, positions)
     elif isinstance(found, Tensor) and _suits_one_pass(rho, pairs, sizes, positions):
         left = _project_in_one_pass(rho, found, sizes, positions)
     else:
         left = _project_kets(*rho._rows(), pure.unit_kets(found), sizes, positions)
     probability = left._trace()
-    # The gradient of 1 / p itself would overflow below 1e-19, which a few dozen subsystems reach.
-    inverse = divide(probability.new_ones(()), probability.detach().abs())
-    relative = probability * inverse + (inverse == 0)
-    return keep(left._scaled(inverse / relative)), confine(probability.unsqueeze(-1), rho._size).squeeze(-1)
+    if isinstance(left, Dense):
+        left = Dense(run_in_any_precision(UNIT_TRACE, left.matrix), left.hermitian)
+    else:
+        left = keep(left._scaled(inverse_of(probability)))
+    return left, confine(probability.unsqueeze(-1), rho._size).squeeze(-1)

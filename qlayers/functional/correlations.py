@@ -9,6 +9,7 @@ from qlayers.functional import factoring
 from qlayers.functional.spectral import entanglement_entropy, entropy, spectral_sum, two_dims, zeros_if_separate
 from qlayers.functional.subsystems import partial_trace
 from qlayers.ops.nuclear_norm import NUCLEAR_NORM
+from qlayers.ops.root_trace import ROOT_TRACE
 from qlayers.ops.trace_norm import TRACE_NORM
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.tensors import known, squared_norm, trace_of
@@ -39,14 +40,19 @@ def mutual_information(state: State, dims: Sequence[int] | None = None) -> Tenso
         return 2 * entanglement_entropy(state, dims)
     found = entropy(partial_trace(state, dims, 0)) + entropy(partial_trace(state, dims, 1)) - entropy(state)
     below = found.detach().clamp_max(0)
-    # Rounding moves a small eigenvalue's term by its logarithm times as much. A trace above one can go truly below zero.
+    # The logarithms magnify the rounding of small eigenvalues. With a trace above one, it can be truly negative.
     return found - torch.where(state._is_true | (below >= -32 * rounding_of(found)), below, 0)
 
 
 def _of_kets(kets: Pure, dims: tuple[int, int]) -> Tensor:
     """With the Schmidt coefficients σ, the partial transpose has the negative eigenvalues −σ_i σ_j for i < j."""
     unit = pure.written_out(factoring.units(kets))
-    return (spectral_sum(NUCLEAR_NORM, unit.unflatten(-1, dims)).square() - squared_norm(unit)) / 2
+    matrices = unit.unflatten(-1, dims)
+    if pure.held(kets).dtype == torch.complex128 or max(dims) <= 16:
+        total = spectral_sum(NUCLEAR_NORM, matrices)
+    else:  # a quicker solver, whose squares lose only what single precision does not hold
+        total = spectral_sum(ROOT_TRACE, matrices @ matrices.mH if dims[0] <= dims[1] else matrices.mH @ matrices)
+    return (total.square() - squared_norm(unit)) / 2
 
 
 def negativity(state: State, dims: Sequence[int] | None = None) -> Tensor:

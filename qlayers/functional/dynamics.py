@@ -58,9 +58,7 @@ def _mapped(rho: DensityMatrix, kraus: Tensor, place: Place | None) -> DensityMa
     if place is None:
         return rho._mapped(kraus) if kraus.ndim == 3 else channels.apply(rho, kraus)
     dims, on = place
-    rho = rho._map(
-        lambda x, _: x if x.is_complex() else copy_of(x)
-    )  # the result keeps weights, but no kets or matrices
+    rho = rho._map(lambda x, _: x if x.is_complex() else copy_of(x))  # weights and picks outlive the call
     if kraus.ndim > 3:
         return local.apply(rho, kraus, dims, on)
     return rho._transform(lambda states: local.apply(states, kraus, dims, on), kraus.shape[0] == 1)

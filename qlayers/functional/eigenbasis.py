@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qlayers.functional import factoring
-from qlayers.functional.factoring import inner, units
+from qlayers.functional.factoring import units
 from qlayers.functional.spectral import spectral_sum
 from qlayers.ops.eigenvalues import EIGENVALUES
 from qlayers.ops.entropy import ENTROPY
@@ -22,13 +22,13 @@ def _smallest_matrix(rho: DensityMatrix) -> Tensor:
     if rho.num_kets is None or not known(rho.num_kets < rho._dim):
         return factoring.matrices(rho)
     kets, weights = rho._terms()
-    rows = units(kets)
+    gram = factoring.unit_gram(kets)
     if (
         may_hold(weights < 0) or factoring.may_return(kets, weights) is not None
     ):  # these have no root, or no slope in it
-        return factoring.outer_sum(factoring.in_span(inner(rows, rows))[0], weights)
+        return factoring.outer_sum(factoring.in_span(gram)[0], weights)
     roots = factoring.roots(weights.double())
-    return inner(rows, rows) * (roots.unsqueeze(-1) * roots.unsqueeze(-2))
+    return gram * (roots.unsqueeze(-1) * roots.unsqueeze(-2))
 
 
 def eigenvalues(rho: State) -> Tensor:

@@ -62,6 +62,18 @@ def inner(first: Pure, second: Pure) -> Tensor:
     return matmul(pure.written_out(first).conj(), pure.written_out(second).mT)
 
 
+def unit_gram(kets: Pure) -> Tensor:
+    """`inner` of unit kets with themselves. No square of a float32 overflows a float64, so those are scaled last."""
+    if not isinstance(kets, Tensor) or kets.dtype == torch.complex128:
+        rows = units(kets)
+        return inner(rows, rows)
+    rows = kets.to(torch.complex128)
+    gram = inner(rows, rows)
+    squares = gram.diagonal(0, -2, -1).real
+    scales = torch.where(squares < torch.finfo(kets.dtype).tiny ** 2, torch.inf, squares).rsqrt()
+    return gram * (scales.unsqueeze(-1) * scales.unsqueeze(-2))
+
+
 def outer_sum(rows: Pure, weights: Tensor) -> Tensor:
     rows = pure.written_out(rows)
     return (weights.unsqueeze(-1) * rows).mT @ rows.conj()

@@ -1,10 +1,13 @@
 """The matrix product of two states."""
 
-import torch
 from torch import Tensor
 
+from qlayers.ops import formulas
+from qlayers.ops.dense_diagonal import DENSE_DIAGONAL
 from qlayers.ops.matmul import matmul
-from qlayers.runtime.tensors import known, times
+from qlayers.ops.shares import SHARES
+from qlayers.runtime.autograd import run_in_any_precision
+from qlayers.runtime.tensors import divide, known, times
 from qlayers.states import DensityMatrix, State, meeting, pure
 from qlayers.states.density import as_density, check_pair
 
@@ -13,16 +16,51 @@ def _is_thin(rho: DensityMatrix) -> bool:
     return rho.num_kets is not None and not known(rho.num_kets > rho._dim)
 
 
+def _has_fewer_kets(rho: DensityMatrix, other: DensityMatrix) -> bool:
+    return rho.num_kets is not None and other.num_kets is not None and known(rho.num_kets < other.num_kets)
+
+
+def _meet_through_kets(rho: DensityMatrix, sigma: DensityMatrix) -> bool:
+    """That takes 7 R S D multiply-adds; the matrices take about 2 (R + S) D², and some passes over them."""
+    ours, theirs = rho.num_kets, sigma.num_kets
+    if ours is None or theirs is None or not meeting.suits(rho.device, ours, theirs):
+        return False
+    return not known(7 * ours * theirs > 2 * (ours + theirs + 64) * rho._dim)
+
+
+def _real_rows(rho: DensityMatrix) -> tuple[Tensor, Tensor]:
+    """`_rows` of real kets, left real."""
+    kets, weights, mask = meeting.mixture_of(rho, rho._is_true, True)
+    if not rho._is_true:
+        return formulas.weighted_rows(kets, weights, mask, "length")
+    norms = pure.token_sizes(kets, mask, "norm")
+    rows = divide(formulas.under_mask(kets, mask), norms.unsqueeze(-1))
+    return rows, run_in_any_precision(SHARES, norms.detach(), weights, "trace")
+
+
 def _in_two_factors(thin: DensityMatrix, other: DensityMatrix) -> tuple[Tensor, Tensor]:
     """Rows x_r and z_r `[..., R, D]` with ρσ = Σ_r x_r z_rᵀ."""
-    rows, weights = thin._rows()
+    real = meeting.is_real(thin) and meeting.is_real(other) and _is_thin(other)
+    rows, weights = _real_rows(thin) if real else thin._rows()
     kets = pure.written_out(rows)
     if not _is_thin(other):
         return kets, times(matmul(kets.conj(), other._to_dense()), weights.unsqueeze(-1))
-    other_rows, other_weights = other._rows()
+    other_rows, other_weights = _real_rows(other) if real else other._rows()
     other_kets = pure.written_out(other_rows)
     products = matmul(kets.conj(), other_kets.mT) * (weights.unsqueeze(-1) * other_weights.unsqueeze(-2))
     return kets, matmul(products, other_kets.conj())
+
+
+def _diagonal_of_matrices(rho: DensityMatrix, sigma: DensityMatrix) -> Tensor:
+    ours, theirs = rho.batch_shape, sigma.batch_shape
+    if (
+        rho.device.type == "cpu"
+        and len(ours) == len(theirs)
+        and all([known(x == y) for x, y in zip(ours, theirs, strict=True)])
+    ):
+        return run_in_any_precision(DENSE_DIAGONAL, rho._matrices(), sigma._matrices())
+    # Where the batches broadcast against each other, each entry of the diagonal is one matrix product.
+    return matmul(rho._to_dense().unsqueeze(-2), sigma._to_dense().conj().unsqueeze(-1)).squeeze((-2, -1))
 
 
 def product(a: State, b: State, diagonal: bool = False) -> Tensor:
@@ -37,6 +75,7 @@ def product(a: State, b: State, diagonal: bool = False) -> Tensor:
         Complex `[..., D, D]`, or with `diagonal` `[..., D]`.
 
     Example:
+        >>> import torch
         >>> product(torch.tensor([1.0, 0.0]), torch.tensor([0.6, 0.8])).real
         tensor([[0.3600, 0.4800],
                 [0.0000, 0.0000]])
@@ -47,17 +86,14 @@ def product(a: State, b: State, diagonal: bool = False) -> Tensor:
     batch = check_pair("a", rho, "b", sigma)
     if not isinstance(diagonal, bool):
         raise TypeError(f"diagonal must be True or False, got {diagonal!r}")
-    ours, theirs, dim = rho.num_kets, sigma.num_kets, rho._dim
-    if diagonal and ours is not None and theirs is not None and meeting.suits(rho.device, ours, theirs):
-        # Through the kets it takes 7 R S D multiply-adds, and through the matrices about 2 (R + S) D².
-        if not known(7 * ours * theirs > 2 * (ours + theirs + 64) * dim):
-            return meeting.diagonal(rho, sigma, batch)
-    if _is_thin(rho) and not (_is_thin(sigma) and known(theirs < ours)):  # type: ignore[operator]
+    if diagonal and _meet_through_kets(rho, sigma):
+        return meeting.diagonal(rho, sigma, batch)
+    if _is_thin(rho) and not _has_fewer_kets(sigma, rho):
         left, right = _in_two_factors(rho, sigma)
     elif _is_thin(sigma):  # ρσ = (σρ)†
         right, left = [x.conj() for x in _in_two_factors(sigma, rho)]
     elif diagonal:
-        return torch.linalg.vecdot(sigma._to_dense(), rho._to_dense())
+        return _diagonal_of_matrices(rho, sigma)
     else:
         return matmul(rho._to_dense(), sigma._to_dense())
-    return (left * right).sum(-2) if diagonal else matmul(left.mT, right)
+    return pure.as_complex((left * right).sum(-2) if diagonal else matmul(left.mT, right))

@@ -19,7 +19,7 @@ from qlayers.ops.trace_norm import TRACE_NORM
 from qlayers.runtime.autograd import run
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.record import Operation
-from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold, times, trace_of
+from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold, times
 from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
 from qlayers.states.density import as_density, as_matrix_state, check_pair
 
@@ -115,11 +115,13 @@ def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tens
     return spectral_sum(ENTANGLEMENT, kets.unflatten(-1, dims))
 
 
-def _factors(narrow: DensityMatrix, wide: DensityMatrix) -> tuple[Factor, Factor]:
+def _factors(narrow: DensityMatrix, wide: DensityMatrix, in_double: bool) -> tuple[Factor, Factor]:
     """Factors of two states, of which the first has few kets, or of two smaller ones with the same fidelity."""
     ours, theirs = narrow.num_kets, wide.num_kets
     assert ours is not None
     if theirs is not None and (known(theirs <= 4 * ours) or known(theirs <= 16)):
+        if in_double:
+            return factoring.of_kets(*narrow._terms()), factoring.of_kets(*wide._terms())
         return factoring.of_both_kets(narrow._terms(), wide._terms())
     first = factoring.of_kets(*narrow._terms())
     # With K the matrix of the few kets, ρ = K W K† meets σ as W meets K†σK.
@@ -147,10 +149,10 @@ def _narrow_first(a: DensityMatrix, b: DensityMatrix) -> tuple[DensityMatrix, De
     return (b, a) if theirs is not None and (ours is None or known(theirs < ours)) else (a, b)
 
 
-def _root_of_fidelity(narrow: DensityMatrix, wide: DensityMatrix) -> Tensor:
+def _root_of_fidelity(narrow: DensityMatrix, wide: DensityMatrix, in_double: bool = False) -> Tensor:
     """With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B."""
     if has_few_kets(narrow):
-        first, second = _factors(narrow, wide)
+        first, second = _factors(narrow, wide, in_double)
     else:
         ours, theirs = factoring.matrices(narrow), factoring.matrices(wide)
         if factoring.far_from_singular(ours) and factoring.far_from_singular(theirs):  # so squares lose nothing
@@ -189,18 +191,12 @@ def fidelity(a: State, b: State) -> Tensor:
     return confine(found.unsqueeze(-1), lambda: product_of_sizes(narrow._size(), wide._size())).squeeze(-1)
 
 
-def _in_double(rho: DensityMatrix) -> DensityMatrix:
-    """Matrices stay as they are, since their precision tells which eigenvalues are noise."""
-    return rho if rho.num_kets is None else rho.to(torch.float64)
-
-
-def _trace_off_one(rho: DensityMatrix, rounding: float) -> Tensor | float:
+def _trace_off_one(rho: DensityMatrix) -> Tensor:
     """By how much rounding has moved a trace of one, and zero for any other trace."""
-    if rho._is_true and rho.num_kets is not None:
-        return 0.0
     held = rho.detach()
-    excess = (trace_of(held._matrices().to(torch.complex128)) if rho.num_kets is None else held._trace()) - 1
-    return torch.where(excess.abs() <= 4 * rounding, excess, 0)
+    terms = held._matrices().diagonal(0, -2, -1).real if rho.num_kets is None else held._terms()[1]
+    excess = terms.sum(-1, dtype=torch.float64) - 1
+    return torch.where(excess.abs() <= 4 * rounding_of(terms), excess, 0)
 
 
 def bures_distance(a: State, b: State) -> Tensor:
@@ -224,16 +220,13 @@ def bures_distance(a: State, b: State) -> Tensor:
     check_pair("a", rho, "b", sigma)
     if rho._dim == 0:
         return overlap(rho, sigma)
-    # The root would turn an error of 1e-7 in the fidelity into 3e-4.
-    narrow, wide = _narrow_first(_in_double(rho), _in_double(sigma))
+    narrow, wide = _narrow_first(rho._unpooled(), sigma._unpooled())
     if narrow.num_kets is not None and known(narrow.num_kets == 0):
         root = overlap(rho, sigma).double()
-    else:
-        root = _root_of_fidelity(narrow, wide)
-    rounding = rounding_of(rho._held)
-    squared = 2 - 2 * (root - root.detach().clamp_max(0))
-    squared = squared + _trace_off_one(narrow, rounding) + _trace_off_one(wide, rounding)
-    coarse = torch.complex64 in (narrow.dtype, wide.dtype)
+    else:  # the last root would turn an error of 1e-7 in the fidelity or a trace into 3e-4
+        root = _root_of_fidelity(narrow, wide, in_double=True)
+    squared = 2 - 2 * root + (_trace_off_one(narrow) + _trace_off_one(wide))
+    coarse = wide.num_kets is None and wide.dtype == torch.complex64
     equal = squared <= (2.0**-22 if coarse else 2.0**-43)
     if may_hold(root == 0):
         equal = equal | ((rho._magnitude() == 0) & (sigma._magnitude() == 0))

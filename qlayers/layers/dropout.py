@@ -39,6 +39,5 @@ class KetDropout(nn.Dropout):
         if not kets.is_complex():
             return nn.functional.dropout(kets, self.p)
         # On a CPU, uniform numbers come several times faster than torch's own Bernoulli draws.
-        draws = torch.rand(kets.shape, dtype=torch.float32, device=kets.device)
-        kept = (draws >= self.p).to(kets.real.dtype)
-        return kets * (kept * (1 / (1 - self.p)) if self.p < 1 else kept)
+        kept = torch.rand(kets.shape, dtype=kets.real.dtype, device=kets.device).add_(1 - self.p).floor_()
+        return kets * (kept.clamp_max_(1).div_(1 - self.p) if self.p < 1 else kept)

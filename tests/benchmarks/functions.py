@@ -40,13 +40,21 @@ INPUTS = {
     "kraus": lambda K, D: jobs.isometry(K, D, D),
     "eye": lambda D: torch.eye(D),
     "words": lambda V, D: ql.ComplexEmbedding(V, D, padding_idx=0),
+    "ordered": lambda V, D: ql.ComplexOrderEmbedding(V, D, padding_idx=0),
+    "qubits": lambda B, Q: leaf(B, 2**Q),
+    "register": lambda B, Q: matrices(B, D=2**Q),
+    "one_qubit": lambda: jobs.isometry(2, 2),
+    "two_qubits": lambda: jobs.isometry(4, 4),
+    "each_qubit": lambda B: leaf(B, 2, 2),
+    "noise": lambda K: jobs.isometry(K, 2, 2),
+    "pairs": lambda B, L, D: leaf(B, L, D * D),
     "gate": lambda D: ql.Entanglement(D, D),
     "basis": lambda D: ql.Measurement(D, D, orthonormal=True),
     "products": lambda D, G: ql.Measurement((D, D), G),
     "channel": lambda D, K: ql.Channel(D, D, K),
     "lindblad": lambda D, K: ql.Lindblad(D, K, steps=2),
 }
-TINY = dict(B=2, L=3, D=4, N=5, G=20, K=2, V=30)
+TINY = dict(B=2, L=3, D=4, N=5, G=20, K=2, V=30, Q=3)
 
 
 def dot(a, b):
@@ -111,6 +119,80 @@ def thin_distance(kets, kets2):
     return eigvalsh(a.mH @ a - b.mH @ b).abs().sum(-1).float() / rows.shape[1]
 
 
+def look_up_in_order(ordered, ids):
+    amplitude, phase, frequency = (F.embedding(ids, table, 0) for table in ordered.parameters())
+    angle = (frequency.double() * torch.arange(ids.shape[1])[:, None]).remainder(2 * torch.pi).float() + phase
+    return torch.complex(amplitude * angle.cos(), amplitude * angle.sin())
+
+
+def seeded(function):
+    """Both sides then draw the same numbers."""
+
+    @functools.wraps(function)
+    def call(*inputs):
+        torch.default_generator.manual_seed(0)
+        return function(*inputs)
+
+    return call
+
+
+def wires(state):
+    return (2,) * (state.shape[-1].bit_length() - 1)
+
+
+def on_second_qubit(register, noise):
+    blocks = register.view(len(register), 2, 2, -1, 2, 2, register.shape[-1] // 4)
+    return einsum("kij,kpq,bajcdqe->baicdpe", noise, noise.conj(), blocks).reshape(register.shape)
+
+
+def condition_kets(pairs, ket):
+    images = einsum("bd,bldc->blc", unit(ket).conj(), unit(pairs).unflatten(-1, side(pairs)))
+    return images.mT @ images.conj() / abs2(images).sum((1, 2))[:, None, None]
+
+
+def condition_matrices(joint, ket):
+    ket = unit(ket)
+    left = einsum("bicjd,bj->bicd", joint.view(-1, *side(joint), *side(joint)), ket)
+    left = einsum("bi,bicd->bcd", ket.conj(), left)
+    return left / einsum("bii->b", left).real[:, None, None]
+
+
+def gram_spectrum(kets):
+    rows = unit(kets).cdouble()
+    return F.pad(eigvalsh(rows @ rows.mH).float() / rows.shape[1], (rows.shape[2] - rows.shape[1], 0))
+
+
+def dense_divergence(rho, rho2):
+    """For matrices of full rank and distinct eigenvalues only."""
+    rho, (values, vectors) = rho.cdouble(), torch.linalg.eigh(rho2.cdouble())
+    crossed = ((vectors.conj() * (rho @ vectors)).real.sum(-2) * values.log()).sum(-1)
+    return -jobs.shannon(eigvalsh(rho)) - crossed.float()
+
+
+def dense_information(joint):
+    blocks = joint.view(-1, *side(joint), *side(joint))
+    a, b, both = (
+        jobs.shannon(eigvalsh(x.cdouble())) for x in (einsum("bikjk->bij", blocks), einsum("bkikj->bij", blocks), joint)
+    )
+    return a + b - both
+
+
+def dense_negativity(joint):
+    transposed = joint.view(-1, *side(joint), *side(joint)).transpose(2, 4).reshape(joint.shape)
+    return eigvalsh(transposed.cdouble()).neg().relu().sum(-1).float()
+
+
+def thin_bures(kets, kets2):
+    return (2 - 2 * svdvals(unit(kets.cdouble()) @ unit(kets2.cdouble()).mH).mean(-1)).sqrt().float()
+
+
+def dense_bures(rho, rho2):
+    root = cholesky(rho.cdouble())
+    return (2 - 2 * eigvalsh(root.mH @ rho2.cdouble() @ root).sqrt().sum(-1)).sqrt().float()
+
+
+HALVES = {f"side-{D * D}": dict(B=B, D=D) for B, D in ((512, 2), (128, 4), (16, 8))}
+QUBITS = {"18-qubits": dict(B=1, Q=18), "6-qubits": dict(B=1024, Q=6)}
 SIDES = {f"side-{D}": dict(B=B, D=D, N=D) for B, D in ((512, 8), (64, 32), (16, 64), (4, 128))}
 THIN = {"thin": dict(B=32, L=8, D=1024)}
 TOKENS, MATRICES = dict(B=64, L=64, D=128), dict(B=256, D=64)
@@ -279,6 +361,102 @@ TABLE = {
         lambda a, b: Q.trace_distance(Q.mix(a), Q.mix(b)),
         thin_distance,
         THIN | {"tiny": dict(B=2, L=2, D=5)},  # the span must be smaller than the space
+    ),
+    "bures_distance-dense": (lambda a, b: Q.bures_distance(dense(a), dense(b)), dense_bures, SIDES),
+    "bures_distance-mixtures": (lambda a, b: Q.bures_distance(Q.mix(a), Q.mix(b)), thin_bures, THIN),
+    "bures_distance-kets": (
+        Q.bures_distance,
+        lambda ket, ket2: (2 - 2 * torch.linalg.vecdot(unit(ket.cdouble()), unit(ket2.cdouble())).abs()).sqrt().float(),
+        dict(B=2048, D=128),
+    ),
+    "eigenvalues-dense": (lambda rho: Q.eigenvalues(dense(rho)), lambda rho: eigvalsh(rho.cdouble()).float(), SIDES),
+    "eigenvalues-mixtures": (lambda kets: Q.eigenvalues(Q.mix(kets)), gram_spectrum, THIN),
+    "relative_entropy": (lambda a, b: Q.relative_entropy(dense(a), dense(b)), dense_divergence, SIDES),
+    "mutual_information": (lambda joint: Q.mutual_information(dense(joint), side(joint)), dense_information, HALVES),
+    "negativity-dense": (
+        lambda pairs: Q.negativity(dense(gram(pairs)), side(pairs)),
+        lambda pairs: dense_negativity(gram(pairs)),
+        {name: sizes | {"L": 2} for name, sizes in HALVES.items()},  # a state of full rank is seldom entangled
+    ),
+    "negativity-kets": (
+        lambda pair, eye: Q.negativity(pair, (len(eye), pair.shape[1] // len(eye))),
+        lambda pair, eye: (svdvals(unit(pair).unflatten(1, (len(eye), -1)).cdouble()).sum(-1).square().float() - 1) / 2,
+        SIDES,
+    ),
+    "from_factors": (
+        lambda kets: ql.DensityMatrix.from_factors(kets).to_dense(),
+        lambda kets: kets.mT @ kets.conj(),
+        dict(B=128, L=16, D=64),
+    ),
+    "product-mixtures": (
+        lambda a, b: Q.product(Q.mix(a), Q.mix(b)),
+        lambda kets, kets2: (lambda x, y: x.mT @ (x.conj() @ y.mT / x.shape[1] ** 2 @ y.conj()))(
+            unit(kets), unit(kets2)
+        ),
+        dict(B=64, L=16, D=128),
+    ),
+    "product-real": (
+        lambda a, b: Q.product(Q.mix(a), Q.mix(b)),
+        lambda x, x2: (lambda x, y: x.mT @ (x @ y.mT / x.shape[1] ** 2 @ y))(
+            F.normalize(x, dim=-1), F.normalize(x2, dim=-1)
+        ).cfloat(),
+        dict(B=64, L=30, D=50),
+    ),
+    "product-dense": (lambda a, b: Q.product(dense(a), dense(b)), lambda rho, rho2: rho @ rho2, MATRICES),
+    "diagonal-mixtures": (
+        lambda a, b: Q.product(Q.mix(a), Q.mix(b), True),
+        lambda kets, kets2: (lambda x, y: (x * (x.conj() @ y.mT @ y.conj())).mean(1) / y.shape[1])(
+            unit(kets), unit(kets2)
+        ),
+        dict(B=128, L=16, D=128),
+    ),
+    "diagonal-dense": (
+        lambda a, b: Q.product(dense(a), dense(b), True),
+        lambda rho, rho2: (rho * rho2.conj()).sum(-1),
+        MATRICES,
+    ),
+    "condition-mixtures": (
+        lambda pairs, ket: Q.condition(Q.mix(pairs), ket, side(pairs), 0)[0].to_dense(),
+        condition_kets,
+        dict(B=256, L=8, D=16),
+    ),
+    "condition-dense": (
+        lambda joint, ket: Q.condition(dense(joint), ket, side(joint), 0)[0].to_dense(),
+        condition_matrices,
+        dict(B=256, D=8),
+    ),
+    "evolve-first-qubit": (
+        lambda x, u: Q.evolve(x, u, dims=wires(x), on=0),
+        lambda qubits, one_qubit: (one_qubit @ qubits.unflatten(1, (2, -1))).flatten(1),
+        QUBITS,
+    ),
+    "evolve-last-qubit": (
+        lambda x, u: Q.evolve(x, u, dims=wires(x), on=-1),
+        lambda qubits, one_qubit: (qubits.view(-1, 2) @ one_qubit.mT).view_as(qubits),
+        QUBITS,
+    ),
+    "evolve-two-qubits": (
+        lambda x, u: Q.evolve(x, u, dims=wires(x), on=(-2, 0)),
+        lambda qubits, two_qubits: einsum(
+            "ijkl,blgkc->bjgic", two_qubits.view(2, 2, 2, 2), qubits.view(len(qubits), 2, -1, 2, 2)
+        ).flatten(1),
+        QUBITS,
+    ),
+    "evolve-each-qubit": (
+        lambda x, u: Q.evolve(x, u, dims=wires(x), on=1),
+        lambda qubits, each_qubit: einsum("bij,bajc->baic", each_qubit, qubits.view(len(qubits), 2, 2, -1)).flatten(1),
+        QUBITS,
+    ),
+    "apply_channel-qubit": (
+        lambda rho, kraus: Q.apply_channel(dense(rho), kraus, dims=wires(rho), on=1).to_dense(),
+        on_second_qubit,
+        dict(B=16, Q=7, K=4),
+    ),
+    "ComplexOrderEmbedding": (lambda ordered, ids: ordered(ids), look_up_in_order, TOKENS | dict(V=8000)),
+    "KetDropout": (
+        seeded(ql.KetDropout(0.1).forward),
+        seeded(lambda kets: kets * ((torch.rand(kets.shape) + 0.9).floor() / 0.9)),
+        TOKENS,
     ),
 }
 

@@ -55,6 +55,21 @@ def matrix_kron(rho, sigma):
     return (rho[..., :, None, :, None] * sigma[..., None, :, None, :]).flatten(-2).flatten(-3, -2)
 
 
+def conditioned(state, ket, on=0):
+    rho, probability = F.condition(state, ket, DIMS, on)
+    return rho.to_dense() + probability[..., None, None]
+
+
+def textbook_conditioned(rho, ket, equation="...ij,...jaib->...ab"):
+    left = torch.einsum(equation, projector(ket), rho.unflatten(-1, DIMS).unflatten(-3, DIMS))
+    probability = left.diagonal(0, -2, -1).real.sum(-1)[..., None, None]
+    return left / torch.where(probability == 0, torch.inf, probability) + probability
+
+
+def eye_like(matrix, size):
+    return torch.eye(size, dtype=matrix.dtype)
+
+
 held = ql.DensityMatrix.from_state
 
 # The call on a state, its textbook form on dense matrices, and a maker of the other inputs.
@@ -153,6 +168,22 @@ VARIANTS = {
     ),
     "index": (lambda state: dense(state[[1, 0], 1:]), lambda rho: rho[[1, 0], 1:], tuple),
     "unbind": (lambda state: dense(state.unbind(1)[1]), lambda rho: rho[:, 1], tuple),
+    "product": (
+        lambda state, x: F.product(state, F.mix(x)) + 2 * F.product(F.mix(x), state),
+        lambda rho, x: rho @ textbook.mix(x) + 2 * textbook.mix(x) @ rho,
+        lambda: (kets(3, 2, DIM),),
+    ),
+    "diagonal of a product": (
+        lambda state, x: F.product(state, F.mix(x), diagonal=True),
+        lambda rho, x: (rho @ textbook.mix(x)).diagonal(0, -2, -1),
+        lambda: (kets(3, 2, DIM),),
+    ),
+    "condition": (conditioned, textbook_conditioned, lambda: (kets(3, 2),)),
+    "a channel on a subsystem": (
+        lambda state, kraus: dense(F.apply_channel(state, kraus, dims=DIMS, on=0)),
+        lambda rho, kraus: channel(rho, matrix_kron(kraus, eye_like(kraus, 3))),
+        lambda: (kets(2, 2, 2),),
+    ),
 }
 
 

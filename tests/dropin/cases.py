@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 import qlayers as ql
 from qlayers import functional as F
 from tests.dropin import attention_cases, recurrent_cases
-from tests.dropin.inputs import D, E, G, V, ids, kets, matrix, mixture, product, tokens, two_kets, weights_and_mask  # noqa: F401
+from tests.dropin.inputs import D, E, G, V, ids, kets, matrix, mixture, product, tokens, two_kets, weights_and_mask
 
 # The layer's type, its arguments, and a maker of its inputs.
 CASES = {
@@ -30,11 +30,17 @@ CASES = {
     "channel": (ql.Channel, (D, E, 3), mixture),
     "lindblad": (ql.Lindblad, (D, 2), mixture),
     "povm": (ql.POVM, (D, 3), mixture),
+    "order": (ql.ComplexOrderEmbedding, (V, D, 0), lambda *sizes: (ids(*sizes),)),
+    "dropout": (
+        ql.KetDropout,
+        (0.0,),
+        lambda *sizes: (kets(*sizes, D),),
+    ),  # these tests repeat calls, so none is random
     **attention_cases.CASES,
     **recurrent_cases.CASES,
 }
 HEADLESS = (ql.Measurement, ql.POVM, *attention_cases.HEADLESS, *recurrent_cases.HEADLESS)
-WEIGHTLESS = ("superposition", "mixture", "window")
+WEIGHTLESS = ("superposition", "mixture", "window", "dropout")
 LEARNED = [name for name in CASES if name not in WEIGHTLESS]
 
 
@@ -76,7 +82,7 @@ class Everything(nn.Module):
         rho = layers.lindblad(layers.unitary(layers.mixture(embedded, "norm", mask)))
         pair = layers.superposition(embedded), self.second(words)
         features = [
-            layers.measurement(layers.window(embedded)).mean(1),
+            layers.measurement(layers.window(embedded + layers.dropout(layers.order(words)))).mean(1),
             layers.orthonormal(layers.bag(words)),
             layers.product(layers.entanglement(*pair)),
             layers.orthonormal_product(F.tensor_product(*pair)),
