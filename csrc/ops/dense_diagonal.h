@@ -1,3 +1,8 @@
+// The hardware cannot follow a transposition, so the next matrix is fetched while this one is worked on.
+INLINE void fetch_row(const float* matrix, Index row, Index dim) {
+    if (dim <= 128) prefetch(matrix + 2 * row * dim, 2 * dim);
+}
+
 // (ρσ)_dd = Σ_j ρ_dj conj(σ_dj).
 inline void forward(const Call& call) {
     const Index dim = call.size("dim"), floats = 2 * dim * dim;
@@ -8,6 +13,7 @@ inline void forward(const Call& call) {
         add_adjoint(engine.threads, second + state * floats, dim, spare + floats, 0.5f);
         for (Index d = 0; d < dim; ++d) {
             Complex total = {};
+            fetch_row(first + (state + 1) * floats, d, dim), fetch_row(second + (state + 1) * floats, d, dim);
             for (Index j = 0; j < 2 * dim; j += W) {
                 const Vec ours = load(spare + 2 * d * dim + j, 2 * dim - j);
                 const Vec theirs = load(spare + floats + 2 * d * dim + j, 2 * dim - j);
@@ -27,6 +33,7 @@ inline void backward(const Call& call) {
             const float* const g = upstream + 2 * state * dim;
             add_adjoint(engine.threads, other + state * floats, dim, gradient + state * floats, 0.25f);
             for (Index i = 0; i < dim; ++i) {
+                fetch_row(other + (state + 1) * floats, i, dim), fetch_row(gradient + (state + 1) * floats, i, dim);
                 float* const row = gradient + state * floats + 2 * i * dim;
                 for (Index j = 0; j < dim; j += W) {
                     const Complex column = load_complex(g + 2 * j, dim - j);

@@ -47,9 +47,9 @@ def _suits_one_pass(rho: DensityMatrix, kets: int, dims: list[int], on: list[int
     """One mixture against many kets, which leave small matrices. On a GPU, torch's product is the better."""
     if not on or on != list(range(on[0], on[-1] + 1)) or rho.device.type != "cpu" or not meeting.is_plain(rho):
         return False
-    side, count = local.size_of(dims, local.others(dims, on)), rho.num_kets
-    assert count is not None
-    return known(math.prod(rho.batch_shape) == 1) and known(side <= 16) and known(side < count) and not known(kets < 8)
+    side = local.size_of(dims, local.others(dims, on))
+    small = known(side <= 8) or (known(side <= 16) and rho.num_kets is not None and known(side <= 2 * rho.num_kets))
+    return small and known(math.prod(rho.batch_shape) == 1) and not known(kets < 2)
 
 
 def _project_in_one_pass(rho: DensityMatrix, kets: Tensor, dims: list[int], on: list[int]) -> DensityMatrix:

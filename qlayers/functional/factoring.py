@@ -24,6 +24,7 @@ from qlayers.runtime.tensors import (
     parts,
     runs_eagerly,
     squared_modulus,
+    squared_norm,
 )
 from qlayers.states import DensityMatrix, ProductState, Pure, pure
 
@@ -62,15 +63,18 @@ def inner(first: Pure, second: Pure) -> Tensor:
     return matmul(pure.written_out(first).conj(), pure.written_out(second).mT)
 
 
+def _inverse_lengths(squares: Tensor) -> Tensor:
+    return torch.where(squares < torch.finfo(torch.float32).tiny ** 2, torch.inf, squares).rsqrt()
+
+
 def unit_gram(kets: Pure) -> Tensor:
     """`inner` of unit kets with themselves. No square of a float32 overflows a float64, so those are scaled last."""
     if not isinstance(kets, Tensor) or kets.dtype == torch.complex128:
         rows = units(kets)
         return inner(rows, rows)
     rows = kets.to(torch.complex128)
-    gram = inner(rows, rows)
-    squares = gram.diagonal(0, -2, -1).real
-    scales = torch.where(squares < torch.finfo(kets.dtype).tiny ** 2, torch.inf, squares).rsqrt()
+    gram = (rows @ rows.mH).mT
+    scales = _inverse_lengths(gram.diagonal(0, -2, -1).real)
     return gram * (scales.unsqueeze(-1) * scales.unsqueeze(-2))
 
 
@@ -121,6 +125,14 @@ def of_both_kets(first: tuple[Pure, Tensor], second: tuple[Pure, Tensor]) -> tup
         return of_kets(*first), of_kets(*second)
     ours, theirs = pure.unit_factors(first[0]), pure.unit_factors(second[0])
     return Factor(ours, roots(first[1]), ours, None), Factor(theirs, roots(second[1]), theirs, None)
+
+
+def of_kets_in_double(kets: Pure, weights: Tensor) -> Factor:
+    """`of_kets` for a reader of overlaps alone. Kets in single precision keep their lengths, which the roots undo."""
+    if not isinstance(kets, Tensor) or kets.dtype == torch.complex128 or may_return(kets, weights) is not None:
+        return of_kets(kets, weights)
+    rows = kets.to(torch.complex128)
+    return Factor(rows, roots(weights.double()) * _inverse_lengths(squared_norm(rows)), rows, None)
 
 
 def above_noise(spectrum: Spectrum, entries: Tensor, basis: Tensor | None = None) -> Spectrum:

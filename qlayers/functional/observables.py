@@ -114,7 +114,6 @@ def _transitions(first: Pure, second: Pure) -> Tensor:
     return squared_modulus(matmul(kets, (kets if second is first else pure.written_out(second)).mH))
 
 
-@plan.remembered
 def _cheapest_way(
     batches: tuple[tuple[int, ...], ...],
     dim: int,
@@ -141,21 +140,34 @@ def _cheapest_way(
     return "applying" if theirs is None else "kets"
 
 
-def _shared_axes(a: DensityMatrix, b: DensityMatrix) -> int | None:
-    """None unless the fused operation can take a's kets against b's. It would copy kets that are shared."""
-    ours, theirs = a.num_kets, b.num_kets
-    if ours is None or theirs is None or isinstance(a, Shared) or isinstance(b, Shared):
-        return None
-    fits = meeting.suits(a.device, ours, theirs)
-    return meeting.shared_axes(a.batch_shape, b.batch_shape, theirs * a._dim) if fits else None
+@plan.remembered
+def _planned(
+    batches: tuple[tuple[int, ...], ...],
+    counts: tuple[int | None, ...],
+    dim: int,
+    same: bool,
+    fusable: bool,
+    device: torch.device,
+) -> tuple[bool, str, int | None]:
+    """Whether the states change places, the way, and for the fused operation the leading axes that they share."""
+    (ours, theirs), swap, axes = counts, counts[0] is None, None
+    if fusable and ours is not None and theirs is not None and meeting.suits(device, ours, theirs):
+        axes = meeting.shared_axes(batches[0], batches[1], theirs * dim)
+        if axes is None:
+            axes = meeting.shared_axes(batches[1], batches[0], ours * dim)
+            swap = axes is not None
+    if swap:
+        ours, theirs, batches = theirs, ours, batches[::-1]
+    if ours is None:
+        return False, "packed", None
+    return swap, _cheapest_way(batches, dim, ours, theirs, same, axes is not None, device), axes
 
 
 def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
-    axes = _shared_axes(a, b)
-    if (a.num_kets is None and b.num_kets is not None) or (axes is None and _shared_axes(b, a) is not None):
-        a, b, axes = b, a, _shared_axes(b, a)
-    ours, batches, same, fused = a.num_kets, (a.batch_shape, b.batch_shape), a is b, axes is not None
-    way = "packed" if ours is None else _cheapest_way(batches, a._dim, ours, b.num_kets, same, fused, a.device)
+    same, fusable = a is b, not (isinstance(a, Shared) or isinstance(b, Shared))  # shared kets would be copied
+    batches, counts = (a.batch_shape, b.batch_shape), (a.num_kets, b.num_kets)
+    swap, way, axes = _planned(batches, counts, a._dim, same, fusable, a.device)
+    a, b = (b, a) if swap else (a, b)
     if way == "kets" and axes is not None:
         a = a._unpooled()
         b = a if same else b._unpooled()
@@ -164,11 +176,12 @@ def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
     if way == "packed":
         packed = a._packed().flatten(-2)
         return _dots(packed, packed if b is a else b._packed().flatten(-2))
-    first, weights = a._rows()
+    real = way == "kets" and meeting.is_real(a) and meeting.is_real(b)
+    first, weights = meeting.real_rows(a) if real else a._rows()
     if way == "applying":
         kets = pure.written_out(first)
         return (weights * (parts(matmul(kets, b._matrices().mT)) * parts(kets)).sum((-2, -1))).sum(-1)
-    second, other_weights = (first, weights) if b is a else b._rows()
+    second, other_weights = (first, weights) if b is a else meeting.real_rows(b) if real else b._rows()
     return ((_transitions(first, second) * other_weights.unsqueeze(-2)).sum(-1) * weights).sum(-1)
 
 

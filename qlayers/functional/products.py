@@ -2,12 +2,10 @@
 
 from torch import Tensor
 
-from qlayers.ops import formulas
 from qlayers.ops.dense_diagonal import DENSE_DIAGONAL
 from qlayers.ops.matmul import matmul
-from qlayers.ops.shares import SHARES
 from qlayers.runtime.autograd import run_in_any_precision
-from qlayers.runtime.tensors import divide, known, times
+from qlayers.runtime.tensors import known, times
 from qlayers.states import DensityMatrix, State, meeting, pure
 from qlayers.states.density import as_density, check_pair
 
@@ -25,27 +23,17 @@ def _meet_through_kets(rho: DensityMatrix, sigma: DensityMatrix) -> bool:
     ours, theirs = rho.num_kets, sigma.num_kets
     if ours is None or theirs is None or not meeting.suits(rho.device, ours, theirs):
         return False
-    return not known(7 * ours * theirs > 2 * (ours + theirs + 64) * rho._dim)
-
-
-def _real_rows(rho: DensityMatrix) -> tuple[Tensor, Tensor]:
-    """`_rows` of real kets, left real."""
-    kets, weights, mask = meeting.mixture_of(rho, rho._is_true, True)
-    if not rho._is_true:
-        return formulas.weighted_rows(kets, weights, mask, "length")
-    norms = pure.token_sizes(kets, mask, "norm")
-    rows = divide(formulas.under_mask(kets, mask), norms.unsqueeze(-1))
-    return rows, run_in_any_precision(SHARES, norms.detach(), weights, "trace")
+    return (_is_thin(rho) and _is_thin(sigma)) or not known(7 * ours * theirs > 2 * (ours + theirs + 64) * rho._dim)
 
 
 def _in_two_factors(thin: DensityMatrix, other: DensityMatrix) -> tuple[Tensor, Tensor]:
     """Rows x_r and z_r `[..., R, D]` with ρσ = Σ_r x_r z_rᵀ."""
     real = meeting.is_real(thin) and meeting.is_real(other) and _is_thin(other)
-    rows, weights = _real_rows(thin) if real else thin._rows()
+    rows, weights = meeting.real_rows(thin) if real else thin._rows()
     kets = pure.written_out(rows)
     if not _is_thin(other):
         return kets, times(matmul(kets.conj(), other._to_dense()), weights.unsqueeze(-1))
-    other_rows, other_weights = _real_rows(other) if real else other._rows()
+    other_rows, other_weights = meeting.real_rows(other) if real else other._rows()
     other_kets = pure.written_out(other_rows)
     products = matmul(kets.conj(), other_kets.mT) * (weights.unsqueeze(-1) * other_weights.unsqueeze(-2))
     return kets, matmul(products, other_kets.conj())

@@ -121,7 +121,7 @@ def _factors(narrow: DensityMatrix, wide: DensityMatrix, in_double: bool) -> tup
     assert ours is not None
     if theirs is not None and (known(theirs <= 4 * ours) or known(theirs <= 16)):
         if in_double:
-            return factoring.of_kets(*narrow._terms()), factoring.of_kets(*wide._terms())
+            return factoring.of_kets_in_double(*narrow._terms()), factoring.of_kets_in_double(*wide._terms())
         return factoring.of_both_kets(narrow._terms(), wide._terms())
     first = factoring.of_kets(*narrow._terms())
     # With K the matrix of the few kets, ρ = K W K† meets σ as W meets K†σK.

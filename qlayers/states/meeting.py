@@ -7,16 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qlayers.ops import formulas
 from qlayers.ops.diagonal import DIAGONAL
 from qlayers.ops.overlaps import OVERLAPS
 from qlayers.ops.shares import SHARES
 from qlayers.runtime.autograd import run_in_any_precision
-from qlayers.runtime.tensors import expand, known
+from qlayers.runtime.tensors import divide, expand, known
 from qlayers.states import pure
 from qlayers.states.density import DensityMatrix
 from qlayers.states.weighted import WeightedKets
 
-_IN_CACHE = 2**17  # entries of all the kets that one state meets
+_MOST_MET = 2**20  # entries of all the kets that one state meets; each thread holds a copy of them
 _ON_A_GPU = 64 * 64  # inner products of two states; beyond that torch's large tiles pay for its launches
 
 
@@ -64,6 +65,16 @@ def mixture_of(rho: DensityMatrix, scaled: bool, real: bool) -> Mixture:
     return Mixture(kets, weights, rho.mask)
 
 
+def real_rows(rho: DensityMatrix) -> tuple[Tensor, Tensor]:
+    """`_rows` of real kets, left real."""
+    kets, weights, mask = mixture_of(rho, rho._is_true, True)
+    if not rho._is_true:
+        return formulas.weighted_rows(kets, weights, mask, "length")
+    norms = pure.token_sizes(kets, mask, "norm")
+    rows = divide(formulas.under_mask(kets, mask), norms.unsqueeze(-1))
+    return rows, run_in_any_precision(SHARES, norms.detach(), weights, "trace")
+
+
 def _alike(a: DensityMatrix, b: DensityMatrix) -> tuple[Mixture, Mixture, str]:
     scaled = is_scaled(a) and is_scaled(b)
     real = is_real(a) and is_real(b) and a._is_true == b._is_true
@@ -81,14 +92,14 @@ def suits(device: torch.device, ours: int, theirs: int) -> bool:
 
 
 def shared_axes(ours: Sequence[int], theirs: Sequence[int], entries: int) -> int | None:
-    """How many leading axes two batches share, if the first has ones after them and the second's states fit a cache."""
+    """How many leading axes two batches share, if the first has ones after them and meets few enough kets."""
     count = max(len(ours), len(theirs))
     ours, theirs = [1] * (count - len(ours)) + list(ours), [1] * (count - len(theirs)) + list(theirs)
     while count and known(ours[count - 1] == 1):
         count -= 1
     fan = math.prod(theirs[count:])
     same = all([known(ours[axis] == theirs[axis]) for axis in range(count)])
-    return count if same and (known(fan == 1) or known(fan * entries <= _IN_CACHE)) else None
+    return count if same and (known(fan == 1) or known(fan * entries <= _MOST_MET)) else None
 
 
 def overlaps(a: DensityMatrix, b: DensityMatrix, batch: tuple[int, ...], axes: int) -> Tensor:
