@@ -45,8 +45,7 @@ def centres(soft_labels: Tensor, members: Tensor) -> Tensor:
 
 def category_states(soft_labels: Tensor, members: Tensor) -> ql.DensityMatrix:
     """ρ_c = the mean of |√p⟩⟨√p|. Its diagonal is the centre; the rest says which emotions occur together."""
-    matrices = [F.mix(soft_labels[rows].sqrt()).to_dense() for rows in members.T]
-    return ql.DensityMatrix.from_dense(torch.stack(matrices))
+    return ql.DensityMatrix.from_state(F.stack([F.mix(soft_labels[rows].sqrt()) for rows in members.T]))
 
 
 def vector_similarity(soft_labels: Tensor, members: Tensor) -> Tensor:
@@ -60,7 +59,8 @@ def state_similarity(soft_labels: Tensor, members: Tensor) -> Tensor:
 
 def diagonal_similarity(soft_labels: Tensor, members: Tensor) -> Tensor:
     """The fidelity that is left without the off-diagonal entries: the control for `state_similarity`."""
-    return cosines(centres(soft_labels, members).sqrt()) ** 2
+    roots = centres(soft_labels, members).sqrt()
+    return F.measure(roots, roots)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Word embeddings whose phases say where in the sentence a word stands."""
 
+import math
 from typing import Any
 
 import torch
@@ -51,9 +52,11 @@ class ComplexOrderEmbedding(_ComplexTable):
 
     @torch.no_grad()
     def _reset_frequency(self) -> None:
-        dim = self.embedding_dim
-        start = 1e-4 ** (torch.arange(dim, dtype=torch.float64, device="cpu") / dim)
-        self.frequency.copy_(start.to(self.frequency.dtype).expand(self.frequency.shape))
+        # Counted on a tensor like the table, so that a sharded one works too.
+        counts = torch.ones_like(self.frequency, dtype=torch.promote_types(self.frequency.dtype, torch.float32)).cumsum(
+            1
+        )
+        self.frequency.copy_(counts.sub_(1).mul_(-math.log(10000) / max(self.embedding_dim, 1)).exp_())
 
     @classmethod
     def from_pretrained(
