@@ -25,6 +25,7 @@ inline void out_of_lanes(const Vec* lanes, Index count, Index floats, float* ite
         Vec square[W];
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i) square[i] = lanes[first + i];
+        prefetch(items + W * (floats + first), W * W);
         transpose(square);
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i)
@@ -246,16 +247,21 @@ struct MeetingInLanes : Meeting {
                 const Index half = x.tokens * floats;
                 for (Index position = 0, at = 0; position < positions; ++position)
                     for (; at < (position + 1) * second.tokens * height; ++at) products[at] *= 2 * pulls[position];
+                const auto of_y = [&](Index i, Index j) { return products[j * height + i] * y.coefficients[j]; };
+                if (x.wanted()) {
+                    blend_in_lanes(of_y, height, y.rows, width, floats, images);
+                    for (Index i = 0; parts == 2 && i < half; i += 2)
+                        images[i] += images[half + i + 1], images[i + 1] -= images[half + i];
+                    x.pull_back(images);
+                }
+                if (!y.wanted()) return;
+                // Where the kets are not needed again, their images take their place in the cache.
+                Vec* const others = second.by_length && !second.weights ? y.rows : images;
                 const auto of_x = [&](Index j, Index i) {
                     return products[j * height + i] * x.coefficients[i < x.tokens ? i : i - x.tokens];
                 };
-                if (y.wanted()) blend_in_lanes(of_x, width, x.rows, height, floats, images), y.pull_back(images);
-                if (!x.wanted()) return;
-                const auto of_y = [&](Index i, Index j) { return products[j * height + i] * y.coefficients[j]; };
-                blend_in_lanes(of_y, height, y.rows, width, floats, images);
-                for (Index i = 0; parts == 2 && i < half; i += 2)
-                    images[i] += images[half + i + 1], images[i + 1] -= images[half + i];
-                x.pull_back(images);
+                blend_in_lanes(of_x, width, x.rows, height, floats, others);
+                y.pull_back(others);
             });
     }
 };

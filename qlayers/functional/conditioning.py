@@ -38,8 +38,8 @@ def _project_kets(rows: Pure, weights: Tensor, ket: Tensor, dims: list[int], on:
     kets = pure.written_out(rows)
     count, side = kets.shape[-2], local.size_of(dims, rest)
     # Many kets against one state then make one matrix product.
-    blocks = local.regrouped(kets.flatten(-2), [count, *dims], [i + 1 for i in on], [0, *[i + 1 for i in rest]])
-    images = matmul(ket.conj().unsqueeze(-2), blocks).squeeze(-2).unflatten(-1, (count, side))
+    columns = local.regrouped(kets.flatten(-2), [count, *dims], [i + 1 for i in on], [0, *[i + 1 for i in rest]])
+    images = matmul(ket.conj().unsqueeze(-2), columns).squeeze(-2).unflatten(-1, (count, side))
     return from_rows(images, weights)._settled()
 
 

@@ -313,7 +313,7 @@ def as_state(name: str, state: object) -> Pure | DensityMatrix:
 def check_pair(name: str, rho: DensityMatrix, other_name: str, other: DensityMatrix) -> tuple[int, ...]:
     """Check that two states share a dimension, device and precision, and return their common batch shape."""
     checks.compatible(other_name, other._held, name, rho._held)
-    if rho.shape[-1] != other.shape[-1]:
+    if rho._dim != other._dim:
         raise ValueError(
             f"{name} has the dimension {rho.shape[-1]} but {other_name} has {other.shape[-1]}; "
             "both must be states of one space"

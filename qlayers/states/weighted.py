@@ -35,6 +35,10 @@ class WeightedKets(DensityMatrix):
         return torch.Size((*batch, dim, dim))
 
     @property
+    def batch_shape(self) -> torch.Size:
+        return self.kets.shape[:-2]
+
+    @property
     def _dim(self) -> int:
         return self.kets.shape[-1]
 
