@@ -28,7 +28,11 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
         "windows": 2,
         "branches": 2,
         "symbols": 3,
+        "other_tokens": rows // 2 + 1,
+        "inner": rows // 3,
     }
+    if name == "gate":  # a gate has the square of its subsystems' entries
+        sizes |= {"first_dim": min(tokens, 1 + rows % 3), "second_dim": min(dim, 1 + dim % 4)}
     sizes["batch"] = batch * tokens if "tokens" not in axes and "mask" in record.operands else batch
     if "branches" in axes:  # a scan's formula takes D³ for each token
         sizes |= {"batch": min(batch, 3), "tokens": min(tokens, 5)}

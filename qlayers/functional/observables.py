@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from qlayers.backends import native
 from qlayers.functional.measuring import measure
 from qlayers.ops.confine import confine
 from qlayers.ops.gram import GRAM
 from qlayers.ops.matmul import MATMUL, matmul
 from qlayers.runtime import checks, plan
 from qlayers.runtime.record import Operation
-from qlayers.runtime.tensors import broadcast, contract, known, parts, squared_modulus, trace_of
-from qlayers.states import Dense, DensityMatrix, Pure, State, pure
+from qlayers.runtime.tensors import broadcast, contract, known, may_hold, parts, runs_eagerly, squared_modulus, trace_of
+from qlayers.states import Dense, DensityMatrix, Pure, Shared, State, meeting, pure
 from qlayers.states.density import as_density, as_matrix_state, check_pair
 from qlayers.states.pure import as_complex
 
@@ -113,9 +114,14 @@ def _transitions(first: Pure, second: Pure) -> Tensor:
     return squared_modulus(matmul(kets, (kets if second is first else pure.written_out(second)).mH))
 
 
-@plan.remembered
 def _cheapest_way(
-    batches: tuple[tuple[int, ...], ...], dim: int, ours: int, theirs: int | None, same: bool, device: torch.device
+    batches: tuple[tuple[int, ...], ...],
+    dim: int,
+    ours: int,
+    theirs: int | None,
+    same: bool,
+    fused: bool,
+    device: torch.device,
 ) -> str:
     """Through the "kets" of both, by "applying" their matrices to our kets, or through "packed" matrices."""
     pairs, count, others = math.prod(broadcast("a and b", *batches)), math.prod(batches[0]), math.prod(batches[1])
@@ -128,30 +134,70 @@ def _cheapest_way(
     packing.append((MATMUL, {"batch": shared, "rows": left, "terms": dim * dim, "columns": right, "parts": 1}))
     # The second step stands for the passes of plain torch over what the product gives.
     sizes = {"batch": shared, "rows": left * ours, "terms": dim, "columns": right * (dim if theirs is None else theirs)}
-    direct = [(MATMUL, sizes), (MATMUL, sizes | {"terms": 0, "parts": 16})]
+    direct = [(MATMUL, sizes), (MATMUL, sizes | {"terms": 0, "parts": 1 if fused else 16})]
     if plan.cost_of(packing, device) < plan.cost_of(direct, device):
         return "packed"
     return "applying" if theirs is None else "kets"
 
 
+@plan.remembered
+def _planned(
+    batches: tuple[tuple[int, ...], ...],
+    counts: tuple[int | None, ...],
+    dim: int,
+    same: bool,
+    fusable: bool,
+    device: torch.device,
+) -> tuple[bool, str, int | None]:
+    """Whether the states change places, the way, and for the fused operation the leading axes that they share."""
+    (ours, theirs), swap, axes = counts, counts[0] is None, None
+    if fusable and ours is not None and theirs is not None and meeting.suits(device, ours, theirs):
+        axes = meeting.shared_axes(batches[0], batches[1], theirs * dim)
+        if axes is None:
+            axes = meeting.shared_axes(batches[1], batches[0], ours * dim)
+            swap = axes is not None
+    if swap:
+        ours, theirs, batches = theirs, ours, batches[::-1]
+    if ours is None:
+        return False, "packed", None
+    return swap, _cheapest_way(batches, dim, ours, theirs, same, axes is not None, device), axes
+
+
 def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
-    if a.num_kets is None and b.num_kets is not None:
-        a, b = b, a
-    ours, batches = a.num_kets, (a.batch_shape, b.batch_shape)
-    way = "packed" if ours is None else _cheapest_way(batches, a._dim, ours, b.num_kets, a is b, a.device)
+    same, fusable = a is b, not (isinstance(a, Shared) or isinstance(b, Shared))  # shared kets would be copied
+    batches, counts = (a.batch_shape, b.batch_shape), (a.num_kets, b.num_kets)
+    swap, way, axes = _planned(batches, counts, a._dim, same, fusable, a.device)
+    a, b = (b, a) if swap else (a, b)
+    if way == "kets" and axes is not None:
+        a = a._unpooled()
+        b = a if same else b._unpooled()
+        if meeting.is_plain(a) and meeting.is_plain(b):
+            return meeting.overlaps(a, b, broadcast("a and b", *batches), axes)
     if way == "packed":
         packed = a._packed().flatten(-2)
         return _dots(packed, packed if b is a else b._packed().flatten(-2))
-    first, weights = a._rows()
+    real = way == "kets" and meeting.is_real(a) and meeting.is_real(b)
+    first, weights = meeting.real_rows(a) if real else a._rows()
     if way == "applying":
         kets = pure.written_out(first)
         return (weights * (parts(matmul(kets, b._matrices().mT)) * parts(kets)).sum((-2, -1))).sum(-1)
-    second, other_weights = (first, weights) if b is a else b._rows()
+    second, other_weights = (first, weights) if b is a else meeting.real_rows(b) if real else b._rows()
     return ((_transitions(first, second) * other_weights.unsqueeze(-2)).sum(-1) * weights).sum(-1)
 
 
 def _overlap(a: DensityMatrix, b: DensityMatrix) -> Tensor:
-    return confine(_trace_of_product(a, b).unsqueeze(-1), lambda: product_of_sizes(a._size(), b._size())).squeeze(-1)
+    found = _trace_of_product(a, b)
+    if meeting.is_bare(a) and meeting.is_bare(b):  # no bound above; only packed matrices can round to below zero
+        return (
+            found if runs_eagerly(found) and native.surely_not_negative(found) else found - found.detach().clamp_max(0)
+        )
+
+    def size() -> Tensor | None:
+        if not (a._is_true and b._is_true) and not may_hold(found < 0):  # only a negative value needs the traces
+            return found.new_zeros(())
+        return product_of_sizes(a._size(), b._size())
+
+    return confine(found.unsqueeze(-1), size).squeeze(-1)
 
 
 def overlap(a: State, b: State) -> Tensor:
