@@ -22,6 +22,8 @@ LAYERS = {
     "embedding": (lambda: ql.ComplexEmbedding(7, 6, 0), lambda x: (x["ids"],)),
     "bag": (lambda: ql.ComplexEmbeddingBag(7, 6, 0), lambda x: (x["ids"], "norm")),
     "words": (lambda: ql.ComplexEmbeddingMixture(7, 6, 0), lambda x: (x["ids"], "norm")),
+    "order": (lambda: ql.ComplexOrderEmbedding(7, 6, 0), lambda x: (x["ids"],)),
+    "dropout": (lambda: ql.KetDropout(0.5).eval(), lambda x: (x["kets"],)),
     "superposition": (ql.Superposition, lambda x: (x["kets"], None, x["weights"])),
     "mixture": (ql.Mixture, lambda x: (x["kets"], x["weights"])),
     "window": (lambda: ql.Mixture(2), lambda x: (x["kets"], x["weights"])),

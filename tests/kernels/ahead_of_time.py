@@ -62,6 +62,10 @@ CASES = {
     "observe": Case("observe", 32, 64, 16),
     "delay": Case("delay", 32, 20, 1, 100),
     "guard": Case("guard", 64, 128, 1, 30522),
+    "overlaps": Case("overlaps", 1024, 5, 17, weighting="length", dtype=torch.float32),
+    "diagonal": Case("diagonal", 64, 20, 300),
+    "gate": Case("gate", 1, 512, 2),
+    "waves": Case("waves", 64, 128, 300, 30522),
 }
 # The other branches, tiles and alignments.
 MORE = {
@@ -97,6 +101,10 @@ MORE = {
     "observe-odd": Case("observe", 3, 5, 19),
     "observe-one": Case("observe", 1, 1, 1),
     "delay-one": Case("delay", 1, 1, 1, 1),
+    "overlaps-complex": Case("overlaps", 128, 16, 128),
+    "diagonal-real": Case("diagonal", 64, 20, 300, dtype=torch.float32),
+    "gate-wide": Case("gate", 1, 512, 4),
+    "waves-half": Case("waves", 64, 128, 64, 1000, dtype=torch.bfloat16, shortest=0.0),
     "pool-one": Case("pool", 1, 1, 1, 1),
     "bag-one": Case("bag", 1, 1, 1, 1, "given", shortest=0.0),
 }
@@ -110,9 +118,9 @@ def run(case):
     record, dim = OPERATIONS[case.name], case.dim
     options = tuple(getattr(case, name) for name in record.options)
     sizes = case._asdict() | {"first_dim": dim, "second_dim": dim, "operators": case.rows, "features": dim}
-    sizes |= {"positions": case.batch, "windows": case.tokens % 5 + 1} | (
-        {"second_dim": 1} if "second" in case.without else {}
-    )
+    sizes |= {"other_tokens": case.tokens, "inner": 4}
+    sizes |= {"positions": min(case.batch, 6) if case.name == "overlaps" else case.batch}
+    sizes |= {"windows": case.tokens % 5 + 1} | ({"second_dim": 1} if "second" in case.without else {})
     batch = (case.batch,) if any("tokens" in x.axes for x in record.operands.values()) else (case.batch, case.tokens)
     dtypes = record.sample_dtypes(options)
     for position, (name, operand) in enumerate(record.operands.items()):
