@@ -28,6 +28,11 @@ def spectral_sum(operation: Operation, matrices: Tensor) -> Tensor:
     return matrices.real.sum((-2, -1)) if matrices.numel() == 0 else run(operation, matrices)
 
 
+def _entropy_of_labels(kets: Pure, weights: Tensor) -> Tensor:
+    """That of their mixture at trace one: the entanglement between the kets and their labels."""
+    return spectral_sum(ENTANGLEMENT, times(pure.unit_kets(kets), factoring.roots(weights).unsqueeze(-1)))
+
+
 def entropy(rho: State) -> Tensor:
     """The von Neumann entropy −tr ρ ln ρ, from 0 for a pure state to ln D for the maximally mixed one.
 
@@ -51,23 +56,25 @@ def entropy(rho: State) -> Tensor:
         below = found.detach().clamp_max(0)  # an eigenvalue just above one gives this
         return found - torch.where(below >= -4 * rounding_of(found), below, 0)
     kets, weights = rho._terms()
+    positive = rho._is_true or not may_hold(weights < 0)
+    plain = isinstance(kets, Tensor) and positive and factoring.may_return(kets, weights) is None
+    if plain and rho._is_true:
+        found = _entropy_of_labels(kets, weights)
+        return (found - found.detach().clamp_max(0)).to(weights.dtype)
     trace = weights.double().sum(-1)
     divisor = torch.where(trace <= 0, 1, trace)
     shares = weights / divisor.unsqueeze(-1)
-    plain = isinstance(kets, Tensor) and not may_hold(weights < 0) and factoring.may_return(kets, weights) is None
     if not (plain or has_few_kets(rho)):
         normalised = spectral_sum(ENTROPY, factoring.outer_sum(units(kets), shares))
-    elif (
-        not plain and factoring.may_return(kets, weights) is not None
-    ):  # a root would hide the slope of a weight of zero
+    elif not plain and factoring.may_return(kets, weights) is not None:  # a root would hide a zero weight's slope
         factoring.forbid_negative(weights)
         kets = units(kets)
         normalised = spectral_sum(ENTROPY, factoring.outer_sum(factoring.in_span(inner(kets, kets))[0], shares))
     elif isinstance(kets, ProductState):
         roots, kets = factoring.roots(shares), units(kets)
         normalised = spectral_sum(ENTROPY, roots.unsqueeze(-1) * inner(kets, kets) * roots.unsqueeze(-2))
-    else:  # the entanglement between the kets and their labels
-        normalised = spectral_sum(ENTANGLEMENT, times(pure.unit_kets(kets), factoring.roots(weights).unsqueeze(-1)))
+    else:
+        normalised = _entropy_of_labels(kets, weights)
     # Weights that sum to one but for rounding must not give a pure state an entropy of ±1e-7.
     excess, rounding = (divisor - 1).detach(), rounding_of(weights)
     logarithm = (divisor - torch.where((excess >= -rounding) & (excess <= 4 * rounding), excess, 0)).log()

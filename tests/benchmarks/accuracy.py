@@ -99,13 +99,14 @@ class Reference:
         if upstream.is_complex() and upstream.shape[-1] == upstream.shape[-2]:
             self.upstream = upstream = upstream + upstream.mH  # only then do all forms of ρ get the same gradient
         # The job's functions hold their tensors, so those are widened where they are.
-        narrow = [x.data for x in job.leaves]
-        for x in job.leaves:
+        tensors = [*job.leaves, *job.fixed]
+        narrow = [x.data for x in tensors]
+        for x in tensors:
             x.data = _widened(x.data)
         self.upstream = _widened(upstream)
         self.exact = self._answers()
         self.upstream = upstream
-        for x, data in zip(job.leaves, narrow, strict=True):
+        for x, data in zip(tensors, narrow, strict=True):
             x.data = data
 
     def step(self, function):

@@ -26,6 +26,8 @@ class Job:
     old: Callable | None = None  # the spelling of release 0.1.0, where it differs
     naive: Callable | None = None
     stored: int = 0  # the complex numbers in naive torch's outer products
+    fixed: tuple[torch.Tensor, ...] = ()  # inputs that get no gradient but must share the leaves' precision
+    loops: bool = False  # the rivals loop over time, and would take minutes to compile
 
 
 @dataclass(frozen=True, eq=False)

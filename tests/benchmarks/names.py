@@ -9,12 +9,14 @@ BOTH = "forward+backward"
 FORWARD = "forward"
 GRAPH = "CUDA graph"
 
-JOB_GROUPS = ("batches", "toolbox")
+JOB_GROUPS = ("batches", "toolbox", "blocks")
 
 GROUPS = {
     "nine": "the nine workloads",
     "batches": "whole jobs on real batches",
     "toolbox": "whole jobs with the toolbox",
+    "blocks": "whole jobs with the building blocks",
+    "attention": "attention beside ordinary attention on real vectors",
     "functions": "every other function and layer against plain torch",
     "threads": "the large workloads on one thread",
     "graphs": "the small workloads and the jobs as CUDA graphs",

@@ -7,19 +7,19 @@ import torch
 from torch import nn
 
 import qlayers as ql
-from tests.benchmarks import accuracy, jobs, meters, runner, workloads
+from tests.benchmarks import accuracy, blocks, jobs, meters, runner, workloads
 from tests.benchmarks.functions import FUNCTIONS
 from tests.benchmarks.meters import DEVICE
 from tests.benchmarks.names import BOTH, FORWARD, GRAPH, OLD, OURS
 
-MAKERS = jobs.JOBS | FUNCTIONS
+MAKERS = blocks.JOBS | FUNCTIONS
 NAIVE_COPIES = 3  # of its outer products, which naive torch holds at once
 NAIVE_LIMIT = 10**8  # stored numbers; more take many seconds a call on a CPU
 
 
 def contenders(maker, job):
     found = {OURS: job.ours, OLD: job.old, **job.rivals}
-    if maker.group != "functions":
+    if maker.group != "functions" and not job.loops:
         found |= {f"{name} compiled": rival for name, rival in job.rivals.items()}
     return {name: function for name, function in (found | {"naive": job.naive}).items() if function}
 
@@ -83,6 +83,23 @@ def test_job(timer, name, contender, pass_):
         else:
             timer.time(step if maker.trains else function, once, budget=0.05 if brief else 0.4)
     runner.assert_accurate(timer.record, "float32", rival, reference)
+
+
+@pytest.mark.attention
+@pytest.mark.parametrize("contender", [OURS, "dot products"])
+@pytest.mark.parametrize("sizes", [dict(B=32, L=256, D=32), dict(B=2, L=2048, D=64)], ids=["short", "long"])
+def test_attention_beside_dot_products(timer, contender, sizes):
+    name, sizes = f"L{sizes['L']}", dict.fromkeys(sizes, 3) if timer.options.tiny else sizes
+    timer.describe("attention", name, contender, BOTH, sizes=sizes)
+    with torch.device(DEVICE):
+        job = blocks.against_dot_products(**sizes)[contender != OURS]
+    upstream = torch.randn_like(job.ours())
+
+    def step():
+        return torch.autograd.grad(job.ours(), job.leaves, upstream)
+
+    assert all(gradient.isfinite().all() for gradient in step())
+    timer.time(step)
 
 
 @pytest.mark.training

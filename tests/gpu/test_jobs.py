@@ -5,7 +5,7 @@ import torch
 
 import qlayers as ql
 from tests.benchmarks import meters
-from tests.benchmarks.jobs import JOBS
+from tests.benchmarks.blocks import JOBS
 from tests.kernels.cases import DEVICE
 
 WAITING = {"entropy-large"}  # torch's solver serves sides over 32

@@ -23,8 +23,8 @@ from qlayers.backends import jacobi, native
 from qlayers.backends import triton as backend
 from qlayers.kernels import launch
 from qlayers.runtime import dispatch, jobs, plan
+from tests.benchmarks.blocks import JOBS as WHOLE_JOBS
 from tests.benchmarks.cases import NINE
-from tests.benchmarks.jobs import JOBS as WHOLE_JOBS
 from tests.kernels.ahead_of_time import stand_in
 
 _NO_KERNEL = ("empty", "new_empty", "resize_", "_unsafe_view", "lift_fresh", "detach_")

@@ -63,6 +63,10 @@ def rest(run):
             f"In the sweeps the planner picks the faster algebra at {sum(gain >= 1 for gain in gains)} of {len(gains)} "
             f"points; its worst pick takes {times(max(1, 1 / min(gains)))} as long as the other."
         )
+    if costs := [f"{times(1 / c.ratio())} at {shape(c.ours)}" for c in run.contests("attention").values() if c.ratio()]:
+        parts.append(
+            f"`attention`'s time over `scaled_dot_product_attention`'s on real vectors is {' and '.join(costs)}."
+        )
     if step := run.contests("training", "step").get("classifier"):
         parts.append(
             f"A training step of the README's net with Adam ({shape(step.ours)}, no padding) takes "

@@ -158,6 +158,7 @@ def others(run):
         "bag": "`ComplexEmbeddingBag`, ",
         "entropy": "",
         "precision": "",
+        "attention": "attention beside dot products, ",
         "largest": "largest batch for naive, ",
         "examples": "a training step of ",
     }

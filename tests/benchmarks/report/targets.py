@@ -1,6 +1,6 @@
 """Each target beside what was measured."""
 
-from tests.benchmarks.jobs import JOBS
+from tests.benchmarks.blocks import JOBS
 from tests.benchmarks.names import BOTH, FORWARD, GROUPS, OLD, ONE_THREAD, OURS
 from tests.benchmarks.report import cells
 from tests.benchmarks.report.results import Contest, geometric_mean, quotient
@@ -53,9 +53,9 @@ def _as_lean(contests, pick):
 
 
 def _jobs(run):
-    for group, least in (("batches", 1), ("toolbox", 1.2)):
+    for group, mean, least in (("batches", 2.5, 1), ("toolbox", 2.5, 1.2), ("blocks", 3, 1.2)):
         ratios, count = _ratios(run.contests(group)), sum(job.group == group and job.trains for job in JOBS.values())
-        yield _at_least(f"Geometric mean of the {GROUPS[group]}", 2.5, _mean(ratios, count))
+        yield _at_least(f"Geometric mean of the {GROUPS[group]}", mean, _mean(ratios, count))
         yield _each(f"Each of the {GROUPS[group]}", least, ratios)
     served = _ratios(run.jobs([FORWARD]))
     yield _at_least("Serving a batch", 1, served.get("serve-batch"))
