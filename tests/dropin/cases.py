@@ -47,6 +47,13 @@ def make_inputs(name, batch=3, length=7):
     return CASES[name][2](batch, length)
 
 
+class Output(nn.Module):
+    """What a layer returns, or the first of several things."""
+
+    def forward(self, returned):
+        return returned[0] if isinstance(returned, tuple) else returned
+
+
 class Model(nn.Module):
     """A layer whose output, if it is a state, crosses into a measurement."""
 
@@ -54,7 +61,7 @@ class Model(nn.Module):
         super().__init__()
         self.layer = make_layer(name)
         measures = isinstance(self.layer, HEADLESS)
-        self.head = nn.Identity() if measures else ql.Measurement({"entanglement": D * E, "channel": E}.get(name, D), G)
+        self.head = Output() if measures else ql.Measurement({"entanglement": D * E, "channel": E}.get(name, D), G)
 
     def forward(self, *inputs):
         return self.head(self.layer(*inputs))
@@ -73,6 +80,10 @@ class Everything(nn.Module):
     def forward(self, words):
         layers, mask = self.layers, words != 0
         embedded = layers.embedding(words)
+        embedded = (
+            embedded
+            + layers.attention(*[embedded.real.transpose(0, 1)] * 3, ~mask)[0].transpose(0, 1) * mask[..., None]
+        )
         rho = layers.lindblad(layers.unitary(layers.mixture(embedded, "norm", mask)))
         pair = layers.superposition(embedded), self.second(words)
         features = [

@@ -42,6 +42,8 @@ class Case(NamedTuple):
     shortest: float = 1e-3
     bounded: bool = True
     without: tuple[str, ...] = ()  # optional operands
+    score: str = "overlap"
+    causal: bool = False
 
 
 # Between them these launch every kernel, at the sizes of the benchmarks.
@@ -58,6 +60,7 @@ CASES = {
     "pool": Case("pool", 64, 128, 1400, 8192),
     "peak": Case("peak", 128, 50, 32, 256),
     "pack": Case("pack", 64, 1, 768),
+    "attention": Case("attention", 32, 256, 32, causal=True),
     "distinct": Case("distinct", 1, 8192, 1),
     "guard": Case("guard", 64, 128, 1, 30522),
 }
@@ -88,6 +91,13 @@ MORE = {
     "windows-wide": Case("pool_max", 64, 4, 256, 4096),
     "peak-plain": Case("peak", 64, 128, 50, 200, without=("second", "gate")),
     "peak-odd": Case("peak", 3, 5, 7, 9),
+    "attention-plain": Case("attention", 32, 256, 32, without=("bias", "mask")),
+    "attention-odd": Case("attention", 3, 5, 7),
+    "attention-one": Case("attention", 1, 1, 1),
+    "attention-wide": Case("attention", 8, 512, 64),
+    "attention-wide-odd": Case("attention", 8, 512, 75, causal=True),
+    "attention-fast": Case("attention", 8, 512, 32, precision="bfloat16"),
+    "attention-dot": Case("attention", 8, 512, 256, score="dot"),
     "pool-one": Case("pool", 1, 1, 1, 1),
     "bag-one": Case("bag", 1, 1, 1, 1, "given", shortest=0.0),
 }
