@@ -55,7 +55,7 @@ inline void multiply_panels(Index rows, Index columns, Index terms, Entries left
         const Entries some = {left.data + term * left.term_step, left.row_step, left.term_step};
         for (Index column = 0; column < columns; column += WIDEST * W) {
             const Index vectors = std::min(WIDEST, ceil_div(columns - column, W));
-            auto strip = vectors == 1 ? multiply_strip<8, 1> : multiply_strip<WIDEST == 2 ? 6 : 8, 2>;
+            auto strip = vectors == 1 ? multiply_strip<8, 1> : multiply_strip < WIDEST == 2 ? 6 : 8, 2 > ;
             if constexpr (WIDEST > 2) {
                 if (vectors > 2) strip = vectors == 3 ? multiply_strip<8, 3> : multiply_strip<6, 4>;
             }
@@ -65,13 +65,14 @@ inline void multiply_panels(Index rows, Index columns, Index terms, Entries left
     }
 }
 
-// In whole squares of W, which are filled up with rows of zeros.
+// Reads so many rows and columns, and writes whole squares of W, which are filled up with zeros.
 inline void transpose_panel(Index rows, Index columns, Panel source, Panel target) {
     for (Index row = 0; row < rows; row += W) {
         for (Index column = 0; column < columns; column += W) {
             Vec square[W];
 #pragma GCC unroll 16
-            for (int i = 0; i < W; ++i) square[i] = row + i < rows ? load(source[row + i] + column) : Vec{};
+            for (int i = 0; i < W; ++i)
+                square[i] = row + i < rows ? load(source[row + i] + column, columns - column) : Vec{};
             transpose(square);
 #pragma GCC unroll 16
             for (int i = 0; i < W; ++i) store(target[column + i] + row, square[i]);

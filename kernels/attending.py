@@ -94,7 +94,7 @@ def products(
     WIDE: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> Any:
-    """Both parts of ⟨ours|theirs⟩ for every pair of rows, and the first tile of theirs. Ours is `held`."""
+    """Both parts of ⟨theirs|ours⟩ for every pair of rows, and the first tile of theirs. Ours is `held`."""
     BLOCK: tl.constexpr = held.shape[1]
     UNIT: tl.constexpr = our_norms is not None
     first = read(theirs, their_norms, their_row, their_live, 0, width, BLOCK)
@@ -103,14 +103,14 @@ def products(
     if WIDE:
         for start in range(0, width, BLOCK):
             a = read(ours, our_norms, our_row, our_live, start, width, BLOCK)
-            b = tl.trans(read(theirs, their_norms, their_row, their_live, start, width, BLOCK))
-            real += multiply(a, b, UNIT, UNIT, SPLIT)
+            b = read(theirs, their_norms, their_row, their_live, start, width, BLOCK)
+            real += multiply(a, tl.trans(b), UNIT, UNIT, SPLIT)
             if COMPLEX:
-                imaginary += multiply(turned(a), b, UNIT, UNIT, SPLIT)
+                imaginary += multiply(a, tl.trans(turned(b)), UNIT, UNIT, SPLIT)
     else:
         real = multiply(held, tl.trans(first), UNIT, UNIT, SPLIT)
         if COMPLEX:
-            imaginary = multiply(turned(held), tl.trans(first), UNIT, UNIT, SPLIT)
+            imaginary = multiply(held, tl.trans(turned(first)), UNIT, UNIT, SPLIT)
     return real, imaginary, first
 
 
@@ -131,7 +131,7 @@ def _weighed(
 ) -> tl.tensor:
     total = multiply(real, tile, WEIGHTS, UNIT, SPLIT)
     if imaginary is not None:
-        total -= multiply(imaginary, turned(tile), WEIGHTS, UNIT, SPLIT)
+        total += multiply(imaginary, turned(tile), WEIGHTS, UNIT, SPLIT)
     return total
 
 
@@ -155,7 +155,7 @@ def accumulate(
     WIDE: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> tl.tensor:
-    """Our sums times `kept`, plus their rows times real - i imaginary, which if `WEIGHTS` are at most one.
+    """Our sums times `kept`, plus their rows times real + i imaginary, which if `WEIGHTS` are at most one.
 
     Wide sums lie in `out`, which is not read while it is `fresh`.
     """

@@ -1,0 +1,211 @@
+// Attention over short sequences, with a lane for each of W states. No lane is idle at any length or dimension, and
+// nothing is summed across lanes. The backward pass computes everything again, so no buffer is kept.
+//
+// Complex keys k are followed by i k, so that real dot products give both parts of each amplitude.
+
+// A matrix with a vector in each entry.
+struct Lanes {
+    Vec* data;
+    Index row_step, column_step = 1;
+
+    Vec* operator[](Index row) const { return data + row * row_step; }
+    Lanes transposed() const { return {data, column_step, row_step}; }
+};
+
+// result = left · right, in each lane by itself.
+inline void multiply_lanes(Index rows, Index columns, Index terms, Lanes left, Lanes right, Lanes result) {
+    constexpr int HEIGHT = 4, WIDTH = QLAYERS_REGISTERS / 8;
+    for (Index row = 0; row < rows; row += HEIGHT) {
+        for (Index column = 0; column < columns; column += WIDTH) {
+            const Vec *ours[HEIGHT], *theirs[WIDTH];  // past the edge they repeat the last
+#pragma GCC unroll 4
+            for (int i = 0; i < HEIGHT; ++i) ours[i] = left[std::min(row + i, rows - 1)];
+#pragma GCC unroll 4
+            for (int j = 0; j < WIDTH; ++j) theirs[j] = right.transposed()[std::min(column + j, columns - 1)];
+            Vec totals[HEIGHT][WIDTH] = {};
+            for (Index term = 0; term < terms; ++term) {
+#pragma GCC unroll 4
+                for (int i = 0; i < HEIGHT; ++i) {
+#pragma GCC unroll 4
+                    for (int j = 0; j < WIDTH; ++j)
+                        totals[i][j] += ours[i][term * left.column_step] * theirs[j][term * right.row_step];
+                }
+            }
+#pragma GCC unroll 4
+            for (int i = 0; i < HEIGHT; ++i) {
+#pragma GCC unroll 4
+                for (int j = 0; j < WIDTH; ++j)
+                    if (row + i < rows && column + j < columns) result[row + i][column + j] = totals[i][j];
+            }
+        }
+    }
+}
+
+template <Score Kind>
+class Group {
+  public:
+    static constexpr Index PARTS = Kind == Score::complex ? 2 : 1;
+
+    // The constructor takes at most so many vectors.
+    static Index vectors(const Attention& a) {
+        const Index width = a.query.kets.floats(), keys = PARTS * a.tokens, most = std::max(a.positions, keys);
+        return (a.positions + keys + most) * (width + a.features + 2) + 4 * a.positions * a.tokens + 12 * W;
+    }
+
+    Group(const Attention& a, Index first, float* memory)
+        : a(a), first(first), count(std::min<Index>(W, a.batch - first)), unused(reinterpret_cast<Vec*>(memory)) {
+        for (Index j = 0; j < tokens; ++j) {
+            Mask counts = Mask{} - 1;
+            for (Index lane = 0; (a.mask || a.bias) && lane < count; ++lane)
+                counts[lane] = -a.counts((first + lane) * tokens + j);
+            const Mask dead = counts == 0;
+            biases[j] = dead ? splat(-INFINITY) : a.bias ? biases[j] : Vec{};
+            if (!lanes_of(dead)) continue;
+            for (Index i = 0; i < width; ++i) keys[j][i] = dead ? Vec{} : keys[j][i];
+            for (Index i = 0; i < features; ++i) values[j][i] = dead ? Vec{} : values[j][i];
+        }
+        if (Kind != Score::dot) {
+            normalise(queries, positions, query_inverses), normalise(keys, tokens, key_inverses);
+        }
+        for (Index i = 0; PARTS == 2 && i < tokens * width; i += 2)
+            keys[tokens][i] = -keys.data[i + 1], keys[tokens][i + 1] = keys.data[i];
+        multiply_lanes(positions, PARTS * tokens, width, queries, keys.transposed(), amplitudes);
+        for (Index i = 0; i < positions; ++i) find_weights(i);
+    }
+
+    void attend() {
+        const Lanes results = take(positions, features);
+        multiply_lanes(positions, features, tokens, weights, values, results);
+        write(results.data, positions * features, a.result);
+    }
+
+    void pull_back() {
+        const Lanes upstream = read(a.upstream, positions, features), pulls = take(positions, tokens);
+        Vec* const spare = unused;
+        multiply_lanes(positions, tokens, features, upstream, values.transposed(), pulls);
+        Vec of_scale = {};
+        std::fill_n(biases, tokens, Vec{});  // now their gradients
+        for (Index i = 0; i < positions; ++i) {
+            Vec mean = {}, own = {};
+            for (Index j = 0; j < tokens; ++j) mean += weights[i][j] * pulls[i][j];
+            for (Index j = 0; j < tokens; ++j) {
+                const Complex z = amplitude_at(i, j);
+                const Vec of_logit = weights[i][j] * (pulls[i][j] - mean), pull = of_logit * scale;
+                own += of_logit * score_of<Kind>(z), biases[j] += of_logit;
+                amplitudes[i][j] = Kind == Score::dot ? pull : 2 * pull * z.re;
+                if (PARTS == 2) amplitudes[i][tokens + j] = 2 * pull * z.im;
+            }
+            of_scale += own;
+        }
+        if (a.scale_gradient) store(a.scale_gradient + first, of_scale, count);
+        if (a.bias_gradient) write(biases, tokens, a.bias_gradient);
+        if (a.value_gradient) {
+            multiply_lanes(tokens, features, positions, weights.transposed(), upstream, {spare, features});
+            write(spare, tokens * features, a.value_gradient);
+        }
+        if (a.query.gradient) {
+            multiply_lanes(positions, width, PARTS * tokens, amplitudes, keys, {spare, width});
+            write_gradient({spare, width}, queries, positions, query_inverses, a.query.gradient);
+        }
+        if (a.key.gradient) {
+            multiply_lanes(PARTS * tokens, width, positions, amplitudes.transposed(), queries, {spare, width});
+            const Vec* const turned = spare + tokens * width;
+            for (Index i = 0; PARTS == 2 && i < tokens * width; i += 2)
+                spare[i] += turned[i + 1], spare[i + 1] -= turned[i];
+            write_gradient({spare, width}, keys, tokens, key_inverses, a.key.gradient);
+        }
+    }
+
+  private:
+    Lanes take(Index rows, Index columns) { return {std::exchange(unused, unused + padded(rows * columns)), columns}; }
+
+    // With `room` for so many times the rows.
+    Lanes read(const float* source, Index rows, Index columns, Index room = 1) {
+        const Lanes target = take(room * rows, columns);
+        if (source)
+            transpose_panel(count, rows * columns,
+                            {const_cast<float*>(source) + first * rows * columns, rows * columns},
+                            {reinterpret_cast<float*>(target.data), W});
+        return target;
+    }
+
+    void write(const Vec* source, Index entries, float* target) const {
+        for (Index i = 0; i < entries; i += W) {
+            Vec square[W];
+#pragma GCC unroll 16
+            for (int j = 0; j < W; ++j) square[j] = i + j < entries ? source[i + j] : Vec{};
+            transpose(square);
+#pragma GCC unroll 16
+            for (int lane = 0; lane < W; ++lane)
+                if (lane < count) store(target + (first + lane) * entries + i, square[lane], entries - i);
+        }
+    }
+
+    void normalise(Lanes kets, Index rows, Vec* inverses) const {
+        for (Index row = 0; row < rows; ++row) {
+            Vec peak = {}, squares = {};
+            for (Index i = 0; i < width; ++i) peak = absolute(kets[row][i]) > peak ? absolute(kets[row][i]) : peak;
+            const Vec shrink = peak < FLT_MIN ? Vec{} : 1 / peak;  // the raw squares may overflow or vanish
+            for (Index i = 0; i < width; ++i) kets[row][i] *= shrink, squares += kets[row][i] * kets[row][i];
+            for (int lane = 0; lane < W; ++lane) squares[lane] = std::sqrt(squares[lane]);
+            const Vec rest = squares == 0 ? Vec{} : 1 / squares;
+            for (Index i = 0; i < width; ++i) kets[row][i] *= rest;
+            inverses[row] = shrink * rest;
+        }
+    }
+
+    INLINE Complex amplitude_at(Index i, Index j) const {
+        return {amplitudes[i][j], PARTS == 2 ? amplitudes[i][tokens + j] : Vec{}};
+    }
+
+    void find_weights(Index i) const {
+        const Index seen = a.causal ? std::min(i + 1, tokens) : tokens;
+        Vec *const row = weights[i], peak = splat(-FLT_MAX), total = {};
+        for (Index j = 0; j < seen; ++j)
+            row[j] = score_of<Kind>(amplitude_at(i, j)) * scale + biases[j], peak = row[j] > peak ? row[j] : peak;
+        for (Index j = 0; j < seen; ++j) total += row[j] = decay(row[j] - peak);
+        const Vec share = total == 0 ? Vec{} : 1 / total;
+        for (Index j = 0; j < tokens; ++j) row[j] = j < seen ? row[j] * share : Vec{};
+    }
+
+    void write_gradient(Lanes pulls, Lanes kets, Index rows, const Vec* inverses, float* target) const {
+        for (Index row = 0; Kind != Score::dot && row < rows; ++row) {
+            Vec along = {};
+            for (Index i = 0; i < width; ++i) along += kets[row][i] * pulls[row][i];
+            for (Index i = 0; i < width; ++i) pulls[row][i] = (pulls[row][i] - along * kets[row][i]) * inverses[row];
+        }
+        write(pulls.data, rows * width, target);
+    }
+
+    const Attention& a;
+    const Index first, count, positions = a.positions, tokens = a.tokens, features = a.features;
+    const Index width = a.query.kets.floats();
+    const Vec scale = load(a.scale + first, count);
+    Vec* unused;
+    const Lanes queries = read(a.query.kets.data, positions, width), keys = read(a.key.kets.data, tokens, width, PARTS);
+    const Lanes values = read(a.value, tokens, features);
+    const Lanes amplitudes = take(positions, PARTS* tokens), weights = take(positions, tokens);
+    Vec *const biases = read(a.bias, 1, tokens).data, *const query_inverses = take(1, positions).data;
+    Vec* const key_inverses = take(1, tokens).data;
+};
+
+// The states must fill most lanes and stay in cache, and be so small that tiles would be mostly overhead or padding.
+template <Score Kind>
+bool suits_lanes(const Attention& a) {
+    if (4 * a.batch < 3 * padded(a.batch) || Group<Kind>::vectors(a) > 20000) return false;
+    const Index widest = std::max(a.dim, a.features);
+    return a.positions * a.tokens * widest <= 8000 || widest <= W / 2;
+}
+
+template <Score Kind>
+void pass_in_lanes(const Attention& a) {
+    const Index floats = W * Group<Kind>::vectors(a), groups = ceil_div(a.batch, W);
+    const int threads = threads_for(a.threads, double(groups) * floats);
+    const WorkerScratch memory(threads, floats);
+    parallel_ranges(threads, groups, floats, [&](Index begin, Index end, int worker) {
+        for (Index index = begin; index < end; ++index) {
+            Group<Kind> group(a, index * W, memory[worker]);
+            a.call.backward ? group.pull_back() : group.attend();
+        }
+    });
+}
