@@ -141,9 +141,14 @@ class Block {
     // Adds to the gradients of the keys' lines and biases, and returns that of the scale. Keys after the first add to
     // the queries' gradient too.
     double pull_back(Panel of_keys, float* of_biases) const {
-        alignas(64) float means[QUERIES] = {};  // of the weights' gradients, under the weights
-        for (Index i = 0; i < count; ++i)
-            means[i] = scaled_dot(lines[i] + a.ket, 1, a.result + (origin + i) * a.features, a.features);
+        // The mean of each query's weights' gradients. It is summed in their order, so a lone weight's cancels exactly.
+        alignas(64) float means[QUERIES];
+        transpose_panel(count, a.features, {a.result + origin * a.features, a.features}, totals);
+        for (Index lane = 0; lane < lanes; lane += W) {
+            Vec mean = {};
+            for (Index i = 0; i < a.features; ++i) mean += load(totals[i] + lane) * load(columns[a.ket + i] + lane);
+            store(means + lane, mean);
+        }
         fill_zero(totals.data, a.ket * lanes);
         double of_scale = 0;
         for_each_tile([&](const Tile& tile) {

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
-from qlayers.kernels.tiles import alternate_columns, load, locate, parts, store
+from qlayers.kernels.tiles import alternate_columns, load, parts, store
 
 
 @triton.jit
@@ -35,13 +35,6 @@ def multiply(
 
 
 @triton.jit
-def turned(kets: tl.tensor) -> tl.tensor:
-    """Times i."""
-    x, y = parts(kets)
-    return alternate_columns(-y, x)
-
-
-@triton.jit
 def read(
     matrix: tl.tensor,
     norms: tl.tensor,
@@ -51,18 +44,28 @@ def read(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of rows, which are at length one if they have norms."""
-    tile = load(matrix, row, live, start, width, BLOCK)
+    """A tile of the rows from `row` on, which are at length one if they have norms."""
+    tile = load(matrix + row * width, tl.arange(0, live.shape[0]), live, start, width, BLOCK)
     if norms is not None:
-        tile *= reciprocal(tl.load(norms + row, live, 0.0))[:, None]
+        tile *= reciprocal(numbers(norms, row, live))[:, None]
     return tile
+
+
+@triton.jit
+def numbers(vector: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(vector + row + tl.arange(0, live.shape[0]), live, 0)
+
+
+@triton.jit
+def put(vector: tl.tensor, row: tl.tensor, live: tl.tensor, values: tl.tensor) -> None:
+    tl.store(vector + row + tl.arange(0, live.shape[0]), values, live)
 
 
 @triton.jit
 def keys_at(bias: tl.tensor, mask: tl.tensor, row: tl.tensor, inside: tl.tensor) -> Any:
     """Whether each key counts, and what it adds to its logits."""
-    live = locate(None, mask, row, inside, 0)[1]
-    added = tl.full(row.shape, 0, tl.float32) if bias is None else tl.load(bias + row, live, 0.0)
+    live = inside if mask is None else numbers(mask, row, inside) != 0
+    added = tl.full(inside.shape, 0, tl.float32) if bias is None else numbers(bias, row, live)
     return live & (added != -float("inf")), added
 
 
@@ -71,11 +74,26 @@ def keys_end(bias: tl.tensor, mask: tl.tensor, origin: tl.tensor, end: tl.tensor
     """Where the keys that count end, sought from behind."""
     found = end
     if bias is not None or mask is not None:
-        found, back = end * 0, tl.arange(0, 128)
+        found, local = end * 0, tl.arange(0, 128)
         while end > found:
-            gap = tl.min(tl.where(keys_at(bias, mask, origin + end - 1 - back, back < end)[0], back, 128))
-            found, end = tl.where(gap < 128, end - gap, found), end - 128
+            end -= 128
+            last = tl.max(tl.where(keys_at(bias, mask, origin + end, local >= -end)[0], local + 1, 0))
+            found = tl.where(last > 0, end + last, found)
     return found
+
+
+@triton.jit
+def _products(a: tl.tensor, b: tl.tensor, COMPLEX: tl.constexpr, UNIT: tl.constexpr, SPLIT: tl.constexpr) -> Any:
+    if COMPLEX:
+        ax, ay = parts(a)
+        bx, by = parts(b)
+        bx, by = tl.trans(bx), tl.trans(by)
+        real = multiply(ax, bx, UNIT, UNIT, SPLIT) + multiply(ay, by, UNIT, UNIT, SPLIT)
+        imaginary = multiply(ay, bx, UNIT, UNIT, SPLIT) - multiply(ax, by, UNIT, UNIT, SPLIT)
+    else:
+        real = multiply(a, tl.trans(b), UNIT, UNIT, SPLIT)
+        imaginary = real
+    return real, imaginary
 
 
 @triton.jit
@@ -98,19 +116,16 @@ def products(
     BLOCK: tl.constexpr = held.shape[1]
     UNIT: tl.constexpr = our_norms is not None
     first = read(theirs, their_norms, their_row, their_live, 0, width, BLOCK)
-    real = tl.full((our_row.shape[0], their_row.shape[0]), 0, tl.float32)
-    imaginary = real
     if WIDE:
+        real = tl.full((our_live.shape[0], their_live.shape[0]), 0, tl.float32)
+        imaginary = real
         for start in range(0, width, BLOCK):
             a = read(ours, our_norms, our_row, our_live, start, width, BLOCK)
             b = read(theirs, their_norms, their_row, their_live, start, width, BLOCK)
-            real += multiply(a, tl.trans(b), UNIT, UNIT, SPLIT)
-            if COMPLEX:
-                imaginary += multiply(a, tl.trans(turned(b)), UNIT, UNIT, SPLIT)
+            x, y = _products(a, b, COMPLEX, UNIT, SPLIT)
+            real, imaginary = real + x, imaginary + y
     else:
-        real = multiply(held, tl.trans(first), UNIT, UNIT, SPLIT)
-        if COMPLEX:
-            imaginary = multiply(held, tl.trans(turned(first)), UNIT, UNIT, SPLIT)
+        real, imaginary = _products(held, first, COMPLEX, UNIT, SPLIT)
     return real, imaginary, first
 
 
@@ -129,9 +144,14 @@ def _weighed(
     UNIT: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> tl.tensor:
-    total = multiply(real, tile, WEIGHTS, UNIT, SPLIT)
-    if imaginary is not None:
-        total += multiply(imaginary, turned(tile), WEIGHTS, UNIT, SPLIT)
+    if imaginary is None:
+        total = multiply(real, tile, WEIGHTS, UNIT, SPLIT)
+    else:
+        x, y = parts(tile)
+        total = alternate_columns(
+            multiply(real, x, WEIGHTS, UNIT, SPLIT) - multiply(imaginary, y, WEIGHTS, UNIT, SPLIT),
+            multiply(real, y, WEIGHTS, UNIT, SPLIT) + multiply(imaginary, x, WEIGHTS, UNIT, SPLIT),
+        )
     return total
 
 
@@ -164,10 +184,10 @@ def accumulate(
     if WIDE:
         for start in range(0, width, BLOCK):
             tile = read(theirs, their_norms, their_row, their_live, start, width, BLOCK)
-            sums = load(out, our_row, inside & (fresh == 0), start, width, BLOCK) * kept
+            sums = read(out, None, our_row, inside & (fresh == 0), start, width, BLOCK) * kept
             sums += _weighed(real, imaginary, tile, WEIGHTS, UNIT, SPLIT)
             tl.debug_barrier()  # another thread may write what this one has read, and read what it has written
-            store(out, our_row, inside, start, width, sums)
+            store(out + our_row * width, tl.arange(0, inside.shape[0]), inside, start, width, sums)
         tl.debug_barrier()
     else:
         total = total * kept + _weighed(real, imaginary, first, WEIGHTS, UNIT, SPLIT)
@@ -194,10 +214,17 @@ def finish(
     """
     BLOCK: tl.constexpr = total.shape[1]
     for start in range(0, width if WIDE else 1, BLOCK):
-        sums = load(out, row, live, start, width, BLOCK) if WIDE else total
+        sums = read(out, None, row, live, start, width, BLOCK) if WIDE else total
         if norms is not None:
             sums -= along[:, None] * read(kets, norms, row, live, start, width, BLOCK)
-            sums *= reciprocal(tl.load(norms + row, live, 0.0))[:, None]
+            sums *= reciprocal(numbers(norms, row, live))[:, None]
         if WIDE:
             tl.debug_barrier()
-        store(out, row, inside, start, width, tl.where(live[:, None], sums * factor, 0.0))
+        store(
+            out + row * width,
+            tl.arange(0, inside.shape[0]),
+            inside,
+            start,
+            width,
+            tl.where(live[:, None], sums * factor, 0.0),
+        )

@@ -7,12 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.kernels.attending import accumulate, finish, keys_at, keys_end, products, read, scores_of
-from qlayers.kernels.launch import Options, cdiv, fitted, floats, kernel, launch, splits
+from qlayers.kernels.attending import accumulate, finish, keys_at, keys_end, numbers, products, put, read, scores_of
+from qlayers.kernels.launch import Options, cdiv, fitted, floats, kernel, launch, limits, splits
 from qlayers.kernels.numerics import reciprocal
 from qlayers.kernels.pack import measure_norms
-from qlayers.kernels.tiles import load, program
+from qlayers.kernels.tiles import program
 
+_OURS, _OPTIONS = 64, Options(maxnreg=255)
 _LEAST = tl.constexpr(-3.4028234663852886e38)  # a bias may be this low and still count
 
 
@@ -36,6 +37,7 @@ def attend_kernel(
     CAUSAL: tl.constexpr,
     COMPLEX: tl.constexpr,
     SPLIT: tl.constexpr,
+    HUGE: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -43,15 +45,17 @@ def attend_kernel(
     OURS: tl.constexpr,
     THEIRS: tl.constexpr,
 ) -> None:
+    if HUGE:  # offsets within a tile pass 32 bits
+        width, features = tl.cast(width, tl.int64), tl.cast(features, tl.int64)
     blocks = tl.cdiv(positions, OURS)
     state, top = program() // blocks, (blocks - 1 - program() % blocks) * OURS  # under causality the last take longest
-    row, inside = state * positions + top + tl.arange(0, OURS), tl.arange(0, OURS) < positions - top
+    row, inside = state * positions + top, tl.arange(0, OURS) < positions - top
     scale, held = tl.load(scales + state), read(query, query_norms, row, inside, 0, width, BLOCK)
     peak, mass = tl.full((OURS,), _LEAST, tl.float32), tl.full((OURS,), 0, tl.float32)
     total = tl.full((OURS, FEATURES), 0, tl.float32)
     end = keys_end(bias, mask, state * tokens, tl.minimum(tokens, top + OURS) if CAUSAL else tokens)
     for left in range(0, end, THEIRS):
-        token = state * tokens + left + tl.arange(0, THEIRS)
+        token = state * tokens + left
         live, added = keys_at(bias, mask, token, tl.arange(0, THEIRS) < end - left)
         real, imaginary, _kets = products(
             held, query, query_norms, row, inside, key, key_norms, token, live, width, COMPLEX, WIDE, SPLIT
@@ -65,7 +69,7 @@ def attend_kernel(
         higher = tl.maximum(peak, tl.max(logits, 1))
         weights, kept = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
         peak, mass = higher, mass * kept + tl.sum(weights, 1)
-        values = load(value, token, live, 0, features, FEATURES)
+        values = read(value, None, token, live, 0, features, FEATURES)
         total = accumulate(
             total,
             out,
@@ -86,8 +90,8 @@ def attend_kernel(
             SPLIT,
         )
     share = reciprocal(mass)
-    tl.store(peaks + row, peak, inside)
-    tl.store(shares + row, share, inside)
+    put(peaks, row, inside, peak)
+    put(shares, row, inside, share)
     finish(total, out, row, inside, inside & (end > 0), share[:, None], None, None, None, features, WIDE_VALUES)
 
 
@@ -117,6 +121,7 @@ def pull_attention_kernel(
     CAUSAL: tl.constexpr,
     COMPLEX: tl.constexpr,
     SPLIT: tl.constexpr,
+    HUGE: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -130,32 +135,34 @@ def pull_attention_kernel(
     of the scale's gradient, or the gradient of each key's bias.
     """
     SQUARED: tl.constexpr = our_norms is not None
+    if HUGE:  # offsets within a tile pass 32 bits
+        width, features = tl.cast(width, tl.int64), tl.cast(features, tl.int64)
     blocks = tl.cdiv(our_count, OURS)
     state, top = program() // blocks, program() % blocks * OURS
-    row, inside = state * our_count + top + tl.arange(0, OURS), tl.arange(0, OURS) < our_count - top
+    row, inside = state * our_count + top, tl.arange(0, OURS) < our_count - top
     if KEYS:
         our_live, added = keys_at(bias, mask, row, inside)
         begin, end = top if CAUSAL else top * 0, tl.where(tl.max(our_live.to(tl.int32)) > 0, their_count, 0)
     else:
         our_live, mean = inside, tl.full((OURS,), 0, tl.float32)
         for start in range(0, features, FEATURES):
-            upstream = load(our_rest, row, inside, start, features, FEATURES)
-            mean += tl.sum(upstream * load(result, row, inside, start, features, FEATURES), 1)
-        tl.store(means + row, mean, inside)
-        peak, share = tl.load(peaks + row, inside, 0.0), tl.load(shares + row, inside, 0.0)
+            upstream = read(our_rest, None, row, inside, start, features, FEATURES)
+            mean += tl.sum(upstream * read(result, None, row, inside, start, features, FEATURES), 1)
+        put(means, row, inside, mean)
+        peak, share = numbers(peaks, row, inside), numbers(shares, row, inside)
         begin, end = top * 0, tl.minimum(their_count, top + OURS) if CAUSAL else their_count
         end = keys_end(bias, mask, state * their_count, end)
     if out is None and of_values is None and of_rows is None:
         end = begin
     scale, held = tl.load(scales + state), read(ours, our_norms, row, our_live, 0, width, BLOCK)
-    held_rest = load(our_rest, row, our_live, 0, features, FEATURES)
+    held_rest = read(our_rest, None, row, our_live, 0, features, FEATURES)
     total, value_total = tl.full((OURS, BLOCK), 0, tl.float32), tl.full((OURS, FEATURES), 0, tl.float32)
     along, row_total = tl.full((OURS,), 0, tl.float32), tl.full((OURS,), 0, tl.float32)
     for left in range(begin, end, THEIRS):
-        other, live = state * their_count + left + tl.arange(0, THEIRS), tl.arange(0, THEIRS) < end - left
+        other, live = state * their_count + left, tl.arange(0, THEIRS) < end - left
         if KEYS:
-            biases, highest = added[:, None], tl.load(peaks + other, live, 0.0)[None, :]
-            inverse, middle = tl.load(shares + other, live, 0.0)[None, :], tl.load(means + other, live, 0.0)[None, :]
+            biases, highest = added[:, None], numbers(peaks, other, live)[None, :]
+            inverse, middle = numbers(shares, other, live)[None, :], numbers(means, other, live)[None, :]
         else:
             live, their_added = keys_at(bias, mask, other, live)
             biases, highest, inverse, middle = their_added[None, :], peak[:, None], share[:, None], mean[:, None]
@@ -223,37 +230,40 @@ def pull_attention_kernel(
     if of_values is not None:
         finish(value_total, of_values, row, inside, our_live, 1.0, None, None, None, features, WIDE_VALUES)
     if of_rows is not None:
-        tl.store(of_rows + row, row_total if KEYS else along, inside)
+        put(of_rows, row, inside, row_total if KEYS else along)
 
 
 def _norms(call: Call) -> tuple[Tensor | None, Tensor | None]:
     return (call.query_norms, call.key_norms) if call.score == "overlap" else (None, None)
 
 
-def _plan(call: Call, backward: bool) -> tuple[int, Options, tuple[int, int], tuple[Any, ...]]:
-    """How many rows a program owns, its options, the rows' widths and the constants."""
-    is_complex = call.query.is_complex()
-    width, features = call.dim * (2 if is_complex else 1), call.second_dim
-    block, value_block = fitted(width, 64), fitted(features, 64)
-    ours, theirs = 64, 32
-    kind = call.causal, is_complex and call.score == "overlap", splits(call)
-    tiles = block, width > block, value_block, features > value_block, ours, theirs
-    return ours, Options(num_warps=4), (width, features), (*kind, *tiles)
+def _plan(call: Call, backward: bool) -> tuple[Any, ...]:
+    """The rows' widths and the constants, with the largest tiles that the registers hold."""
+    width, features = call.dim * (2 if call.query.is_complex() else 1), call.second_dim
+    pairs = call.query.is_complex() and call.score == "overlap"
+    aligned, hopper = (width | features) % 16 == 0, limits(call.query.device).hopper
+    crowded = pairs and backward and not (hopper and width <= 64 and features <= 32)
+    largest = 64 if aligned and not crowded else 32
+    block = max(fitted(width, largest), 32 if pairs else 16)
+    value_block = fitted(features, 16 if crowded and not aligned and width > block else largest)
+    theirs = 32 if hopper and aligned and not (pairs and (backward or width > block)) else 16
+    huge = max(width, features) * _OURS >= 2**31
+    tiles = block, width > block, value_block, features > value_block, _OURS, theirs
+    return width, features, call.causal, pairs, splits(call), huge, *tiles
 
 
 def forward(call: Call) -> None:
     if call.score == "overlap":
         measure_norms(call.query, None, None, call.query_norms, call.batch * call.positions, 0, call.dim)
         measure_norms(call.key, None, call.mask, call.key_norms, call.batch * call.tokens, 0, call.dim)
-    rows, options, widths, constants = _plan(call, False)
     operands = call.query, call.key, call.value, call.scale, call.bias, call.mask
     tensors = *operands, *_norms(call), call.peaks, call.shares, call.result
-    programs = call.batch * cdiv(call.positions, rows)
-    launch(attend_kernel, programs, options, *tensors, call.positions, call.tokens, *widths, *constants)
+    programs = call.batch * cdiv(call.positions, _OURS)
+    launch(attend_kernel, programs, _OPTIONS, *tensors, call.positions, call.tokens, *_plan(call, False))
 
 
 def backward(call: Call) -> None:
-    rows, options, widths, constants = _plan(call, True)
+    width, features, *constants = _plan(call, True)
     means = floats(call.value, call.batch, call.positions)
     of_scale = None if call.scale_gradient is None else torch.empty_like(means)
 
@@ -263,8 +273,8 @@ def backward(call: Call) -> None:
         saved = *_norms(call)[order], call.peaks, call.shares, call.result, means
         counts = (call.positions, call.tokens)[order]
         tensors = *sides, call.scale, call.bias, call.mask, *saved, *gradients
-        programs = call.batch * cdiv(counts[0], rows)
-        launch(pull_attention_kernel, programs, options, *tensors, *counts, *widths, keys, *constants)
+        programs = call.batch * cdiv(counts[0], _OURS)
+        launch(pull_attention_kernel, programs, _OPTIONS, *tensors, *counts, width, features, keys, *constants)
 
     pull(False, call.query_gradient, None, of_scale)
     if of_scale is not None:
