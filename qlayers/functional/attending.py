@@ -1,6 +1,5 @@
 """Attention whose scores are overlaps of states."""
 
-import math
 import numbers
 from typing import Any, NamedTuple, overload
 

@@ -106,7 +106,7 @@ class OverlapAttention(Learned):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Start the projections at the sizes of `nn.MultiheadAttention`'s, and the logits at a variance of about one."""
+        """Start the projections as `nn.MultiheadAttention` does, and the logits at a variance of about one."""
         for weight, gain in ((self.in_proj_weight, 1.5), (self.out_proj_weight, 1.0)):
             bound = (gain / self.embed_dim) ** 0.5
             nn.init.uniform_(weight, -bound, bound)

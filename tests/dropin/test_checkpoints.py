@@ -33,12 +33,14 @@ LAYERS = {
     "unitary": (lambda: ql.Unitary(6), lambda x: (x["kets"],)),
     "channel": (lambda: ql.Channel(6, 4, 3), lambda x: (F.mix(x["kets"]),)),
     "lindblad": (lambda: ql.Lindblad(6, 2, 0.1, 2), lambda x: (F.mix(x["kets"]),)),
+    "attention": (lambda: ql.OverlapAttention(6, 2), lambda x: (x["kets"].real, x["kets"].imag, x["kets"].real)),
     "povm": (lambda: ql.POVM(6, 3, 4), lambda x: (F.mix(x["kets"]),)),
 }
 
 
 def output_of(name, layer, inputs):
     output = layer(*LAYERS[name][1](inputs))
+    output = output[0] if isinstance(output, tuple) else output
     return (output if torch.is_tensor(output) else output.to_dense()).detach()
 
 
@@ -63,7 +65,7 @@ def test_every_layer_is_stored_and_its_keys_are_documented():
         x for x in exported if isinstance(x, type) and issubclass(x, nn.Module)
     }
     page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
-    sizes = {"V": 7, "D": 6, "G": 5, "D1": 2, "D2": 3, "D_out": 4, "K": 3, "J": 2, "R": 4}
+    sizes = {"V": 7, "D": 6, "G": 5, "D1": 2, "D2": 3, "D_out": 4, "K": 3, "J": 2, "R": 4, "H": 2}
     documented = set()
     for call, entries in re.findall(r"^\| `(\w+\(.*?\))` \| (.*?) \|", page, re.MULTILINE):
         layer = eval(call, vars(ql) | sizes)

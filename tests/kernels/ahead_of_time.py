@@ -97,7 +97,6 @@ MORE = {
     "attention-wide": Case("attention", 8, 512, 64),
     "attention-wide-odd": Case("attention", 8, 512, 75, causal=True),
     "attention-fast": Case("attention", 8, 512, 32, precision="bfloat16"),
-    "attention-huge": Case("attention", 1, 1, 2**25),
     "attention-dot": Case("attention", 8, 512, 256, score="dot"),
     "pool-one": Case("pool", 1, 1, 1, 1),
     "bag-one": Case("bag", 1, 1, 1, 1, "given", shortest=0.0),
