@@ -13,7 +13,9 @@ from qlayers.kernels.numerics import reciprocal
 from qlayers.kernels.pack import measure_norms
 from qlayers.kernels.tiles import program
 
-_OURS, _OPTIONS = 64, Options(maxnreg=255)
+_OURS = 64
+# A product that is fused into a sum across threads leaves them different last bits, and any of them may be written.
+_OPTIONS = Options(enable_fp_fusion=False, maxnreg=255)
 _LEAST = tl.constexpr(-3.4028234663852886e38)  # a bias may be this low and still count
 
 
