@@ -44,3 +44,18 @@ template <Score Kind>
 INLINE Vec score_of(Complex z) {
     return Kind == Score::dot ? z.re : Kind == Score::real ? z.re * z.re : z.re * z.re + z.im * z.im;
 }
+
+// For the query in each lane, the sums over its keys of pull · score, of the pulls, which are the logits' gradients,
+// and of weight · score.
+struct ScaleSums {
+    Vec weighed, pulls, mean_score;
+
+    INLINE void add(Vec pull, Vec weight, Vec score) {
+        weighed += pull * score, pulls += pull, mean_score += weight * score;
+    }
+    INLINE void add(const ScaleSums& more) {
+        weighed += more.weighed, pulls += more.pulls, mean_score += more.mean_score;
+    }
+    // The pulls sum to zero but for rounding, which large scores would magnify.
+    INLINE Vec gradient() const { return weighed - pulls * mean_score; }
+};

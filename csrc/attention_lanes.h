@@ -86,16 +86,17 @@ class Group {
         Vec of_scale = {};
         std::fill_n(biases, tokens, Vec{});  // now their gradients
         for (Index i = 0; i < positions; ++i) {
-            Vec mean = {}, own = {};
+            Vec mean = {};
+            ScaleSums sums = {};
             for (Index j = 0; j < tokens; ++j) mean += weights[i][j] * pulls[i][j];
             for (Index j = 0; j < tokens; ++j) {
                 const Complex z = amplitude_at(i, j);
                 const Vec of_logit = weights[i][j] * (pulls[i][j] - mean), pull = of_logit * scale;
-                own += of_logit * score_of<Kind>(z), biases[j] += of_logit;
+                sums.add(of_logit, weights[i][j], score_of<Kind>(z)), biases[j] += of_logit;
                 amplitudes[i][j] = Kind == Score::dot ? pull : 2 * pull * z.re;
                 if (PARTS == 2) amplitudes[i][tokens + j] = 2 * pull * z.im;
             }
-            of_scale += own;
+            of_scale += sums.gradient();
         }
         if (a.scale_gradient) store(a.scale_gradient + first, of_scale, count);
         if (a.bias_gradient) write(biases, tokens, a.bias_gradient);

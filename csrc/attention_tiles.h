@@ -138,25 +138,29 @@ class Block {
                       a.features - j);
     }
 
-    // Adds to the gradients of the keys' lines and biases, and returns that of the scale. Keys after the first add to
-    // the queries' gradient too.
-    double pull_back(Panel of_keys, float* of_biases) const {
+    // Adds to the gradients of the keys' lines and biases, and to its queries' part of the scale's. Keys after the
+    // first add to the queries' gradient too.
+    void pull_back(Panel of_keys, float* of_biases, ScaleSums* of_scale) const {
         // The mean of each query's weights' gradients. It is summed in their order, so a lone weight's cancels exactly.
         alignas(64) float means[QUERIES];
         transpose_panel(count, a.features, {a.result + origin * a.features, a.features}, totals);
         for (Index lane = 0; lane < lanes; lane += W) {
             Vec mean = {};
-            for (Index i = 0; i < a.features; ++i) mean += load(totals[i] + lane) * load(columns[a.ket + i] + lane);
+            for (Index start = 0; start < a.features; start += DEPTH) {
+                Vec part = {};
+                for (Index i = start; i < std::min(a.features, start + DEPTH); ++i)
+                    part += load(totals[i] + lane) * load(columns[a.ket + i] + lane);
+                mean += part;
+            }
             store(means + lane, mean);
         }
         fill_zero(totals.data, a.ket * lanes);
-        double of_scale = 0;
         for_each_tile([&](const Tile& tile) {
             const Index width = lanes - tile.lane, seen = count - tile.lane;
             const Panel ours = keys.lines.from(tile.key, 0), target = of_keys.from(tile.key, 0);
             multiply_panels(tile.keys, width, a.features, ours.from(0, a.ket).entries(), columns.from(a.ket, tile.lane),
                             plane_of(tile, 3), false);
-            of_scale += differentiate(tile, means, of_biases);
+            differentiate(tile, means, of_biases, of_scale ? of_scale + first / W : nullptr);
             if (a.value_gradient)
                 multiply_panels(tile.keys, a.features, seen, plane_of(tile, 3).entries(), lines.from(tile.lane, a.ket),
                                 target.from(0, a.ket), true);
@@ -170,7 +174,6 @@ class Block {
             }
         });
         if (a.query.gradient) write_gradient();
-        return of_scale;
     }
 
   private:
@@ -214,19 +217,21 @@ class Block {
     }
 
     // Turns each plane's products into their gradients, and the weights' gradients, in the last, into the weights.
-    float differentiate(const Tile& tile, const float* means, float* of_biases) const {
-        Vec of_scale = {}, of_bias[KEYS];
+    void differentiate(const Tile& tile, const float* means, float* of_biases, ScaleSums* of_scale) const {
+        Vec of_bias[KEYS];
         if (of_biases) std::fill_n(of_bias, tile.keys, Vec{});
         const float factor = Kind == Score::dot ? scale : 2 * scale;
         for (Index lane = tile.lane; lane < lanes; lane += W) {
             const Vec share = load(a.shares + origin + lane, count - lane), mean = load(means + lane);
             const Vec peak = share == 0 ? splat(FLT_MAX) : load(a.peaks + origin + lane, count - lane);
+            ScaleSums sums = {};
             float* place = tiles.data + lane;
             for (Index j = 0, step = lanes; j < tile.keys; ++j, place += step) {
                 const Complex z = amplitude_at(place);
                 const Vec score = score_of<Kind>(z), weight = decay(logit_of(tile, j, lane, score) - peak) * share;
                 const Vec of_logit = weight * (load(place + 3 * TILE) - mean), pull = of_logit * factor;
-                store(place + 3 * TILE, weight), of_scale += of_logit * score;
+                store(place + 3 * TILE, weight);
+                if (of_scale) sums.add(of_logit, weight, score);
                 if (of_biases) of_bias[j] += of_logit;
                 if constexpr (Kind == Score::complex) {
                     const Vec re = pull * z.re, im = pull * z.im;
@@ -235,9 +240,9 @@ class Block {
                     store(place, Kind == Score::dot ? pull : pull * z.re);
                 }
             }
+            if (of_scale) of_scale[lane / W].add(sums);
         }
         for (Index j = 0; of_biases && j < tile.keys; ++j) of_biases[tile.key + j] += sum(of_bias[j]);
-        return sum(of_scale);
     }
 
     void write_gradient() const {
@@ -306,7 +311,9 @@ void pull_back_all(const Tiled& a) {
         const int threads = a.threads_of(engine);
         const WorkerScratch others(threads - 1, own);
         const auto part = [&](Index index) { return index ? others[int(index) - 1] : spare; };
-        std::vector<double> of_scale(threads);
+        const Index vectors = a.scale_gradient ? ceil_div(a.positions, W) : 0;
+        const Scratch<ScaleSums> of_scale(vectors);
+        for (Index i = 0; i < vectors; ++i) of_scale[i] = ScaleSums{};
         for (Index first = 0; first == 0 || first < a.tokens; first += span) {
             const Index count = std::min(span, a.tokens - first);
             const Keys keys(a, engine.threads, state, first, count, spare + own);
@@ -315,12 +322,13 @@ void pull_back_all(const Tiled& a) {
                 fill_zero(memory, keys.live.count * a.pitch), fill_zero(memory + biases, keys.live.count);
                 if (first && !keys.live.count) return;
                 for (Index block = (a.causal ? first / QUERIES : 0) + index; block < a.blocks(); block += threads)
-                    of_scale[index] += Block<Kind>(a, keys, state, block, memory + sums)
-                                           .pull_back({memory, a.pitch}, a.bias_gradient ? memory + biases : nullptr);
+                    Block<Kind>(a, keys, state, block, memory + sums)
+                        .pull_back({memory, a.pitch}, a.bias_gradient ? memory + biases : nullptr, of_scale);
             });
             write_keys(a, keys, count, biases, threads, part);
         }
-        for (int other = 1; other < threads; ++other) of_scale[0] += of_scale[other];
-        if (a.scale_gradient) a.scale_gradient[state] = float(of_scale[0]);
+        double total = 0;
+        for (Index i = 0; i < vectors; ++i) total += sum(of_scale[i].gradient());
+        if (a.scale_gradient) a.scale_gradient[state] = float(total);
     });
 }

@@ -18,6 +18,8 @@ struct Panel {
     Entries transposed() const { return {data, 1, pitch}; }
 };
 
+constexpr Index DEPTH = 128;  // terms that are summed at a time; so many rows of a strip stay in the first cache
+
 // Takes rows of the result `Height` at a time, and what is left of them in lower tiles.
 template <int Height, int Vectors>
 void multiply_strip(Index rows, Index terms, Entries left, Panel right, Panel result, bool add) {
@@ -50,7 +52,7 @@ void multiply_strip(Index rows, Index terms, Entries left, Panel right, Panel re
 
 // result = left · right, or with `add` that much more. Columns go up to the next multiple of W.
 inline void multiply_panels(Index rows, Index columns, Index terms, Entries left, Panel right, Panel result, bool add) {
-    constexpr Index WIDEST = QLAYERS_REGISTERS / 8, DEPTH = 128;  // a strip of `right` stays in the first cache
+    constexpr Index WIDEST = QLAYERS_REGISTERS / 8;
     for (Index term = 0; term < terms || (term == 0 && !add); term += DEPTH) {
         const Entries some = {left.data + term * left.term_step, left.row_step, left.term_step};
         for (Index column = 0; column < columns; column += WIDEST * W) {

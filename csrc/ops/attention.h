@@ -1,3 +1,4 @@
+// In the order of their dependence.
 #include "../panels.h"
 #include "../attention.h"
 #include "../attention_tiles.h"

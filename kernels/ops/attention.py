@@ -160,6 +160,7 @@ def pull_attention_kernel(
     held_rest = read(our_rest, None, row, our_live, 0, features, FEATURES)
     total, value_total = tl.full((OURS, BLOCK), 0, tl.float32), tl.full((OURS, FEATURES), 0, tl.float32)
     along, row_total = tl.full((OURS,), 0, tl.float32), tl.full((OURS,), 0, tl.float32)
+    mean_score = tl.full((OURS,), 0, tl.float32)
     for left in range(begin, end, THEIRS):
         other, live = state * their_count + left, tl.arange(0, THEIRS) < end - left
         if KEYS:
@@ -204,8 +205,10 @@ def pull_attention_kernel(
             )
         pulls = weights * (of_weights - middle)
         along += tl.sum(pulls * scores, 1)
-        if KEYS and of_rows is not None:
+        if of_rows is not None:
             row_total += tl.sum(pulls, 1)
+            if not KEYS:
+                mean_score += tl.sum(weights * scores, 1)
         if out is not None:
             total = accumulate(
                 total,
@@ -231,8 +234,8 @@ def pull_attention_kernel(
         finish(total, out, row, inside, our_live, 2 * scale if SQUARED else scale, ours, our_norms, along, width, WIDE)
     if of_values is not None:
         finish(value_total, of_values, row, inside, our_live, 1.0, None, None, None, features, WIDE_VALUES)
-    if of_rows is not None:
-        put(of_rows, row, inside, row_total if KEYS else along)
+    if of_rows is not None:  # a query's pulls sum to zero but for rounding, which large scores would magnify
+        put(of_rows, row, inside, row_total if KEYS else along - row_total * mean_score)
 
 
 def _norms(call: Call) -> tuple[Tensor | None, Tensor | None]:
@@ -271,9 +274,9 @@ def backward(call: Call) -> None:
 
     def pull(keys: bool, *gradients: Tensor | None) -> None:
         order = slice(None, None, -1 if keys else 1)
-        sides = *(call.query, call.key)[order], *(call.result_gradient, call.value)[order]
-        saved = *_norms(call)[order], call.peaks, call.shares, call.result, means
-        counts = (call.positions, call.tokens)[order]
+        sides = *[call.query, call.key][order], *[call.result_gradient, call.value][order]
+        saved = *list(_norms(call))[order], call.peaks, call.shares, call.result, means
+        counts = [call.positions, call.tokens][order]
         tensors = *sides, call.scale, call.bias, call.mask, *saved, *gradients
         programs = call.batch * cdiv(counts[0], _OURS)
         launch(pull_attention_kernel, programs, _OPTIONS, *tensors, *counts, width, features, keys, *constants)

@@ -1,7 +1,7 @@
 """Attention whose scores are overlaps of states."""
 
 import numbers
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from qlayers.runtime.tensors import broadcast, certain, expand, known, parts, sq
 from qlayers.states import Dense, DensityMatrix, Shared, State, pure
 from qlayers.states.batched import in_precision_of, keep
 from qlayers.states.density import as_density
+
+Kind = TypeVar("Kind", bound=State)
 
 
 class Rule(NamedTuple):
@@ -56,7 +58,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, rule: Rule, score: str = "
 
 
 def _expanded(tensor: Tensor, batch: tuple[int, ...], own: int) -> Tensor:
-    whole = tensor.ndim - own == len(batch) and all([certain(x == y) for x, y in zip(tensor.shape, batch)])  # noqa: B905
+    """Even an `expand` that changes nothing is a step of both passes."""
+    whole = tensor.ndim - own == len(batch) and all([certain(tensor.shape[i] == size) for i, size in enumerate(batch)])
     return tensor if whole else expand(tensor, batch, own)
 
 
@@ -80,31 +83,37 @@ def _checked_scale(scale: Any, owner: Tensor) -> Tensor:
     if isinstance(scale, Tensor):
         if checks.tensor("scale", scale).is_complex():
             raise TypeError(f"scale must be real, got {scale.dtype}")
+        if scale.ndim == 1 and certain(scale.shape[0] == 1):
+            scale = scale.squeeze(0)
         if scale.ndim > 0:
             checks.same_device("scale", scale, "query", owner)
         # A copy of one number to a GPU need not wait for it.
         return scale.to(owner.device, dtype, non_blocking=scale.is_cpu)
     if isinstance(scale, bool) or not isinstance(scale, (int, float, torch.SymInt, torch.SymFloat, numbers.Real)):
         raise TypeError(f"scale must be a real number or a tensor over the batch axes, got {type(scale).__name__}")
-    return torch.full(
-        (),
-        scale if isinstance(scale, (torch.SymInt, torch.SymFloat)) else float(scale),
-        dtype=dtype,
-        device=owner.device,
-    )
+    return torch.ones((), dtype=dtype, device=owner.device) * cast(float, scale)
 
 
-def _read_by_any(mask: Tensor, tokens: torch.Size) -> Tensor:
-    """Which tokens count in at least one of the sequences that share them."""
-    return mask.sum_to_size(tokens) != 0
+def _checked_mask(
+    mask: object, batch: tuple[int, ...], keys: torch.Size, values: torch.Size, owner: Tensor
+) -> Tensor | None:
+    """The mask over the batch axes of the keys and values, and over those of the queries only where it varies."""
+    if mask is None:
+        return None
+    if isinstance(mask, Tensor) and not mask.is_nested and mask.ndim == len(keys) <= len(batch):  # it follows the keys
+        mask = mask[(None,) * (len(batch) + 1 - mask.ndim)]
+    checked = checks.mask(mask, checks.widened((*batch, keys[-1]), mask), owner)
+    assert checked is not None and isinstance(mask, Tensor)
+    own = broadcast("key, value and mask", mask.shape, keys, values, [1] * checked.ndim)
+    return checked[tuple([slice(1 if certain(size == 1) else None) for size in own])]
 
 
-def _cleared(state: State, mask: Tensor | None) -> State:
+def _cleared(state: Kind, mask: Tensor | None) -> Kind:
     """The state with no NaN left under the mask."""
     if mask is None:
         return state
-    read = _read_by_any(mask, _tokens_of(state))
-    return state._cleared(read) if isinstance(state, DensityMatrix) else pure.masked(state, read)
+    read = mask.sum_to_size(_tokens_of(state)) != 0  # by any of the sequences that share a token
+    return cast(Kind, state._cleared(read) if isinstance(state, DensityMatrix) else pure.masked(state, read))
 
 
 def _as_kets(state: State, mask: Tensor | None) -> Tensor:
@@ -248,15 +257,3 @@ def attention(
         return _attend_states(query, key, in_precision_of(owner, value), rule).to(value.dtype)
     found = _attend_states(query, key, parts(pure.as_complex(value)).flatten(-2), rule)
     return torch.complex(*found.unflatten(-1, (value.shape[-1], 2)).unbind(-1))
-
-
-def _checked_mask(
-    mask: object, batch: tuple[int, ...], keys: torch.Size, values: torch.Size, owner: Tensor
-) -> Tensor | None:
-    """The mask over the batch axes of the keys and values, and over those of the queries only where it varies."""
-    if mask is None:
-        return None
-    checked = checks.mask(mask, checks.widened((*batch, keys[-1]), mask), owner)
-    assert checked is not None and isinstance(mask, Tensor)
-    own = broadcast("key, value and mask", mask.shape, keys, values, [1] * checked.ndim)
-    return checked[tuple([slice(1 if certain(size == 1) else None) for size in own])]

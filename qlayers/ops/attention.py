@@ -4,13 +4,15 @@ The score is the "overlap" |⟨q|k⟩|² of unit kets, or the real "dot" product
 matrices is tr ρσ. A bias of −∞ is a false mask. Under `causal`, query i sees the keys up to i.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import under_mask, unit
 from qlayers.runtime.library import register
-from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, normal
 from qlayers.runtime.tensors import contract, may_hold, squared_modulus
 
 
@@ -55,12 +57,17 @@ def attention(
     return contract("...ij,...je->...ie", weights_of(scores, scale, bias, mask, causal), value)
 
 
+def _short(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
+    # Dot products of long rows saturate the softmax, and leave gradients that are mostly rounding.
+    return normal(shape, dtype, sizes, generator) / max(shape[-1], 1) ** 0.5
+
+
 ATTENTION = register(
     Operation(
         "attention",
         attention,
         operands={
-            "query": Operand("... positions dim", operands.KETS),
+            "query": Operand("... positions dim", operands.KETS, draw=_short),
             "key": Operand("... tokens dim", operands.KETS, like="query"),
             "value": Operand("... tokens second_dim", (torch.float32,)),
             "scale": Operand("...", (torch.float32,), draw=operands.positive),

@@ -70,6 +70,7 @@ def test_every_kind_of_state(kind, role):
         [(2, 3), (), (), (2, 1), ()],
         [(), (2, 1), (1, 3), (), ()],
         [(1,), (1,), (1,), (4,), ()],
+        [(2, 3), (3,), (3,), (3,), (1,)],
         [(0,), (), (), (), ()],
     ],
     ids=str,
@@ -178,11 +179,10 @@ def test_precisions():
     torch.testing.assert_close(ours(*halves, None, 2), expected)
 
 
-@pytest.mark.parametrize("kind", ["product", "window"])
-def test_one_graph_serves_every_length(kind):
+def test_one_graph_serves_every_length():
     def function(x, value, mask, scale):
-        state = F.tensor_product(x, x[..., :2]) if kind == "product" else F.mix(x, window=2)
-        return ours(state, state, value, mask, scale)
+        state = ql.DensityMatrix.from_state(x) / 2
+        return ours(x, state, value, mask, scale)
 
     torch.compiler.reset()
     fast = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)

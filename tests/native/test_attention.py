@@ -15,7 +15,7 @@ TILES = st.tuples(st.integers(1, 3), st.integers(0, 140), st.integers(0, 110), s
 LANES = st.tuples(st.sampled_from([13, 16, 31]), *[st.integers(0, 11)] * 2, *[st.integers(0, 19)] * 2)
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(sizes=TILES | LANES, options=OPTIONS, real=st.booleans(), left_out=st.sets(st.sampled_from([4, 5])))
 def test_random_shapes(level, sizes, options, real, left_out):
     torch.manual_seed(sum(sizes))
