@@ -42,6 +42,8 @@ class Case(NamedTuple):
     shortest: float = 1e-3
     bounded: bool = True
     without: tuple[str, ...] = ()  # optional operands
+    score: str = "overlap"
+    causal: bool = False
 
 
 # Between them these launch every kernel, at the sizes of the benchmarks.
@@ -58,6 +60,7 @@ CASES = {
     "pool": Case("pool", 64, 128, 1400, 8192),
     "peak": Case("peak", 128, 50, 32, 256),
     "pack": Case("pack", 64, 1, 768),
+    "attention": Case("attention", 32, 256, 32, causal=True),
     "distinct": Case("distinct", 1, 8192, 1),
     "observe": Case("observe", 32, 64, 16),
     "delay": Case("delay", 32, 20, 1, 100),
@@ -105,6 +108,13 @@ MORE = {
     "diagonal-real": Case("diagonal", 64, 20, 300, dtype=torch.float32),
     "gate-wide": Case("gate", 1, 512, 4),
     "waves-half": Case("waves", 64, 128, 64, 1000, dtype=torch.bfloat16, shortest=0.0),
+    "attention-plain": Case("attention", 32, 256, 32, without=("bias", "mask")),
+    "attention-odd": Case("attention", 3, 5, 7),
+    "attention-one": Case("attention", 1, 1, 1),
+    "attention-wide": Case("attention", 8, 512, 64),
+    "attention-wide-odd": Case("attention", 8, 512, 75, causal=True),
+    "attention-fast": Case("attention", 8, 512, 32, precision="bfloat16"),
+    "attention-dot": Case("attention", 8, 512, 256, score="dot"),
     "pool-one": Case("pool", 1, 1, 1, 1),
     "bag-one": Case("bag", 1, 1, 1, 1, "given", shortest=0.0),
 }
