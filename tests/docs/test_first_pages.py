@@ -15,3 +15,9 @@ def test_concepts():
 def test_install(capsys):
     run_page("install.md")
     assert "back end" in capsys.readouterr().out
+
+
+def test_recipes():
+    page = run_page("recipes.md")
+    assert page.following.sum().item() == pytest.approx(1)
+    assert page.log_p.exp().sum(-1).tolist() == pytest.approx([1] * 32, abs=1e-5)

@@ -6,7 +6,6 @@ from torch.utils import _pytree as pytree
 
 import qlayers as ql
 from qlayers import functional as F
-from tests.dropin import attention_cases, recurrent_cases
 from tests.dropin.inputs import D, E, G, V, ids, kets, matrix, mixture, product, tokens, two_kets, weights_and_mask
 
 # The layer's type, its arguments, and a maker of its inputs.
@@ -36,10 +35,11 @@ CASES = {
         (0.0,),
         lambda *sizes: (kets(*sizes, D),),
     ),  # these tests repeat calls, so none is random
-    **attention_cases.CASES,
-    **recurrent_cases.CASES,
+    "attention": (ql.OverlapAttention, (D, 2), lambda *sizes: tuple(torch.randn(*sizes, D) for _ in range(3))),
+    "rnn": (ql.DensityRNN, (D,), lambda *sizes: (kets(*sizes, D), weights_and_mask(*sizes)[1])),
+    "markov": (ql.HiddenMarkov, (G, D, 2), lambda *sizes: (ids(*sizes) % G, weights_and_mask(*sizes)[1])),
 }
-HEADLESS = (ql.Measurement, ql.POVM, *attention_cases.HEADLESS, *recurrent_cases.HEADLESS)
+HEADLESS = (ql.Measurement, ql.POVM, ql.OverlapAttention, ql.HiddenMarkov)  # their output is not a state
 WEIGHTLESS = ("superposition", "mixture", "window", "dropout")
 LEARNED = [name for name in CASES if name not in WEIGHTLESS]
 
