@@ -9,7 +9,9 @@ import dataclasses
 import functools
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import NoneType
 from typing import Any
 
@@ -141,6 +143,58 @@ def run_while_tracing(function: Any) -> Any:
     """Like `torch.compiler.assume_constant_result`, which would import the whole compiler."""
     function._dynamo_marked_constant = True
     return function
+
+
+def argument_names(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]
+
+
+def real_behind(fake: Tensor) -> Tensor | None:
+    """The tensor for which torch.export has put this one into a module, if it can be told."""
+    try:
+        converter = fake.fake_mode.fake_tensor_converter  # type: ignore[attr-defined]
+        known = converter.meta_converter.describer.lookup_tensor
+        return next((real for real, key in known.items() if converter.tensor_memo.get(key) is fake), None)
+    except AttributeError:
+        return None
+
+
+def outside_the_trace(function: Callable[[], Any]) -> Any:
+    """Call a function eagerly in the middle of an export; None if that cannot be done."""
+    flags = vars(torch.compiler)
+    before = {name: flags.get(name) for name in ("_is_compiling_flag", "_is_exporting_flag")}
+    if None in before.values():
+        return None
+    flags.update(dict.fromkeys(before, False))
+    try:
+        with ThreadPoolExecutor(1) as thread:  # all else that a tracer sets belongs to its thread
+            return thread.submit(function).result()
+    finally:
+        flags.update(before)
+
+
+def exporting_to_onnx() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def before_onnx_translation(rewrite: Callable[..., Any]) -> None:
+    """Have the export that is under way rewrite its program. The exporter takes such a step only from its caller."""
+    package, name = "torch.onnx._internal.exporter", "_exported_program_to_onnx_program"
+    translate, dispatch = _find(f"{package}._core:{name}"), _find(f"{package}._dispatching:dispatch")
+    if translate is None or dispatch is None:
+        raise _gone(f"{package}._core.{name}", "exporting to ONNX")
+    if hasattr(translate, "rewrites"):
+        return
+
+    def once(program: Any, *, registry: Any, **options: Any) -> Any:
+        setattr(sys.modules[f"{package}._core"], name, translate)
+        rewritten = rewrite(program, lambda node: dispatch(node, registry)[0] is not None)
+        found = translate(rewritten, registry=registry, **options)
+        found.exported_program = program  # against which `verify=True` compares
+        return found
+
+    once.rewrites = True  # type: ignore[attr-defined]
+    setattr(sys.modules[f"{package}._core"], name, once)
 
 
 @run_while_tracing

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qlayers import _torch
 from qlayers.layers.memo import Memo, Value
+from qlayers.runtime.tensors import compiling
 from qlayers.states import DensityMatrix
 
 
@@ -36,7 +37,31 @@ class Learned(nn.Module):
 
     def _if_frozen(self, key: Hashable, compute: Callable[[], Value]) -> Value | None:
         """A function of the parameters alone, computed once; None unless the layer is frozen."""
-        return None if self._memo is None or torch.compiler.is_compiling() else self._memo.value(self, key, compute)
+        if self._memo is None:
+            return None
+        if compiling():
+            return self._for_export(lambda: self._if_frozen(key, compute))
+        return self._memo.value(self, key, compute)
+
+    def _for_export(self, look_up: Callable[[], Value | None]) -> Value | None:
+        """Ask the memo with the real parameters, so that the answer is a constant of the exported program.
+
+        torch.compile gets none: its graph must follow a change of the parameters.
+        """
+        if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
+            return None
+        held: list[dict[str, Any]] = [self._parameters, self._buffers]
+        traced = [dict(tensors) for tensors in held]
+        real = [{name: _torch.real_behind(x) for name, x in tensors.items()} for tensors in held]
+        if not all([isinstance(x, nn.Parameter) for x in real[0].values()]):
+            return None
+        try:
+            for tensors, others in zip(held, real, strict=True):
+                tensors.update(others)
+            return _torch.outside_the_trace(look_up)
+        finally:
+            for tensors, others in zip(held, traced, strict=True):
+                tensors.update(others)
 
     def _once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         found = self._if_frozen(key, compute)
@@ -44,10 +69,12 @@ class Learned(nn.Module):
 
     def _outcomes(self, state: object, count: int, read: Callable[[DensityMatrix], Tensor]) -> Tensor | None:
         """If both are frozen, what `read` gives for each row of the table that the state pools."""
-        if self._memo is None or torch.compiler.is_compiling() or not isinstance(state, DensityMatrix):
+        memo = self._memo
+        if memo is None or not isinstance(state, DensityMatrix) or (table := state._intact()._table) is None:
             return None
-        table = state._intact()._table
-        return None if table is None else self._memo.outcomes(self, table, count, read)
+        if torch.compiler.is_compiling():
+            return self._for_export(lambda: memo.outcomes(self, table, count, read))
+        return memo.outcomes(self, table, count, read)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         if self._memo is not None:

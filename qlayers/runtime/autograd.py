@@ -52,7 +52,9 @@ def run(target: Operation | Algebras, *arguments: Any) -> Any:
             traced = traced or type(tensor) not in ORDINARY
     if traced:
         no_kernel = device_type not in ("cpu", "cuda") or operation.needs_formula(arguments[0].dtype)
-        if wanted == "reference" or (wanted is None and no_kernel):
+        if _torch.exporting_to_onnx() and torch.jit.is_tracing():
+            raise RuntimeError("qlayers cannot be exported through TorchScript; call torch.onnx.export with dynamo=True")
+        if wanted == "reference" or (wanted is None and no_kernel) or _torch.exporting_to_onnx():
             return _formula(target, arguments, count)
         return getattr(torch.ops.qlayers, target.name)(*arguments, autocast_dtype(device_type), wanted)
     train = train and torch.is_grad_enabled()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from qlayers import _torch, backends
 from qlayers.backends import KernelFailure, native
@@ -20,7 +20,7 @@ _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
 
 
 def tensor(name: str, value: object) -> Tensor:
-    if is_dynamo_compiling():
+    if is_compiling():
         compiling()
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")

@@ -44,10 +44,10 @@ def _split(operation: Operation, arguments: Sequence[Any]) -> tuple[Tensors, tup
 
 
 def _resolve(target: Operation | Algebras, model: Operation, *arguments: Any) -> Any:
-    compiling()
+    traced = compiling()
     tensors, options, (autocast, wanted) = _split(model, arguments)
     operation = plan.cheapest(target, tensors)
-    if _torch.transforms_active() or _torch.forward_mode_active():
+    if _torch.transforms_active() or _torch.forward_mode_active() or (traced and _torch.exporting_to_onnx()):
         return operation.formula(*tensors, *options)
     train = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     autocast = autocast or autocast_dtype(first_of(tensors).device.type)

@@ -33,6 +33,10 @@ def compiling() -> bool:
     if not torch.compiler.is_compiling():
         return False
     _torch.protect_complex_views()
+    if _torch.exporting_to_onnx():
+        from qlayers.runtime.onnx.lowering import lower
+
+        _torch.before_onnx_translation(lower)
     return True
 
 

@@ -1,0 +1,87 @@
+"""Writing nodes of real tensors into a graph, and complex values as pairs of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A complex tensor or number. Both parts have its shape, and one that is None is zero."""
+
+    real: Any
+    imag: Any = None
+
+
+def example(value: Any) -> Any:
+    """The fake tensors and symbolic sizes behind nodes."""
+    return map_arg(value, lambda node: node.meta["val"])
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.meta: dict[str, Any] = {}  # of the node that is being rewritten
+        self.joined: dict[Node, Pair] = {}  # the parts behind each result of `join`
+
+    def __call__(self, operator: Any, *args: Any, **kwargs: Any) -> Node:
+        node = self.graph.call_function(operator, args, kwargs)
+        node.meta = self.meta | {"val": operator(*example(args), **example(kwargs))}
+        return node
+
+    def add(self, first: Any, second: Any) -> Any:
+        return first if second is None else second if first is None else self(aten.add.Tensor, first, second)
+
+    def subtract(self, first: Any, second: Any) -> Any:
+        if first is None or second is None:
+            return self.negate(second) if first is None else first
+        return self(aten.sub.Tensor, first, second)
+
+    def negate(self, value: Any) -> Any:
+        return self(aten.neg.default, value) if isinstance(value, Node) else None if value is None else -value
+
+    def multiply(self, first: Any, second: Any) -> Any:
+        return None if first is None or second is None else self(aten.mul.Tensor, first, second)
+
+    def divide(self, first: Any, second: Any) -> Any:
+        return None if first is None else self(aten.div.Tensor, first, second)
+
+    def cast(self, value: Any, dtype: torch.dtype) -> Any:
+        if not isinstance(value, Node) or getattr(example(value), "dtype", dtype) == dtype:
+            return value
+        return self(aten._to_copy.default, value, dtype=dtype)
+
+    def number(self, value: Any, dtype: torch.dtype) -> Node:
+        return self(aten.scalar_tensor.default, value, dtype=dtype)
+
+    def where(self, condition: Node, first: Any, second: Any) -> Node:
+        dtype = example(first if isinstance(first, Node) else second).dtype
+        first, second = [x if isinstance(x, Node) else self.number(x, dtype) for x in (first, second)]
+        return self(aten.where.self, condition, first, second)
+
+    def pair(self, value: Any, dtype: torch.dtype) -> Pair:
+        """Any tensor or number as a pair of a real dtype."""
+        if isinstance(value, Pair):
+            return Pair(self.cast(value.real, dtype), self.cast(value.imag, dtype))
+        return Pair(self.cast(value, dtype)) if isinstance(value, Node) else Pair(value.real, value.imag or None)
+
+    def imag(self, pair: Pair) -> Any:
+        """The imaginary part, written out if it is zero."""
+        if pair.imag is not None:
+            return pair.imag
+        is_tensor = isinstance(example(pair.real), torch.Tensor)
+        return self(aten.zeros_like.default, pair.real) if is_tensor else 0.0
+
+    def join(self, pair: Pair) -> Node:
+        """`[..., 2]`."""
+        joined = self(aten.stack.default, [pair.real, self.imag(pair)], -1)
+        self.joined[joined] = pair
+        return joined
+
+    def split(self, pairs: Node) -> Pair:
+        return self.joined.get(pairs) or Pair(*[self(aten.select.int, pairs, -1, part) for part in (0, 1)])

@@ -1,0 +1,58 @@
+"""Real operators that torch cannot translate, that onnxruntime cannot run, or that would only undo a `join`."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from qlayers.runtime.onnx.builder import Builder, aten, example
+
+
+def _parts(build: Builder, pairs: Node, dim: int = 0) -> list[Node] | None:
+    pair = build.joined.get(pairs)
+    return [pair.real, build.imag(pair)] if pair and dim in (-1, example(pairs).ndim - 1) else None
+
+
+def _select(build: Builder, pairs: Node, dim: int, index: Any) -> Node | None:
+    parts = _parts(build, pairs, dim)
+    return parts[index] if parts and isinstance(index, int) else None
+
+
+def _searchsorted(build: Builder, bounds: Node, values: Node, *, right: bool = False, **others: Any) -> Node | None:
+    if example(bounds).ndim != 1 or others:
+        return None
+    passed = build(aten.ge.Tensor if right else aten.gt.Tensor, build(aten.unsqueeze.default, values, -1), bounds)
+    return build(aten.sum.dim_IntList, build.cast(passed, build.meta["val"].dtype), [-1])
+
+
+def einsum(build: Builder, equation: str, tensors: list[Node], **_: Any) -> Node:
+    """ONNX wants every ellipsis to stand for equally many axes, and onnxruntime is much quicker at `matmul`."""
+    inputs, _arrow, result = equation.replace(" ", "").partition("->")
+    terms, own = inputs.split(","), result.removeprefix("...")
+    if len(terms) == len(own) == 2 and result != own and all([re.fullmatch(r"\.\.\.\w\w", x) for x in terms]):
+        left, right = terms[0][3:], terms[1][3:]
+        inner = left.replace(own[0], "")
+        if len({*own, inner}) == 3 and len(inner) == 1 and set(right) == {inner, own[1]}:
+            turned = zip(tensors, (left[0] == inner, right[1] == inner), strict=True)
+            return build(aten.matmul.default, *[build(aten.transpose.int, x, -2, -1) if t else x for x, t in turned])
+    batch = {i: example(x).ndim - len(terms[i]) for i, x in enumerate(tensors) if "..." in terms[i]}
+    tensors = list(tensors)
+    for i, axes in batch.items():
+        for _axis in range(max(batch.values()) - axes):
+            tensors[i] = build(aten.unsqueeze.default, tensors[i], terms[i].index("."))
+    return build(aten.einsum.default, equation, tensors)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "unbind": _parts,
+    "select": _select,
+    "einsum": einsum,
+    "searchsorted": _searchsorted,
+    "_neg_view": Builder.negate,
+}
+
+
+def fill(build: Builder, name: str, args: Any, kwargs: Any) -> Any:
+    """What stands for the call; None if it can stay."""
+    return _RULES[name](build, *args, **kwargs) if name in _RULES else None

@@ -1,0 +1,170 @@
+"""The walk over a program that replaces each complex node, and says what ONNX cannot do."""
+
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from qlayers.runtime.onnx import constants, gaps
+from qlayers.runtime.onnx.builder import Builder, Pair, aten, example
+from qlayers.runtime.onnx.constants import is_complex
+from qlayers.runtime.onnx.rules import RULES
+
+Translates = Callable[[Node], bool]  # whether torch can translate a node by itself
+_SOLVERS = "eig", "svd", "pinv"
+
+
+def _name(node: Node) -> str:
+    return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
+
+
+def _refusal(node: Node) -> NotImplementedError:
+    callers = re.findall(r'qlayers[/\\]functional[/\\]\w+\.py", line \d+, in ([a-z]\w*)', node.meta.get("stack_trace", ""))
+    caller = f"qlayers.functional.{callers[0]}" if callers else "this net"
+    lacking = "eigensolver" if any([x in _name(node) for x in _SOLVERS]) else "complex form of it"
+    return NotImplementedError(
+        f"{caller} cannot be exported to ONNX: it applies {node.target} to values that depend on the input, and ONNX "
+        f"has no {lacking}. Export the net up to that step, or compile it with AOTInductor"
+    )
+
+
+class _Walk:
+    """Rewrites one graph. Complex values cross into the graph of a loop or a branch as real `[..., 2]`."""
+
+    def __init__(self, module: GraphModule, translates: Translates, known: Mapping[Node, Any] | None = None) -> None:
+        self.module, self.translates, self.known, self.inner = module, translates, known or {}, known is None
+        self.build = Builder()
+        self.values: dict[Node, Any] = {}
+        self.tables: dict[str, Tensor] = {}
+        self.attributes: dict[str, Any] = {}
+
+    def run(self) -> GraphModule:
+        build, nodes = self.build, list(self.module.graph.nodes)
+        for node in nodes:  # a graph lists all its inputs first
+            if node.op == "placeholder":
+                self.values[node] = build.graph.node_copy(node)
+                self.values[node].name = node.name  # which the copy changes if it is a builtin's, as "input" is
+        for node in nodes:
+            if self.known.get(node) is not None:
+                self.values[node] = map_aggregate(self.known[node], lambda x, like=node: self.constant(x, like))  # type: ignore[misc]
+        for node in nodes:
+            build.meta = {key: value for key, value in node.meta.items() if key != "tensor_meta"}
+            if node not in self.known:
+                self.values[node] = getattr(self, node.op)(node)
+        lowered = GraphModule(self.attributes, build.graph)
+        lowered.graph.eliminate_dead_code()
+        lowered.recompile()
+        return lowered
+
+    def constant(self, value: Any, like: Node) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value.is_complex():
+            return Pair(self.constant(value.real, like), self.constant(value.imag, like) if value.imag.any() else None)
+        node = self.build.graph.placeholder(f"qlayers_{len(self.tables)}")
+        self.tables[node.name] = value = value.resolve_neg().contiguous()
+        model = like.meta["val"]
+        node.meta["val"] = (model if isinstance(model, Tensor) else model[0]).new_empty(value.shape, dtype=value.dtype)
+        return node
+
+    def placeholder(self, node: Node) -> Any:
+        copy = self.values[node]
+        if not is_complex(node):
+            return copy
+        if not self.inner:
+            return self.build.split(self.build(aten.view_as_real.default, copy))
+        copy.meta["val"] = torch.view_as_real(example(copy).resolve_conj())
+        return self.build.split(copy)
+
+    def get_attr(self, node: Node) -> Node:
+        found = operator.attrgetter(str(node.target))(self.module)
+        self.attributes[str(node.target)] = _Walk(found, self.translates).run() if isinstance(found, GraphModule) else found
+        return self.build.graph.node_copy(node)
+
+    def output(self, node: Node) -> None:
+        self.build.graph.output(self.packed(node.args[0], self.inner))
+
+    def packed(self, arguments: Any, as_real: bool) -> Any:
+        """The new nodes for some old ones, with each pair as one tensor."""
+
+        def pack(value: Any) -> Any:
+            if not isinstance(value, Pair):
+                return value
+            joined = self.build.join(value)
+            return joined if as_real else self.build(aten.view_as_complex.default, joined)
+
+        return map_arg(arguments, lambda node: pack(self.values[node]))
+
+    def call_function(self, node: Node) -> Any:
+        build, result = self.build, node.meta.get("val")
+        args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
+        if node.target is operator.getitem:
+            return self.item(node, *args)
+        if any([x.op == "get_attr" for x in node.all_input_nodes]):  # a loop or a branch
+            copy = self.copy(node, *self.packed((node.args, node.kwargs), True))
+            copy.meta["val"] = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in result]
+            return copy
+        if not any([is_complex(x) for x in (node, *node.all_input_nodes)]):
+            found = gaps.fill(build, _name(node), args, kwargs)
+            if found is None and _name(node).lstrip("_").startswith("linalg") and not self.translates(node):
+                raise _refusal(node)
+            return self.copy(node, args, kwargs) if found is None else found
+        first = result[0] if isinstance(result, (list, tuple)) else result
+        dtype = first.dtype.to_real() if isinstance(first, Tensor) else None
+        found = RULES.get(_name(node), lambda *_, **__: NotImplemented)(build, dtype, node.target, *args, **kwargs)
+        if found is not NotImplemented:
+            return found.real if isinstance(found, Pair) and not is_complex(node) else found
+        if not self.translates(node):
+            raise _refusal(node)
+        copy = self.copy(node, *self.packed((node.args, node.kwargs), False))
+        return build.split(build(aten.view_as_real.default, copy)) if is_complex(node) else copy
+
+    def item(self, node: Node, several: Any, index: int) -> Any:
+        if isinstance(several, (list, tuple)):
+            return several[index]
+        if isinstance(several, Pair):
+            return Pair(*[x if x is None else self.build(operator.getitem, x, index) for x in vars(several).values()])
+        found = self.build(operator.getitem, several, index)
+        return self.build.split(found) if is_complex(node) else found
+
+    def copy(self, node: Node, args: Any, kwargs: Any) -> Node:
+        copy = self.build.graph.create_node(node.op, node.target, tuple(args), dict(kwargs), node.name)
+        copy.meta = dict(node.meta)
+        return copy
+
+
+def lower(program: ExportedProgram, translates: Translates) -> ExportedProgram:
+    """The same program on real tensors. Only its inputs and outputs may be complex, which torch gives as `[..., 2]`."""
+    with torch.no_grad():
+        walk = _Walk(program.graph_module, translates, constants.folded(program))
+        module = walk.run()
+    signature = program.graph_signature
+    tables = [InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name) for name in walk.tables]
+    outputs = [
+        OutputSpec(spec.kind, type(spec.arg)(node.name), spec.target) if isinstance(node, Node) else spec
+        for spec, node in zip(signature.output_specs, module.graph.output_node().args[0], strict=True)
+    ]
+    return ExportedProgram(
+        module,
+        module.graph,
+        ExportGraphSignature([*signature.input_specs, *tables], outputs),
+        program.state_dict,
+        program.range_constraints,
+        program.module_call_graph,
+        program.example_inputs,
+        program.constants | walk.tables,
+        verifiers=program.verifiers,
+    )
