@@ -100,9 +100,9 @@ class Classifier(nn.Module):
     def split(self, corpus: Corpus, rows: list[int]) -> Split:
         word_rows = torch.zeros(1 + max([int(corpus.tokens.ids.max()), *self.words]), dtype=torch.long)
         word_rows[self.words] = torch.arange(1, 1 + len(self.words))
-        known = {name: row for row, name in enumerate(self.speakers, 1) if self.design.speakers in ("factor", "both")}
+        known = {name: row for row, name in enumerate(self.speakers, 1)}
         speaker_rows = torch.tensor([known.get(name, 0) for name in corpus.speaker_names])
-        names = self.name_kets(corpus) * (self.design.speakers in ("name", "both"))
+        names = self.name_kets(corpus)
         classes = {label: index for index, label in enumerate(self.labels)}
         targets = torch.tensor([classes.get(label, -1) for label in corpus.labels])
 

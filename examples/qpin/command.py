@@ -24,7 +24,7 @@ from examples.datasets.figlang import read_reddit
 from examples.datasets.mustard import read_mustard
 from examples.datasets.user_files import read_dialogues, read_training_dialogues
 from examples.qpin.classifier import Classifier, Corpus
-from examples.qpin.model import Design
+from examples.qpin.model import CHOICES, Design
 
 ENCODER, LAYER = "google-bert/bert-base-cased", 9
 REDDIT_DESIGN = Design(context_turns=2, measurements=800, dropout=0.5)
@@ -38,9 +38,9 @@ def build_parser() -> ArgumentParser:
     add("--dataset", choices=["mustard", "friends", "reddit"], help="friends is MUStARD with that show as the test set")
     add("--validate", action="store_true", help="score a fifth of each training set and leave the test rows unseen")
     add = parser.add_argument_group("the model").add_argument
-    add("--variant", choices=["qm", "cnn", "qm-cnn"], help="measure ρ, convolve it, or both (default: qm)")
-    add("--composition", choices=["mixture", "product"], help="how an utterance joins its context (default: mixture)")
-    add("--speakers", choices=["none", "name", "factor", "both"], help="how speakers enter (default: none)")
+    add("--variant", choices=CHOICES["variant"], help="measure ρ, convolve it, or both (default: qm)")
+    add("--composition", choices=CHOICES["composition"], help="how the context joins in (default: mixture)")
+    add("--speakers", choices=CHOICES["speakers"], help="how speakers enter (default: none)")
     add("--context-turns", type=positive, metavar="N", help="the latest turns that count (default: 4; reddit: 2)")
     add("--cnn-dim", type=positive, metavar="N", help=f"the size of the matrix to convolve (default: {Design.cnn_dim})")
     add("--epochs", type=positive, metavar="N", help=f"default: {EPOCHS}; reddit: {REDDIT_EPOCHS}")

@@ -4,10 +4,10 @@ import math
 import pytest
 import torch
 
-from examples import efnn
 from examples.common import opinions
 from examples.common.cli import InputError
 from examples.datasets import mosi
+from examples.efnn import command as efnn
 
 SIZES = (4, 5, 6)
 
@@ -18,13 +18,14 @@ def modalities():
 
 def test_the_model_is_its_equations():
     model, inputs, mask = efnn.EFNN(SIZES, 3).eval(), modalities(), torch.arange(7) < torch.tensor([[7], [2], [4]])
-    text, video, audio = (encode(x) for encode, x in zip(model.encoders, inputs, strict=True))
+    text, video, audio = (encode(x * mask[..., None]) for encode, x in zip(model.encoders, inputs, strict=True))
     outcomes = []
     for layer, (x, y) in zip(model.gates, [(text, video), (text, audio), (video, audio)], strict=True):
         psi = (layer.gate * x[..., :, None] * y[..., None, :]).flatten(-2)
         outcomes.append((psi / psi.norm(dim=-1, keepdim=True) @ model.measurement.vectors.mH).abs() ** 2)
     pooled = (torch.stack(outcomes) * mask[..., None]).amax((0, 2))
-    torch.testing.assert_close(model(inputs, mask)["sentiment"], model.classifier(pooled))
+    inputs = [x.masked_fill(~mask[..., None], math.nan) for x in inputs]
+    torch.testing.assert_close(model(inputs, mask), model.classifier(pooled))
 
 
 def test_only_the_gates_entangle():

@@ -19,7 +19,7 @@ def unit(x):
 
 
 def small_net(**choices):
-    net = QPIN(Design(context_turns=2, measurements=5, cnn_dim=9, **choices), 6, 7, 2, 2)
+    net = QPIN(Design(context_turns=2, measurements=5, cnn_dim=9, speakers="both", **choices), 6, 7, 2, 2)
     for parameter in (net.word_phase.weight[1:], net.speaker_score.weight[1:], net.turn_score, net.position.phase):
         torch.nn.init.normal_(parameter)
     present = torch.tensor([[1, 1, 1], [1, 1, 0], [1, 0, 0]]).bool()

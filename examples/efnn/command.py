@@ -17,18 +17,17 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
-import qlayers as ql
 import qlayers.functional as F
 from examples.common import opinions
-from examples.common.cli import launch, output_file
+from examples.common.cli import output_file
 from examples.common.files import DataFile, replacing
 from examples.common.folds import Fold, Tasks, pooled_metrics, score_majority, score_models, train_and_score, train_fold
 from examples.common.options import chosen_schedule, dataset_parser
 from examples.common.report import Metrics, publish
 from examples.common.training import Schedule, Trainer
 from examples.datasets import mosi
+from examples.efnn.model import DIM, EFNN, MEASUREMENTS, classifier, convolution
 
-DIM, MEASUREMENTS, HIDDEN = 10, 30, 32
 REACH = 4  # neighbours on each side
 KERNELS = {"mosi": 1, "mosi-words": 3}
 SCHEDULES = {
@@ -38,49 +37,11 @@ SCHEDULES = {
 PAIRS = [f"{first} and {second}" for first, second in combinations(mosi.MODALITIES, 2)]
 
 
-def convolution(features: int, kernel: int) -> nn.Module:
-    """Starts nearly constant, so that a modality disturbs its partners only once it has something to say."""
-    layer = nn.Conv1d(features, 2 * DIM, kernel, padding="same")
-    layer.weight.data *= 0.1
-    layer.bias = nn.Parameter(torch.cat([torch.ones(DIM), torch.zeros(DIM)]))
-    return layer
+class Sentiment(EFNN):
+    """EFNN with its logits under the name of their task."""
 
-
-class Encoder(nn.Module):
-    """Features `[B, L, F]` → kets `[B, L, D]`: a CNN whose ReLU gives the amplitudes, with phases beside them."""
-
-    def __init__(self, features: int, kernel: int) -> None:
-        super().__init__()
-        self.convolution = convolution(features, kernel)
-
-    def forward(self, features: Tensor) -> Tensor:
-        amplitude, phase = self.convolution(features.mT).mT.chunk(2, -1)
-        return F.polar(amplitude.relu(), phase)
-
-
-def classifier() -> nn.Module:
-    return nn.Sequential(nn.BatchNorm1d(MEASUREMENTS), nn.Linear(MEASUREMENTS, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 2))
-
-
-class EFNN(nn.Module):
-    """Ψ_xy = unit(W_xy ⊙ x⊗y) for each pair of modalities; p_k = |⟨v_k|Ψ_xy⟩|², at its largest over pairs and time."""
-
-    def __init__(self, sizes: Sequence[int], kernel: int, entangled: bool = True) -> None:
-        super().__init__()
-        self.encoders = nn.ModuleList(Encoder(size, kernel) for size in sizes)
-        self.gates = nn.ModuleList(ql.Entanglement(DIM, DIM) for _ in PAIRS if entangled)
-        self.measurement = ql.Measurement(DIM * DIM, MEASUREMENTS)
-        self.classifier = classifier()
-
-    def pairs(self, modalities: Sequence[Tensor]) -> list[Any]:
-        """The three joint states `[B, L, D²]`, which are never stored."""
-        kets = [encode(features) for encode, features in zip(self.encoders, modalities, strict=True)]
-        joins: Any = self.gates or [F.tensor_product] * len(PAIRS)
-        return [join(x, y) for join, (x, y) in zip(joins, combinations(kets, 2), strict=True)]
-
-    def forward(self, modalities: Sequence[Tensor], mask: Tensor) -> Tasks:
-        largest = [self.measurement(pair, max_over=mask) for pair in self.pairs(modalities)]
-        return {"sentiment": self.classifier(torch.stack(largest).amax(0))}
+    def forward(self, modalities: Sequence[Tensor], mask: Tensor) -> Any:
+        return {"sentiment": super().forward(modalities, mask)}
 
 
 class Concatenation(nn.Module):
@@ -146,9 +107,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     sizes = [features.shape[-1] for features in folds[0].inputs(folds[0].test[:1])[0]]
     kernel, schedule = KERNELS[args.dataset], chosen_schedule(args, SCHEDULES[args.dataset])
 
-    models = [train_fold(trainer, EFNN(sizes, kernel), fold, schedule) for fold in folds]
+    models = [train_fold(trainer, Sentiment(sizes, kernel), fold, schedule) for fold in folds]
     rivals: dict[str, Callable[[], nn.Module]] = {
-        "EFNN without entanglement": partial(EFNN, sizes, kernel, entangled=False),
+        "EFNN without entanglement": partial(Sentiment, sizes, kernel, entangled=False),
         "concatenation": partial(Concatenation, sizes, kernel),
         "text alone": partial(Concatenation, sizes[:1], kernel),
     }
@@ -169,7 +130,3 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         shown = mask[longest].nonzero()[:, 0]
         draw(args.plot, [texts[longest][position] for position in shown], entropies[:, longest, shown])
     return report
-
-
-if __name__ == "__main__":
-    launch(main)
