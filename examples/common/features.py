@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from examples.common.cli import InputError, refusing
 from examples.common.files import cache_folder, replacing
 
 TOKENS_PER_BATCH = 2048
+BERTS = ("bert", "roberta", "xlm-roberta")  # the model types whose layers can be taken apart
 
 
 def fingerprint(*parts: Any) -> str:
@@ -125,10 +126,17 @@ class TextEncoder:
         layer: Whose hidden states to take: 0 is the embeddings, -1 the last layer.
         max_length: Longer texts are cut to this many tokens.
         kind: The class of transformers that loads it; "T5EncoderModel" takes the encoder of a T5.
+        tuned: At most this many layers, the last of them `layer`, are set aside as `top`; the features are their input.
     """
 
     def __init__(
-        self, name: str, device: torch.device, layer: int = -1, max_length: int = 64, kind: str = "AutoModel"
+        self,
+        name: str,
+        device: torch.device,
+        layer: int = -1,
+        max_length: int = 64,
+        kind: str = "AutoModel",
+        tuned: int = 0,
     ) -> None:
         self.tokenizer, model = load_pretrained(name, kind)
         depth = model.config.num_hidden_layers
@@ -139,11 +147,33 @@ class TextEncoder:
         # Names this encoder wherever its files lie and whichever device runs it.
         self.identity = fingerprint(model, sorted(self.tokenizer.get_vocab().items()))
         self.settings = json.dumps(settings, sort_keys=True, default=str)
+        self.top, self.is_cut = nn.ModuleList(), settings["model_type"] in BERTS and not settings.get("is_decoder")
+        if self.is_cut:  # no layer runs above the one that is read
+            stop = layer % (depth + 1)
+            layer = max(0, stop - tuned)
+            self.top, model.encoder.layer = model.encoder.layer[layer:stop].float(), model.encoder.layer[:layer]
+        if tuned and (not self.top or settings.get("position_embedding_type", "absolute") != "absolute"):
+            raise InputError(f"{name} has no layers to tune here: that needs layer 1 or above of {', '.join(BERTS)}")
         self.model = model.to(device, fast_dtype(device)).eval()
         self.layer, self.max_length, self.dim = layer, max_length, model.config.hidden_size
 
     def __call__(self, texts: Sequence[str]) -> TokenFeatures:
-        ids = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)["input_ids"]
+        return self.features(self.tokenize(texts, self.max_length))
+
+    def together(self, groups: Sequence[Sequence[str]], most: int) -> TokenFeatures:
+        """The features of all the texts, where each group, of `most` texts at most, is read as one sequence."""
+        length = min(self.max_length, (self.model.config.max_position_embeddings - 2) // most)  # RoBERTa skips two
+        if length < 3:
+            raise InputError(f"the encoder cannot read {most} turns at once")
+        parts = [self.tokenize(group, length) for group in groups]
+        parts = [[first, *(ids[1:] for ids in rest)] for first, *rest in parts]  # one start token for the group
+        joined = self.features([[token for ids in group for token in ids] for group in parts])
+        return replace(joined, offsets=torch.tensor([0, *(len(ids) for group in parts for ids in group)]).cumsum(0))
+
+    def tokenize(self, texts: Sequence[str], length: int) -> list[list[int]]:
+        return self.tokenizer(list(texts), truncation=True, max_length=length)["input_ids"]
+
+    def features(self, ids: list[list[int]]) -> TokenFeatures:
         key = ["tokens", self.identity, self.settings, str(self.model.dtype), self.layer, ids]
         return TokenFeatures(**cached(key, lambda: self.encode(ids)))
 
@@ -157,7 +187,8 @@ class TextEncoder:
             for length, group in groupby(by_length, key=lambda text: len(ids[text])):
                 for texts in torch.tensor(list(group)).split(max(1, TOKENS_PER_BATCH // length)):
                     batch = torch.tensor([ids[text] for text in texts], device=self.model.device)
-                    states = self.model(batch, attention_mask=torch.ones_like(batch), output_hidden_states=True)
-                    vectors[offsets[texts, None] + torch.arange(length)] = states.hidden_states[self.layer].cpu().half()
+                    out = self.model(batch, attention_mask=torch.ones_like(batch), output_hidden_states=not self.is_cut)
+                    states = out.last_hidden_state if self.is_cut else out.hidden_states[self.layer]
+                    vectors[offsets[texts, None] + torch.arange(length)] = states.cpu().half()
                     bar.update(batch.numel())
         return {"vectors": vectors, "ids": torch.tensor([token for text in ids for token in text]), "offsets": offsets}

@@ -47,6 +47,7 @@ class Schedule:
     weight_decay: float = 0.0
     anneal: bool = False
     max_gradient_norm: float | None = None
+    warm_up: float = 0.0  # the share of the steps over which the rates rise
 
 
 class Trainer:
@@ -99,6 +100,8 @@ class Trainer:
             parameters or model.parameters(), schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
         )
         cosine = torch.optim.lr_scheduler.CosineAnnealingLR(adam, schedule.epochs * steps)
+        rising = max(1, int(schedule.warm_up * schedule.epochs * steps))
+        ramp = torch.optim.lr_scheduler.LinearLR(adam, 1 / rising, total_iters=rising)
         wrapped, optimizer = accelerator.prepare(model, adam)
         history: list[dict[str, float]] = []
         best_score, best_weights = -math.inf, None
@@ -117,6 +120,7 @@ class Trainer:
                         accelerator.clip_grad_norm_(wrapped.parameters(), schedule.max_gradient_norm)
                     optimizer.step()
                     optimizer.zero_grad()
+                    ramp.step()
                     if schedule.anneal:
                         cosine.step()
                     total += value.detach()

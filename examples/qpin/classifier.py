@@ -4,31 +4,34 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from sklearn.svm import SVC
 from torch import Tensor, nn
 
-from examples.common.cli import composed, refusing
+import qlayers as ql
+from examples.common.cli import InputError, composed, refusing
 from examples.common.features import TextEncoder, checksum, read_tensors
 from examples.common.files import replacing
 from examples.common.training import Batch, Schedule, Split, Trainer
 from examples.datasets.dialogues import Dialogue
 from examples.qpin.model import QPIN, Design
+from examples.qpin.tuning import LinearHead, Tuned, utterance_and_context
 from qlayers.functional import unit
 
-FORMAT, FORMAT_VERSION = "qlayers-qpin", "1"
+FORMAT, FROZEN_VERSION, TUNED_VERSION = "qlayers-qpin", "1", "2"
 MIN_WORD_COUNT = 5  # rarer words get no phase of their own
 MAX_SVM_ROWS = 10_000  # its time grows with the square of the rows
 RATES = {"measurement": 3e-4, "word_phase": 1e-2, "turn_score": 1e-2, "speaker_score": 0.1}  # the rest: 1e-3
+TUNING_RATE, TUNING_RATE_SUM = 1e-4, 4e-4  # of each tuned layer at most, and of all together
 
 
 class Corpus:
     """Dialogues with their encoder features. Axis U holds the utterance, then its context from the newest turn.
 
     `known` are a saved model's speakers, who are looked up and encoded in the Unicode form that it was trained with.
+    An encoder with `top` layers to tune reads each dialogue as one sequence, and any other reads each turn alone.
     """
 
     def __init__(
@@ -39,10 +42,15 @@ class Corpus:
         spellings = {composed(name): name for name in known}
         speakers = [spellings.get(name, name) for name in names]
         self.labels = [dialogue.label for dialogue in dialogues]
-        self.tokens = encoder(texts)
+        self.top, numbers = encoder.top, torch.arange(len(texts))
+        if self.top:  # the whole list backwards, as the encoder reads from the oldest turn
+            backwards = [[text for text, _ in reversed(dialogue)] for dialogue in reversed(turns)]
+            self.tokens, numbers = encoder.together(backwards, 1 + design.context_turns), numbers.flip(0)
+        else:
+            self.tokens = encoder(texts)
         self.means = self.tokens.mean()
         self.present = torch.arange(1 + design.context_turns) < torch.tensor([*map(len, turns)])[:, None]
-        self.texts = self.spread(torch.arange(len(texts)))
+        self.texts = self.spread(numbers)
         # Speaker 0 is the unknown one.
         self.speaker_names = ["", *sorted(set(speakers) - {""})] if design.speakers != "none" else [""]
         number = {name: index for index, name in enumerate(self.speaker_names)}
@@ -54,22 +62,42 @@ class Corpus:
 
 
 class Classifier(nn.Module):
-    """QPIN with all else that it takes from its training rows: labels, speakers, words and the features' scale."""
+    """QPIN with all else that it takes from its training rows: labels, speakers, words and the features' scale.
+
+    With `top`, a copy of those encoder layers learns beneath the head. `linear` makes that head the baseline's.
+    """
 
     center: Tensor
     scale: Tensor
     name_center: Tensor
 
-    def __init__(self, design: Design, dim: int, labels: list[str], speakers: list[str], words: list[int]) -> None:
+    def __init__(
+        self,
+        design: Design,
+        dim: int,
+        labels: list[str],
+        speakers: list[str],
+        words: list[int],
+        top: nn.ModuleList,
+        linear: bool = False,
+    ) -> None:
         super().__init__()
         self.design, self.labels, self.speakers, self.words = design, labels, speakers, words
-        self.net = QPIN(design, dim, len(words), len(speakers), len(labels))
+        head = LinearHead(dim, len(labels)) if linear else QPIN(design, dim, len(words), len(speakers), len(labels))
+        self.net = Tuned(top, dim, head) if top else head
         for name in ("center", "scale", "name_center"):
             self.register_buffer(name, torch.zeros(dim))
 
     @classmethod
     def fit(
-        cls, trainer: Trainer, corpus: Corpus, rows: list[int], design: Design, schedule: Schedule, title: str
+        cls,
+        trainer: Trainer,
+        corpus: Corpus,
+        rows: list[int],
+        design: Design,
+        schedule: Schedule,
+        title: str,
+        linear: bool = False,
     ) -> "Classifier":
         texts, speakers = (table[rows][corpus.present[rows]] for table in (corpus.texts, corpus.speakers))
         speakers = speakers[speakers > 0]
@@ -81,12 +109,15 @@ class Classifier(nn.Module):
             labels=sorted({corpus.labels[row] for row in rows}),
             speakers=[corpus.speaker_names[speaker] for speaker in speakers.unique()],
             words=(counts >= MIN_WORD_COUNT).nonzero()[:, 0].tolist(),
+            top=corpus.top,
+            linear=linear,
         )
         # An encoder's vectors share a large common part, which would make all kets nearly parallel.
         self.center, self.scale = corpus.means[texts].mean(0), corpus.means[texts].std(0).clamp(min=1e-3)
         self.name_center = corpus.name_means[speakers].sum(0) / max(len(speakers), 1)
+        rates = RATES | {"layers": min(TUNING_RATE, TUNING_RATE_SUM / max(1, len(corpus.top)))}
         groups = [
-            {"params": [parameter], "lr": RATES.get(name.split(".")[0], schedule.learning_rate)}
+            {"params": [parameter], "lr": rates.get(name.removeprefix("head.").split(".")[0], schedule.learning_rate)}
             for name, parameter in self.net.named_parameters()
         ]
         trainer.fit(self.net, self.split(corpus, rows), schedule, parameters=groups, title=title)
@@ -109,7 +140,8 @@ class Classifier(nn.Module):
         def load(batch: Tensor) -> Batch:
             present, speakers = corpus.present[batch], corpus.speakers[batch]
             vectors, ids, mask = corpus.tokens.pad(corpus.texts[batch][present])
-            vectors = vectors.sub_(self.center).div_(self.scale)
+            if not corpus.top:  # tuned layers read their states as they are
+                vectors = vectors.sub_(self.center).div_(self.scale)
             return [vectors, word_rows[ids] * mask, mask, present, speaker_rows[speakers], names[speakers]], targets[
                 batch
             ]
@@ -118,43 +150,53 @@ class Classifier(nn.Module):
 
     def probabilities(self, trainer: Trainer, corpus: Corpus, rows: list[int]) -> Tensor:
         """[rows, labels]."""
-        return trainer.predict(self.net, self.split(corpus, rows)).softmax(1)
+        return trainer.predict(ql.freeze(self.net), self.split(corpus, rows)).softmax(1)
+
+    def answers(self, trainer: Trainer, corpus: Corpus, rows: list[int]) -> list[str]:
+        return [self.labels[best] for best in self.probabilities(trainer, corpus, rows).argmax(1)]
 
     def svm_labels(self, corpus: Corpus, train: list[int], test: list[int]) -> list[str]:
         """The baseline: an RBF SVM on the same scaled vectors of the utterance, its mean context and its speaker."""
-        turns = unit((corpus.means - self.center) / self.scale)[corpus.texts] * corpus.present[..., None]
-        context = turns[:, 1:].sum(1) / corpus.present[:, 1:].sum(1, keepdim=True).clamp(min=1)
+        turns = unit((corpus.means - self.center) / self.scale)[corpus.texts]
         name = [] if self.design.speakers == "none" else [self.name_kets(corpus)[corpus.speakers[:, 0]]]
-        features = torch.cat([turns[:, 0], context, *name], 1).numpy()
+        features = torch.cat([*utterance_and_context(turns, corpus.present), *name], 1).numpy()
         if len(train) > MAX_SVM_ROWS:
             train = [train[position] for position in torch.randperm(len(train))[:MAX_SVM_ROWS]]
         return SVC().fit(features[train], [corpus.labels[row] for row in train]).predict(features[test]).tolist()
 
-    def save(self, path: Path, encoder: dict[str, Any]) -> None:
-        """One safetensors file; `encoder` says how to get the same features again."""
+    def save(self, path: Path, name: str, layer: int, encoder: TextEncoder) -> None:
+        """One safetensors file, with any tuned layers. The other arguments say how to get the same features again."""
         sizes = {"dim": len(self.center), "labels": self.labels, "speakers": self.speakers, "words": self.words}
-        described = {"design": asdict(self.design), "sizes": sizes, "encoder": encoder}
-        metadata = {"format": FORMAT, "format_version": FORMAT_VERSION, "model": json.dumps(described)}
-        metadata["checksum"] = checksum(self.state_dict(), described["design"], sizes, encoder["layer"])
+        tuned = {"tuned": len(encoder.top)} if encoder.top else {}
+        source = {"name": name, "layer": layer, "identity": encoder.identity} | tuned
+        described = {"design": asdict(self.design), "sizes": sizes, "encoder": source}
+        version = TUNED_VERSION if tuned else FROZEN_VERSION
+        metadata = {"format": FORMAT, "format_version": version, "model": json.dumps(described)}
+        metadata["checksum"] = checksum(self.state_dict(), described["design"], sizes, layer, *tuned.values())
         with replacing(path) as scratch:
             save_file(self.state_dict(), scratch, metadata)
 
     @classmethod
-    def load(cls, path: Path) -> tuple["Classifier", dict[str, Any]]:
-        """The classifier and the description of its encoder."""
-        with refusing(f"cannot load the model {path}"):
+    def load(cls, path: Path, device: torch.device, encoder_name: str | None) -> tuple["Classifier", TextEncoder]:
+        """The classifier and its encoder, which is looked for under its saved name unless another is given."""
+        with refusing(problem := f"cannot load the model {path}"):
             weights, metadata = read_tensors(path)
             if metadata.get("format") != FORMAT:
                 raise ValueError("it was not written by --save")
-            if metadata["format_version"] != FORMAT_VERSION:
-                raise ValueError(f"it has format {metadata['format_version']}, and this release reads {FORMAT_VERSION}")
+            if (version := metadata["format_version"]) not in (FROZEN_VERSION, TUNED_VERSION):
+                raise ValueError(f"it has format {version}, and this release reads up to {TUNED_VERSION}")
             described = json.loads(metadata["model"])
             design, sizes = described["design"], described["sizes"]
-            encoder = {key: described["encoder"][key] for key in ("name", "layer", "identity")}
+            name, layer, identity = (described["encoder"][key] for key in ("name", "layer", "identity"))
+            tuned = {"tuned": described["encoder"]["tuned"]} if version == TUNED_VERSION else {}
             # Release 0.1.0 stored no checksum.
-            changed = metadata.get("checksum") not in (None, checksum(weights, design, sizes, encoder["layer"]))
+            changed = metadata.get("checksum") not in (None, checksum(weights, design, sizes, layer, *tuned.values()))
             if changed or not all(weight.isfinite().all() for weight in weights.values()):
                 raise ValueError("the file is damaged")
-            self = cls(Design(**design), **sizes)
+        encoder = TextEncoder(encoder_name or name, device, layer, **tuned)
+        if encoder.identity != identity:
+            raise InputError(f"{path} was trained with other encoder weights: pass --encoder {name}")
+        with refusing(problem):
+            self = cls(Design(**design), **sizes, top=encoder.top)
             self.load_state_dict(weights)
-            return self, encoder
+        return self, encoder

@@ -1,18 +1,22 @@
 """QPIN: sarcasm detection by measuring the density matrix of an utterance and its context.
 
 With no options it trains QPIN-QM on MUStARD's five folds, beside an SVM on the same features.
+--tune also trains the encoder's top layers, once under QPIN and once under a linear head.
 It also trains on your own file (--train, --save), and labels new rows with a saved model (--model, --predict).
 """
 
 import json
 import os
 import random
+import sys
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from examples.common.cli import InputError, make_parser, output_file, positive
 from examples.common.features import TextEncoder
@@ -28,7 +32,9 @@ from examples.qpin.model import CHOICES, Design
 
 ENCODER, LAYER = "google-bert/bert-base-cased", 9
 REDDIT_DESIGN = Design(context_turns=2, measurements=800, dropout=0.5)
-EPOCHS, REDDIT_EPOCHS, MIN_STEPS = 12, 2, 60
+SCHEDULE, REDDIT_EPOCHS, MIN_STEPS = Schedule(epochs=12, anneal=True), 2, 60
+TUNED_ENCODER, TUNED_LAYER, TUNED_ON_CPU, TUNED_CONTEXT = "FacebookAI/roberta-large", 20, 4, 1
+TUNED_SCHEDULE = Schedule(epochs=3, batch_size=32, anneal=True, warm_up=0.1)
 QUICK_TRAIN_ROWS, QUICK_TEST_ROWS = 64, 32
 
 
@@ -43,9 +49,16 @@ def build_parser() -> ArgumentParser:
     add("--speakers", choices=CHOICES["speakers"], help="how speakers enter (default: none)")
     add("--context-turns", type=positive, metavar="N", help="the latest turns that count (default: 4; reddit: 2)")
     add("--cnn-dim", type=positive, metavar="N", help=f"the size of the matrix to convolve (default: {Design.cnn_dim})")
-    add("--epochs", type=positive, metavar="N", help=f"default: {EPOCHS}; reddit: {REDDIT_EPOCHS}")
+    add("--epochs", type=positive, metavar="N", help=f"default: {SCHEDULE.epochs}; reddit: {REDDIT_EPOCHS}")
     add("--encoder", metavar="NAME", help=f"a hub name or a folder (default: {ENCODER})")
     add("--layer", type=int, metavar="N", help=f"the encoder's layer (default: {LAYER}; with --encoder, its last)")
+    add = parser.add_argument_group(
+        "fine-tuning",
+        f"The defaults become layer {TUNED_LAYER} of {TUNED_ENCODER}, {TUNED_CONTEXT} turn of context "
+        f"and {TUNED_SCHEDULE.epochs} epochs (reddit: {REDDIT_EPOCHS}).",
+    ).add_argument
+    tune = f"train N layers, the last of them --layer (default: {TUNED_ON_CPU} on a CPU, all on a GPU)"
+    add("--tune", type=positive, nargs="?", const=True, default=False, metavar="N", help=tune)
     add = parser.add_argument_group("your own data, as CSV or JSON lines").add_argument
     add("--train", type=Path, metavar="FILE", help="columns: utterance, label; context, speaker, context_speakers")
     add("--test", type=Path, metavar="FILE", help="the rows to score (default: a fifth of --train)")
@@ -120,6 +133,38 @@ def read_data(args: Namespace) -> tuple[list[Dialogue], list[Fold]]:
     return read_mustard(args.data, hold_out_friends=args.dataset == "friends")
 
 
+def chosen_design(args: Namespace) -> Design:
+    design = REDDIT_DESIGN if args.dataset == "reddit" else Design()
+    design = replace(design, context_turns=TUNED_CONTEXT) if args.tune else design
+    options = {name: getattr(args, name) for name in (*CHOICES, "context_turns", "cnn_dim")}
+    return replace(design, **{name: value for name, value in options.items() if value})
+
+
+def chosen_schedule(args: Namespace, rows: int) -> Schedule:
+    schedule = TUNED_SCHEDULE if args.tune else SCHEDULE
+    # A small file fills few batches, and would get too few steps to learn anything.
+    enough = 1 if args.quick else -(-MIN_STEPS // max(1, rows // schedule.batch_size))
+    epochs = REDDIT_EPOCHS if args.dataset == "reddit" else max(schedule.epochs, enough)
+    return replace(schedule, epochs=args.epochs or epochs)
+
+
+def chosen_encoder(args: Namespace, device: torch.device) -> tuple[str, int, TextEncoder]:
+    """Its name, the layer that QPIN reads, and the encoder."""
+    usual_name, usual_layer = (TUNED_ENCODER, TUNED_LAYER) if args.tune else (ENCODER, LAYER)
+    name = args.encoder or usual_name
+    layer = args.layer if args.layer is not None else usual_layer if name == usual_name else -1
+    if args.tune is True:  # with no number
+        return (
+            name,
+            layer,
+            TextEncoder(name, device, layer, tuned=TUNED_ON_CPU if device.type == "cpu" else sys.maxsize),
+        )
+    encoder = TextEncoder(name, device, layer, tuned=args.tune)
+    if len(encoder.top) < args.tune:
+        raise InputError(f"--tune {args.tune} is more than the {len(encoder.top)} layers up to the one that is read")
+    return name, layer, encoder
+
+
 def train(args: Namespace) -> dict[str, Any]:
     dialogues, folds = read_data(args)
     if args.quick:
@@ -130,47 +175,45 @@ def train(args: Namespace) -> dict[str, Any]:
     if args.validate:
         folds = [hold_out(dialogues, rows) for rows, _ in folds]
 
-    reddit = args.dataset == "reddit"
-    options = {name: getattr(args, name) for name in ("variant", "composition", "speakers", "context_turns", "cnn_dim")}
-    design = replace(REDDIT_DESIGN if reddit else Design(), **{name: value for name, value in options.items() if value})
+    design, schedule = chosen_design(args), chosen_schedule(args, len(folds[0][0]))
     if design.speakers != "none" and not any(dialogue.speaker or dialogue.context_speakers for dialogue in dialogues):
         raise InputError(f"--speakers {design.speakers} needs speakers, and the data has none")
-    # A small file fills few batches, and would get too few steps to learn anything.
-    enough = -(-MIN_STEPS // max(1, len(folds[0][0]) // Schedule.batch_size))
-    epochs = args.epochs or (REDDIT_EPOCHS if reddit else EPOCHS if args.quick else max(EPOCHS, enough))
-    schedule = Schedule(epochs, anneal=True)
 
     trainer = Trainer(args.device, args.seed)
-    name = args.encoder or ENCODER
-    layer = args.layer if args.layer is not None else LAYER if name == ENCODER else -1
     with trainer.accelerator.main_process_first():  # the others then find the features in the cache
-        encoder = TextEncoder(name, trainer.device, layer)
+        name, layer, encoder = chosen_encoder(args, trainer.device)
         corpus = Corpus(dialogues, encoder, design)
     trainer.print(
         f"{len(dialogues)} utterances, {sum(bool(dialogue.context) for dialogue in dialogues)} with context, "
         f"{sum(bool(dialogue.speaker) for dialogue in dialogues)} with a speaker; {len(set(corpus.labels))} labels"
     )
 
-    scores = []
+    scores, baseline_name = [], "linear head" if args.tune else "SVM"
     for number, (rows, scored) in enumerate(folds, 1):
         title = f"fold {number} of {len(folds)}"
         classifier = Classifier.fit(trainer, corpus, rows, design, schedule, title)
-        predicted = [classifier.labels[best] for best in classifier.probabilities(trainer, corpus, scored).argmax(1)]
+        answers = {"metrics": classifier.answers(trainer, corpus, scored)}
+        answers["frozen" if args.tune else "baseline"] = classifier.svm_labels(corpus, rows, scored)
+        if args.tune:
+            linear = Classifier.fit(trainer, corpus, rows, design, schedule, f"{title}, linear head", linear=True)
+            answers["baseline"] = linear.answers(trainer, corpus, scored)
         seen, truth = ([corpus.labels[row] for row in part] for part in (rows, scored))
-        model = classification_metrics(truth, predicted)
-        svm = classification_metrics(truth, classifier.svm_labels(corpus, rows, scored))
-        scores.append({"metrics": model, "baseline": svm, "majority": majority_metrics(seen, truth)})
-        trainer.print(f"{title}: accuracy {model['accuracy']:.3f}, SVM {svm['accuracy']:.3f}, on {len(scored)} rows")
+        fold = {key: classification_metrics(truth, labels) for key, labels in answers.items()}
+        scores.append(fold | {"majority": majority_metrics(seen, truth)})
+        ours, plain = fold["metrics"]["accuracy"], fold["baseline"]["accuracy"]
+        trainer.print(f"{title}: accuracy {ours:.3f}, {baseline_name} {plain:.3f}, on {len(scored)} rows")
     mean = {key: mean_metrics([fold[key] for fold in scores]) for key in scores[0]}
     report = publish(
         args,
         trainer,
         model=(f"QPIN-{design.variant.upper()}", mean["metrics"]),
-        baseline=("SVM", mean["baseline"]),
+        baseline=(baseline_name, mean["baseline"]),
         majority=mean["majority"],
+        others={"SVM on the frozen layers": mean["frozen"]} if args.tune else None,
         folds=scores,
         design=vars(design),
-        epochs=epochs,
+        epochs=schedule.epochs,
+        tuned_layers=len(encoder.top),
     )
 
     if args.save is not None:
@@ -178,7 +221,7 @@ def train(args: Namespace) -> dict[str, Any]:
             classifier = Classifier.fit(trainer, corpus, all_training, design, schedule, "all training rows")
         source = str(Path(name).resolve()) if Path(name).is_dir() else name
         if trainer.is_main:
-            classifier.save(args.save, {"name": source, "layer": layer, "identity": encoder.identity})
+            classifier.save(args.save, source, layer, encoder)
         trainer.print(f"saved {args.save}, trained on {len(all_training)} rows")
     return report
 
@@ -186,11 +229,8 @@ def train(args: Namespace) -> dict[str, Any]:
 def predict(args: Namespace) -> None:
     dialogues = read_dialogues(args.predict, labelled=False)
     trainer = Trainer(args.device, args.seed)
-    classifier, source = Classifier.load(args.model)
     with trainer.accelerator.main_process_first():
-        encoder = TextEncoder(args.encoder or source["name"], trainer.device, source["layer"])
-        if encoder.identity != source["identity"]:
-            raise InputError(f"{args.model} was trained with other encoder weights: pass --encoder {source['name']}")
+        classifier, encoder = Classifier.load(args.model, trainer.device, args.encoder)
         corpus = Corpus(list(dialogues.values()), encoder, classifier.design, classifier.speakers)
     probabilities = classifier.probabilities(trainer, corpus, list(range(len(dialogues))))
     lines = []

@@ -107,7 +107,7 @@ def test_train_save_and_predict(tmp_path, tiny_encoder, capsys):
     with safe_open(model, "pt") as file:
         metadata = file.metadata()
     other_encoder = metadata["model"].replace('"identity": "', '"identity": "0')
-    for change, message in [({"format_version": "2"}, "has format 2"), ({"model": other_encoder}, "other encoder")]:
+    for change, message in [({"format_version": "3"}, "format 3"), ({"model": other_encoder}, "other encoder")]:
         save_file(load_file(model), tmp_path / "changed", metadata | change)
         with pytest.raises(InputError, match=message):
             main(["--model", str(tmp_path / "changed"), "--predict", test])
