@@ -10,7 +10,7 @@ import functools
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import NoneType
 from typing import Any
@@ -171,6 +171,14 @@ def outside_the_trace(function: Callable[[], Any]) -> Any:
             return thread.submit(function).result()
     finally:
         flags.update(before)
+
+
+def scan(body: Callable[..., Any], state: Tensor, sequences: Sequence[Tensor], shared: Sequence[Tensor]) -> Any:
+    """A loop that a tracer records as one node."""
+    loop = _find("torch._higher_order_ops.scan:scan_op")
+    if loop is None:
+        raise _gone("torch._higher_order_ops.scan", "exporting a loop over time")
+    return loop(body, [state], list(sequences), tuple(shared))
 
 
 def exporting_to_onnx() -> bool:

@@ -177,7 +177,7 @@ def widened(tokens: tuple[int, ...], value: object) -> tuple[int, ...]:
     """The tokens' shape, with its batch axes of one grown to those of their weights or mask. If none grows, itself."""
     if not isinstance(value, Tensor) or value.is_nested or value.ndim != len(tokens):
         return tokens
-    if not any([size == 1 and given != 1 for size, given in zip(tokens[:-1], value.shape, strict=False)]):
+    if not any([size != given and size == 1 for size, given in zip(tokens[:-1], value.shape, strict=False)]):
         return tokens
     return (*[given if size == 1 else size for size, given in zip(tokens[:-1], value.shape, strict=False)], tokens[-1])
 

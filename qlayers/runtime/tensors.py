@@ -90,9 +90,13 @@ def broadcast(what: str, *batches: Sequence[int]) -> tuple[int, ...]:
     result = [1] * axes
     for batch in batches:
         for axis, size in enumerate(batch, axes - len(batch)):
-            if result[axis] == 1:
+            if certain(result[axis] == 1):
                 result[axis] = size
-            elif size != 1 and size != result[axis]:
+            elif certain(size == 1) or size == result[axis]:  # asked first, so that no traced size is fixed at one
+                continue
+            elif result[axis] == 1:
+                result[axis] = size
+            elif size != 1:
                 shapes = " and ".join(str(list(batch)) for batch in batches)
                 raise ValueError(f"the batch axes of {what} must broadcast, got {shapes}; add axes of one")
     return tuple(result)

@@ -26,7 +26,9 @@ def example(value: Any) -> Any:
 class Builder:
     def __init__(self) -> None:
         self.graph = Graph()
-        self.meta: dict[str, Any] = {}  # of the node that is being rewritten
+        # Of the node that is being rewritten.
+        self.target: Any = None
+        self.meta: dict[str, Any] = {}
         self.joined: dict[Node, Pair] = {}  # the parts behind each result of `join`
 
     def __call__(self, operator: Any, *args: Any, **kwargs: Any) -> Node:

@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from qlayers.runtime.onnx.builder import Builder, aten, example
+from qlayers.runtime.tensors import certain
 
 
 def _parts(build: Builder, pairs: Node, dim: int = 0) -> list[Node] | None:
@@ -44,9 +45,32 @@ def einsum(build: Builder, equation: str, tensors: list[Node], **_: Any) -> Node
     return build(aten.einsum.default, equation, tensors)
 
 
+def _extreme(build: Builder, values: Node, dim: Any = (), keepdim: bool = False) -> Node | None:
+    return None if dim != () and dim != [] else build(build.target, values, list(range(example(values).ndim)), keepdim)
+
+
+def _sum(build: Builder, terms: Node, dim: Any = None, keepdim: bool = False, **others: Any) -> Node | None:
+    """Σ_l w_l x_l as a product of matrices, which stores no term. onnxruntime would not fuse the two steps."""
+    axes = example(terms).ndim
+    if terms.target is not aten.mul.Tensor or keepdim or others or dim not in ([-2], [axes - 2]):
+        return None
+    if not all([isinstance(x, Node) and getattr(example(x), "ndim", 0) == axes for x in terms.args]):
+        return None
+    weights, rows = terms.args if certain(example(terms.args[0]).shape[-1] == 1) else terms.args[::-1]
+    (*_, count, width), shape = example(weights).shape, example(rows).shape
+    if not (example(terms).is_floating_point() and certain(width == 1) and certain(count == shape[-2])):
+        return None
+    if certain(count == 1):
+        return build(aten.squeeze.dim, terms, -2)
+    return build(aten.squeeze.dim, build(aten.matmul.default, build(aten.transpose.int, weights, -2, -1), rows), -2)
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     "unbind": _parts,
     "select": _select,
+    "amax": _extreme,
+    "amin": _extreme,
+    "sum": _sum,
     "einsum": einsum,
     "searchsorted": _searchsorted,
     "_neg_view": Builder.negate,

@@ -61,6 +61,7 @@ class _Walk:
             if self.known.get(node) is not None:
                 self.values[node] = map_aggregate(self.known[node], lambda x, like=node: self.constant(x, like))  # type: ignore[misc]
         for node in nodes:
+            build.target = node.target
             build.meta = {key: value for key, value in node.meta.items() if key != "tensor_meta"}
             if node not in self.known:
                 self.values[node] = getattr(self, node.op)(node)
