@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +22,14 @@ from qlayers.runtime.tensors import runs_eagerly
 from qlayers.states import DensityMatrix, WeightedKets, pure
 
 Layer = TypeVar("Layer", bound="_ComplexTable")
+Vectors = Tensor | np.ndarray
+
+
+def _as_tensor(vectors: np.ndarray) -> Tensor:
+    if vectors.dtype.kind not in "fc":
+        raise TypeError(f"vectors must be floating point or complex, got {vectors.dtype}; call .astype('float32')")
+    # torch cannot share an array that is read-only, reversed or of the other byte order.
+    return torch.from_numpy(np.array(vectors, vectors.dtype.newbyteorder("="), order="C"))
 
 
 class _ComplexTable(Learned):
@@ -56,20 +65,37 @@ class _ComplexTable(Learned):
 
     @classmethod
     def from_pretrained(
-        cls: type[Layer], vectors: Tensor, freeze: bool = True, padding_idx: int | None = None, **options: Any
+        cls: type[Layer], vectors: Vectors, freeze: bool = True, padding_idx: int | None = None, **options: Any
     ) -> Layer:
-        """Start from a copy of real word vectors `[V, D]`, signs kept, with zero phases.
+        """Start from a copy of word vectors `[V, D]`, a tensor or a NumPy array, so that each id gives its own row.
 
-        `freeze` freezes the amplitudes alone. The row of `padding_idx` becomes zero.
+        Real vectors become the amplitudes, signs kept, with zero phases; complex ones give their moduli and angles.
+        `freeze` freezes the amplitudes alone. The row of `padding_idx` becomes zero. Unless `dtype=` is given, a
+        tensor keeps its precision, and an array gets torch's default.
+
+        Example:
+            >>> ComplexEmbedding.from_pretrained(np.array([[1, 2j]]))(torch.tensor(0)).detach().imag
+            tensor([0., 2.])
         """
-        if checks.numbers("vectors", vectors, "[V, D]", 2, real=True).ndim != 2:
+        dtype, device = checks.parameter_dtype(options.pop("dtype", None)), options.pop("device", None)
+        if isinstance(vectors, np.ndarray):
+            vectors, dtype = _as_tensor(vectors), dtype or torch.get_default_dtype()
+        elif not isinstance(vectors, Tensor):
+            raise TypeError(
+                f"vectors must be a tensor or a NumPy array, got {type(vectors).__name__}; "
+                "pass the .vectors of gensim's KeyedVectors, or the .weight of an nn.Embedding"
+            )
+        if checks.numbers("vectors", vectors, "[V, D]", 2).ndim != 2:
             raise ValueError(f"vectors must have the shape [V, D], got {list(vectors.shape)}; give one word a row")
-        layer = cls(vectors.shape[0], vectors.shape[1], padding_idx, device="meta", dtype=vectors.dtype, **options)
-        amplitude = vectors.detach().clone(memory_format=torch.contiguous_format)
+        vectors, dtype = vectors.detach(), dtype or vectors.dtype.to_real()
+        layer = cls(vectors.shape[0], vectors.shape[1], padding_idx, device="meta", dtype=dtype, **options)
+        if vectors.is_complex():
+            vectors = pure.as_complex(vectors)
+        starts = (vectors.abs(), vectors.angle()) if vectors.is_complex() else (vectors, torch.zeros_like(vectors))
+        amplitude, phase = [x.to(device, dtype, copy=True, memory_format=torch.contiguous_format) for x in starts]
         if layer.padding_idx is not None:
-            amplitude[layer.padding_idx] = 0
-        layer.amplitude = nn.Parameter(amplitude, requires_grad=not freeze)
-        layer.phase = nn.Parameter(torch.zeros_like(amplitude))
+            amplitude[layer.padding_idx] = phase[layer.padding_idx] = 0
+        layer.amplitude, layer.phase = nn.Parameter(amplitude, requires_grad=not freeze), nn.Parameter(phase)
         return layer
 
     def _checked_ids(self, ids: Tensor, amplitude: Tensor) -> Tensor:

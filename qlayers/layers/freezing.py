@@ -19,6 +19,7 @@ def freeze(module: Module, *, max_bytes: int = 2**30) -> Module:
     Its layers compute once what depends only on their parameters: kets, unitaries, channels and effects. Where words
     are mixed and then measured, each word's outcomes become one row of a table `[V, G]`, which a call only pools. All
     of this is made on first use, and again after any change of a parameter. The state dict is the original's.
+    `torch.export` and `torch.onnx.export` store these tables in the program; `torch.compile` reads the parameters.
 
     Args:
         module: it is left as it is.

@@ -53,7 +53,9 @@ def run(target: Operation | Algebras, *arguments: Any) -> Any:
     if traced:
         no_kernel = device_type not in ("cpu", "cuda") or operation.needs_formula(arguments[0].dtype)
         if _torch.exporting_to_onnx() and torch.jit.is_tracing():
-            raise RuntimeError("qlayers cannot be exported through TorchScript; call torch.onnx.export with dynamo=True")
+            raise RuntimeError(
+                "qlayers cannot be exported through TorchScript; call torch.onnx.export with dynamo=True"
+            )
         if wanted == "reference" or (wanted is None and no_kernel) or _torch.exporting_to_onnx():
             return _formula(target, arguments, count)
         return getattr(torch.ops.qlayers, target.name)(*arguments, autocast_dtype(device_type), wanted)

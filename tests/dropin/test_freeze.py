@@ -135,3 +135,16 @@ def test_it_compiles_and_exports():
     assert_close([fast(words), torch.export.export(frozen, (words,)).module()(words)], [net(words)] * 2)
     frozen.load_state_dict(other.state_dict())
     assert_close(fast(words), other(words))
+
+
+def test_an_exported_program_holds_the_tables_as_they_are_then():
+    net, words = NETS["evolved"]().eval(), ids(3, 7)
+    frozen = ql.freeze(NETS["evolved"]())
+    frozen(words)
+    frozen.load_state_dict(net.state_dict())
+    with ql.use_backend("reference"):
+        program = torch.export.export(frozen, (words,))
+    assert not any(
+        node.users for node in program.graph.nodes if node.name in program.graph_signature.inputs_to_parameters
+    )
+    assert_close([program.module()(words), frozen(words)], [net(words)] * 2)

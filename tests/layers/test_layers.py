@@ -218,3 +218,31 @@ def test_sizes_may_be_the_integers_of_numpy_or_torch(integer):
         assert repr(built) == repr(layer(*sizes))
         assert not any(isinstance(value, (np.integer, torch.Tensor)) for value in vars(built).values())
     assert F.partial_trace(kets(DIM), DIMS, np.int64(1)).shape == (3, 3)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["<f2", "<f4", ">f4", "<f8", "<c8", "<c16"])
+def test_word_vectors_from_an_array(dtype):
+    values = kets(5, 4).numpy()
+    array = (values if "c" in dtype else values.real).astype(dtype)[::-1]
+    array.flags.writeable = False
+    layer = ql.ComplexEmbedding.from_pretrained(array, padding_idx=2)
+    expected = torch.tensor(array.tolist(), dtype=torch.complex64) * (torch.arange(5) != 2)[:, None]
+    assert_close(layer(torch.arange(5)), expected)
+    assert layer.phase.requires_grad and not layer.amplitude.requires_grad
+    wide = ql.ComplexEmbeddingMixture.from_pretrained(array, dtype=torch.float64, window=2)
+    assert wide(torch.arange(5)).dtype == torch.complex128
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_word_vectors_from_a_complex_tensor(dtype):
+    table = kets(4, 5).to(dtype).requires_grad_().mH
+    layer = ql.ComplexEmbedding.from_pretrained(table, freeze=False)
+    assert_close(layer(torch.arange(5)), table)
+    assert all(x.requires_grad and x.is_leaf and x.is_contiguous() for x in layer.parameters())
+
+
+@pytest.mark.parametrize("vectors", [np.ones((2, 3), int), np.array([["a"]]), np.ones(3), [[1.0]], nn.Embedding(2, 3)])
+def test_other_word_vectors_are_refused(vectors):
+    with pytest.raises((TypeError, ValueError), match="vectors must"):
+        ql.ComplexEmbedding.from_pretrained(vectors)

@@ -1,5 +1,7 @@
 """Writing nodes of real tensors into a graph, and complex values as pairs of them."""
 
+import ctypes
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +34,27 @@ class Builder:
         self.joined: dict[Node, Pair] = {}  # the parts behind each result of `join`
 
     def __call__(self, operator: Any, *args: Any, **kwargs: Any) -> Node:
-        node = self.graph.call_function(operator, args, kwargs)
-        node.meta = self.meta | {"val": operator(*example(args), **example(kwargs))}
+        result = operator(*example(args), **example(kwargs))
+        node = self.graph.call_function(operator, self.exact(operator, args, result), kwargs)
+        node.meta = self.meta | {"val": result}
         return node
+
+    def exact(self, operator: Any, args: tuple[Any, ...], result: Any) -> tuple[Any, ...]:
+        """The arguments, with numbers built from integers where torch would round them to single precision."""
+        if operator is not aten.scalar_tensor.default and torch.Tag.pointwise not in getattr(operator, "tags", ()):
+            return args
+        if not any([getattr(x, "dtype", None) is torch.float64 for x in (result, *example(args))]):
+            return args
+
+        def double(value: float) -> Node:
+            fraction, exponent = math.frexp(value)
+            digits, two, power = [
+                self.cast(self.number(x, torch.int64), torch.float64) for x in (int(fraction * 2**53), 2, exponent - 53)
+            ]
+            return self.multiply(digits, self(aten.pow.Tensor_Tensor, two, power))
+
+        rounded = [isinstance(x, float) and not math.isnan(x) and ctypes.c_float(x).value != x for x in args]
+        return tuple([double(x) if lost else x for x, lost in zip(args, rounded, strict=True)])
 
     def add(self, first: Any, second: Any) -> Any:
         return first if second is None else second if first is None else self(aten.add.Tensor, first, second)

@@ -1,7 +1,6 @@
 """The walk over a program that replaces each complex node, and says what ONNX cannot do."""
 
 import operator
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,12 +31,13 @@ def _name(node: Node) -> str:
 
 
 def _refusal(node: Node) -> NotImplementedError:
-    callers = re.findall(r'qlayers[/\\]functional[/\\]\w+\.py", line \d+, in ([a-z]\w*)', node.meta.get("stack_trace", ""))
-    caller = f"qlayers.functional.{callers[0]}" if callers else "this net"
-    lacking = "eigensolver" if any([x in _name(node) for x in _SOLVERS]) else "complex form of it"
+    lacking = "complex form of it"
+    if any([x in _name(node) for x in _SOLVERS]):
+        lacking = "eigensolver, which entropies, fidelities, distances and other functions of a spectrum need"
+    call = "File " + node.meta["stack_trace"].rpartition("File ")[2] if node.meta.get("stack_trace") else ""
     return NotImplementedError(
-        f"{caller} cannot be exported to ONNX: it applies {node.target} to values that depend on the input, and ONNX "
-        f"has no {lacking}. Export the net up to that step, or compile it with AOTInductor"
+        f"{node.target} cannot be exported where it depends on the input: ONNX has no {lacking}. "
+        f"Export the net up to that step, or compile it with AOTInductor.\n{call}"
     )
 
 
@@ -92,7 +92,9 @@ class _Walk:
 
     def get_attr(self, node: Node) -> Node:
         found = operator.attrgetter(str(node.target))(self.module)
-        self.attributes[str(node.target)] = _Walk(found, self.translates).run() if isinstance(found, GraphModule) else found
+        self.attributes[str(node.target)] = (
+            _Walk(found, self.translates).run() if isinstance(found, GraphModule) else found
+        )
         return self.build.graph.node_copy(node)
 
     def output(self, node: Node) -> None:
@@ -142,7 +144,8 @@ class _Walk:
         return self.build.split(found) if is_complex(node) else found
 
     def copy(self, node: Node, args: Any, kwargs: Any) -> Node:
-        copy = self.build.graph.create_node(node.op, node.target, tuple(args), dict(kwargs), node.name)
+        args = self.build.exact(node.target, tuple(args), node.meta.get("val"))
+        copy = self.build.graph.create_node(node.op, node.target, args, dict(kwargs), node.name)
         copy.meta = dict(node.meta)
         return copy
 

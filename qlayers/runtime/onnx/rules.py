@@ -33,7 +33,7 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     "fill index_put scatter scatter_add select_scatter slice_scatter full full_like new_full scalar_tensor "
     "add sub neg sum mean cumsum"
 )
-def _linear(build: Builder, dtype: torch.dtype, operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _linear(build: Builder, dtype: torch.dtype, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The operator itself, on each part."""
     if isinstance(kwargs.get("alpha"), complex):
         args = args[0], _product(build, dtype, aten.mul.Tensor, args[1], kwargs.pop("alpha"))
@@ -62,14 +62,14 @@ def _linear(build: Builder, dtype: torch.dtype, operator: Any, *args: Any, **kwa
 
 
 @rule("zeros ones empty eye zeros_like ones_like empty_like new_zeros new_ones new_empty empty_strided sym_size")
-def _like_the_real_part(build: Builder, dtype: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _like_the_real_part(build: Builder, dtype: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     kwargs |= {"dtype": dtype} if "dtype" in kwargs else {}
     return Pair(build(operator, *[x.real if isinstance(x, Pair) else x for x in args], **kwargs))
 
 
 @rule("_to_copy convert_element_type type_as")
-def _cast(build: Builder, real_dtype: torch.dtype, operator: Any, z: Any, /, *_: Any, **__: Any) -> Any:
-    return _compare(build, real_dtype, aten.ne.Scalar, z, 0) if real_dtype is torch.bool else build.pair(z, real_dtype)
+def _cast(build: Builder, dtype: torch.dtype, operator: Any, z: Any, /, *_: Any, **__: Any) -> Any:
+    return _compare(build, dtype, aten.ne.Scalar, z, 0.0) if dtype is torch.bool else build.pair(z, dtype)
 
 
 def _expanded(build: Builder, call: Callable[..., Node], pairs: list[Pair]) -> Pair:
@@ -164,8 +164,8 @@ def _modulus(build: Builder, dtype: Any, operator: Any, z: Pair) -> Node:
 
 
 @rule("linalg_vector_norm")
-def _norm(build: Builder, real_dtype: Any, operator: Any, z: Pair, /, *args: Any, **kwargs: Any) -> Node:
-    return build(operator, _modulus(build, None, None, build.pair(z, real_dtype)), *args, **kwargs | {"dtype": None})
+def _norm(build: Builder, dtype: Any, operator: Any, z: Pair, /, *args: Any, **kwargs: Any) -> Node:
+    return build(operator, _modulus(build, None, None, build.pair(z, dtype)), *args, **kwargs | {"dtype": None})
 
 
 @rule("angle")
