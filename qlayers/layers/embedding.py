@@ -74,8 +74,8 @@ class _ComplexTable(Learned):
         tensor keeps its precision, and an array gets torch's default.
 
         Example:
-            >>> ComplexEmbedding.from_pretrained(np.array([[1, 2j]]))(torch.tensor(0)).detach().imag
-            tensor([0., 2.])
+            >>> ComplexEmbedding.from_pretrained(np.array([[1, 2j]])).phase.detach()
+            tensor([[0.0000, 1.5708]])
         """
         dtype, device = checks.parameter_dtype(options.pop("dtype", None)), options.pop("device", None)
         if isinstance(vectors, np.ndarray):

@@ -43,6 +43,9 @@ def test_embeddings(page):
     tables = {"frequency_embedding.weight": amplitude, "phase_embedding.weight": phase}
     expected = torch.stack([t * amplitude[ids[:, t]] + 6.28 * phase[ids[:, t]].sigmoid() for t in range(L)], 1)
     assert_close(page.position_phases(tables, ids, torch.arange(L)), expected)
+    one_row = {name: table[:1] for name, table in tables.items()}
+    expected = torch.arange(L)[:, None] * amplitude[0] + 6.28 * phase[0].sigmoid()
+    assert_close(page.position_phases(one_row, ids, torch.arange(L)), expected.expand(B, L, D))
 
 
 def test_mixtures(page):
@@ -95,19 +98,24 @@ def test_dense(page):
     found = page.load_dense({"real_weight": real, "imag_weight": imaginary, "bias": bias})(x)
     assert_close(found.real, x.real @ real.T + x.imag @ imaginary.T + bias[:K])
     assert_close(found.imag, x.imag @ real.T - x.real @ imaginary.T + bias[K:])
+    unbiased = page.load_dense({"real_weight": real, "imag_weight": imaginary})
+    assert_close(unbiased(x), found - torch.complex(bias[:K], bias[K:]))
 
 
 def test_recurrent_cell(page):
     for_input, for_memory, logit = unitary(), unitary(), torch.tensor([0.7])
     pairs = {"unitary_x": torch.view_as_real(for_input), "unitary_h": torch.view_as_real(for_memory)}
-    cell, share = page.RecurrentCell({**pairs, "Lambda": logit}), logit.sigmoid()
-    expected = torch.eye(D, dtype=torch.complex64) / D
-    hidden = from_dense(expected)
-    for rho in F.mix(kets(L, B, 3, D)):
-        hidden = cell(rho, hidden)
-        from_input, from_memory = for_input @ rho.to_dense() @ for_input.mH, for_memory @ expected @ for_memory.mH
-        expected = share * from_input + (1 - share) * from_memory
-    assert_close(hidden.to_dense(), expected)
+    inputs, share, expected = F.mix(kets(B, L, 3, D)), logit.sigmoid(), torch.eye(D, dtype=torch.complex64) / D
+    found = page.recurrent({**pairs, "Lambda": logit}, from_dense(expected), inputs).to_dense()
+    for rho, hidden in zip(inputs.to_dense().unbind(1), found.unbind(1), strict=True):
+        expected = share * for_input @ rho @ for_input.mH + (1 - share) * for_memory @ expected @ for_memory.mH
+        assert_close(hidden, expected)
+
+
+def test_attention(page):
+    rho, states, weights = positive(B, K, D), unit(kets(B, L, D)), 3 * torch.randn(B, L)
+    scores = torch.einsum("bli,btij,blj->btl", states, rho, states.conj()).real * weights[:, None]
+    assert_close(page.attend(from_dense(rho), states, weights).to_dense(), mixture(states[:, None], scores.softmax(-1)))
 
 
 @pytest.mark.parametrize("size", [2, D, 6])

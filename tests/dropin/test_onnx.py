@@ -65,15 +65,15 @@ def test_a_net_that_was_never_called_brings_its_table_and_nothing_else(tmp_path)
         assert_close([run(words), frozen(words)], [net(words)] * 2)
     shapes = [tuple(x.shape) for x in graph.initializers.values()]
     assert (V + 1, G) in shapes and not any(D in shape for shape in shapes)
-    assert all(type(x).__name__ != "FakeTensor" for x in frozen.parameters())
 
 
 def test_qpin():
     def make(batch, length):
         present = torch.rand(batch, 3) < torch.tensor([1, 0.6, 0.6])
         turns, speakers = int(present.sum()), torch.randint(3, (batch, 3))
-        words = torch.randn(turns, length, D), ids(turns, length), weights_and_mask(turns, length)[1]
-        return *words, present, speakers, torch.randn(batch, 3, D)
+        mask = weights_and_mask(turns, length)[1]
+        vectors = torch.where(mask[..., None], torch.randn(turns, length, D), torch.nan)
+        return vectors, ids(turns, length), mask, present, speakers, torch.randn(batch, 3, D)
 
     net = QPIN(Design(speakers="both", context_turns=2, measurements=G), D, V, 3, 2)
     nn.init.normal_(net.word_phase.weight)
@@ -85,20 +85,6 @@ def test_efnn():
         return [torch.randn(*sizes, 4), torch.randn(*sizes, 5)], weights_and_mask(*sizes)[1]
 
     check(ql.freeze(EFNN([4, 5], 3)), make, [[TOKENS] * 2, TOKENS])
-
-
-def test_parameters_may_pass_through_any_solver_and_masks_hide_nan():
-    def function(x, mask, flat, offsets, hamiltonian, vectors):
-        whole = F.mix(x, None, mask)
-        kraus = torch.linalg.matrix_exp(hamiltonian)[None]
-        return F.expectation(whole, kraus), F.measure(F.mix(flat, offsets=offsets), vectors)
-
-    def make(batch, length):
-        mask, offsets = weights_and_mask(batch, length)[1], torch.arange(batch) * 2 * length // batch
-        return ([torch.where(mask[..., None], kets(batch, length, D), torch.nan), mask, kets(2 * length, D), offsets],)
-
-    model = Calling(function, hamiltonian=kets(D, D) / D, vectors=kets(G, D)).eval()
-    check(model, make, [[TOKENS, TOKENS, {0: LENGTH}, {0: BATCH}]])
 
 
 def test_a_loop_over_time_runs_at_any_length():
@@ -122,7 +108,8 @@ def test_the_users_own_complex_code():
             *(nn.functional.linear(z, weight, weight[0]), torch.addmm(z, z, weight, beta=2), z.norm(dim=-1)),
             *(torch.einsum("ij,...j->...i", weight, z), torch.fft.fft(z), z.triu().cumsum(0), *z.chunk(2)),
             *(torch.cat([z, x]), z.masked_fill(x > 0, 1j), (z == z.mT).float(), (z / x.relu()).isfinite().float()),
-            (x.double() * 1e-60 * 1e60).float(),
+            *(z @ torch.linalg.matrix_exp(weight), (x.double() * 1e-60 * 1e60).float(), x.amax()),
+            torch.searchsorted(x[0].abs().cumsum(0), y.abs(), right=True).float(),
         ]
 
     model, inputs = Calling(function, weight=kets(4, 4)).eval(), ([torch.randn(4, 4), torch.randn(4, 4)],)

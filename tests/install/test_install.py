@@ -16,14 +16,39 @@ if importlib.util.find_spec("triton"):
         assert ql.functional.measure(torch.ones(1, 4) * 1j, torch.eye(4)).allclose(torch.tensor(0.25))
 print(ql.active_backend(), ql.__file__, _qlayers_native.__file__, sep="\\n")
 """
+# The README's net learns whether a sentence holds the word 1. It is then frozen and exported.
+SERVE = """
+import onnxruntime, torch, qlayers as ql
+torch.manual_seed(0)
+net = torch.nn.Sequential(
+    ql.ComplexEmbeddingMixture(9, 8, padding_idx=0),
+    ql.Measurement(8, 16, scaled=True),
+    torch.nn.BatchNorm1d(16),
+    torch.nn.Linear(16, 2),
+)
+optimizer = torch.optim.Adam(net.parameters(), 0.03)
+for _ in range(60):
+    ids = torch.randint(9, (64, 5))
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(net(ids), (ids == 1).any(1).long()).backward()
+    optimizer.step()
+served, other = ql.freeze(net), torch.randint(9, (200, 4))
+torch.onnx.export(served, (ids,), "net.onnx", dynamic_shapes=[{0: "batch", 1: "length"}], verbose=False)
+logits = torch.from_numpy(onnxruntime.InferenceSession("net.onnx").run(None, {"input": other.numpy()})[0])
+torch.testing.assert_close([logits, served(other)], [net.eval()(other)] * 2, rtol=1e-4, atol=1e-4)
+assert (logits.argmax(1) == (other == 1).any(1)).float().mean() > 0.9
+print(ql.__file__)
+"""
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_the_command_finds_both_back_ends(source, distributions, checkout, install, tmp_path):
+def test_an_install_has_both_back_ends_and_serves_a_net(source, distributions, checkout, install, tmp_path):
     python = install(f"git+{checkout.as_uri()}" if source == "git" else distributions[source])
     report = run(python, "-m", "qlayers", "--check", cwd=tmp_path).stdout
     assert "cpu: the native back end is active" in report
     assert "Triton kernels: found" in report
+    if source != "sdist":  # of which the wheel was made
+        assert run(python, "-c", SERVE, cwd=tmp_path).stdout.startswith(str(tmp_path / "env"))
     if source == "wheel":
         for folder, package in [(tmp_path, tmp_path / "env"), (checkout, checkout)]:  # an unbuilt checkout shadows it
             backend, *files = run(python, "-c", WHERE, cwd=folder, TRITON_INTERPRET="1").stdout.splitlines()
@@ -37,16 +62,19 @@ def test_what_the_wheel_holds(distributions, checkout):
     with zipfile.ZipFile(distributions["wheel"]) as wheel:
         names = {name for name in wheel.namelist() if not name.endswith("/")}
     modules = {path.relative_to(checkout).as_posix() for path in checkout.glob("qlayers/**/*.py")}
-    modules |= {f"qlayers/kernels/{path.name}" for path in checkout.glob("kernels/*.py")}
+    modules |= {f"qlayers/{path.relative_to(checkout).as_posix()}" for path in checkout.glob("kernels/**/*.py")}
+    assert {"qlayers/kernels/ops/pool.py", "qlayers/layers/memo.py", "qlayers/runtime/onnx/rules.py"} <= modules
     built = {"_qlayers_native.abi3.so", *(["_qlayers_cuda.abi3.so"] if shutil.which("nvcc") else [])}
     assert {name for name in names if ".dist-info/" not in name} == modules | built | {"qlayers/py.typed"}
     assert any(name.endswith("/licenses/LICENSE") for name in names)
 
 
-def test_the_sdist_can_be_cited_and_holds_no_build(distributions):
+def test_the_sdist_holds_every_source_and_no_build(distributions, checkout):
     with tarfile.open(distributions["sdist"]) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
     assert {"LICENSE", "CITATION.cff", "README.md"} <= names
+    sources = [path for folder in ("csrc", "kernels") for path in checkout.glob(f"{folder}/**/*.*")]
+    assert {path.relative_to(checkout).as_posix() for path in sources if path.suffix != ".pyc"} <= names
     assert not any(name.endswith((".so", ".o", ".pyc")) for name in names)
 
 
