@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qlayers import _torch
 from qlayers.runtime.precision import precision
-from qlayers.runtime.tensors import FrozenParameter, runs_eagerly
+from qlayers.runtime.tensors import ORDINARY, FrozenParameter, runs_eagerly
 from qlayers.states import DensityMatrix
 from qlayers.states.batched import Versions, versions_of
 
@@ -98,7 +98,10 @@ class Memo:
         if found is None or any([_torch.version_again(tensor) != version for tensor, version in found[1]]):
             with _lasting(contents.stamps[0][0].device):
                 value = compute()
-            contents.values[key] = found = value, versions_of([value])
+            found = value, versions_of([value])
+            if any([type(tensor) not in ORDINARY for tensor, _ in found[1]]):  # `compute` read a tensor of an export
+                return None
+            contents.values[key] = found
         return found[0]
 
     def outcomes(

@@ -16,6 +16,10 @@ def is_complex(node: Node) -> bool:
     return any([isinstance(x, Tensor) and x.is_complex() for x in values])
 
 
+def _is_repeatable(node: Node) -> bool:
+    return node.op == "call_function" and torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
+
+
 def folded(program: ExportedProgram) -> Mapping[Node, Any]:
     """The nodes that follow from a complex value or a table and from no input; with a value, if other nodes read it.
 
@@ -29,9 +33,8 @@ def folded(program: ExportedProgram) -> Mapping[Node, Any]:
         if node.op == "placeholder":
             if node.name in targets and targets[node.name] not in changing:
                 ours[node] = node.name in tables or is_complex(node)
-        elif node.op == "call_function" and all([x in ours for x in node.all_input_nodes]):
-            if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-                ours[node] = is_complex(node) or any([ours[x] for x in node.all_input_nodes])
+        elif _is_repeatable(node) and all([x in ours for x in node.all_input_nodes]):
+            ours[node] = is_complex(node) or any([ours[x] for x in node.all_input_nodes])
     results = {node for node in ours if ours[node] and any([user not in ours for user in node.users])}
     readers = dict.fromkeys(results, 1)
     for node in reversed(ours):

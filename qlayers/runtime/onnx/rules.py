@@ -1,4 +1,4 @@
-"""torch's complex operators on real parts. A rule takes the builder, the result's real dtype, and the operator's call."""
+"""torch's complex operators on real parts. A rule takes the builder, the result's real dtype, and the call."""
 
 import functools
 from collections.abc import Callable
