@@ -173,7 +173,7 @@ def outside_the_trace(function: Callable[[], Any]) -> Any:
         flags.update(before)
 
 
-def scan(body: Callable[..., Any], state: Tensor, sequences: Sequence[Tensor], shared: Sequence[Tensor]) -> Any:
+def scan(body: Callable[..., Any], state: Tensor, sequences: Sequence[Tensor], shared: Sequence[Any]) -> Any:
     """A loop that a tracer records as one node."""
     loop = _find("torch._higher_order_ops.scan:scan_op")
     if loop is None:

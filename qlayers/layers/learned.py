@@ -10,6 +10,7 @@ from qlayers import _torch
 from qlayers.layers.memo import Memo, Value
 from qlayers.runtime.tensors import compiling
 from qlayers.states import DensityMatrix
+from qlayers.states.batched import versions_of
 
 
 def _filled(parameter: nn.Parameter) -> bool:
@@ -40,7 +41,9 @@ class Learned(nn.Module):
         if self._memo is None:
             return None
         if compiling():
-            return self._for_export(lambda: self._if_frozen(key, compute))
+            found = self._for_export(lambda: self._if_frozen(key, compute))
+            # Inductor fails on a constant that has no axis.
+            return found if all([tensor.ndim for tensor, _ in versions_of([found])]) else None
         return self._memo.value(self, key, compute)
 
     def _for_export(self, look_up: Callable[[], Value | None]) -> Value | None:

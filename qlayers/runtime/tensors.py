@@ -34,7 +34,7 @@ def compiling() -> bool:
         return False
     _torch.protect_complex_views()
     if _torch.exporting_to_onnx():
-        from qlayers.runtime.onnx.lowering import lower
+        from qlayers.runtime.real.lowering import lower
 
         _torch.before_onnx_translation(lower)
     return True

@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import qlayers as ql
+from qlayers.serving import export
 
 BATCHES, LENGTH = (1, 64), 32
 SIZES, TINY = (30522, 768, 1400), (23, 6, 5)  # words, dimensions and outcomes
@@ -23,9 +24,7 @@ def runners(net, words, folder):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(folder / "net.onnx", options)
-    with ql.use_backend("reference"):
-        program = torch.export.export(frozen, example, dynamic_shapes=shapes)
-    assert not any(getattr(node.target, "namespace", None) == "qlayers" for node in program.graph.nodes)
+    program = export(frozen, example, dynamic_shapes=shapes)
     package = torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "net.pt2"))
     return {
         "eager": net,

@@ -9,7 +9,9 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 import qlayers as ql
+from qlayers import serving
 from qlayers.runtime.library import ALGEBRAS, OPERATIONS
+from qlayers.runtime.real.constants import is_complex
 from tests.dropin.cases import Model, assert_close, is_number, make_inputs, step, tokens
 from tests.records import DIFFERENTIABLE, make
 
@@ -149,3 +151,15 @@ def test_an_operation_refuses_operands_that_its_kernel_would_misread(name):
             arguments = *operands[:position], replacement, *operands[position + 1 :], *options, None, None
             with pytest.raises(ValueError, match=f"qlayers::{name} needs"):
                 getattr(torch.ops.qlayers, name)(*arguments)
+
+
+def test_a_program_for_serving_is_real_but_for_its_eigensolver():
+    class Net(torch.nn.Module):
+        def forward(self, matrices):
+            return ql.functional.entropy(ql.DensityMatrix.from_dense(matrices)), matrices / 2j
+
+    first, second = [ql.Mixture()(*tokens(batch, 7)).to_dense() for batch in (3, 5)]
+    program = serving.export(Net(), (first,), dynamic_shapes=[{0: Dim.DYNAMIC}])
+    assert_close(program.module()(second), Net()(second))
+    calls = [node for node in program.graph.nodes if node.op == "call_function" and is_complex(node)]
+    assert {node.target.__name__ for node in calls} == {"view_as_complex.default", "_linalg_eigh.default", "getitem"}

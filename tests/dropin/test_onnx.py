@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 import qlayers as ql
 from examples.efnn.model import EFNN
 from examples.qpin.model import QPIN, Design
+from qlayers import _torch
 from qlayers import functional as F
 from qlayers.runtime.loops import fold
 from tests.dropin.cases import D, G, V, assert_close, ids, kets, weights_and_mask
@@ -93,7 +94,9 @@ def test_a_loop_over_time_runs_at_any_length():
         return state, state.real
 
     def function(x, matrix):
-        return F.polar(x, x).real, fold(step, torch.zeros_like(F.polar(x, x)[:, 0]), [x.transpose(0, 1)], [matrix])
+        loop = F.polar(x, x).sum(1), [x.transpose(0, 1)], [matrix.detach()]
+        own = _torch.scan(lambda *xs: [y.clone() for y in step(*xs)], *loop)  # as a user's loop over complex values
+        return fold(step, *loop), own
 
     model = Calling(function, matrix=kets(D, D) / D).eval()
     check(model, lambda *sizes: ([torch.randn(*sizes, D)],), [[TOKENS]])

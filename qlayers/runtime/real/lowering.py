@@ -17,12 +17,13 @@ from torch.export.graph_signature import (
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from qlayers.runtime.onnx import constants, gaps
-from qlayers.runtime.onnx.builder import Builder, Pair, aten, example
-from qlayers.runtime.onnx.constants import is_complex
-from qlayers.runtime.onnx.rules import RULES
+from qlayers.runtime.real import constants, gaps
+from qlayers.runtime.real.builder import Builder, Pair, aten, example
+from qlayers.runtime.real.constants import is_complex
+from qlayers.runtime.real.rules import RULES
 
-Translates = Callable[[Node], bool]  # whether torch can translate a node by itself
+# Whether torch can translate a node to ONNX by itself. It is None for a program that stays in torch.
+Translates = Callable[[Node], bool] | None
 _SOLVERS = "eig", "svd", "pinv"
 
 
@@ -46,7 +47,7 @@ class _Walk:
 
     def __init__(self, module: GraphModule, translates: Translates, known: Mapping[Node, Any] | None = None) -> None:
         self.module, self.translates, self.known, self.inner = module, translates, known or {}, known is None
-        self.build = Builder()
+        self.build = Builder(for_onnx=translates is not None)
         self.values: dict[Node, Any] = {}
         self.tables: dict[str, Tensor] = {}
         self.attributes: dict[str, Any] = {}
@@ -86,7 +87,7 @@ class _Walk:
         if not is_complex(node):
             return copy
         if not self.inner:
-            return self.build.split(self.build(aten.view_as_real.default, copy))
+            return self.unpacked(copy)
         copy.meta["val"] = torch.view_as_real(example(copy).resolve_conj())
         return self.build.split(copy)
 
@@ -117,23 +118,34 @@ class _Walk:
         if node.target is operator.getitem:
             return self.item(node, *args)
         if any([x.op == "get_attr" for x in node.all_input_nodes]):  # a loop or a branch
-            copy = self.copy(node, *self.packed((node.args, node.kwargs), True))
+            given = self.packed((node.args, node.kwargs), True)
+            # torch cannot trace a loop that is handed a constant itself.
+            given = map_arg(given, lambda x: build(aten.clone.default, x) if x.name in self.tables else x)
+            copy = self.copy(node, *given)
             copy.meta["val"] = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in result]
             return copy
         if not any([is_complex(x) for x in (node, *node.all_input_nodes)]):
             found = gaps.fill(build, _name(node), args, kwargs)
-            if found is None and _name(node).lstrip("_").startswith("linalg") and not self.translates(node):
-                raise _refusal(node)
+            if found is None and _name(node).lstrip("_").startswith("linalg"):
+                self.require(node)
             return self.copy(node, args, kwargs) if found is None else found
         first = result[0] if isinstance(result, (list, tuple)) else result
         dtype = first.dtype.to_real() if isinstance(first, Tensor) else None
         found = RULES.get(_name(node), lambda *_, **__: NotImplemented)(build, dtype, node.target, *args, **kwargs)
         if found is not NotImplemented:
             return found.real if isinstance(found, Pair) and not is_complex(node) else found
-        if not self.translates(node):
+        self.require(node)
+        return self.unpacked(self.copy(node, *self.packed((node.args, node.kwargs), False)))
+
+    def require(self, node: Node) -> None:
+        if self.translates is not None and not self.translates(node):
             raise _refusal(node)
-        copy = self.copy(node, *self.packed((node.args, node.kwargs), False))
-        return build.split(build(aten.view_as_real.default, copy)) if is_complex(node) else copy
+
+    def unpacked(self, node: Node) -> Any:
+        if not (isinstance(example(node), Tensor) and is_complex(node)):
+            return node
+        plain = self.build(aten.clone.default, node) if example(node).is_conj() else node
+        return self.build.split(self.build(aten.view_as_real.default, plain))
 
     def item(self, node: Node, several: Any, index: int) -> Any:
         if isinstance(several, (list, tuple)):
@@ -141,7 +153,7 @@ class _Walk:
         if isinstance(several, Pair):
             return Pair(*[x if x is None else self.build(operator.getitem, x, index) for x in vars(several).values()])
         found = self.build(operator.getitem, several, index)
-        return self.build.split(found) if is_complex(node) else found
+        return self.build.split(found) if is_complex(node) and not is_complex(found) else self.unpacked(found)
 
     def copy(self, node: Node, args: Any, kwargs: Any) -> Node:
         args = self.build.exact(node.target, tuple(args), node.meta.get("val"))
@@ -151,7 +163,7 @@ class _Walk:
 
 
 def lower(program: ExportedProgram, translates: Translates) -> ExportedProgram:
-    """The same program on real tensors. Only its inputs and outputs may be complex, which torch gives as `[..., 2]`."""
+    """The same program on real tensors. Its inputs and outputs stay complex, as do operators that have no rule."""
     with torch.no_grad():
         walk = _Walk(program.graph_module, translates, constants.folded(program))
         module = walk.run()

@@ -26,8 +26,8 @@ def example(value: Any) -> Any:
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.graph = Graph()
+    def __init__(self, for_onnx: bool) -> None:
+        self.graph, self.for_onnx = Graph(), for_onnx
         # Of the node that is being rewritten.
         self.target: Any = None
         self.meta: dict[str, Any] = {}
@@ -40,10 +40,10 @@ class Builder:
         return node
 
     def exact(self, operator: Any, args: tuple[Any, ...], result: Any) -> tuple[Any, ...]:
-        """The arguments, with numbers built from integers where torch would round them to single precision."""
+        """The arguments, with numbers built from integers where ONNX would get them in single precision."""
         if operator is not aten.scalar_tensor.default and torch.Tag.pointwise not in getattr(operator, "tags", ()):
             return args
-        if not any([getattr(x, "dtype", None) is torch.float64 for x in (result, *example(args))]):
+        if not self.for_onnx or not any([getattr(x, "dtype", None) is torch.float64 for x in (result, *example(args))]):
             return args
 
         def double(value: float) -> Node:

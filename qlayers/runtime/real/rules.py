@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 
 from qlayers import _torch
-from qlayers.runtime.onnx import gaps
-from qlayers.runtime.onnx.builder import Builder, Pair, aten, example
+from qlayers.runtime.real import gaps
+from qlayers.runtime.real.builder import Builder, Pair, aten, example
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -35,6 +35,8 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 )
 def _linear(build: Builder, dtype: torch.dtype, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The operator itself, on each part."""
+    if operator is aten.view.dtype or "reduce" in kwargs:
+        return NotImplemented
     if isinstance(kwargs.get("alpha"), complex):
         args = args[0], _product(build, dtype, aten.mul.Tensor, args[1], kwargs.pop("alpha"))
     names = _torch.argument_names(operator)
@@ -233,3 +235,8 @@ def _compare(build: Builder, dtype: Any, operator: Any, first: Any, second: Any)
 def _classify(build: Builder, dtype: Any, operator: Any, z: Pair) -> Node:
     join = aten.logical_and.default if operator is aten.isfinite.default else aten.logical_or.default
     return build(join, build(operator, z.real), build(operator, build.imag(z)))
+
+
+@rule("_assert_tensor_metadata")
+def _nothing(*_: Any, **__: Any) -> None:
+    """The complex tensor that it speaks of is gone."""

@@ -1,4 +1,4 @@
-"""Real operators that torch cannot translate, that onnxruntime cannot run, or that would only undo a `join`."""
+"""Real operators that torch cannot translate to ONNX, that onnxruntime cannot run, or that would only undo a `join`."""
 
 import re
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from qlayers.runtime.onnx.builder import Builder, aten, example
+from qlayers.runtime.real.builder import Builder, aten, example
 from qlayers.runtime.tensors import certain
 
 
@@ -21,7 +21,7 @@ def _select(build: Builder, pairs: Node, dim: int, index: Any) -> Node | None:
 
 
 def _searchsorted(build: Builder, bounds: Node, values: Node, *, right: bool = False, **others: Any) -> Node | None:
-    if example(bounds).ndim != 1 or others:
+    if example(bounds).ndim != 1 or others or not build.for_onnx:
         return None
     passed = build(aten.ge.Tensor if right else aten.gt.Tensor, build(aten.unsqueeze.default, values, -1), bounds)
     return build(aten.sum.dim_IntList, build.cast(passed, build.meta["val"].dtype), [-1])
@@ -65,12 +65,18 @@ def _sum(build: Builder, terms: Node, dim: Any = None, keepdim: bool = False, **
     return build(aten.squeeze.dim, build(aten.matmul.default, build(aten.transpose.int, weights, -2, -1), rows), -2)
 
 
+def _view(build: Builder, values: Node, shape: Any) -> Node | None:
+    """The rewritten values may lie otherwise in memory."""
+    return None if build.target is aten.view.dtype else build(aten.reshape.default, values, shape)
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     "unbind": _parts,
     "select": _select,
     "amax": _extreme,
     "amin": _extreme,
     "sum": _sum,
+    "view": _view,
     "einsum": einsum,
     "searchsorted": _searchsorted,
     "_neg_view": Builder.negate,
