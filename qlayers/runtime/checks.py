@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from qlayers import _torch, backends
 from qlayers.backends import KernelFailure, native
@@ -20,7 +20,7 @@ _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
 
 
 def tensor(name: str, value: object) -> Tensor:
-    if is_dynamo_compiling():
+    if is_compiling():
         compiling()
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
@@ -177,7 +177,7 @@ def widened(tokens: tuple[int, ...], value: object) -> tuple[int, ...]:
     """The tokens' shape, with its batch axes of one grown to those of their weights or mask. If none grows, itself."""
     if not isinstance(value, Tensor) or value.is_nested or value.ndim != len(tokens):
         return tokens
-    if not any([size == 1 and given != 1 for size, given in zip(tokens[:-1], value.shape, strict=False)]):
+    if not any([size != given and size == 1 for size, given in zip(tokens[:-1], value.shape, strict=False)]):
         return tokens
     return (*[given if size == 1 else size for size, given in zip(tokens[:-1], value.shape, strict=False)], tokens[-1])
 

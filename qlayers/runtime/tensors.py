@@ -33,6 +33,10 @@ def compiling() -> bool:
     if not torch.compiler.is_compiling():
         return False
     _torch.protect_complex_views()
+    if _torch.exporting_to_onnx():
+        from qlayers.runtime.real.lowering import lower
+
+        _torch.before_onnx_translation(lower)
     return True
 
 
@@ -86,9 +90,13 @@ def broadcast(what: str, *batches: Sequence[int]) -> tuple[int, ...]:
     result = [1] * axes
     for batch in batches:
         for axis, size in enumerate(batch, axes - len(batch)):
-            if result[axis] == 1:
+            if certain(result[axis] == 1):
                 result[axis] = size
-            elif size != 1 and size != result[axis]:
+            elif certain(size == 1) or size == result[axis]:  # asked first, so that no traced size is fixed at one
+                continue
+            elif result[axis] == 1:
+                result[axis] = size
+            elif size != 1:
                 shapes = " and ".join(str(list(batch)) for batch in batches)
                 raise ValueError(f"the batch axes of {what} must broadcast, got {shapes}; add axes of one")
     return tuple(result)

@@ -19,7 +19,7 @@ def unit(x):
 
 
 def small_net(**choices):
-    net = QPIN(Design(context_turns=2, measurements=5, cnn_dim=9, **choices), 6, 7, 2, 2)
+    net = QPIN(Design(context_turns=2, measurements=5, cnn_dim=9, speakers="both", **choices), 6, 7, 2, 2)
     for parameter in (net.word_phase.weight[1:], net.speaker_score.weight[1:], net.turn_score, net.position.phase):
         torch.nn.init.normal_(parameter)
     present = torch.tensor([[1, 1, 1], [1, 1, 0], [1, 0, 0]]).bool()
@@ -107,7 +107,7 @@ def test_train_save_and_predict(tmp_path, tiny_encoder, capsys):
     with safe_open(model, "pt") as file:
         metadata = file.metadata()
     other_encoder = metadata["model"].replace('"identity": "', '"identity": "0')
-    for change, message in [({"format_version": "2"}, "has format 2"), ({"model": other_encoder}, "other encoder")]:
+    for change, message in [({"format_version": "3"}, "format 3"), ({"model": other_encoder}, "other encoder")]:
         save_file(load_file(model), tmp_path / "changed", metadata | change)
         with pytest.raises(InputError, match=message):
             main(["--model", str(tmp_path / "changed"), "--predict", test])

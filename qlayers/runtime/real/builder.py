@@ -1,0 +1,109 @@
+"""Writing nodes of real tensors into a graph, and complex values as pairs of them."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A complex tensor or number. Both parts have its shape, and one that is None is zero."""
+
+    real: Any
+    imag: Any = None
+
+
+def example(value: Any) -> Any:
+    """The fake tensors and symbolic sizes behind nodes."""
+    return map_arg(value, lambda node: node.meta["val"])
+
+
+class Builder:
+    def __init__(self, for_onnx: bool) -> None:
+        self.graph, self.for_onnx = Graph(), for_onnx
+        # Of the node that is being rewritten.
+        self.target: Any = None
+        self.meta: dict[str, Any] = {}
+        self.joined: dict[Node, Pair] = {}  # the parts behind each result of `join`
+
+    def __call__(self, operator: Any, *args: Any, **kwargs: Any) -> Node:
+        result = operator(*example(args), **example(kwargs))
+        node = self.graph.call_function(operator, self.exact(operator, args, result), kwargs)
+        node.meta = self.meta | {"val": result}
+        return node
+
+    def exact(self, operator: Any, args: tuple[Any, ...], result: Any) -> tuple[Any, ...]:
+        """The arguments, with numbers built from integers where ONNX would get them in single precision."""
+        if operator is not aten.scalar_tensor.default and torch.Tag.pointwise not in getattr(operator, "tags", ()):
+            return args
+        if not self.for_onnx or not any([getattr(x, "dtype", None) is torch.float64 for x in (result, *example(args))]):
+            return args
+
+        def double(value: float) -> Node:
+            fraction, exponent = math.frexp(value)
+            digits, two, power = [
+                self.cast(self.number(x, torch.int64), torch.float64) for x in (int(fraction * 2**53), 2, exponent - 53)
+            ]
+            return self.multiply(digits, self(aten.pow.Tensor_Tensor, two, power))
+
+        rounded = [isinstance(x, float) and not math.isnan(x) and ctypes.c_float(x).value != x for x in args]
+        return tuple([double(x) if lost else x for x, lost in zip(args, rounded, strict=True)])
+
+    def add(self, first: Any, second: Any) -> Any:
+        return first if second is None else second if first is None else self(aten.add.Tensor, first, second)
+
+    def subtract(self, first: Any, second: Any) -> Any:
+        if first is None or second is None:
+            return self.negate(second) if first is None else first
+        return self(aten.sub.Tensor, first, second)
+
+    def negate(self, value: Any) -> Any:
+        return self(aten.neg.default, value) if isinstance(value, Node) else None if value is None else -value
+
+    def multiply(self, first: Any, second: Any) -> Any:
+        return None if first is None or second is None else self(aten.mul.Tensor, first, second)
+
+    def divide(self, first: Any, second: Any) -> Any:
+        return None if first is None else self(aten.div.Tensor, first, second)
+
+    def cast(self, value: Any, dtype: torch.dtype) -> Any:
+        if not isinstance(value, Node) or getattr(example(value), "dtype", dtype) == dtype:
+            return value
+        return self(aten._to_copy.default, value, dtype=dtype)
+
+    def number(self, value: Any, dtype: torch.dtype) -> Node:
+        return self(aten.scalar_tensor.default, value, dtype=dtype)
+
+    def where(self, condition: Node, first: Any, second: Any) -> Node:
+        dtype = example(first if isinstance(first, Node) else second).dtype
+        first, second = [x if isinstance(x, Node) else self.number(x, dtype) for x in (first, second)]
+        return self(aten.where.self, condition, first, second)
+
+    def pair(self, value: Any, dtype: torch.dtype) -> Pair:
+        """Any tensor or number as a pair of a real dtype."""
+        if isinstance(value, Pair):
+            return Pair(self.cast(value.real, dtype), self.cast(value.imag, dtype))
+        return Pair(self.cast(value, dtype)) if isinstance(value, Node) else Pair(value.real, value.imag or None)
+
+    def imag(self, pair: Pair) -> Any:
+        """The imaginary part, written out if it is zero."""
+        if pair.imag is not None:
+            return pair.imag
+        is_tensor = isinstance(example(pair.real), torch.Tensor)
+        return self(aten.zeros_like.default, pair.real) if is_tensor else 0.0
+
+    def join(self, pair: Pair) -> Node:
+        """`[..., 2]`."""
+        joined = self(aten.stack.default, [pair.real, self.imag(pair)], -1)
+        self.joined[joined] = pair
+        return joined
+
+    def split(self, pairs: Node) -> Pair:
+        return self.joined.get(pairs) or Pair(*[self(aten.select.int, pairs, -1, part) for part in (0, 1)])

@@ -1,0 +1,88 @@
+"""Real operators that torch cannot translate to ONNX, that onnxruntime cannot run, or that would only undo a `join`."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from qlayers.runtime.real.builder import Builder, aten, example
+from qlayers.runtime.tensors import certain
+
+
+def _parts(build: Builder, pairs: Node, dim: int = 0) -> list[Node] | None:
+    pair = build.joined.get(pairs)
+    return [pair.real, build.imag(pair)] if pair and dim in (-1, example(pairs).ndim - 1) else None
+
+
+def _select(build: Builder, pairs: Node, dim: int, index: Any) -> Node | None:
+    parts = _parts(build, pairs, dim)
+    return parts[index] if parts and isinstance(index, int) else None
+
+
+def _searchsorted(build: Builder, bounds: Node, values: Node, *, right: bool = False, **others: Any) -> Node | None:
+    if example(bounds).ndim != 1 or others or not build.for_onnx:
+        return None
+    passed = build(aten.ge.Tensor if right else aten.gt.Tensor, build(aten.unsqueeze.default, values, -1), bounds)
+    return build(aten.sum.dim_IntList, build.cast(passed, build.meta["val"].dtype), [-1])
+
+
+def einsum(build: Builder, equation: str, tensors: list[Node], **_: Any) -> Node:
+    """ONNX wants every ellipsis to stand for equally many axes, and onnxruntime is much quicker at `matmul`."""
+    inputs, _arrow, result = equation.replace(" ", "").partition("->")
+    terms, own = inputs.split(","), result.removeprefix("...")
+    if len(terms) == len(own) == 2 and result != own and all([re.fullmatch(r"\.\.\.\w\w", x) for x in terms]):
+        left, right = terms[0][3:], terms[1][3:]
+        inner = left.replace(own[0], "")
+        if len({*own, inner}) == 3 and len(inner) == 1 and set(right) == {inner, own[1]}:
+            turned = zip(tensors, (left[0] == inner, right[1] == inner), strict=True)
+            return build(aten.matmul.default, *[build(aten.transpose.int, x, -2, -1) if t else x for x, t in turned])
+    batch = {i: example(x).ndim - len(terms[i]) for i, x in enumerate(tensors) if "..." in terms[i]}
+    tensors = list(tensors)
+    for i, axes in batch.items():
+        for _axis in range(max(batch.values()) - axes):
+            tensors[i] = build(aten.unsqueeze.default, tensors[i], terms[i].index("."))
+    return build(aten.einsum.default, equation, tensors)
+
+
+def _extreme(build: Builder, values: Node, dim: Any = (), keepdim: bool = False) -> Node | None:
+    return None if dim != () and dim != [] else build(build.target, values, list(range(example(values).ndim)), keepdim)
+
+
+def _sum(build: Builder, terms: Node, dim: Any = None, keepdim: bool = False, **others: Any) -> Node | None:
+    """Σ_l w_l x_l as a product of matrices, which stores no term. onnxruntime would not fuse the two steps."""
+    axes = example(terms).ndim
+    if terms.target is not aten.mul.Tensor or keepdim or others or dim not in ([-2], [axes - 2]):
+        return None
+    if not all([isinstance(x, Node) and getattr(example(x), "ndim", 0) == axes for x in terms.args]):
+        return None
+    weights, rows = terms.args if certain(example(terms.args[0]).shape[-1] == 1) else terms.args[::-1]
+    (*_, count, width), shape = example(weights).shape, example(rows).shape
+    if not (example(terms).is_floating_point() and certain(width == 1) and certain(count == shape[-2])):
+        return None
+    if certain(count == 1):
+        return build(aten.squeeze.dim, terms, -2)
+    return build(aten.squeeze.dim, build(aten.matmul.default, build(aten.transpose.int, weights, -2, -1), rows), -2)
+
+
+def _view(build: Builder, values: Node, shape: Any) -> Node | None:
+    """The rewritten values may lie otherwise in memory."""
+    return None if build.target is aten.view.dtype else build(aten.reshape.default, values, shape)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "unbind": _parts,
+    "select": _select,
+    "amax": _extreme,
+    "amin": _extreme,
+    "sum": _sum,
+    "view": _view,
+    "einsum": einsum,
+    "searchsorted": _searchsorted,
+    "_neg_view": Builder.negate,
+}
+
+
+def fill(build: Builder, name: str, args: Any, kwargs: Any) -> Any:
+    """What stands for the call; None if it can stay."""
+    return _RULES[name](build, *args, **kwargs) if name in _RULES else None
