@@ -66,7 +66,7 @@ def _mixed_product(rho: DensityMatrix, sigma: DensityMatrix) -> DensityMatrix:
     ours, theirs, dim, other_dim = rho.num_kets, sigma.num_kets, rho.shape[-1], sigma.shape[-1]
     if ours is None or theirs is None or known(ours * theirs * (dim + other_dim) > 2 * (dim * other_dim) ** 2):
         entries = rho.to_dense()[..., :, None, :, None] * sigma.to_dense()[..., None, :, None, :]
-        return Dense(entries.flatten(-4, -3).flatten(-2))
+        return Dense(entries.flatten(-4, -3).flatten(-2), hermitian=True)
     (first, first_weights), (second, second_weights) = rho._rows(), sigma._rows()
     grid = [x.unsqueeze(-2) for x in _factors(first)] + [y.unsqueeze(-3) for y in _factors(second)]
     factors = [factor.expand(*factor.shape[:-3], ours, theirs, -1).flatten(-3, -2) for factor in grid]

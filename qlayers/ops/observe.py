@@ -7,9 +7,10 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.pack import pack
-from qlayers.ops.scan import START, fading, fold, step
+from qlayers.ops.scan import START, fading, step
 from qlayers.ops.unpack import unpack
 from qlayers.runtime.library import register
+from qlayers.runtime.loops import fold
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes
 from qlayers.runtime.tensors import certain, parts, trace_of
 

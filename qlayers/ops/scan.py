@@ -1,6 +1,6 @@
 """Every h_t = Σ_k K_k h_{t−1} K_k† + ρ_t of a sequence. The states are packed, as Re + Im."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from qlayers.ops.pack import pack
 from qlayers.ops.unpack import unpack
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.library import register
+from qlayers.runtime.loops import fold
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, Work
 from qlayers.runtime.tensors import certain, runs_eagerly
 
@@ -24,17 +25,6 @@ def step(state: Tensor, wide: Tensor) -> Tensor:
     dim, count, _ = wide.shape[-3:]
     half = wide.flatten(-3, -2) @ state
     return half.reshape(*half.shape[:-2], dim, count * dim) @ wide.flatten(-2).mH
-
-
-def fold(
-    step: Callable[..., tuple[Tensor, Tensor]], state: Tensor, sequences: Sequence[Tensor], shared: Sequence[Tensor]
-) -> tuple[Tensor, Tensor]:
-    """Repeat `state, result = step(state, *slices, *shared)` along the first axis, which must not be empty."""
-    found = []
-    for slices in zip(*[sequence.unbind() for sequence in sequences], strict=True):
-        state, result = step(state, *slices, *shared)
-        found.append(result)
-    return state, torch.stack(found)
 
 
 def _advance(state: Tensor, new: Tensor, wide: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ def shapes(algebras, count):
     while count:
         sizes = {name: round(2 * (LARGEST[name] / 2) ** random.random()) for name in names}
         if DEVICE == "cuda":  # each new kind of size compiles the kernels again
-            sizes |= {"dim": random.choice([32, 64, 128, 256, 768]), "operators": -(-sizes["operators"] // 64) * 64}
+            sizes |= {"dim": random.choice([64, 256, 768]), "operators": -(-sizes["operators"] // 64) * 64}
         work = [operation.work(**sizes) for operation in algebras.operations]
         if max(max(x.multiply_adds, 50 * x.entries) for x in work) < MOST_MULTIPLY_ADDS:
             count -= 1
