@@ -52,7 +52,7 @@ def _extreme(build: Builder, values: Node, dim: Any = (), keepdim: bool = False)
 def _sum(build: Builder, terms: Node, dim: Any = None, keepdim: bool = False, **others: Any) -> Node | None:
     """Σ_l w_l x_l as a product of matrices, which stores no term. onnxruntime would not fuse the two steps."""
     axes = example(terms).ndim
-    if terms.target is not aten.mul.Tensor or keepdim or others or dim not in ([-2], [axes - 2]):
+    if not build.for_onnx or terms.target is not aten.mul.Tensor or keepdim or others or dim not in ([-2], [axes - 2]):
         return None
     if not all([isinstance(x, Node) and getattr(example(x), "ndim", 0) == axes for x in terms.args]):
         return None

@@ -113,8 +113,10 @@ class _Walk:
         return map_arg(arguments, lambda node: pack(self.values[node]))
 
     def call_function(self, node: Node) -> Any:
-        build, result = self.build, node.meta.get("val")
-        args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
+        build = self.build
+        result: Any = node.meta.get("val")
+        call: Any = map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = call
         if node.target is operator.getitem:
             return self.item(node, *args)
         if any([x.op == "get_attr" for x in node.all_input_nodes]):  # a loop or a branch
@@ -168,10 +170,11 @@ def lower(program: ExportedProgram, translates: Translates) -> ExportedProgram:
         walk = _Walk(program.graph_module, translates, constants.folded(program))
         module = walk.run()
     signature = program.graph_signature
+    results: Any = module.graph.output_node().args[0]
     tables = [InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name) for name in walk.tables]
     outputs = [
         OutputSpec(spec.kind, type(spec.arg)(node.name), spec.target) if isinstance(node, Node) else spec
-        for spec, node in zip(signature.output_specs, module.graph.output_node().args[0], strict=True)
+        for spec, node in zip(signature.output_specs, results, strict=True)
     ]
     return ExportedProgram(
         module,
