@@ -142,8 +142,8 @@ def register(target: Target) -> Target:
     """Give an operation, or a choice of algebras, its place in `torch.ops.qlayers`."""
     model: Any = _model_of(target)
     name = target.name
-    operands = [f"Tensor{'?' if operand.optional else ''} {key}" for key, operand in model.operands.items()]
-    options = [f"{_TYPES[type(values[0])]} {key}" for key, values in model.options.items()]
+    operands: list[str] = [f"Tensor{'?' if x.optional else ''} {key}" for key, x in model.operands.items()]
+    options: list[str] = [f"{_TYPES[type(values[0])]} {key}" for key, values in model.options.items()]
     arguments = ", ".join([*operands, *options, "ScalarType? autocast", "str? backend"])
     _library.define(f"{name}({arguments}) -> ({', '.join(['Tensor'] * len(model.results))})")
     for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
