@@ -37,7 +37,7 @@ def look_up(table: Table, ids: Tensor) -> Tensor:
 
 
 def rows_behind(kets: Tensor) -> tuple[Table, Tensor] | None:
-    if torch.compiler.is_compiling() or kets.requires_grad or not _origins.data or kets not in _origins:
+    if torch.compiler.is_dynamo_compiling() or kets.requires_grad or not _origins.data or kets not in _origins:
         return None
     table, ids, version = _origins[kets]
     return (table, ids) if version is not None and version == _torch.version(kets) else None

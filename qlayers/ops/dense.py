@@ -1,5 +1,7 @@
 """Measure the Hermitian part of matrices by dot products with the projectors v_g v_g†."""
 
+import math
+
 from torch import Tensor
 
 from qlayers.ops.applied import APPLIED, applied
@@ -11,7 +13,7 @@ from qlayers.runtime.tensors import known, trace_of
 
 
 def dense(matrices: Tensor, vectors: Tensor) -> Tensor:
-    if known(matrices.shape[-1] > matrices.shape[:-2].numel()):  # stored projectors would be larger than the images
+    if known(matrices.shape[-1] > math.prod(matrices.shape[:-2])):  # stored projectors would be larger than the images
         return applied(matrices, vectors)
     vectors = unit(vectors)
     projectors = vectors.conj().unsqueeze(-1) * vectors.unsqueeze(-2)

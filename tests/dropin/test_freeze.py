@@ -137,9 +137,10 @@ def test_it_compiles_and_exports():
     assert_close(fast(words), other(words))
 
 
-def test_an_exported_program_holds_the_tables_as_they_are_then():
-    net, words = NETS["evolved"]().eval(), ids(3, 7)
-    frozen = ql.freeze(NETS["evolved"]())
+@pytest.mark.parametrize("name", ["three layers", "evolved"])
+def test_an_exported_program_holds_the_tables_as_they_are_then(name):
+    net, words = NETS[name]().eval(), ids(3, 7)
+    frozen = ql.freeze(NETS[name]())
     frozen(words)
     frozen.load_state_dict(net.state_dict())
     with ql.use_backend("reference"):
@@ -147,4 +148,21 @@ def test_an_exported_program_holds_the_tables_as_they_are_then():
     assert not any(
         node.users for node in program.graph.nodes if node.name in program.graph_signature.inputs_to_parameters
     )
+    assert name != "three layers" or [V, G] in [list(x.shape) for x in program.constants.values()]
     assert_close([program.module()(words), frozen(words)], [net(words)] * 2)
+
+
+def test_a_recurrence_and_dense_states_export_at_any_size():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.markov, self.measurement = ql.HiddenMarkov(V, D), ql.Measurement(D, G)
+
+        def forward(self, words):
+            found, last = self.markov.observe(words)
+            return found, self.markov.predict(last), self.measurement(ql.DensityMatrix.from_dense(last.to_dense()))
+
+    frozen, other, free = ql.freeze(Net()), ids(5, 12), torch.export.Dim.DYNAMIC
+    with ql.use_backend("reference"):
+        program = torch.export.export(frozen, (ids(64, 7),), dynamic_shapes=[{0: free, 1: free}])
+    assert_close(program.module()(other), frozen(other))
