@@ -13,7 +13,7 @@ from qlayers.functional.windows import Window, checked_window
 from qlayers.ops import formulas
 from qlayers.runtime import checks
 from qlayers.runtime.repeats import collapsed, repeated_axes
-from qlayers.runtime.tensors import broadcast, divide, expand, known, may_hold
+from qlayers.runtime.tensors import broadcast, certain, divide, expand, known, may_hold
 from qlayers.states import Dense, DensityMatrix, Pure, Shared, State, WeightedKets, pure
 from qlayers.states.batched import Batched, keep
 from qlayers.states.density import as_density, check_pair
@@ -103,7 +103,7 @@ def mix(
         pure.map_factors(source, lambda x: x.unsqueeze(-2)), None, None if read is None else read.unsqueeze(-1)
     )
     sizes = pure.token_sizes(source, read, weighting)
-    if lengths is None and offsets is None:
+    if lengths is None and offsets is None and not (_masks_unevenly(mask, own) and may_hold(~sizes.isfinite())):
         if checked is not None and mask is None and not may_hold(sizes == 0):
             return Shared(each, formulas.at_sum_one(checked))
         sizes = sizes.expand(tokens) if mask is None else torch.where(mask, sizes, 0)
@@ -119,6 +119,14 @@ def _read_by_any(mask: Tensor | None, own: tuple[int, ...]) -> Tensor | None:
         return None
     axes = [axis for axis, size in enumerate(own[:-1]) if size == 1]
     return mask.any(axes, keepdim=True) if axes else mask
+
+
+def _masks_unevenly(mask: Tensor | None, own: tuple[int, ...]) -> bool:
+    """Whether only some of the mixtures that share a token may mask it. A weight of zero would not keep a NaN out."""
+    if mask is None:
+        return False
+    shared = [axis for axis, size in enumerate(own[:-1]) if certain(size == 1) and not certain(mask.shape[axis] == 1)]
+    return any([not certain(mask.stride(axis) == 0) for axis in shared])
 
 
 def _picks(tokens: tuple[int, ...], mask: Tensor | None, owner: Tensor) -> Tensor:
@@ -137,7 +145,7 @@ def _mix_matrices(
     states, own = states._unpooled(), states.batch_shape
     if (read := _read_by_any(mask, own)) is not None:
         states = states._cleared(read)
-    if window is not None or offsets is not None:
+    if window is not None or offsets is not None or _masks_unevenly(mask, own):
         total = sets.pooled(states, None, _picks(tokens, mask, states._held), weights, "given", window, offsets)
         traces = total._trace()
         return total._scaled(divide(torch.ones_like(traces), traces))

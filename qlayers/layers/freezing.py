@@ -1,16 +1,25 @@
 """Nets for inference."""
 
 import copy
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from qlayers.layers.learned import Learned
-from qlayers.layers.memo import Budget, Memo
+from qlayers.layers.memo import Budget, Memo, watch
 from qlayers.runtime import checks
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+class _CopyingResults(torch.overrides.TorchFunctionMode):
+    """Lets `deepcopy` take the results that a module holds, such as a pruned weight, which torch refuses."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))
 
 
 def freeze(module: Module, *, max_bytes: int = 2**30) -> Module:
@@ -35,9 +44,10 @@ def freeze(module: Module, *, max_bytes: int = 2**30) -> Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
     budget = Budget(checks.size("max_bytes", max_bytes))
-    with torch.inference_mode(False):  # so that changes of the parameters are counted
+    with torch.inference_mode(False), _CopyingResults():  # so that changes of the parameters are counted
         frozen = copy.deepcopy(module).eval().requires_grad_(False)
     for layer in frozen.modules():
         if isinstance(layer, Learned):
             layer._memo = Memo(budget)
+            watch(layer.parameters(recurse=False))
     return frozen

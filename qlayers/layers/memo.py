@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -55,6 +55,12 @@ def _lasting(device: torch.device) -> Iterator[None]:
         yield
 
 
+def watch(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if type(tensor) is nn.Parameter:
+            tensor.__class__ = FrozenParameter
+
+
 class Memo:
     """Copies and pickles of it are empty."""
 
@@ -82,9 +88,7 @@ class Memo:
             [x is None or x.requires_grad or _torch.version(x) is None or not runs_eagerly(x) for x in tensors]
         ):
             return None
-        for tensor in tensors:
-            if type(tensor) is nn.Parameter:
-                tensor.__class__ = FrozenParameter
+        watch(tensors)  # also those that came by unpickling or assignment
         stamps = [(x, x.detach(), x.data_ptr(), _torch.version(x)) for x in tensors]
         self.contents = contents = _Contents(stamps, {}, weakref.WeakKeyDictionary())
         return contents

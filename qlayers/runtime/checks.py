@@ -141,7 +141,7 @@ def kets(name: str, value: object, shape: str, axes: int) -> Tensor:
         and not certain(value.numel() == 0)
     ):
         tolerance, matrices = max(1e-4, 4 * torch.finfo(value.dtype).eps), value.detach()
-        mistaken = ((trace_of(matrices) - 1).abs() <= tolerance).all()
+        mistaken = ((trace_of(matrices) - 1).abs() <= max(tolerance, 2**-7)).all()  # as autocast leaves a trace
         if may_hold(mistaken):
             forbid(
                 mistaken & ((matrices - matrices.mH).abs() <= tolerance).all(),

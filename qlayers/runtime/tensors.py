@@ -20,6 +20,7 @@ class FrozenParameter(torch.nn.Parameter):
     @data.setter
     def data(self, value: Tensor) -> None:
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        torch.autograd.graph.increment_version(self)  # the new values may lie where the old ones did
 
 
 ORDINARY = (Tensor, torch.nn.Parameter, FrozenParameter)

@@ -51,6 +51,7 @@ class Batched:
     def _intact(self: Self) -> Self:
         """The state itself, unless it has lost its value. Every way of reading a state asks this first."""
         if is_dynamo_compiling() and compiling():
+            hasattr(self, "_unchanged")  # which becomes a guard, and so is asked again before each call of the graph
             return self
         for tensor, version in self._versions:
             if version is not None and _torch.version_again(tensor) != version:
@@ -59,6 +60,10 @@ class Batched:
                     "make the state from a .clone() of it, or make it again after the change"
                 )
         return self
+
+    @property
+    def _unchanged(self) -> bool:
+        return is_dynamo_compiling() or self._intact() is self
 
     def _is_intact(self) -> bool:
         return all([_torch.version(tensor) == version for tensor, version in self._versions])
@@ -135,7 +140,7 @@ class Batched:
 
     def __getitem__(self: Self, index: Any) -> Self:
         index = self._checked_index(index)
-        return self._map_batch(lambda x, own: x[(*index, *[slice(None)] * own)])
+        return keep(self)._map_batch(lambda x, own: x[(*index, *[slice(None)] * own)])
 
     def unbind(self: Self, dim: int = 0) -> tuple[Self, ...]:
         """Split along a batch axis. In a loop over time its backward pass is cheaper than that of indexing."""
@@ -149,7 +154,7 @@ class Batched:
             pieces.append(x.unbind(axis))
             return x
 
-        whole = self._map_batch(split)
+        whole = keep(self)._map_batch(split)
 
         def piece(position: int) -> Self:
             remaining = [parts[position] for parts in pieces]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qlayers import _torch
+from qlayers.runtime.precision import autocast_dtype, precision
 from qlayers.runtime.tensors import runs_eagerly
 from qlayers.states.density import DensityMatrix
 from qlayers.states.pure import ProductState, Pure
@@ -23,6 +24,7 @@ class Deferred(DensityMatrix):
     """A form gives `shape`, `_held`, `_map`, `_push`, `_cost_of_pushing`, and the readers that can pull back."""
 
     _kept = None  # the state pushed forward, once a reader has needed that
+    _exactness = "float32"  # of what is kept, which serves no reader that asks for more
     _spent = 0.0  # on pulling back; once that would have paid for pushing forward, the state is pushed
 
     def _push(self) -> DensityMatrix:
@@ -38,7 +40,8 @@ class Deferred(DensityMatrix):
     def _pushed(self) -> DensityMatrix:
         remembers = self._remembers()
         kept: DensityMatrix | None = self._kept if remembers else None
-        if kept is not None and kept._is_intact():
+        exactness = precision(self.device.type, autocast_dtype(self.device.type))
+        if kept is not None and self._exactness in ("float32", exactness) and kept._is_intact():
             return kept
         pushed = self._push()
         # A read under no_grad must not take the gradient from a later one.
@@ -47,7 +50,7 @@ class Deferred(DensityMatrix):
             and (torch.is_grad_enabled() or not any([x.requires_grad for x, _ in self._versions]))
             and not torch.is_inference_mode_enabled()
         ):
-            self._kept = pushed
+            self._kept, self._exactness = pushed, exactness
         return pushed
 
     def _should_pull(self, extra: float) -> bool:

@@ -179,7 +179,7 @@ class DensityMatrix(Batched):
 
     def _transform(self, linear_map: Callable[[DensityMatrix], DensityMatrix], keeps_rank: bool) -> DensityMatrix:
         """Apply a linear map of states. One that `keeps_rank` makes one ket of each ket."""
-        return linear_map(self)
+        return linear_map(keep(self))
 
     def _unpooled(self) -> DensityMatrix:
         """The same state, with each matrix held by itself."""
@@ -238,7 +238,7 @@ class DensityMatrix(Batched):
         return factor.to(held.device, held.real.dtype)
 
     def __mul__(self, factor: Tensor | float) -> DensityMatrix:
-        return self._scaled(self._checked_factor(factor))
+        return keep(self)._scaled(self._checked_factor(factor))
 
     def __rmul__(self, factor: Tensor | float) -> DensityMatrix:
         return self.__mul__(factor)
@@ -260,7 +260,7 @@ class DensityMatrix(Batched):
         tiny = torch.finfo(checked.dtype).tiny
         if not (isinstance(divisor, (int, float)) and divisor != 0) and may_hold(zero := checked.abs() < tiny):
             checked = torch.where(zero & (self._magnitude() < tiny), torch.inf, checked)  # an impossible outcome
-        return self._scaled(checked.reciprocal())
+        return keep(self)._scaled(checked.reciprocal())
 
     def __neg__(self) -> DensityMatrix:
         return self.__mul__(-1.0)

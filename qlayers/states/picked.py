@@ -16,9 +16,9 @@ from qlayers.ops.confine import confine
 from qlayers.ops.pool import POOL
 from qlayers.ops.pool_max import POOL_MAX
 from qlayers.runtime.autograd import run_in_any_precision
-from qlayers.runtime.tensors import broadcast, expand
+from qlayers.runtime.tensors import broadcast, expand, may_hold
 from qlayers.states import pure
-from qlayers.states.batched import Mapper, in_precision_of, reach, register_state
+from qlayers.states.batched import Mapper, in_precision_of, keep, reach, register_state
 from qlayers.states.picking import Picking, flat, take
 from qlayers.states.pure import ProductState, Pure
 
@@ -54,7 +54,7 @@ class Picked(Picking):
         if lead != self.batch_shape[: len(lead)]:
             return super().__getitem__(index)
         weights, sizes = [None if x is None else x[index] for x in (self.weights, self.sizes)]
-        return Picked(self.base[index], self.picks[index], weights, sizes, self.weighting)
+        return keep(Picked(self.base[index], self.picks[index], weights, sizes, self.weighting))
 
     def unbind(self, dim: int = 0) -> tuple[Any, ...]:
         return self._intact()._unpooled().unbind(dim)
@@ -94,4 +94,13 @@ class Picked(Picking):
 
     def _measure_largest(self, vectors: Tensor | ProductState, over: Tensor) -> Tensor:
         state = self._needed()
-        return state._pool_largest(state.base._measure(vectors), over)
+        base = state.base
+        if not base._is_table and (state.sizes is None or may_hold(~state.sizes.isfinite())):
+            base = base._cleared(state._read_under(over))  # or a NaN that loses would reach the vectors' gradient
+        return state._pool_largest(base._measure(vectors), over)
+
+    def _read_under(self, over: Tensor) -> Tensor:
+        """Which base states are picked where a mask over the first batch axes is true."""
+        picks = torch.where(over[(..., *[None] * (self.picks.ndim - over.ndim))], self._flat_picks(), -1)
+        read = over.new_zeros(math.prod(self.base.batch_shape) + 1).index_fill(0, picks.flatten().long() + 1, True)
+        return read[1:].view(self.base.batch_shape)

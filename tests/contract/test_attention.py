@@ -41,6 +41,7 @@ def sample(batch, positions, tokens, dim, features, real=False):
 def test_every_kind_of_state(kind, role):
     build, dense, inputs = KINDS[kind]
     mask = torch.tensor([[True, False, True], [False, True, True]])
+    causal = role != "both"  # which would rest a token's whole gradient on one difference of two values
 
     def arguments(state, other, value):
         states = {"query": (state, other), "key": (other, state), "both": (state, state), "value": (other, other)}
@@ -49,12 +50,12 @@ def test_every_kind_of_state(kind, role):
     def found(other, value, scale, *xs):
         query, key, value = arguments(build(*xs), other, value)
         if role != "value":
-            return ours(query, key, value, mask, scale, True)
-        return ours(query, key, ql.DensityMatrix.from_state(value), mask, scale, True).to_dense().flatten(-2)
+            return ours(query, key, value, mask, scale, causal)
+        return ours(query, key, ql.DensityMatrix.from_state(value), mask, scale, causal).to_dense().flatten(-2)
 
     def expected(other, value, scale, *xs):
         query, key, value = arguments(dense(*xs), projector(other), value)
-        return weights(query, key, mask, scale, True).to(value.dtype) @ value.flatten(2)
+        return weights(query, key, mask, scale, causal).to(value.dtype) @ value.flatten(2)
 
     agree(found, expected, kets(*BATCH, DIM), torch.randn(*BATCH, 4), torch.tensor([3.0, -2.0]), *inputs())
 
@@ -144,7 +145,7 @@ def test_extreme_logits(device):
     query, key, value, scale, bias, _ = [x.to(device) for x in sample(3, 4, 40, 3, 2)]
     bias[0], bias[1], bias[2], scale[2] = -torch.inf, torch.finfo().min, 0, 1e6
     found = run(ATTENTION, query, key, value.requires_grad_(), scale, bias, None, "overlap", False)
-    nearest = F.overlap(query[2, :, None].cpu(), key[2].cpu()).argmax(-1)
+    nearest = (query[2] @ (key[2] / key[2].norm(dim=-1, keepdim=True)).mH).abs().argmax(-1)
     torch.testing.assert_close(found, torch.stack([0 * found[0], value[1].mean(0).expand(4, 2), value[2, nearest]]))
     found[:2].sum().backward()
     torch.testing.assert_close(value.grad.sum(1).cpu(), torch.tensor([[0.0, 0], [4, 4], [0, 0]]))

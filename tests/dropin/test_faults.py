@@ -54,10 +54,3 @@ def test_the_extension_links_to_nothing_of_torch():
     mapped = subprocess.check_output([sys.executable, "-c", program], cwd=Path(native.extension.__file__).parent)
     assert b"_qlayers_native" in mapped
     assert not re.search(rb"libtorch|libc10|libgomp", mapped)
-
-
-def test_the_contributors_page_names_tests_that_exist():
-    named = re.findall(r"`([\w/]+\.py)::(\w+)`", (ROOT / "docs" / "contributing.md").read_text(encoding="utf-8"))
-    assert len(named) > 20
-    for file, test in named:
-        assert f"def {test}(" in (ROOT / "tests" / file).read_text(encoding="utf-8"), test

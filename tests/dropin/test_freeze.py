@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import qlayers as ql
 from tests.dropin.cases import D, Everything, G, V, assert_close, assert_equal, ids
@@ -166,3 +167,23 @@ def test_a_recurrence_and_dense_states_export_at_any_size():
     with ql.use_backend("reference"):
         program = torch.export.export(frozen, (ids(64, 7),), dynamic_shapes=[{0: free, 1: free}])
     assert_close(program.module()(other), frozen(other))
+
+
+def test_writes_through_data_that_was_taken_early_or_set_again_are_seen():
+    frozen, words = ql.freeze(NETS["mixture"]()), ids(3, 5)
+    held, net = [x.data for x in frozen.parameters()], NETS["mixture"]().eval()
+    vector = nn.utils.parameters_to_vector(net.parameters()).detach()
+    for write in [lambda: [x.normal_() for x in held]] + 2 * [
+        lambda: nn.utils.vector_to_parameters(vector.normal_(), frozen.parameters())
+    ]:
+        frozen(words)
+        write()
+        net.load_state_dict(frozen.state_dict())
+        assert_close(frozen(words), net(words))
+
+
+def test_a_module_that_holds_results():
+    net, words = NETS["mixture"](), ids(3, 5)
+    prune.l1_unstructured(net[1], "weight", 0.3)
+    net.last = net[0](words)
+    assert_close(ql.freeze(net)(words), net.eval()(words))

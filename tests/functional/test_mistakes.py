@@ -8,7 +8,7 @@ import torch
 import qlayers as ql
 from qlayers import functional as F
 from tests.contract.harness import kets
-from tests.contract.kinds import KINDS, dense
+from tests.contract.kinds import KINDS, MIXED, dense
 
 D = 4
 OTHER = torch.arange(1.0, D + 1)
@@ -105,3 +105,70 @@ def test_offsets_are_not_read_as_weights(dtype):
             bag(ids, torch.tensor(offsets, dtype=dtype))
     counts = torch.tensor([[2, 1, 1]], dtype=dtype)
     torch.testing.assert_close(bag(ids[None], counts)[0], bag(ids, counts[0].float()))
+
+
+@pytest.mark.parametrize("kind", MIXED)
+def test_nor_does_one_derived_under_no_grad(kind):
+    state = MIXED[kind].build(
+        *[x.requires_grad_(x.is_floating_point() or x.is_complex()) for x in MIXED[kind].inputs()]
+    )
+    for source in (state, 0.5 * state):
+        leaves = [x for x, _ in source._versions if x.requires_grad]
+        source.to_dense()
+        with torch.no_grad():
+            derived = [2 * source, -source, source / 2, source[0], source[:, :2], source.unbind()[1], source + source]
+            derived += [F.partial_trace(source, (2, 3), 0), F.evolve(source, torch.eye(6)), F.mix(source)]
+        for each in derived:
+            total = each.to_dense().abs().sum() + 0 * torch.zeros((), requires_grad=True)
+            assert all(x is None for x in torch.autograd.grad(total, leaves, allow_unused=True))
+
+
+def test_a_compiled_reader_sees_a_change_in_place():
+    x, layer = kets(2, 3, D), ql.Measurement(D, 5)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    compiled(F.mix(x))
+    x.mul_(1j)
+    state = F.mix(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(state), layer(state))
+    x.copy_(kets(2, 3, D))
+    with pytest.raises(RuntimeError, match="in place"):
+        compiled(state)
+
+
+def test_a_read_under_autocast_leaves_later_reads_exact():
+    x, unitary = kets(64, 40, 32), torch.linalg.qr(kets(32, 32)).Q
+    state = F.evolve(F.mix(x), unitary)
+    with torch.autocast("cpu"):
+        F.purity(state)
+        rough = F.mix(x).to_dense()
+    torch.testing.assert_close(state.to_dense(), F.evolve(F.mix(x), unitary).to_dense(), rtol=0, atol=1e-7)
+    with pytest.raises(ValueError, match="from_dense"):
+        F.measure(rough, kets(3, 32))
+
+
+@pytest.mark.parametrize("weights", [None, "norm", torch.rand(1, 3, 3)], ids=["equal", "norm", "given"])
+@pytest.mark.parametrize("spelling", ["broadcast", "expanded", "matrices"])
+def test_a_shared_nan_stays_out_of_the_mixtures_that_mask_it(device, spelling, weights):
+    x, vectors, mask = kets(1, 1, 3, D).to(device), kets(5, D).to(device), torch.ones(1, 3, 3, device=device).tril() > 0
+    if spelling == "matrices" and isinstance(weights, str):
+        weights = None
+
+    def read(x):
+        tokens = {"broadcast": x, "expanded": x.expand(1, 3, 3, D), "matrices": ql.DensityMatrix.from_state(x)}
+        state = F.mix(tokens[spelling], weights.to(device) if torch.is_tensor(weights) else weights, mask)
+        return torch.cat([F.measure(state, vectors), F.purity(state)[..., None]], -1)[0]
+
+    found = read(x.index_fill(2, torch.tensor(2, device=device), torch.nan))
+    torch.testing.assert_close(found[:2], read(x)[:2])
+    assert found[2].isnan().all()
+
+
+def test_a_nan_at_a_position_that_does_not_compete_reaches_no_gradient(device):
+    x, vectors = kets(2, 4, D).to(device), kets(5, D).to(device).requires_grad_()
+    over = (torch.arange(4, device=device) < 3).expand(2, 4)
+    found, expected = (
+        torch.autograd.grad(F.measure(F.mix(each, window=1), vectors, max_over=over).sum(), vectors)
+        for each in (torch.where(over[..., None], x, torch.nan), x)
+    )
+    torch.testing.assert_close(found, expected)
