@@ -109,6 +109,8 @@ def load_pretrained(name: str, kind: str = "AutoModel") -> tuple[Any, Any]:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
         raise InputError(f"the encoder {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    for key in loading["missing_keys"]:  # an unused pooler, whose random start would change the encoder's hash
+        nn.init.zeros_(model.get_parameter(key))
     return tokenizer, model
 
 

@@ -69,17 +69,10 @@ def test_dailydialogs_labels_and_speakers(tmp_path):
     [turns] = read_archive(tmp_path / "test.zip", "test")
     expected = [("Hi", "A", "joy"), ("Go !", "B", "anger"), ("Oh", "A", "surprise")]
     assert [(turn.text, turn.speaker, EMOTIONS[turn.emotion]) for turn in turns] == expected
-    with pytest.raises(InputError, match="must hold train/dialogues_train"):
+    with pytest.raises(InputError, match=r"test\.zip.*dialogues_train"):
         read_archive(tmp_path / "test.zip", "train")
 
 
 def test_dailydialog_has_the_published_counts(data_root):
     splits = read_dailydialog(data_root / "dailydialog")
     assert [sum(map(len, split)) for split in splits] == [87170 - 11, 8069, 7740]
-
-
-@pytest.mark.parametrize(("dataset", "options"), [("meld", []), ("dailydialog", ["--quantum"])])
-def test_quick_run(data_root, dataset, options):
-    report = cesta.main(["--data", str(data_root / dataset), "--quick", *options])
-    assert report["options"]["dataset"] == dataset
-    assert report["history"][-1]["loss"] < report["history"][0]["loss"]

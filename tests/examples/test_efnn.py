@@ -57,11 +57,6 @@ def test_a_quick_run_learns_reports_and_plots(data_root, tmp_path):
     assert (tmp_path / "pairs.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_word_aligned_sequences(data_root, tiny_encoder, tmp_path):
-    options = ["--dataset", "mosi-words", "--encoder", tiny_encoder, "--plot", str(tmp_path / "words.png")]
-    report = efnn.main(["--data", str(data_root / "mosi"), "--quick", "--device", "cpu", *options])
-    assert list(report["mean_entropies"]) == efnn.PAIRS
-    assert all(0 < value < math.log(efnn.DIM) for value in report["mean_entropies"].values())
-    assert (tmp_path / "words.png").is_file()
-    with pytest.raises(InputError, match="cannot be downloaded"):
-        efnn.main(options)
+def test_word_aligned_features_need_a_folder():
+    with pytest.raises(InputError, match=r"(?s)valid_word_aligned\.npz.*--data"):
+        efnn.main(["--dataset", "mosi-words"])

@@ -45,7 +45,7 @@ def test_the_map_and_its_scores():
 
 
 def test_an_emotion_without_examples_is_refused():
-    with pytest.raises(InputError, match="training texts have no example of fear"):
+    with pytest.raises(InputError, match=r"training.*fear"):
         emotions.make_corpus([[("yay", ["joy"])]] * 3, ["fear", "joy"], encoder=None, quick=False)
 
 
@@ -59,6 +59,8 @@ def test_the_reader_gives_the_published_counts(data_root):
 def test_quick_run(data_root, tmp_path):
     options = ["--quick", "--quantum", "--plot", str(tmp_path / "emotions.svg")]
     report = emotions.main(["--data", str(data_root / "goemotions"), *options])
+    assert report["metrics"]["accuracy"] > 1.5 * report["majority"]["accuracy"], report
+    assert report["metrics"]["pair_auc"] > 0.55, report["metrics"]
     assert len(report["nearest_basic"]) == 21
     np.testing.assert_allclose(np.diagonal(report["similarity"]), 1, atol=1e-4)
     assert "nervousness" in (tmp_path / "emotions.svg").read_text()

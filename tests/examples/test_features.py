@@ -61,9 +61,9 @@ def test_the_cache_computes_once_and_heals(cache):
 
 
 def test_bad_encoders_are_refused(tiny_encoder, tmp_path):
-    with pytest.raises(InputError, match="no layer 9"):
+    with pytest.raises(InputError, match=r"2 layers.*layer 9"):
         TextEncoder(tiny_encoder, CPU, layer=9)
-    with pytest.raises(InputError, match="cannot load the encoder"):
+    with pytest.raises(InputError, match=tmp_path.name):
         TextEncoder(str(tmp_path), CPU)
 
 
@@ -73,3 +73,10 @@ def test_a_damaged_encoder_is_named(tiny_encoder, tmp_path, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:200])
     with pytest.raises(InputError, match="copy"):
         TextEncoder(str(folder), CPU)
+
+
+def test_an_encoder_without_a_pooler_keeps_its_identity(tiny_encoder, tmp_path):
+    """As RoBERTa comes. A random pooler made its saved models refuse it."""
+    path = shutil.copytree(tiny_encoder, tmp_path / "copy") / "model.safetensors"
+    save_file({name: weight.clone() for name, weight in load_file(path).items() if "pooler" not in name}, path)
+    assert TextEncoder(str(path.parent), CPU).identity == TextEncoder(str(path.parent), CPU).identity

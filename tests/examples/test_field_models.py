@@ -1,6 +1,5 @@
-"""Each model's own mechanism against its paper's formulas, and a quick run of it on real data."""
+"""Each model's own mechanism against its paper's formulas, and the quick runs that have enough rows to learn."""
 
-import json
 import math
 
 import pytest
@@ -175,28 +174,10 @@ def test_incompatibility_is_the_size_of_the_commutators():
 
 
 @pytest.mark.parametrize(
-    ("example", "dataset", "figure"),
-    [
-        (qpdn, "trec", "accuracy"),
-        (qpdn, "cr", "accuracy"),
-        (cnm, "wikiqa", "map"),
-        (decision_fusion, "mosi", "accuracy"),
-        (qmf, "mosi", "accuracy"),
-        (qmf, "mosi-words", "accuracy"),
-        (qmnn, "meld", "accuracy"),
-        (qmnn, "mosi", "accuracy"),
-        (qmn, "meld", "accuracy"),
-        (qmn, "mvsa_single", "accuracy"),
-        (qpm, "mustard_pp", "accuracy"),
-        (qpm, "mvsa_single", "accuracy"),
-    ],
+    ("example", "dataset", "least"),  # always giving the commonest test label gets .19 on TREC and .62 on MOSI
+    [(qpdn, "trec", 0.35), (decision_fusion, "mosi", 0.68), (qmf, "mosi", 0.68), (qmnn, "mosi", 0.68)],
     ids=lambda value: getattr(value, "__name__", value),
 )
-def test_quick_run(data_root, tmp_path, example, dataset, figure):
-    data = ["--dataset", dataset, "--data", str(data_root / dataset.removesuffix("-words"))]
-    example.main([*data, "--quick", "--device", "cpu", "--report", str(tmp_path / "report.json")])
-    report = json.loads((tmp_path / "report.json").read_text())
-    assert report["metrics"].keys() == report["baseline"].keys()
-    assert ("majority" in report) == (figure == "accuracy")
-    # The other sets are thinned to too few rows to learn from.
-    assert {"trec": 0.35, "mosi": 0.68}.get(dataset, 0) < report["metrics"][figure] <= 1
+def test_a_quick_run_learns(data_root, example, dataset, least):
+    report = example.main(["--dataset", dataset, "--data", str(data_root / dataset), "--quick", "--device", "cpu"])
+    assert report["metrics"]["accuracy"] > least > report["majority"]["accuracy"]

@@ -57,7 +57,7 @@ def test_a_file_with_no_link_needs_a_folder():
 
 
 def test_a_folder_may_hold_the_file_gzipped(tmp_path):
-    with pytest.raises(InputError, match=r"has no a\.txt"):
+    with pytest.raises(InputError, match=r"a\.txt.*--data"):
         DataFile("a.txt").locate(tmp_path)
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(CONTENT))
     assert read_text(DataFile("a.txt").locate(tmp_path)) == "café\n"
@@ -65,7 +65,7 @@ def test_a_folder_may_hold_the_file_gzipped(tmp_path):
 
 def test_another_encoding_is_refused_with_its_line(tmp_path):
     (tmp_path / "a.txt").write_bytes("tea\ncafé\n".encode("cp1252"))
-    with pytest.raises(InputError, match=r"a\.txt, line 2: not UTF-8"):
+    with pytest.raises(InputError, match=r"a\.txt, line 2: .*UTF-8"):
         read_text(tmp_path / "a.txt")
 
 

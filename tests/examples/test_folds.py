@@ -19,7 +19,7 @@ def test_each_row_is_tested_once_and_repeats_stay_together(folds):
 
 
 def test_too_few_rows_for_cross_validation():
-    with pytest.raises(InputError, match="at least 10 distinct rows"):
+    with pytest.raises(InputError, match=r"\b10\b.*\b2\b"):
         cross_validation(["a", "b"] * 20, 5)
 
 
@@ -45,5 +45,5 @@ def test_word_table_numbers_pieces_and_pads(tiny_encoder):
     assert table.vectors[:, 0].tolist() == [0, 0.5, 0.5]
     assert table.vectors[1:, 1:].norm(dim=1).tolist() == pytest.approx([1, 1])
     assert table.pad(torch.tensor([1, 2])).tolist() == [[0], [2]]
-    with pytest.raises(InputError, match="from 2 to 17"):
+    with pytest.raises(InputError, match=r"17.*18"):
         word_table(["a"], tiny_encoder, 18)

@@ -52,11 +52,11 @@ def test_a_joke_has_two_sentences(text, parts):
 def test_too_few_jokes_are_refused(tmp_path):
     for name in ("hahackathon_train.csv", "dev.csv", "gold-test-27446.csv"):
         (tmp_path / name).write_text("text,is_humor\nWhy? Because.,1\n")
-    with pytest.raises(InputError, match="at least 5 jokes"):
+    with pytest.raises(InputError, match="5 jokes"):
         humour.main(["--data", str(tmp_path)])
 
 
-def test_quick_run(data_root):
+def test_gpt2_finds_real_punchlines_as_surprising_as_english(data_root):
     report = humour.main(["--data", str(data_root / "hahackathon"), "--quick", "--quantum"])
     assert report["texts"] == 48
     jokes = report["feature_means"]["jokes"]

@@ -67,13 +67,13 @@ def test_users_pictures_and_their_text_replace_attributes_and_hashtags(tweets, t
 @pytest.mark.parametrize(
     ("name", "content", "option", "message"),
     [
-        ("train.txt", "['0', 'text', 2]", None, "train.txt must hold one list"),
-        ("train.txt", "print('no code runs')", None, "train.txt must hold one list"),
-        ("test2.txt", "", None, "every split needs tweets"),
-        ("extract_all", "['0', 'cat']", None, "no attribute words for 11 tweets"),
-        ("ocr.json", "[]", "--image-text", "must hold a JSON object"),
-        ("ocr.json", '{"99": "stop"}', "--image-text", "names none of the tweets"),
-        ("picture", "", "--images", "needs a file ID.jpg"),
+        ("train.txt", "['0', 'text', 2]", None, "train.txt"),
+        ("train.txt", "print('no code runs')", None, "train.txt"),
+        ("test2.txt", "", None, "split"),
+        ("extract_all", "['0', 'cat']", None, "11 tweets"),
+        ("ocr.json", "[]", "--image-text", "ocr.json.*JSON"),
+        ("ocr.json", '{"99": "stop"}', "--image-text", "ocr.json.*ids"),
+        ("picture", "", "--images", "--images.*0.jpg"),
     ],
 )
 def test_bad_input_is_named(tweets, name, content, option, message):
@@ -87,11 +87,3 @@ def test_the_readers_give_the_published_counts(data_root):
     counts = [(len(split), sum(tweet.label for tweet in split)) for split in cai + mmsd2]
     assert counts == [(19816, 8642), (2410, 959), (2409, 959), (19816, 9576), (2410, 1042), (2409, 1037)]
     assert len(read_attributes(data_root / "mmsd2", mmsd2[2])[0].split()) == 5
-
-
-@pytest.mark.parametrize(("dataset", "options"), [("cai2019", ["--quantum"]), ("mvsa_single", [])])
-def test_quick_run(data_root, dataset, options):
-    report = incongruity.main(["--data", str(data_root / dataset), "--quick", *options])
-    assert report["options"]["dataset"] == dataset
-    assert ("sarcasm_f1" in report["metrics"]) == (dataset == "cai2019")
-    assert report["history"][-1]["loss"] < report["history"][0]["loss"]

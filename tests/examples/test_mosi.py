@@ -50,10 +50,10 @@ def test_files_that_do_not_belong_together_are_refused(data_root, tmp_path):
     folder = shutil.copytree(data_root / "mosi", tmp_path / "mosi", copy_function=shutil.copyfile)
     (folder / "audio").chmod(0o755)
     (folder / "audio/audio_test0.csv").write_text('"0.5","1"\n')
-    with pytest.raises(InputError, match=r"audio_test0\.csv does not match"):
+    with pytest.raises(InputError, match=r"audio_test0\.csv"):
         mosi.read_utterances(folder)
     (folder / "audio/audio_test0.csv").write_text("loud,1\n")
-    with pytest.raises(InputError, match="not a table of numbers"):
+    with pytest.raises(InputError, match=r"audio_test0\.csv.*numbers"):
         mosi.read_utterances(folder)
 
 
@@ -71,5 +71,5 @@ def test_other_files_are_not_word_aligned_features(tmp_path):
     np.savez(tmp_path / "other.npz", length=[1])
     (tmp_path / "text.npz").write_text("words")
     for name in ("other.npz", "text.npz", "absent.npz"):
-        with pytest.raises(InputError, match="not a file of word-aligned features"):
+        with pytest.raises(InputError, match=name):
             mosi.read_word_aligned(tmp_path / name)

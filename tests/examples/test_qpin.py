@@ -1,6 +1,8 @@
 import hashlib
 import json
 import random
+import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from examples.common.cli import InputError
 from examples.common.files import read_text
 from examples.datasets import figlang, mustard
+from examples.qpin import command
 from examples.qpin.command import main
 from examples.qpin.model import PARTS, QPIN, Design
 
@@ -106,8 +109,9 @@ def test_train_save_and_predict(tmp_path, tiny_encoder, capsys):
 
     with safe_open(model, "pt") as file:
         metadata = file.metadata()
+    assert metadata["format_version"] == "1"  # with no tuned layers, older releases can still read it
     other_encoder = metadata["model"].replace('"identity": "', '"identity": "0')
-    for change, message in [({"format_version": "3"}, "format 3"), ({"model": other_encoder}, "other encoder")]:
+    for change, message in [({"format_version": "3"}, "format 3"), ({"model": other_encoder}, "--encoder")]:
         save_file(load_file(model), tmp_path / "changed", metadata | change)
         with pytest.raises(InputError, match=message):
             main(["--model", str(tmp_path / "changed"), "--predict", test])
@@ -121,24 +125,25 @@ def test_train_save_and_predict(tmp_path, tiny_encoder, capsys):
         (tmp_path / "damaged").write_bytes(damaged)
         with pytest.raises(InputError, match="damaged"):
             main(["--model", str(tmp_path / "damaged"), "--predict", test])
-    with pytest.raises(InputError, match="cannot load the model"):
+    with pytest.raises(InputError, match=r"a\.jsonl"):
         main(["--model", train, "--predict", test])
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "named"),
     [
-        ("--predict a.csv", "--predict needs --model"),
-        ("--predict a.csv --model m --epochs 3", "--epochs does not go with --predict"),
-        ("--train a.csv --dataset reddit", "--dataset does not go with --train"),
-        ("--train a.csv --save ./a.csv", "--save would replace the file given to --train"),
-        ("--predict a.csv --model m --output m", "--output would replace the file given to --model"),
+        ("--predict a.csv", "--predict --model"),
+        ("--predict a.csv --model m --epochs 3", "--epochs --predict"),
+        ("--predict a.csv --model m --tune", "--tune --predict"),
+        ("--train a.csv --dataset reddit", "--dataset --train"),
+        ("--train a.csv --save ./a.csv", "--save --train"),
+        ("--predict a.csv --model m --output m", "--output --model"),
     ],
 )
-def test_options_that_conflict(options, message, capsys):
+def test_options_that_conflict(options, named, capsys):
     with pytest.raises(SystemExit):
         main(options.split())
-    assert message in capsys.readouterr().err
+    assert set(re.findall(r"--\w+", capsys.readouterr().err.splitlines()[-1])) == set(named.split())
 
 
 def test_mustard_has_its_official_splits(data_root):
@@ -156,18 +161,31 @@ def test_the_pinned_hashes_are_those_of_the_data(data_root):
         assert hashlib.sha256(content).hexdigest() == file.sha256
 
 
-def test_quick_run_on_mustard_with_bert(data_root, tmp_path):
-    main(["--data", str(data_root / "mustard"), "--quick", "--report", str(tmp_path / "report.json")])
-    report = json.loads((tmp_path / "report.json").read_text())
+def plant(monkeypatch, reader, words):
+    """Starts each utterance of a real set with one of two `words`, by its label."""
+    read = getattr(command, reader)
+
+    def planted(*args, **options):
+        rows, folds = read(*args, **options)
+        return [replace(row, utterance=words[row.label == "sarcastic"] + row.utterance) for row in rows], folds
+
+    monkeypatch.setattr(command, reader, planted)
+
+
+def test_quick_run_on_mustard_with_bert(data_root, monkeypatch):
+    plant(monkeypatch, "read_mustard", ["I am sad and sorry to say: ", "Oh wow, how utterly brilliant! "])
+    report = main(["--data", str(data_root / "mustard"), "--quick"])
     assert report["design"]["measurements"] == 1400 and report["majority"]["accuracy"] == 0.5
-    assert report["metrics"].keys() == report["baseline"].keys() == {"accuracy", "precision", "recall", "f1"}
+    assert report["metrics"]["accuracy"] > 0.85 and report["baseline"]["accuracy"] > 0.85
 
 
-def test_quick_run_on_reddit(data_root, tiny_encoder):
+def test_quick_run_on_reddit(data_root, tiny_encoder, monkeypatch):
+    plant(monkeypatch, "read_reddit", ["0" * 20 + " ", "9" * 20 + " "])
     options = ["--dataset", "reddit", "--data", str(data_root / "figlang2020"), "--quick", "--encoder", tiny_encoder]
-    report = main(options)
+    report = main([*options, "--epochs", "20"])
     assert report["design"]["measurements"] == 800 and report["majority"]["accuracy"] == 0.5
-    with pytest.raises(InputError, match="needs speakers"):
+    assert report["metrics"]["accuracy"] > 0.85
+    with pytest.raises(InputError, match="--speakers name"):
         main([*options, "--speakers", "name"])
 
 

@@ -18,4 +18,4 @@ def test_learns_the_digits(tmp_path, capsys):
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["metrics"]["accuracy"] > 0.9 and report["majority"]["accuracy"] < 0.11
     printed = capsys.readouterr().out
-    assert f"back end: {ql.active_backend()}" in printed and "naive torch" in printed
+    assert ql.active_backend() in printed and f"{report['metrics']['accuracy']:.3f}" in printed

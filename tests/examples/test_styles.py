@@ -11,6 +11,7 @@ from examples.styles.__main__ import main
 from examples.styles.generation import CANDIDATES, StyleGuide
 from examples.styles.models import SharedDecoder, SharedState
 
+FOUR = ["politeness", "sentiment", "sarcasm", "joy"]
 MASK = torch.tensor([[True, True, True], [True, False, False]])
 
 
@@ -81,14 +82,31 @@ def test_hummingbirds_inverted_labels_are_turned_round(data_root):
 
 
 def test_one_data_sets_folder_is_not_the_root(tmp_path):
-    with pytest.raises(InputError, match="the folder that holds all the data sets"):
+    with pytest.raises(InputError, match=r"hummingbird.*--data"):
         main(["--data", str(tmp_path)])
 
 
-def test_quick_run(data_root):
-    report = main(["--data", str(data_root), "--quick", "--separate", "--style", "politeness", "--prompt", "Could you"])
-    assert 0 < report["others"]["the same model for each style"]["accuracy"] <= 1
-    assert list(report["by_style"]["shared decoder"]) == list(STYLES)
-    assert report["correlations"]["joy"]["joy"] == pytest.approx(1)
-    assert list(report["samples"]) == ["unguided", "rude", "polite"]
-    assert all(text.startswith("Could you") and text != "Could you" for [text] in report["samples"].values())
+def planted_styles(root):
+    """A text's first letter decides the even styles, and its last the odd ones."""
+    texts = [(f"{'ab'[a]} {c} {'yz'[z]}", (a, z)) for c in "mnop" for a in (0, 1) for z in (0, 1)]
+    splits = texts[:8], texts[8:12], texts[12:]
+    styles = {
+        name: [[(text, bits[at % 2]) for text, bits in split] for split in splits] for at, name in enumerate(FOUR)
+    }
+    return styles, {name: styles[name][2] for name in ("politeness", "sentiment", "joy")}
+
+
+@pytest.mark.parametrize("options", ["--epochs 60", "--quantum --epochs 25 --separate"])
+def test_styles_are_learned_related_and_written(monkeypatch, tiny_t5, tiny_gpt2, options):
+    monkeypatch.setattr("examples.styles.__main__.read_styles", planted_styles)
+    monkeypatch.setattr("examples.styles.__main__.NAMES", FOUR)
+    monkeypatch.setattr("examples.styles.__main__.STYLES", {name: STYLES[name] for name in FOUR})
+    models = ["--model", tiny_t5, "--language-model", tiny_gpt2]
+    report = main([*models, "--style", "politeness", "--prompt", "m", *options.split()])
+    for figures in (report["metrics"], report["baseline"], *report.get("others", {}).values()):
+        assert figures["accuracy"] > 0.85
+    assert report["majority"]["accuracy"] == 0.5 and ("others" in report) == ("--separate" in options)
+    links = report["correlations"]["politeness"]
+    assert links["sarcasm"] > 0.9 and abs(links["sentiment"]) < 0.3 and report["agreement_with_humans"] > 0.9
+    assert all(text.startswith("m") and text != "m" for [text] in report["samples"].values())
+    assert report["samples_judged"]["polite"] > report["samples_judged"]["rude"]
