@@ -33,7 +33,7 @@ from examples.qpin.model import CHOICES, Design
 ENCODER, LAYER = "google-bert/bert-base-cased", 9
 REDDIT_DESIGN = Design(context_turns=2, measurements=800, dropout=0.5)
 SCHEDULE, REDDIT_EPOCHS, MIN_STEPS = Schedule(epochs=12, anneal=True), 2, 60
-TUNED_ENCODER, TUNED_LAYER, TUNED_ON_CPU, TUNED_CONTEXT = "FacebookAI/roberta-large", 20, 4, 1
+TUNED_ENCODER, TUNED_LAYER, TUNED_ON_CPU, TUNED_CONTEXT = "FacebookAI/roberta-large", 18, 4, 1
 TUNED_SCHEDULE = Schedule(epochs=3, batch_size=32, anneal=True, warm_up=0.1)
 QUICK_TRAIN_ROWS, QUICK_TEST_ROWS = 64, 32
 

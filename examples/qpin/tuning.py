@@ -18,27 +18,28 @@ class Tuned(nn.Module):
         self.norm = nn.BatchNorm1d(dim, affine=False)  # fixed statistics would go stale as the layers learn
 
     def forward(self, vectors: Tensor, words: Tensor, mask: Tensor, present: Tensor, *speakers: Tensor) -> Tensor:
-        lengths = torch.zeros_like(present, dtype=torch.long).masked_scatter(present, mask.sum(1)).sum(1, keepdim=True)
-        places = torch.arange(int(lengths.max()), device=mask.device) < lengths
+        lengths = torch.zeros_like(present, dtype=torch.long).masked_scatter(present, mask.sum(1)).sum(1).tolist()
         tokens = vectors[mask]  # they carry their positions already, so their order here is free
         with mixed_precision(tokens.device):
             for layer in self.layers:
-                tokens = unpadded_layer(layer, tokens, places)
+                tokens = unpadded_layer(layer, tokens, lengths)
         vectors = torch.zeros_like(vectors).index_put((mask,), self.norm(tokens.float()))
         return self.head(vectors, words, mask, present, *speakers)
 
 
-def unpadded_layer(layer: Any, tokens: Tensor, places: Tensor) -> Tensor:
-    """A BERT layer on `tokens` [T, D], which fill the true `places` [B, L]. Only the attention pays for padding."""
-    attention, rows = layer.attention.self, places.flatten().nonzero()[:, 0]
-
-    def heads(x: Tensor) -> Tensor:
-        padded = x.new_zeros(places.numel(), x.shape[1]).index_copy_(0, rows, x)
-        return padded.view(*places.shape, attention.num_attention_heads, -1).transpose(1, 2)
-
-    query, key, value = (heads(project(tokens)) for project in (attention.query, attention.key, attention.value))
-    mixed = nn.functional.scaled_dot_product_attention(query, key, value, places[:, None, None])
-    tokens = layer.attention.output(mixed.transpose(1, 2).reshape(places.numel(), -1).index_select(0, rows), tokens)
+def unpadded_layer(layer: Any, tokens: Tensor, lengths: list[int]) -> Tensor:
+    """A BERT layer on sequences that lie end to end, `tokens` [T, D]. Padded, a batch would be over twice as large."""
+    attention = layer.attention.self
+    queries, keys, values = (
+        project(tokens).float().view(1, len(tokens), attention.num_attention_heads, -1).split(lengths, 1)
+        for project in (attention.query, attention.key, attention.value)
+    )
+    with torch.autocast(tokens.device.type, enabled=False):  # so short an attention is slower in a CPU's bfloat16
+        mixed = [
+            nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in sequence)).transpose(1, 2)
+            for sequence in zip(queries, keys, values, strict=True)
+        ]
+    tokens = layer.attention.output(torch.cat(mixed, 1).reshape_as(tokens), tokens)
     return layer.output(layer.intermediate(tokens), tokens)
 
 

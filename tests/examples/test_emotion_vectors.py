@@ -56,11 +56,17 @@ def test_the_reader_gives_the_published_counts(data_root):
     assert len(read_ekman(data_root / "goemotions")) == 27
 
 
-def test_quick_run(data_root, tmp_path):
-    options = ["--quick", "--quantum", "--plot", str(tmp_path / "emotions.svg")]
-    report = emotions.main(["--data", str(data_root / "goemotions"), *options])
-    assert report["metrics"]["accuracy"] > 1.5 * report["majority"]["accuracy"], report
-    assert report["metrics"]["pair_auc"] > 0.55, report["metrics"]
-    assert len(report["nearest_basic"]) == 21
+def test_planted_kinship_is_found_and_drawn(tmp_path, tiny_encoder, monkeypatch):
+    """Each emotion has its letter, but a quarter of the texts of rage and glee have that of anger and joy."""
+    groups = {name: name for name in emotions.BASIC} | {"rage": "anger", "glee": "joy"}
+    letters = dict(zip(groups, "abcdefgh", strict=True))
+    texts = [(f"{letters[word]} " * 3, [name]) for name in groups for word in (name, name, name, groups[name])]
+    monkeypatch.setattr(emotions, "read_goemotions", lambda folder: [160 * texts, texts, texts])
+    monkeypatch.setattr(emotions, "read_second_corpus", lambda *folders: [texts] * 3)
+    monkeypatch.setattr(emotions, "read_ekman", lambda folder: groups)
+    options = ["--quantum", "--epochs", "2", "--plot", str(tmp_path / "emotions.svg")]
+    report = emotions.main(["--encoder", tiny_encoder, *options])
+    assert report["metrics"]["accuracy"] == 30 / 32 and report["majority"]["accuracy"] == 1 / 8
+    assert report["nearest_basic"] == {"rage": "anger", "glee": "joy"} and report["metrics"]["pair_auc"] > 0.9
     np.testing.assert_allclose(np.diagonal(report["similarity"]), 1, atol=1e-4)
-    assert "nervousness" in (tmp_path / "emotions.svg").read_text()
+    assert "glee" in (tmp_path / "emotions.svg").read_text()

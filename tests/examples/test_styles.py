@@ -88,7 +88,7 @@ def test_one_data_sets_folder_is_not_the_root(tmp_path):
 
 def planted_styles(root):
     """A text's first letter decides the even styles, and its last the odd ones."""
-    texts = [(f"{'ab'[a]} {c} {'yz'[z]}", (a, z)) for c in "mnop" for a in (0, 1) for z in (0, 1)]
+    texts = [(f"{'ab'[a]} {c} {'yz'[z]}", (a, z)) for c in ("m m", "n n", "m n", "n m") for a in (0, 1) for z in (0, 1)]
     splits = texts[:8], texts[8:12], texts[12:]
     styles = {
         name: [[(text, bits[at % 2]) for text, bits in split] for split in splits] for at, name in enumerate(FOUR)
@@ -102,7 +102,7 @@ def test_styles_are_learned_related_and_written(monkeypatch, tiny_t5, tiny_gpt2,
     monkeypatch.setattr("examples.styles.__main__.NAMES", FOUR)
     monkeypatch.setattr("examples.styles.__main__.STYLES", {name: STYLES[name] for name in FOUR})
     models = ["--model", tiny_t5, "--language-model", tiny_gpt2]
-    report = main([*models, "--style", "politeness", "--prompt", "m", *options.split()])
+    report = main([*models, "--style", "politeness", "--prompt", "m", "--strength", "500", *options.split()])
     for figures in (report["metrics"], report["baseline"], *report.get("others", {}).values()):
         assert figures["accuracy"] > 0.85
     assert report["majority"]["accuracy"] == 0.5 and ("others" in report) == ("--separate" in options)
