@@ -38,11 +38,12 @@ def checkout(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def compiler(tmp_path_factory):
-    """The environment variables that put a cache before the C++ compiler."""
-    cache = tmp_path_factory.mktemp("objects")
+    """The environment variables that put a cache before the C++ compiler. CI's own install has filled its cache."""
+    folder = tmp_path_factory.mktemp("objects")
+    cache = os.environ.get("QLAYERS_OBJECTS", folder)
     real = os.environ.get("CXX") or sysconfig.get_config_var("CXX")
     script = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("caching_compiler.py")), str(cache)])
-    wrapper = cache / "c++"
+    wrapper = folder / "c++"
     wrapper.write_text(f'#!/bin/sh\nexec {script} {real} "$@"\n')
     wrapper.chmod(0o755)
     return {"CXX": str(wrapper)}
