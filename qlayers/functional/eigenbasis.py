@@ -88,8 +88,8 @@ def _leaves_support(rho: Tensor, spectrum: Spectrum, outside: Tensor, precision:
 def relative_entropy(a: State, b: State) -> Tensor:
     """The relative entropy tr ρ(ln ρ − ln σ): zero for equal states, and +∞ where ρ has weight outside σ's support.
 
-    Weight that rounding could have put there does not count. An infinite entry sends no gradient; mix a little of the
-    identity into σ to keep it finite.
+    Weight that rounding could have put there does not count. An infinite entry sends no gradient; to keep it finite,
+    give the maximally mixed state a share of 1e-5 or more in σ.
 
     Args:
         a: ρ, any kind of state. A bare tensor means kets.

@@ -14,7 +14,7 @@ from qlayers.ops.formulas import under_mask
 from qlayers.ops.matmul import matmul
 from qlayers.runtime import checks
 from qlayers.runtime.precision import autocast_dtype
-from qlayers.runtime.tensors import compiling, runs_eagerly
+from qlayers.runtime.tensors import compiling, may_hold, runs_eagerly
 from qlayers.states.batched import in_precision_of
 
 
@@ -153,8 +153,10 @@ class OverlapAttention(Learned):
         if attn_mask is not None and (is_causal or _is_causal(attn_mask)):
             is_causal, pairs = True, (None, None)
         mask, bias = [x if x is None else x.view(batch, 1, count) for x in padding]
-        if len(inputs) > 1 and (counts := counting(mask, bias)) is not None:  # or a NaN would reach the projections
+        if (counts := counting(mask, bias)) is not None:  # or a NaN would reach the projections
             inputs[1:] = [under_mask(x, counts.squeeze(1)) for x in inputs[1:]]
+            if itself and may_hold(~query.detach().sum().isfinite()):  # finite padding still asks, as in torch
+                inputs[0] = under_mask(inputs[0], counts.squeeze(1) | inputs[0].isfinite().all(-1))
         pair_mask, pair_bias = [
             x if x is None or x.ndim == 2 else x.unflatten(0, (batch, self.num_heads)) for x in pairs
         ]

@@ -220,3 +220,12 @@ def test_an_error_names_the_argument(name, wrong):
     arguments = {"query": kets(2, 3, DIM), "key": kets(2, 3, DIM), "value": torch.randn(2, 3, 2), "scale": 1}
     with pytest.raises((TypeError, ValueError), match=name):
         F.attention(**arguments | {name: wrong})
+
+
+def test_nan_in_the_padding_of_self_attention_reaches_no_gradient():
+    layer, x, padding = ql.OverlapAttention(8, 2, batch_first=True), torch.randn(2, 5, 8), torch.rand(2, 5) < 0.4
+    found, expected = (
+        torch.autograd.grad(layer(each, each, each, padding)[0][~padding].sum(), list(layer.parameters()))
+        for each in (x.masked_fill(padding[..., None], torch.nan), x)
+    )
+    torch.testing.assert_close(found, expected)
