@@ -148,6 +148,9 @@ class TextEncoder:
         settings.pop("transformers_version", None)
         # Names this encoder wherever its files lie and whichever device runs it.
         self.identity = fingerprint(model, sorted(self.tokenizer.get_vocab().items()))
+        self.lacks_pooler = getattr(model, "pooler", None) is not None and not any(
+            map(torch.any, model.pooler.parameters())
+        )
         self.settings = json.dumps(settings, sort_keys=True, default=str)
         self.top, self.is_cut = nn.ModuleList(), settings["model_type"] in BERTS and not settings.get("is_decoder")
         if self.is_cut:  # no layer runs above the one that is read

@@ -194,7 +194,8 @@ class Classifier(nn.Module):
             if changed or not all(weight.isfinite().all() for weight in weights.values()):
                 raise ValueError("the file is damaged")
         encoder = TextEncoder(encoder_name or name, device, layer, **tuned)
-        if encoder.identity != identity:
+        # Release 0.1.0 hashed the random start of a pooler that the encoder lacks, so that hash says nothing.
+        if encoder.identity != identity and not (encoder.lacks_pooler and "checksum" not in metadata):
             raise InputError(f"{path} was trained with other encoder weights: pass --encoder {name}")
         with refusing(problem):
             self = cls(Design(**design), **sizes, top=encoder.top)

@@ -112,6 +112,9 @@ class QPIN(nn.Module):
         """
         if present.shape[1:] != self.turn_score.shape:
             raise ValueError(f"present must have the shape [B, {len(self.turn_score)}], not {list(present.shape)}")
+        present = present != 0
+        if not torch.compiler.is_compiling() and present.is_cpu and len(vectors) != (count := int(present.sum())):
+            raise ValueError(f"vectors must have a row for each of the {count} present turns, not {len(vectors)}")
         if self.design.speakers in ("none", "name"):
             speakers = torch.zeros_like(present, dtype=torch.long)
         if self.design.speakers in ("none", "factor"):
@@ -131,7 +134,7 @@ class QPIN(nn.Module):
         if "qm" in self.design.variant:
             features.append(self.probability_norm(self.measurement(self.compose(turns, weights, present))))
         if "cnn" in self.design.variant:
-            reduced = turns @ torch.view_as_complex(self.projection)
+            reduced = turns @ torch.view_as_complex(self.projection.to(turns.real.dtype))
             features.append(self.cnn(self.compose(reduced, weights, present).to_dense()))
         return self.head(torch.cat(features, 1))
 
@@ -159,4 +162,4 @@ class DensityCNN(nn.Module):
         )
 
     def forward(self, rho: Tensor) -> Tensor:
-        return self.layers(torch.view_as_real(rho * rho.shape[-1]).movedim(-1, 1))
+        return self.layers(torch.view_as_real(rho * rho.shape[-1]).movedim(-1, 1).to(next(self.parameters()).dtype))

@@ -72,3 +72,14 @@ def test_qpin_reads_the_speakers_as_its_design_says(choice, read):
             net(*turns, present, **given | {name: None})
     with pytest.raises(ValueError, match="present"):
         net(*turns, present.T, **given)
+
+
+def test_qpin_checks_its_turns_and_runs_in_bfloat16():
+    net = QPIN(Design(variant="qm-cnn", context_turns=1, measurements=4), 6, 0, 2, 2).eval()
+    turns = torch.randn(2, 3, 6), torch.zeros(2, 3, dtype=torch.long), torch.ones(2, 3, dtype=torch.bool)
+    present = torch.ones(1, 2, dtype=torch.long)
+    with pytest.raises(ValueError, match="vectors"):
+        net(*(x[:1] for x in turns), present)
+    expected = net(*turns, present.bool())
+    found = net.bfloat16()(turns[0].bfloat16(), *turns[1:], present)
+    torch.testing.assert_close(found.float(), expected, rtol=0, atol=0.1)

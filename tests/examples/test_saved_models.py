@@ -5,11 +5,13 @@ release's outputs. To keep them small, the encoder is a random BERT and QPIN has
 """
 
 import json
+import shutil
 from pathlib import Path
 from unicodedata import normalize
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from examples.qpin.command import main
 
@@ -50,3 +52,12 @@ def test_transformers_head():
     )
     logits = model(batch["input_ids"], batch["attention_mask"]).logits
     torch.testing.assert_close(logits, torch.tensor([row["logits"] for row in stored]), rtol=0, atol=1e-4)
+
+
+def test_qpin_with_an_encoder_that_has_no_pooler(tmp_path):
+    """As RoBERTa comes. The stored hash is then of a pooler that the encoder never had."""
+    path = shutil.copytree(SAVED / "encoder", tmp_path / "encoder") / "model.safetensors"
+    save_file({name: weight.clone() for name, weight in load_file(path).items() if "pooler" not in name}, path)
+    files = SAVED / "qpin-mixture.safetensors", path.parent, SAVED / "dialogues.jsonl", tmp_path / "labels.jsonl"
+    main([f"--{option}={file}" for option, file in zip(("model", "encoder", "predict", "output"), files, strict=True)])
+    assert [row["label"] for row in rows(files[-1])] == [row["label"] for row in rows(SAVED / "qpin-mixture.jsonl")]
