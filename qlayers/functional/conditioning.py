@@ -7,10 +7,10 @@ from torch import Tensor
 
 from qlayers.functional.subsystems import checked_dims, checked_positions
 from qlayers.ops.confine import confine
-from qlayers.ops.matmul import matmul
+from qlayers.ops.matmul import matmul, rows_times
 from qlayers.ops.project import PROJECT
 from qlayers.ops.unit_trace import UNIT_TRACE, inverse_of
-from qlayers.runtime import checks
+from qlayers.runtime import checks, plan
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import broadcast, known, squared_modulus
 from qlayers.states import Dense, DensityMatrix, ProductState, Pure, State, local, meeting, pure
@@ -23,7 +23,7 @@ def _project_matrices(matrices: Tensor, ket: Tensor, dims: list[int], on: list[i
     rest = local.others(dims, on)
     side, (on_columns, rest_columns) = local.size_of(dims, rest), [[len(dims) + i for i in x] for x in (on, rest)]
     blocks = local.regrouped(matrices.flatten(-2), dims + dims, on, rest + on_columns + rest_columns)
-    half = matmul(ket.conj().unsqueeze(-2), blocks).squeeze(-2).unflatten(-1, (side, ket.shape[-1], side))
+    half = rows_times(ket.conj(), blocks).unflatten(-1, (side, ket.shape[-1], side))
     return Dense((half * ket[..., None, :, None]).sum(-2))
 
 
@@ -39,13 +39,13 @@ def _project_kets(rows: Pure, weights: Tensor, ket: Tensor, dims: list[int], on:
     count, side = kets.shape[-2], local.size_of(dims, rest)
     # Many kets against one state then make one matrix product.
     columns = local.regrouped(kets.flatten(-2), [count, *dims], [i + 1 for i in on], [0, *[i + 1 for i in rest]])
-    images = matmul(ket.conj().unsqueeze(-2), columns).squeeze(-2).unflatten(-1, (count, side))
-    return from_rows(images, weights)._settled()
+    left = from_rows(rows_times(ket.conj(), columns).unflatten(-1, (count, side)), weights)
+    return left if plan.counts_calls(ket) else left._settled()  # a reader's own call can form the matrices
 
 
 def _suits_one_pass(rho: DensityMatrix, kets: int, dims: list[int], on: list[int]) -> bool:
     """One mixture against many kets, which leave small matrices. On a GPU, torch's product is the better."""
-    if not on or on != list(range(on[0], on[-1] + 1)) or rho.device.type != "cpu" or not meeting.is_plain(rho):
+    if not on or on != list(range(on[0], on[-1] + 1)) or not rho._held.is_cpu or not meeting.is_plain(rho):
         return False
     side = local.size_of(dims, local.others(dims, on))
     small = known(side <= 8) or (known(side <= 16) and rho.num_kets is not None and known(side <= 2 * rho.num_kets))

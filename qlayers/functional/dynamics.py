@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qlayers.functional.subsystems import checked_dims, checked_positions
-from qlayers.ops.matmul import matmul
+from qlayers.ops.matmul import rows_times
 from qlayers.ops.orthonormal import orthonormal
 from qlayers.runtime import checks
 from qlayers.runtime.precision import rounding_of
@@ -95,7 +95,7 @@ def evolve(state: State, unitary: Tensor, *, dims: Dims = None, on: On = None) -
         return _mapped(state, unitary.unsqueeze(-3), place)
     if place is not None:
         return local.on_kets(pure.written_out(state), unitary, *place)
-    return matmul(pure.written_out(state).unsqueeze(-2), unitary.mT).squeeze(-2)
+    return rows_times(pure.written_out(state), unitary.mT)
 
 
 def apply_channel(state: State, kraus: Tensor, *, dims: Dims = None, on: On = None) -> DensityMatrix:

@@ -98,7 +98,10 @@ def forbid_negative(weights: Tensor) -> None:
 def roots(weights: Tensor) -> Tensor:
     """Square roots of weights, with a gradient of zero at zero."""
     forbid_negative(weights)
-    return torch.where(weights == 0, 0, torch.where(weights == 0, 1, weights).sqrt())
+    if runs_eagerly(weights) and not carries_derivatives(weights):
+        return weights.sqrt()
+    zero = weights == 0
+    return torch.where(zero, 0, torch.where(zero, 1, weights).sqrt())
 
 
 def may_return(kets: Pure, weights: Tensor) -> Tensor | None:

@@ -9,11 +9,21 @@ from qlayers.backends import native
 from qlayers.functional.measuring import measure
 from qlayers.ops.confine import confine
 from qlayers.ops.gram import GRAM
-from qlayers.ops.matmul import MATMUL, matmul
+from qlayers.ops.matmul import MATMUL, matmul, rows_times
 from qlayers.runtime import checks, plan
 from qlayers.runtime.record import Operation
-from qlayers.runtime.tensors import broadcast, contract, known, may_hold, parts, runs_eagerly, squared_modulus, trace_of
-from qlayers.states import Dense, DensityMatrix, Pure, Shared, State, meeting, pure
+from qlayers.runtime.tensors import (
+    broadcast,
+    contract,
+    known,
+    may_hold,
+    parts,
+    runs_eagerly,
+    squared_modulus,
+    squared_norm,
+    trace_of,
+)
+from qlayers.states import Dense, DensityMatrix, Pure, Reduced, Shared, State, channels, meeting, pure
 from qlayers.states.density import as_density, as_matrix_state, check_pair
 from qlayers.states.pure import as_complex
 
@@ -27,6 +37,12 @@ def _entries(matrices: Tensor) -> Tensor:
 
 def _dots(first: Tensor, second: Tensor) -> Tensor:
     """Along the last axis. Where the batches broadcast against each other, that is one matrix product."""
+    if plan.counts_calls(first) and first.ndim == second.ndim:
+        ours, theirs = first.shape[:-1], second.shape[:-1]
+        if ours == theirs:
+            return (first * second).sum(-1)
+        if len(ours) == 2 and ours[1] == theirs[0] == 1:  # all pairs
+            return matmul(first.squeeze(1), second.squeeze(0).mT)
     return matmul(first.unsqueeze(-2), second.unsqueeze(-1)).squeeze((-2, -1))
 
 
@@ -102,7 +118,7 @@ def _expect_matrices(rho: DensityMatrix, given: Tensor | DensityMatrix) -> Tenso
         ours, theirs = rho._packed().flatten(-2), observables._packed().flatten(-2)
     else:
         ours, theirs = _entries(rho._matrices()), _entries(observables._to_dense())
-    return matmul(ours.unsqueeze(-2), theirs.mT).squeeze(-2)
+    return rows_times(ours, theirs.mT)
 
 
 def _transitions(first: Pure, second: Pure) -> Tensor:
@@ -135,7 +151,12 @@ def _cheapest_way(
     # The second step stands for the passes of plain torch over what the product gives.
     sizes = {"batch": shared, "rows": left * ours, "terms": dim, "columns": right * (dim if theirs is None else theirs)}
     direct = [(MATMUL, sizes), (MATMUL, sizes | {"terms": 0, "parts": 1 if fused else 16})]
-    if plan.cost_of(packing, device) < plan.cost_of(direct, device):
+    if fused:
+        around = plan.cost_of_calls(device, fused=1)
+    else:
+        taken = 1 if same or theirs is None else 2
+        around = taken * channels.cost_of_rows(device) + plan.cost_of_calls(device, launches=12)
+    if plan.cost_of(packing, device) < plan.cost_of(direct, device) + around:
         return "packed"
     return "applying" if theirs is None else "kets"
 
@@ -173,6 +194,8 @@ def _trace_of_product(a: DensityMatrix, b: DensityMatrix) -> Tensor:
         b = a if same else b._unpooled()
         if meeting.is_plain(a) and meeting.is_plain(b):
             return meeting.overlaps(a, b, broadcast("a and b", *batches), axes)
+    if way == "packed" and same and isinstance(a, Reduced) and plan.counts_calls(a._held):
+        return squared_norm(a._matrices().flatten(-2))  # they are Hermitian as they come, so packing would gain nothing
     if way == "packed":
         packed = a._packed().flatten(-2)
         return _dots(packed, packed if b is a else b._packed().flatten(-2))

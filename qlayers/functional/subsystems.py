@@ -80,7 +80,8 @@ def _trace_out(rho: DensityMatrix, dims: list[int], keep: list[int]) -> DensityM
             for traced in [factor for position, block in enumerate(blocks) if position not in keep for factor in block]:
                 weights = weights * squared_norm(traced)
             return from_rows(pure.product_of([factor for position in keep for factor in blocks[position]]), weights)
-    pieces = local.regrouped(pure.written_out(rows), dims, local.others(dims, keep), keep)
-    if keep == list(range(len(keep))) and known(pieces.shape[-1] <= pieces.shape[-2]):
-        return Reduced(pieces.mT, weights, rho._is_true)
+    kets, sides = pure.written_out(rows), (math.prod(dims[: len(keep)]), math.prod(dims[len(keep) :]))
+    if keep == list(range(len(keep))) and known(sides[0] <= sides[1]):
+        return Reduced(kets.unflatten(-1, sides), weights, rho._is_true)
+    pieces = local.regrouped(kets, dims, local.others(dims, keep), keep)
     return from_rows(pieces.flatten(-3, -2), weights.unsqueeze(-1).expand(*weights.shape, pieces.shape[-2]).flatten(-2))

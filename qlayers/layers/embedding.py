@@ -16,7 +16,8 @@ from qlayers.layers.parameters import shortest_row
 from qlayers.ops.bag import BAG
 from qlayers.ops.distinct import distinct
 from qlayers.ops.embedding import EMBEDDING
-from qlayers.runtime import checks
+from qlayers.ops.factored import FACTORED
+from qlayers.runtime import checks, plan
 from qlayers.runtime.autograd import run
 from qlayers.runtime.tensors import runs_eagerly
 from qlayers.states import DensityMatrix, WeightedKets, pure
@@ -148,6 +149,20 @@ class _ComplexTable(Learned):
         rows = rows.unsqueeze(-1)
         return self._kets(rows, rows >= 0), places
 
+    def _every_slot_is_cheaper(self, ids: Tensor) -> bool:
+        """On a GPU, sorting out the distinct ids may cost the host more than it saves the device.
+
+        Neither their number nor the reader is known, so this supposes half the slots, and a measurement in a basis.
+        """
+        if not plan.counts_calls(ids):
+            return False
+        (rows, dim), slots, device = self.amplitude.shape, ids.numel(), ids.device
+        every, few = [
+            plan.cost_of([(FACTORED, {"batch": count, "tokens": 1, "dim": dim, "operators": dim})], device)
+            for count in (slots, min(rows, slots // 2))
+        ]
+        return every - few < plan.cost_of_calls(device, fused=2, launches=20)
+
     def _whole_table(self) -> tables.Table:
         ids = torch.arange(self.amplitude.shape[0], device=self.amplitude.device)
         return tables.table_of(self._kets(ids, self._counting(ids, None)))
@@ -264,7 +279,16 @@ class ComplexEmbeddingMixture(_ComplexTable):
         if table is not None:
             checks.forbid_outside(ids, mask, amplitude.shape[0])
             return tables.mix_rows(table, ids, tokens, checked, mask, weighting, self.window, offsets)
-        kets, places = self._distinct_kets(ids.expand(tokens), mask)
+        ids = ids.expand(tokens)
+        if self._every_slot_is_cheaper(ids):
+            mask = self._counting(ids, mask)
+            kets, slots = self._kets(ids, mask), ids.numel()
+            if self.window is None and offsets is None:
+                return WeightedKets(kets, checked, mask, weighting)
+            kets, places = kets.view(slots, 1, kets.shape[-1]), torch.arange(slots, device=ids.device).view(tokens)
+            places = places if mask is None else torch.where(mask, places, -1)
+        else:
+            kets, places = self._distinct_kets(ids, mask)
         sizes = pure.token_sizes(kets.squeeze(1), None, weighting)
         return sets.pooled(WeightedKets(kets), sizes, places, checked, weighting, self.window, offsets)
 

@@ -24,9 +24,11 @@ from qlayers.layers.parameters import (
     start_offset,
     to_pairs,
 )
-from qlayers.runtime import checks
-from qlayers.runtime.tensors import expand
+from qlayers.ops.matmul import matmul
+from qlayers.runtime import checks, plan
+from qlayers.runtime.tensors import expand, parts
 from qlayers.states import Dense, DensityMatrix, ProductState, State, WeightedKets, pure
+from qlayers.states.packed import Packed
 from qlayers.states.pure import unit_kets
 
 
@@ -211,8 +213,15 @@ class POVM(Learned):
         effects = self._effects()
         return effects if reads_observables_as_kets(effects) else Dense(effects.to_dense())
 
+    def _effects_to_read_once(self) -> DensityMatrix:
+        effects = self._effects()
+        if reads_observables_as_kets(effects) or not plan.counts_calls(self.offset):
+            return effects
+        rows = effects._held
+        return Packed(parts(matmul(rows.mT, rows.conj())).sum(-1))  # in fewer calls than a fused operation makes
+
     def _probabilities(self, state: State) -> Tensor:
-        return expectation(state, self._if_frozen("effects", self._ready_effects) or self._effects())
+        return expectation(state, self._if_frozen("effects", self._ready_effects) or self._effects_to_read_once())
 
     @property
     def effects(self) -> Tensor:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
+from qlayers.runtime import plan
 from qlayers.runtime.autograd import run
 from qlayers.runtime.library import register
+from qlayers.runtime.precision import autocast_dtype
 from qlayers.runtime.record import Buffer, Operand, Operation, Work
 from qlayers.runtime.tensors import certain, contract
 
@@ -43,10 +45,31 @@ MATMUL = register(
 )
 
 
+def _in_few_calls(left: Tensor, right: Tensor) -> Tensor:
+    """`einsum` puts a dozen views around its product, and autograd visits each."""
+    if left.dtype != right.dtype or not (left.is_complex() or autocast_dtype(left.device.type) is None):
+        return formula(left, right)
+    if right.ndim == 2:
+        return left @ right
+    (*ours, rows, terms), (*theirs, _, columns) = left.shape, right.shape
+    shared = len(theirs)
+    while shared and theirs[shared - 1] == 1:
+        shared -= 1
+    if len(ours) != len(theirs) or ours[:shared] != theirs[:shared]:
+        return formula(left, right)
+    if ours == theirs and len(ours) == 1:
+        return torch.bmm(left, right)
+    batch, height = math.prod(theirs), math.prod(ours[shared:]) * rows
+    found = torch.bmm(left.reshape(batch, height, terms), right.reshape(batch, terms, columns))
+    return found.view(*ours, rows, columns)
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` in the operands' own precision. A batch axis that only one has joins its rows or columns."""
     if right.is_complex() and not left.is_complex():
         return matmul(right.mT, left.mT).mT
+    if plan.counts_calls(left):
+        return _in_few_calls(left, right)
     if (
         not left.is_cpu
         or left.dtype not in operands.KETS
@@ -69,3 +92,10 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     found = run(MATMUL, first, second.mT).view(*batch, *height, *width)
     places = [*shared, *only_ours, axes, *only_theirs, axes + 1]
     return found.permute([places.index(axis) for axis in range(axes + 2)])
+
+
+def rows_times(rows: Tensor, matrices: Tensor) -> Tensor:
+    """Rows `[..., N]` times matrices `[..., N, M]`."""
+    if matrices.ndim == 2 and rows.ndim > 1 and plan.counts_calls(rows):
+        return matmul(rows, matrices)
+    return matmul(rows.unsqueeze(-2), matrices).squeeze(-2)

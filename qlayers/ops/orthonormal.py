@@ -8,23 +8,31 @@ from qlayers.ops import operands
 from qlayers.ops.cholesky_inverse import CHOLESKY_INVERSE, cholesky_inverse
 from qlayers.ops.hermitian import HERMITIAN
 from qlayers.ops.matmul import matmul
-from qlayers.runtime.autograd import run
+from qlayers.runtime import plan
+from qlayers.runtime.autograd import run, run_in_any_precision
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation
 from qlayers.runtime.tensors import parts, plus
 
 _FEWEST_ENTRIES = 1024  # below which Householder's one call is quicker
+_FEWEST_COLUMNS = 512  # the same on a GPU, where the host also pays for each call of the backward pass
 _MENDABLE = 1e-3  # a first round that errs by more leaves columns that span the matrix less well than Householder's
+
+
+def _signs(triangle: Tensor) -> Tensor:
+    """The reflections leave the sign of each column open."""
+    return 1 - 2 * (triangle.detach().diagonal(0, -2, -1).real < 0)
 
 
 def _householder(matrix: Tensor) -> tuple[Tensor, Tensor]:
     columns, triangle = torch.linalg.qr(matrix)
-    signs = 1 - 2 * (triangle.detach().diagonal(0, -2, -1).real < 0)  # the reflections leave each open
+    signs = _signs(triangle)
     return columns * signs.unsqueeze(-2), triangle * signs.unsqueeze(-1)
 
 
 def orthonormal(matrix: Tensor) -> Tensor:
-    return _householder(matrix)[0]
+    columns, triangle = torch.linalg.qr(matrix)
+    return columns * _signs(triangle).unsqueeze(-2)
 
 
 def _by_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -93,3 +101,9 @@ ORTHONORMAL = register(
         follows_precision=False,
     )
 )
+
+
+def orthonormalised(matrix: Tensor) -> Tensor:
+    if plan.counts_calls(matrix) and matrix.shape[1] < _FEWEST_COLUMNS:
+        return orthonormal(matrix)
+    return run_in_any_precision(ORTHONORMAL, matrix)

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from qlayers import _torch
 from qlayers.runtime.passes import Tensors
 from qlayers.runtime.record import Algebras, Operation, Sizes, Work, first_of
+from qlayers.runtime.tensors import runs_eagerly
 
 Answer = TypeVar("Answer")
 Steps = Sequence[tuple[Operation, Sizes]]
@@ -25,19 +27,22 @@ _CPU = {
     "scan": Work(0.017, 0.5, 2, 60, 7e04),
     "delay": Work(0, 0.4, 0, 5, 1e05),
 }
-# Not fitted: from an H100's data sheet and the number of launches.
+# From an H100, forward plus backward. The work is set by the device's time for the nine workloads under graph replay,
+# and for "matmul", "pool" and "scan" by their kernels' time in the whole jobs. The calls are the host's time in those
+# jobs. "applied", "packed" and "delay" were not timed alone, and follow from the operations that share their kernels.
 _DATA_CENTRE = {
-    "dense": Work(7.5e-5, 0.016, 0.005, 0, 1.1e5),
-    "applied": Work(2e-4, 0.016, 0, 0, 0.8e5),
-    "factored": Work(5e-5, 0.016, 0.016, 0, 1e5),
-    "packed": Work(7.5e-5, 0.016, 0.005, 0, 1.6e5),
-    "gram": Work(7.5e-5, 0.016, 0, 0, 1e5),
-    "matmul": Work(1.5e-4, 0.005, 0, 0, 6e4),
-    "pool": Work(0.004, 0.004, 0, 0.5, 1e5),
-    "scan": Work(1.5e-3, 0.016, 0, 200, 1e5),
-    "delay": Work(0, 0.006, 0, 0, 1e5),
+    "dense": Work(2e-5, 0.036, 0.0018, 0, 4.5e5),
+    "applied": Work(1.3e-4, 0.03, 0, 0, 4e5),
+    "factored": Work(4.2e-5, 0.024, 0.024, 0, 4.5e5),
+    "packed": Work(6e-5, 0.02, 0.0018, 0, 5.5e5),
+    "gram": Work(1.2e-4, 0.007, 0, 0, 4e5),
+    "matmul": Work(2e-4, 0.005, 0, 0, 1.2e5),
+    "pool": Work(0.01, 0.004, 0, 0.5, 5e5),
+    "scan": Work(1.5e-3, 0.016, 0, 200, 5e5),
+    "delay": Work(0, 0.006, 0, 0, 2.5e5),
 }
-# Nor these: such a card has about a quarter of the tensor cores' rate and of the bandwidth.
+_FUSED_CALL, _LAUNCH = 3e5, 3e4  # on that host: a small fused operation, and one kernel of torch's under autograd
+# Not measured: such a card has about a quarter of the tensor cores' rate and of the bandwidth.
 _CONSUMER = {
     name: Work._make([*[4 * rate for rate in rates[:-1]], rates.calls]) for name, rates in _DATA_CENTRE.items()
 }
@@ -46,7 +51,12 @@ RATES = {"CPU": _CPU, "data-centre GPU": _DATA_CENTRE, "consumer GPU": _CONSUMER
 
 @_torch.run_while_tracing
 def kind_of(device: torch.device) -> str:
-    if device.type != "cuda" or not torch.cuda.is_available():
+    return _kind_of_card(device) if device.type == "cuda" else "CPU"
+
+
+@functools.cache
+def _kind_of_card(device: torch.device) -> str:
+    if not torch.cuda.is_available():
         return "CPU"
     major, minor = torch.cuda.get_device_capability(device)
     return "data-centre GPU" if (major, minor) == (8, 0) or major in (9, 10) else "consumer GPU"
@@ -71,6 +81,16 @@ def cost_of(steps: Steps, device: torch.device) -> float:
         work = operation.work(**{name: _torch.example_of(size) for name, size in sizes.items()})
         total += sum([amount * rate for amount, rate in zip(work, rates[operation.name], strict=True)])
     return total
+
+
+def cost_of_calls(device: torch.device, fused: int = 0, launches: int = 0) -> float:
+    """Of the small steps around those that state their work. The rates of a CPU include them."""
+    return 0.0 if kind_of(device) == "CPU" else fused * _FUSED_CALL + launches * _LAUNCH
+
+
+def counts_calls(tensor: Tensor) -> bool:
+    """Whether each call, even a view, costs the host more than a pass over a small tensor costs the device."""
+    return tensor.is_cuda and runs_eagerly(tensor)
 
 
 def costs(algebras: Algebras, tensors: Tensors) -> dict[str, float]:

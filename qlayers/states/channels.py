@@ -36,6 +36,11 @@ def measuring(batch: Sequence[int], kets: int | None, dim: int, operators: int) 
     return [(DENSE, sizes)] if kets is None or known(kets > dim) else [(FACTORED, sizes | {"tokens": kets})]
 
 
+def cost_of_rows(device: torch.device) -> float:
+    """Of taking a mixture's unit kets and their weights."""
+    return plan.cost_of_calls(device, fused=1, launches=8)
+
+
 @plan.remembered
 def _costs_for_matrices(states: int, kraus: Sequence[int], device: torch.device) -> tuple[float, float]:
     """Of two products for each, and of one superoperator for all."""
@@ -45,7 +50,8 @@ def _costs_for_matrices(states: int, kraus: Sequence[int], device: torch.device)
     making = {"batch": 1, "rows": 2 * dim * dim_out, "terms": count, "columns": 2 * dim * dim_out}
     applying = {"batch": 1, "rows": states, "terms": dim * dim, "columns": dim_out * dim_out, "parts": 1}
     at_once = [(MATMUL, making), (MATMUL, applying), (MATMUL, applying | {"terms": 1})]
-    return plan.cost_of([(MATMUL, left), (MATMUL, right)], device), plan.cost_of(at_once, device)
+    packing = plan.cost_of_calls(device, fused=1, launches=12)
+    return plan.cost_of([(MATMUL, left), (MATMUL, right)], device), plan.cost_of(at_once, device) + packing
 
 
 def cost_of_pushing(rho: DensityMatrix, kraus: Tensor) -> float:
@@ -55,14 +61,18 @@ def cost_of_pushing(rho: DensityMatrix, kraus: Tensor) -> float:
     steps = [(MATMUL, {"batch": 1, "rows": states * kets, "terms": dim, "columns": count * dim_out})]
     if kets_after(rho, kraus) is None:
         steps.append((GRAM, {"batch": states, "tokens": kets * count, "dim": dim_out}))
-    return plan.cost_of(steps, rho.device)
+    return plan.cost_of(steps, rho.device) + cost_of_rows(rho.device)
 
 
 def sandwich(matrices: Tensor, kraus: Tensor) -> Tensor:
     """Σ_k K_k M K_k†. The first product lays its result out as the second reads it."""
     count, dim_out, dim = kraus.shape[-3:]
-    half = matmul(matrices, kraus.flatten(-3, -2).mH)
-    half = half.reshape(*half.shape[:-2], dim * count, dim_out)
+    right = kraus.flatten(-3, -2).mH
+    if kraus.ndim == 3 and plan.counts_calls(matrices):
+        half = matmul(matrices.flatten(0, -2), right).view(*matrices.shape[:-2], dim * count, dim_out)
+    else:
+        half = matmul(matrices, right)
+        half = half.reshape(*half.shape[:-2], dim * count, dim_out)
     left = kraus.movedim(-3, -1).flatten(-2)
     return matmul(left.expand(*half.shape[:-2], dim_out, dim * count), half)
 
@@ -78,9 +88,11 @@ def apply(rho: DensityMatrix, kraus: Tensor) -> DensityMatrix:
     count, dim_out, _ = kraus.shape[-3:]
     if as_kets(rho):
         rows, weights = rho._rows()
-        images = matmul(pure.written_out(rows), kraus.flatten(-3, -2).mT).unflatten(-1, (count, dim_out))
+        images = matmul(pure.written_out(rows), kraus.flatten(-3, -2).mT)
+        if known(count == 1):
+            return from_rows(images, weights)._settled()
         weights = weights.unsqueeze(-1).expand(*weights.shape, count)
-        return from_rows(images.flatten(-3, -2), weights.flatten(-2))._settled()
+        return from_rows(images.unflatten(-1, (count, dim_out)).flatten(-3, -2), weights.flatten(-2))._settled()
     if kraus.ndim == 3 and rho.batch_shape:
         in_turn, at_once = _costs_for_matrices(math.prod(rho.batch_shape), kraus.shape, rho.device)
         if at_once < in_turn:

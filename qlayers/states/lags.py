@@ -45,6 +45,11 @@ def cheapest(
     return best, least + plan.cost_of([*_product(length * operators, dim), *_product(0, dim) * 4, *start], device)
 
 
+def cost_of_small_steps(length: int, device: torch.device) -> float:
+    """What `cheapest` leaves out: the lengths of the vectors, and the calls of each doubling in their orbit."""
+    return plan.cost_of_calls(device, fused=3, launches=12 * int(length).bit_length())
+
+
 @plan.remembered
 def _should_square(calls_saved: int, dim: int, device: torch.device) -> bool:
     return plan.cost_of(_product(dim, dim), device) < calls_saved * plan.cost_of(_product(0, 0), device)

@@ -10,12 +10,15 @@ from torch import Tensor
 from qlayers.ops.confine import confine
 from qlayers.ops.matmul import MATMUL, matmul
 from qlayers.runtime import plan
-from qlayers.runtime.tensors import squared_norm
+from qlayers.runtime.tensors import hermitian_part, squared_norm
 from qlayers.states import channels, pure
 from qlayers.states.batched import Mapper, register_state
 from qlayers.states.deferred import Deferred
+from qlayers.states.dense import Dense
 from qlayers.states.density import DensityMatrix
 from qlayers.states.pure import ProductState
+
+_FEW_ENTRIES = 2**22  # over which plain torch's extra passes take a GPU longer than a fused call takes the host
 
 
 @register_state
@@ -49,14 +52,21 @@ class Mapped(Deferred):
     def _cost_of_pushing(self) -> float:
         return channels.cost_of_pushing(self.state, self.kraus)
 
+    def _to_dense(self) -> Tensor:
+        pushed = self._pushed()
+        if isinstance(pushed, Dense) and not pushed.hermitian:
+            matrix = pushed.matrix
+            if plan.counts_calls(matrix) and matrix.numel() <= _FEW_ENTRIES:
+                return hermitian_part(matrix)
+        return pushed._to_dense()
+
     def _measure(self, vectors: Tensor | ProductState) -> Tensor:
         (count, dim_out, dim), operators = self.kraus.shape, vectors.shape[0]
         pulling = [(MATMUL, {"batch": 1, "rows": operators, "terms": dim_out, "columns": count * dim})]
         measuring = channels.measuring(self.state.batch_shape, self.state.num_kets, dim, count * operators)
         otherwise = channels.measuring(self.batch_shape, self.num_kets, dim_out, operators)
-        if not self._should_pull(
-            plan.cost_of([*pulling, *measuring], self.device) - plan.cost_of(otherwise, self.device)
-        ):
+        extra = plan.cost_of([*pulling, *measuring], self.device) - plan.cost_of(otherwise, self.device)
+        if not self._should_pull(extra + plan.cost_of_calls(self.device, fused=2, launches=16)):
             return self._pushed()._measure(vectors)
         # ⟨v|K ρ K†|v⟩ is the measurement along K†v, times that vector's squared length.
         pulled = matmul(pure.unit_kets(vectors), self.kraus.conj())
@@ -68,7 +78,7 @@ class Mapped(Deferred):
         pulling = [
             (MATMUL, {"batch": 1, "rows": operators * (dim + dim_out), "terms": dim_out, "columns": count * dim})
         ]
-        if not self._should_pull(plan.cost_of(pulling, self.device)):
+        if not self._should_pull(plan.cost_of(pulling, self.device) + plan.cost_of_calls(self.device, launches=4)):
             return self._pushed(), observables
         matrices = observables if isinstance(observables, Tensor) else observables._matrices()
         return self.state, channels.sandwich(matrices, self.kraus.mH)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qlayers.ops.confine import confine
-from qlayers.ops.matmul import matmul
+from qlayers.ops.matmul import rows_times
 from qlayers.ops.unpack import UNPACK
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import known, trace_of
@@ -49,7 +49,7 @@ class Packed(DensityMatrix):
         if known(math.prod(self.batch_shape) < self._dim):  # the projectors would be larger than the vectors' images
             return super()._measure(vectors)
         projectors = WeightedKets(born.plain_vectors(vectors).unsqueeze(-2))._packed()
-        return confine(matmul(self._held.flatten(-2).unsqueeze(-2), projectors.flatten(-2).mT).squeeze(-2), self._size)
+        return confine(rows_times(self._held.flatten(-2), projectors.flatten(-2).mT), self._size)
 
     def _scaled(self, factor: Tensor) -> Packed:
         return Packed(self._held * factor[..., None, None])

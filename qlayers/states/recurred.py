@@ -21,6 +21,8 @@ from qlayers.states.density import DensityMatrix
 from qlayers.states.packed import Packed
 from qlayers.states.pure import ProductState
 
+_FEWEST_SEQUENCES = 32  # at which a GPU's rate was taken; they run side by side, so fewer take as long
+
 
 @register_state
 @dataclass(eq=False, repr=False)
@@ -66,6 +68,7 @@ class Recurred(Deferred):
         if self.kraus.shape[0] == 1 and _is_fixed(tokens[-1]) and tokens[-1] > 0:
             width, cost = lags.cheapest(tokens, self.inputs.num_kets, self._dim, vectors.shape[0], self.device)
             otherwise = channels.measuring(self.batch_shape, None, self._dim, vectors.shape[0])
+            cost += lags.cost_of_small_steps(tokens[-1], self.device)
             if self._should_pull(cost - plan.cost_of(otherwise, self.device)):
                 found = lags.measure(self.start, self.kraus[0], self.inputs, self.mask, pure.unit_kets(vectors), width)
                 return confine(found, lambda: found.new_zeros(()))
@@ -78,7 +81,10 @@ class Recurred(Deferred):
 
 @plan.remembered
 def _cost_of_scanning(tokens: Sequence[int], kets: int | None, dim: int, count: int, device: torch.device) -> float:
-    steps = [(SCAN, {"batch": math.prod(tokens[:-1]), "tokens": tokens[-1], "dim": dim, "branches": count})]
+    batch = math.prod(tokens[:-1])
+    if plan.kind_of(device) != "CPU":
+        batch = torch.sym_max(batch, _FEWEST_SEQUENCES)
+    steps = [(SCAN, {"batch": batch, "tokens": tokens[-1], "dim": dim, "branches": count})]
     if kets is not None:
         steps.append((GRAM, {"batch": math.prod(tokens), "tokens": kets, "dim": dim}))
     return plan.cost_of(steps, device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qlayers.ops.matmul import matmul
+from qlayers.runtime import plan
 from qlayers.runtime.tensors import expand, parts
 from qlayers.states.batched import Mapper, in_precision_of, register_state
 from qlayers.states.dense import Dense
@@ -46,8 +47,12 @@ class Reduced(DensityMatrix):
         return rows.flatten(-3, -2), weights.expand(rows.shape[:-1]).flatten(-2)
 
     def _matrices(self) -> Tensor:
-        each = parts(matmul(self.factors, self.factors.mH)).flatten(-3)
-        summed = matmul(in_precision_of(self.factors, self.weights).unsqueeze(-2), each)
+        factors, weights = self.factors, in_precision_of(self.factors, self.weights)
+        if plan.counts_calls(factors):
+            flat = factors.flatten(0, -3)
+            each = matmul(flat, flat.mH).view(*factors.shape[:-1], factors.shape[-2])
+            return (each * weights[..., None, None]).sum(-3)
+        summed = matmul(weights.unsqueeze(-2), parts(matmul(factors, factors.mH)).flatten(-3))
         return torch.view_as_complex(summed.reshape(*self.shape, 2).contiguous())
 
     def _to_dense(self) -> Tensor:
