@@ -39,8 +39,8 @@ def _project_kets(rows: Pure, weights: Tensor, ket: Tensor, dims: list[int], on:
     count, side = kets.shape[-2], local.size_of(dims, rest)
     # Many kets against one state then make one matrix product.
     columns = local.regrouped(kets.flatten(-2), [count, *dims], [i + 1 for i in on], [0, *[i + 1 for i in rest]])
-    left = from_rows(rows_times(ket.conj(), columns).unflatten(-1, (count, side)), weights)
-    return left if plan.counts_calls(ket) else left._settled()  # a reader's own call can form the matrices
+    state = from_rows(rows_times(ket.conj(), columns).unflatten(-1, (count, side)), weights)
+    return state if plan.counts_calls(ket) else state._settled()  # a reader's own call can form the matrices
 
 
 def _suits_one_pass(rho: DensityMatrix, kets: int, dims: list[int], on: list[int]) -> bool:
