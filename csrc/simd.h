@@ -142,6 +142,11 @@ INLINE void prefetch(const float* start, Index floats) {
     for (Index i = 0; i < floats; i += 16) __builtin_prefetch(start + i, 0, 2);
 }
 
+// An empty tensor has no address, which the C library's copies do not allow.
+INLINE void copy_bytes(void* target, const void* source, Index count) {
+    if (count > 0) std::memmove(target, source, count);
+}
+
 INLINE void fill_zero(float* target, Index count) {
     if (count > 0) std::memset(target, 0, count * sizeof(float));
 }

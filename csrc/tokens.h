@@ -94,7 +94,7 @@ class Source {
             const Kets ket{token.amplitude, &length, dim};
             const float along = ket.dot(0, upstream);
             if (!of_amplitude) return along;
-            std::memcpy(of_amplitude, upstream, 2 * dim * sizeof(float));
+            copy_bytes(of_amplitude, upstream, 2 * dim * sizeof(float));
             ket.pull_back(0, of_amplitude, along, coefficient, norm_gradient);
             return along;
         }

@@ -46,7 +46,7 @@ inline void backward(const Call& call) {
     }
     sum_projectors(all, gradient, 2 * square);  // each packed gradient waits in its own matrix
     for_each_state(all, 4 * square, square, [&](Index state, Engine engine, float* spare) {
-        std::memcpy(spare, gradient + 2 * state * square, square * sizeof(float));
+        copy_bytes(spare, gradient + 2 * state * square, square * sizeof(float));
         unpack(engine.threads, spare, all.dim, gradient + 2 * state * square);
     });
 }

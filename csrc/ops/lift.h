@@ -4,6 +4,6 @@ inline void forward(const Call& call) {
     float* const result = call.buffer("result");
     parallel_ranges(call.threads, call.size("batch"), 2 * dim, [&](Index begin, Index end, int) {
         for (Index row = begin; row < end; ++row)
-            std::memmove(result + row * dim, lifted(rows + row * dim, dim, shortest, result + row * dim), 4 * dim);
+            copy_bytes(result + row * dim, lifted(rows + row * dim, dim, shortest, result + row * dim), 4 * dim);
     });
 }

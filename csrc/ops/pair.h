@@ -70,7 +70,7 @@ inline void pull_back_factors(const Born& born, const Kronecker& joint, Index be
         .run(along_terms(live.only(pulls)), across_terms(born.vectors), live.only(contract));
     if (joint.a_gradient && a_floats) {
         float* const gradient = joint.a_gradient + begin * a_floats;
-        std::memcpy(gradient, of_a, count * a_floats * sizeof(float));
+        copy_bytes(gradient, of_a, count * a_floats * sizeof(float));
         joint.a.from(begin).pull_back_all(1, count, gradient);
     }
     if (joint.b_gradient) {

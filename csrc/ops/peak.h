@@ -204,7 +204,7 @@ inline void backward(const Call& call) {
             for (Index i = begin * W; i < end * W; i += W) add_to(scratch[0] + i, load(scratch[band] + i));
     });
     if (gate_gradient) {
-        std::memcpy(gate_gradient, scratch[0] + vector_floats, 2 * dim * sizeof(float));
+        copy_bytes(gate_gradient, scratch[0] + vector_floats, 2 * dim * sizeof(float));
         all.gate.pull_back_all(1, 1, gate_gradient);
     }
     if (!all.vectors_gradient) return;

@@ -83,8 +83,8 @@ inline void forward(const Call& call) {
                     }
                     first = false;
                 }
-                std::memcpy(all.result + group * features, peaks, features * sizeof(float));
-                if (all.winners) std::memcpy(all.winners + group * features, winners, features * sizeof(float));
+                copy_bytes(all.result + group * features, peaks, features * sizeof(float));
+                if (all.winners) copy_bytes(all.winners + group * features, winners, features * sizeof(float));
             }
         });
 }

@@ -63,7 +63,7 @@ inline void backward(const Call& call) {
         }
         const float* found = sums.finish();
         for (const Rows& table : gradients) {
-            if (table.data && !is_half(all.dtype)) std::memcpy(table.address(row), found, dim * sizeof(float));
+            if (table.data && !is_half(all.dtype)) copy_bytes(table.address(row), found, dim * sizeof(float));
             table.commit(row, found), found += pitch;
         }
     });

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from qlayers.functional.subsystems import checked_dims, checked_positions
@@ -12,7 +13,7 @@ from qlayers.ops.project import PROJECT
 from qlayers.ops.unit_trace import UNIT_TRACE, inverse_of
 from qlayers.runtime import checks, plan
 from qlayers.runtime.autograd import run_in_any_precision
-from qlayers.runtime.tensors import broadcast, known, squared_modulus
+from qlayers.runtime.tensors import broadcast, known, may_hold, squared_modulus
 from qlayers.states import Dense, DensityMatrix, ProductState, Pure, State, local, meeting, pure
 from qlayers.states.batched import keep
 from qlayers.states.density import as_density
@@ -61,6 +62,17 @@ def _project_in_one_pass(rho: DensityMatrix, kets: Tensor, dims: list[int], on: 
     return Dense(run_in_any_precision(PROJECT, *arguments), hermitian=True)
 
 
+def _without_interference(rho: DensityMatrix, ket: Pure, dims: list[int], on: list[int]) -> Tensor:
+    """The probability if no terms cancelled, to which its rounding is relative."""
+    if rho.num_kets is None:
+        diagonal = rho._matrices().real.diagonal(0, -2, -1).abs()
+    else:
+        rows, weights = rho._rows()
+        diagonal = (weights.abs().unsqueeze(-1) * squared_modulus(pure.written_out(rows))).sum(-2)
+    marginal = local.regrouped(diagonal, dims, on, local.others(dims, on)).sum(-1)
+    return (marginal * squared_modulus(pure.unit_kets(ket))).sum(-1)
+
+
 def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[int]) -> tuple[DensityMatrix, Tensor]:
     """Find a subsystem in the ket φ: the others are left in ⟨φ|ρ|φ⟩ / p, where p = tr ⟨φ|ρ|φ⟩ is the probability.
 
@@ -72,7 +84,7 @@ def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[i
 
     Returns:
         The `DensityMatrix` of the other subsystems, at trace one, and the probability `[...]`. Both are zero for an
-        outcome that cannot occur.
+        outcome that cannot occur, or only by rounding.
 
     Example:
         >>> import torch
@@ -92,13 +104,19 @@ def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[i
         )
     batch = broadcast("state and ket", rho.batch_shape, found.shape[:-1])
     count, dim, states, pairs = rho.num_kets, rho._dim, math.prod(rho.batch_shape), math.prod(batch)
-    if count is None or known(2 * (states * count + pairs) * dim < pairs * count):
+    rounding = 4 * torch.finfo(rho.dtype).eps
+    through_matrices = count is None or known(2 * (states * count + pairs) * dim < pairs * count)
+    if through_matrices:
         left = _project_matrices(rho._matrices(), pure.unit_kets(found), sizes, positions)
     elif isinstance(found, Tensor) and _suits_one_pass(rho, pairs, sizes, positions):
         left = _project_in_one_pass(rho, found, sizes, positions)
     else:
         left = _project_kets(*rho._rows(), pure.unit_kets(found), sizes, positions)
-    probability = left._trace()
+    probability, floor = left._trace(), rounding if through_matrices else rounding**2
+    size = probability.detach().abs()
+    if may_hold(size <= (floor if rho._is_true else 2 * dim * floor * rho._magnitude())):
+        lost = size <= floor * _without_interference(rho.detach(), found.detach(), sizes, positions)
+        left, probability = left._cleared(~lost), probability - torch.where(lost, probability.detach(), 0)
     if isinstance(left, Dense):
         left = Dense(run_in_any_precision(UNIT_TRACE, left.matrix), left.hermitian)
     else:

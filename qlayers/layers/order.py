@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qlayers.layers.embedding import _ComplexTable
+from qlayers.layers.embedding import Vectors, _ComplexTable
 from qlayers.layers.parameters import Device, shortest_row
 from qlayers.ops.waves import WAVES, waves
 from qlayers.runtime import checks
@@ -60,7 +60,7 @@ class ComplexOrderEmbedding(_ComplexTable):
 
     @classmethod
     def from_pretrained(
-        cls, vectors: Tensor, freeze: bool = True, padding_idx: int | None = None, **options: Any
+        cls, vectors: Vectors, freeze: bool = True, padding_idx: int | None = None, **options: Any
     ) -> "ComplexOrderEmbedding":
         """As for `ComplexEmbedding`. The frequencies get their usual start, and are learned."""
         layer = super().from_pretrained(vectors, freeze, padding_idx, **options)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qlayers.backends import native
 from qlayers.ops.formulas import confined
+from qlayers.runtime import plan
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation
@@ -36,4 +37,6 @@ def confine(values: Tensor, size: Callable[[], Tensor | None] | None = None) -> 
     if runs_eagerly(values) and native.surely_probabilities(values):
         return values
     traces = None if size is None else size()
+    if traces is None and plan.counts_calls(values):  # three small kernels cost the host less than a fused call
+        return confined(values)
     return run_in_any_precision(CONFINE, values, None if traces is None else traces.detach().expand(values.shape[:-1]))

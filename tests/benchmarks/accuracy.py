@@ -120,5 +120,10 @@ class Reference:
     def plain_errors(self):
         return self.errors(self._answers())
 
-    def errors(self, results):
-        return _compare(results, self.exact)
+    def errors(self, results, rival=False):
+        """A rival takes a Hermitian input as it is, so only the Hermitian part of that gradient must agree."""
+        output, *gradients = results
+        for place, x in enumerate(self.leaves if rival else ()):
+            if x.ndim > 1 and x.shape[-1] == x.shape[-2] and torch.allclose(x, x.mH, atol=1e-6):
+                gradients[place] = (gradients[place] + gradients[place].mH) / 2
+        return _compare([output, *gradients], self.exact)

@@ -19,14 +19,8 @@ class Matrices:
     def to_dense(self):
         return self.rho
 
-    def unbind(self, dim):
-        return [Matrices(rho) for rho in self.rho.unbind(dim)]
-
     def __rmul__(self, factor):
         return Matrices(factor * self.rho)
-
-    def __add__(self, other):
-        return Matrices(self.rho + other.rho)
 
 
 def unit(x):
@@ -74,6 +68,14 @@ def evolve(state, unitary):
     return Matrices(unitary @ state.rho.to(unitary.dtype) @ unitary.mH)
 
 
+def recur(start, kraus, inputs):
+    h, found = outer(unit(start)).to(kraus.dtype), []
+    for news in inputs.rho.unbind(-3):
+        h = sum(each @ h @ each.mH for each in kraus) + news
+        found.append(h)
+    return Matrices(torch.stack(found, -3))
+
+
 def measure(state, vectors):
     return (state.rho.flatten(-2) @ outer(unit(vectors)).flatten(-2).mH).real
 
@@ -89,10 +91,9 @@ def read(layer, state):
 @contextlib.contextmanager
 def swapped_in():
     """Runs a model's own code on these formulas. Masked pooling and the making of unitaries stay as they are."""
-    formulas = {f.__name__: f for f in (polar, superpose, mix, tensor_product, evolve, measure, interfere)}
+    formulas = {f.__name__: f for f in (polar, superpose, mix, tensor_product, evolve, recur, measure, interfere)}
     with (
         mock.patch.multiple(F, **formulas),
         mock.patch.object(ql.Measurement, "forward", read),
-        mock.patch.object(ql.DensityMatrix, "from_state", lambda ket: Matrices(outer(unit(ket)))),
     ):
         yield

@@ -68,7 +68,7 @@ def test_job(timer, name, contender, pass_):
     step = functools.partial(reference.step, function)
 
     def inspect(results):
-        return reference.errors(results), meters.size_of(results)
+        return reference.errors(results, rival), meters.size_of(results)
 
     with torch.set_grad_enabled(maker.trains):
         if brief and pass_ == FORWARD:

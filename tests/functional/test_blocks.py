@@ -194,6 +194,16 @@ def test_impossible_and_rare_outcomes(as_state):
     assert gradient.isfinite().all()
 
 
+@pytest.mark.parametrize("as_state", [lambda x: x, lambda x: 1e-6 * matrices(dense(x))])
+def test_an_outcome_that_only_rounding_allows_is_impossible(as_state):
+    bases = torch.linalg.qr(kets(200, 2, 2).cdouble()).Q.cfloat()
+    x = (bases[:, 0, :, None] * kets(200, 1, 3)).flatten(1).requires_grad_()
+    rho, probability = F.condition(as_state(x), bases[:, 1], (2, 3), 0)
+    assert not probability.any() and not rho.to_dense().any()
+    assert torch.autograd.grad(rho.to_dense().real.sum() + probability.sum(), x)[0].abs().max() < 1e-5
+    assert F.condition(as_state(x), bases[:, 1] + 0.01 * bases[:, 0], (2, 3), 0)[0].trace().allclose(torch.ones(200))
+
+
 class Blocks(torch.nn.Module):
     def forward(self, x, joint):
         rho = F.evolve(F.mix(x), joint[:2, :2], dims=(2, 3), on=0)
