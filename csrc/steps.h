@@ -3,11 +3,12 @@
 // With R = Kᵀ, half a step is U = (Sᵀ − iS) R, and the other half adds Re(U†R) to the result: six real products, where
 // complex matrices take eight. The adjoint step is the same with R = conj(K), and its half U gives the gradient of K as
 // conj(U) (S − iSᵀ). Only right operands are read as vectors, so they are packed once, and no state is moved.
+// The file that includes this names the type `Real` of the states, and of the vectors.
 
 struct Scalars {
-    const float* data;
+    const Real* data;
     Index row_step, term_step;
-    INLINE float operator()(Index row, Index term) const { return data[row * row_step + term * term_step]; }
+    INLINE Real operator()(Index row, Index term) const { return data[row * row_step + term * term_step]; }
 };
 
 // The products of one sequence. A right operand lies in panels of W columns, each row as W real and W imaginary parts.
@@ -16,19 +17,19 @@ class Stepper {
     static Index panel_floats(Index dim) { return 2 * dim * padded(dim); }
     static Index spare_floats(Index dim, Index count) { return count * dim * pitch_of(dim) + panel_floats(dim); }
 
-    Stepper(Index dim, Index count, int threads, float* spare)
+    Stepper(Index dim, Index count, int threads, Real* spare)
         : dim_(dim), count_(count), threads_(threads), state_panels_(spare), halves_(spare + panel_floats(dim)) {}
 
     // Runs put(offset, a vector of the result, how many of it are valid). That may overwrite the state.
     template <class Put>
-    void step(const float* state, const float* operators, const Put& put) const {
+    void step(const Real* state, const Real* operators, const Put& put) const {
         const Index dim = dim_, count = count_, pitch = pitch_of(dim), half = padded(dim), size = panel_floats(dim);
-        float* const halves = halves_;
+        Real* const halves = halves_;
         for_each_tile([=](auto& totals, Index top, Index left) __attribute__((always_inline)) {
             for (Index k = 0; k < count; ++k) {
                 multiply(totals, {state + top, 1, dim}, {state + top * dim, dim, 1},
                          operators + k * size + 2 * left * dim, dim);
-                float* target = halves + (k * dim + top) * pitch + left;
+                Real* target = halves + (k * dim + top) * pitch + left;
 #pragma GCC unroll 8
                 for (Complex& total : totals) store(target, total.re), store(target + half, total.im), target += pitch;
             }
@@ -37,9 +38,9 @@ class Stepper {
             constexpr int height = sizeof(totals) / sizeof(Complex);
 #pragma GCC unroll 8
             for (Complex& total : totals) total = Complex{};
-            const float* u = halves + top;
+            const Real* u = halves + top;
             for (Index k = 0; k < count; ++k) {
-                const float* r = operators + k * size + 2 * left * dim;
+                const Real* r = operators + k * size + 2 * left * dim;
                 for (Index j = 0; j < dim; ++j, u += pitch, r += 2 * W) {
                     const Vec re = load(r), im = load(r + W);
 #pragma GCC unroll 8
@@ -52,9 +53,9 @@ class Stepper {
     }
 
     // After an adjoint step, add the operators' gradients to panels. `before` is the state that the step had acted on.
-    void add_gradients(const float* before, float* gradients) const {
+    void add_gradients(const Real* before, Real* gradients) const {
         const Index dim = dim_, count = count_, pitch = pitch_of(dim), half = padded(dim), size = panel_floats(dim);
-        const float *const halves = halves_, *const panels = state_panels_;
+        const Real *const halves = halves_, *const panels = state_panels_;
         for (Index left = 0; left < dim; left += W) {
             for (Index top = 0; top < dim; top += W) {
                 Vec square[W];
@@ -62,7 +63,7 @@ class Stepper {
                 for (int i = 0; i < W; ++i)
                     square[i] = left + i < dim ? load(before + (left + i) * dim + top, dim - top) : Vec{};
                 transpose(square);
-                float* const target = state_panels_ + 2 * (left * dim + top * W);
+                Real* const target = state_panels_ + 2 * (left * dim + top * W);
 #pragma GCC unroll 16
                 for (int i = 0; i < W; ++i) {
                     if (top + i >= dim) break;
@@ -73,9 +74,9 @@ class Stepper {
         }
         for_each_tile([=](auto& totals, Index top, Index left) __attribute__((always_inline)) {
             for (Index k = 0; k < count; ++k) {
-                const float* const u = halves + (k * dim + top) * pitch;
+                const Real* const u = halves + (k * dim + top) * pitch;
                 multiply(totals, {u, pitch, 1}, {u + half, pitch, 1}, panels + 2 * left * dim, dim);
-                float* target = gradients + k * size + 2 * (left * dim + top * W);
+                Real* target = gradients + k * size + 2 * (left * dim + top * W);
 #pragma GCC unroll 8
                 for (Complex& total : totals) add_to(target, total.re), add_to(target + W, total.im), target += 2 * W;
             }
@@ -88,14 +89,14 @@ class Stepper {
 
     // Rows of (a − ib) times a panel.
     template <int Height>
-    static INLINE void multiply(Complex (&totals)[Height], Scalars a, Scalars b, const float* panel, Index terms) {
+    static INLINE void multiply(Complex (&totals)[Height], Scalars a, Scalars b, const Real* panel, Index terms) {
 #pragma GCC unroll 8
         for (Complex& total : totals) total = Complex{};
         for (Index j = 0; j < terms; ++j, panel += 2 * W) {
             const Vec re = load(panel), im = load(panel + W);
 #pragma GCC unroll 8
             for (int i = 0; i < Height; ++i) {
-                const float x = a(i, j), y = b(i, j);
+                const Real x = a(i, j), y = b(i, j);
                 totals[i].re += x * re, totals[i].im += x * im;
                 totals[i].re += y * im, totals[i].im -= y * re;
             }
@@ -125,7 +126,7 @@ class Stepper {
 
     Index dim_, count_;
     int threads_;
-    float *state_panels_, *halves_;
+    Real *state_panels_, *halves_;
 };
 
 // The gradient of some operators, in panels. Two levels keep its long sum accurate, and each is cleared on first use.
@@ -133,9 +134,9 @@ class LongSum {
   public:
     static Index levels(Index terms) { return (terms > 0) + (terms > RUN); }
 
-    LongSum(float* memory, Index floats) : memory_(memory), floats_(floats) {}
+    LongSum(Real* memory, Index floats) : memory_(memory), floats_(floats) {}
 
-    float* for_next_term() {
+    Real* for_next_term() {
         if (terms_ == RUN) fill_zero(memory_ + floats_, floats_);
         if (terms_ % RUN == 0) {
             for (Index i = 0; terms_ && i < floats_; i += W) add_to(memory_ + floats_ + i, load(memory_ + i));
@@ -149,7 +150,7 @@ class LongSum {
 
   private:
     static constexpr Index RUN = 256;
-    float* memory_;
+    Real* memory_;
     Index floats_, terms_ = 0;
 };
 
@@ -157,7 +158,7 @@ class LongSum {
 struct Scan : Pass {
     const Index tokens = call.size("tokens"), dim = call.size("dim"), count = call.size("branches");
     const Index area = dim * dim, floats = count * Stepper::panel_floats(dim), symbols;
-    const float* const start = call.operand("start");
+    const Real* const start = call.operand<Real>("start");
     const bool* const mask = call.operand<bool>("mask");
     const Index* const outcomes;  // null if there is one symbol
     float* const kraus_gradient = call.gradient("kraus");
@@ -171,7 +172,7 @@ struct Scan : Pass {
             if (symbol < 0 || symbol >= symbols) throw IdOutOfRange{symbol, symbols};
             if (slots_[symbol] < 0) slots_[symbol] = used_.size(), used_.push_back(symbol);
         }
-        const double step_floats = double(floats) * (dim + 16) / 16;
+        const double step_floats = double(floats) * (dim + 16) * sizeof(Real) / 64;
         const bool few = batch < 0.8 * round_up(batch, threads) && step_floats > (1 << 16);
         inner_threads_ = few ? threads_for(threads, step_floats) : 1;
         parts_ = few ? 1 : int(std::clamp<Index>(batch, 1, threads_for(threads, step_floats * batch * tokens)));
@@ -180,22 +181,24 @@ struct Scan : Pass {
     }
 
     bool counts(Index token) const { return !mask || mask[token]; }
-    const float* operators(Index token) const { return panels_ + slot(token) * floats; }
+    const Real* operators(Index token) const { return panels_ + slot(token) * floats; }
 
-    // Runs body(sequence, part, stepper, room for a state). A part's sequences, and so its sums, have a fixed order.
+    // Runs body(sequence, part, stepper, room for a state and a row). A part's sequences, and so its sums, have a
+    // fixed order.
     template <class Body>
     void for_each_sequence(const Body& body) const {
         const Index spare = Stepper::spare_floats(dim, count);
-        const WorkerScratch scratch(parts_, spare + area + W);
+        const Index stride = round_up(spare + padded(area) + padded(dim), 32);
+        const Scratch<Real> scratch(parts_ * stride);
         parallel(parts_, parts_, [&](Index part, int) {
-            const Stepper stepper(dim, count, inner_threads_, scratch[part]);
+            const Stepper stepper(dim, count, inner_threads_, scratch + part * stride);
             for (Index sequence = part; sequence < batch; sequence += parts_)
-                body(sequence, part, stepper, scratch[part] + spare);
+                body(sequence, part, stepper, scratch + part * stride + spare);
         });
     }
 
     // Turn the gradient of a step's result into that of the state `before` it.
-    void step_back(Index token, Index part, const Stepper& stepper, const float* before, float* pull) {
+    void step_back(Index token, Index part, const Stepper& stepper, const Real* before, Real* pull) {
         stepper.step(pull, operators(token), [=](Index at, Vec value, Index valid) { store(pull + at, value, valid); });
         if (kraus_gradient) stepper.add_gradients(before, sums_[slot(token) * parts_ + part].for_next_term());
     }
@@ -216,8 +219,8 @@ struct Scan : Pass {
         });
     }
 
-    void copy(const float* source, float* target) const {
-        if (target && area) std::memcpy(target, source, area * sizeof(float));
+    void copy(const Real* source, Real* target) const {
+        if (target && area) std::memcpy(target, source, area * sizeof(Real));
     }
 
   private:
@@ -231,14 +234,14 @@ struct Scan : Pass {
                 if (counts(token)) ++terms[slot(token) * parts_ + sequence % parts_];
         Index levels = 0;
         for (const Index number : terms) levels += LongSum::levels(number);
-        float* memory = sum_memory_.reserve(levels * floats);
+        Real* memory = sum_memory_.reserve(levels * floats);
         for (const Index number : terms) sums_.emplace_back(memory, floats), memory += LongSum::levels(number) * floats;
     }
 
     void pack_operators() {
         const float* const kraus = call.operand("kraus");
         const Index matrices = used_.size() * count;
-        float* const panels = panels_.reserve(used_.size() * floats);
+        Real* const panels = panels_.reserve(used_.size() * floats);
         parallel_ranges(threads, matrices, 4 * area, [&](Index begin, Index end, int) {
             for (Index index = begin; index < end; ++index) {
                 const float* const source = kraus + 2 * (used_[index / count] * count + index % count) * area;
@@ -251,7 +254,7 @@ struct Scan : Pass {
     }
 
     // Of Kᵀ in the forward pass, and of conj(K) in the backward pass.
-    void pack_square(const float* matrix, Index top, Index left, float* target) const {
+    void pack_square(const float* matrix, Index top, Index left, Real* target) const {
         const Index row = call.backward ? top : left, column = call.backward ? left : top;
         Vec re[W], im[W];
         for (Index i = 0; i < W; ++i) {
@@ -266,6 +269,6 @@ struct Scan : Pass {
 
     std::vector<Index> slots_, used_;  // the place of each symbol among those that occur, and those symbols
     std::vector<LongSum> sums_;
-    Scratch<float> panels_, sum_memory_;
+    Scratch<Real> panels_, sum_memory_;
     int parts_, inner_threads_;
 };

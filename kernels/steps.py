@@ -3,7 +3,7 @@
 For K = A + iB, half a step is X + iY = K (S − iSᵀ), and the other half adds X Aᵀ + Y Bᵀ to the result. The adjoint step
 is the same with K†, and its half gives the gradient of K as (X + iY)† (S − iSᵀ). A state of any size passes through the
 cache a tile at a time, with a barrier after each pass. The products are in float32 proper: tensor cores truncate, and
-so would err the same way in every step.
+so would err the same way in every step. States in float64, which are those that meet outcomes, take one term at a time.
 """
 
 from typing import Any
@@ -14,13 +14,14 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.kernels.launch import Options, cdiv, fitted, floats, kernel, launch
+from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
 from qlayers.kernels.segments import fill_keys, sort_by_row
 from qlayers.kernels.tiles import locate, program, store, store_complex
 
-_DEPTH = tl.constexpr(16)
 _RUN = tl.constexpr(256)  # entries of a state that are handled together; no two threads may share one
 _TINY = tl.constexpr(1.1754943508222875e-38)
+_ROUNDING = tl.constexpr(2.0**-23)
+_MARGIN = tl.constexpr(2.0**-51)  # qlayers/ops/observe.py gives the reasons for the margin and the floor
 _OPTIONS = Options(num_warps=8, maxnreg=255)
 _PROGRAMS = 4096  # that share the operators' gradient
 
@@ -35,7 +36,11 @@ def _tile(
 
 @triton.jit
 def _add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return tl.dot(a, b, total, input_precision="ieee")
+    if total.dtype == tl.float64:
+        total += a.to(tl.float64) * b.to(tl.float64)
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
 
 
 @triton.jit
@@ -58,13 +63,14 @@ def _step(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Take a step in place, leave X and Y of each operator in `halves`, and return the new trace."""
-    area, tiles, local, depth = dim * dim, tl.cdiv(dim, BLOCK), tl.arange(0, BLOCK), tl.arange(0, _DEPTH)
-    zero = tl.full((BLOCK, BLOCK), 0, tl.float32)
+    DEPTH: tl.constexpr = 1 if state.dtype.element_ty == tl.float64 else 16
+    area, tiles, local, depth = dim * dim, tl.cdiv(dim, BLOCK), tl.arange(0, BLOCK), tl.arange(0, DEPTH)
+    zero = tl.full((BLOCK, BLOCK), 0, state.dtype.element_ty)
     for k in range(0, count):
         operator, half = operators + 2 * k * area, halves + 2 * k * area
         for tile in range(0, tiles * tiles):
             i, left, x, y = tile // tiles * BLOCK + local, tile % tiles * BLOCK, zero, zero
-            for first in range(0, dim, _DEPTH):
+            for first in range(0, dim, DEPTH):
                 a = _tile(operator, i, first + depth, dim, ADJOINT, 2)
                 b = _tile(operator + 1, i, first + depth, dim, ADJOINT, 2)
                 x, y = _times_state(x, y, a, -b if ADJOINT else b, state, first + depth, left + local, dim)
@@ -76,7 +82,7 @@ def _step(
         i, left, total = tile // tiles * BLOCK + local, tile % tiles * BLOCK, zero
         for k in range(0, count):
             operator, half = operators + 2 * k * area, halves + 2 * k * area
-            for first in range(0, dim, _DEPTH):
+            for first in range(0, dim, DEPTH):
                 a = _tile(operator, first + depth, left + local, dim, not ADJOINT, 2)
                 b = _tile(operator + 1, first + depth, left + local, dim, not ADJOINT, 2)
                 total = _add_product(_tile(half, i, first + depth, dim, False), a, total)
@@ -88,12 +94,33 @@ def _step(
 
 
 @triton.jit
+def _reach(
+    state: tl.tensor, operators: tl.tensor, out: tl.tensor, count: tl.tensor, dim: tl.tensor, BLOCK: tl.constexpr
+) -> Any:
+    """Store the diagonal Σ_kj |K_kij|² |ρ_jj| of a step in which nothing cancels. Return its sum, and Σ |K_kij|²."""
+    local, zero = tl.arange(0, BLOCK), tl.full((BLOCK, BLOCK), 0, tl.float64)
+    sizes, squares = zero, zero
+    for top in range(0, dim, BLOCK):
+        i, rows = top + local, zero
+        for k in range(0, count):
+            for left in range(0, dim, BLOCK):
+                j, operator = left + local, operators + 2 * k * dim * dim
+                a = _tile(operator, i, j, dim, False, 2).to(tl.float64)
+                b = _tile(operator + 1, i, j, dim, False, 2).to(tl.float64)
+                rows += (a * a + b * b) * tl.abs(tl.load(state + j * (dim + 1), j < dim, 0.0))[None, :]
+                squares += a * a + b * b
+        tl.store(out + i, tl.sum(rows, 1), i < dim)
+        sizes += rows
+    return tl.sum(sizes), tl.sum(squares)
+
+
+@triton.jit
 def _begin(state: tl.tensor, source: tl.tensor, offset: tl.tensor, area: tl.tensor) -> None:
     for first in range(0, area, _RUN):
         at = first + tl.arange(0, _RUN)
-        entries = tl.full((_RUN,), 0, tl.float32)
+        entries = tl.full((_RUN,), 0, state.dtype.element_ty)
         if source is not None:
-            entries = tl.load(source + offset + at, at < area, 0.0)
+            entries = tl.load(source + offset + at, at < area, 0.0).to(state.dtype.element_ty)
         tl.store(state + at, entries, at < area)
     tl.debug_barrier()
 
@@ -106,6 +133,7 @@ def advance_kernel(
     outcomes: tl.tensor,
     mask: tl.tensor,
     halves: tl.tensor,
+    reaches: tl.tensor,
     last: tl.tensor,
     states: tl.tensor,
     logarithms: tl.tensor,
@@ -123,21 +151,30 @@ def advance_kernel(
     for time in range(0, tokens):
         token = program() * tokens + time
         symbol, live = locate(outcomes, mask, token, time < tokens, symbols)
-        operators, trace = kraus, tl.full((), 1, tl.float32)
+        operators, trace = kraus, tl.full((), 1, last.dtype.element_ty)
         if outcomes is not None:
             operators += symbol * size
+            reach, squares = tl.full((), 0, tl.float64), tl.full((), 0, tl.float64)
+            if live:
+                reach, squares = _reach(state, operators, reaches + program() * dim, count, dim, BLOCK)
         if live:
             trace = _step(state, operators, halves + program() * size, count, dim, False, BLOCK)
         if outcomes is not None:
-            inverse = tl.where(trace < _TINY, 0.0, tl.div_rn(1.0, trace))
-            tl.store(logarithms + token, tl.where(trace < _TINY, -float("inf"), tl.log(trace)))
+            margin = tl.where(live, count + dim, 0).to(tl.float64) * _MARGIN
+            trace += margin * (trace + reach)
+            floor = tl.minimum(squares * (64 * _ROUNDING), reach) * _ROUNDING
+            impossible = trace < floor + 8 * margin * reach + _TINY
+            inverse = tl.where(impossible, 0.0, 1.0 / trace)
+            tl.store(logarithms + token, tl.where(impossible, -float("inf"), tl.log(trace.to(tl.float32))))
             if inverses is not None:
                 tl.store(inverses + token, inverse)
         for first in range(0, area, _RUN):
             at = first + tl.arange(0, _RUN)
             entries = tl.load(state + at, at < area, 0.0)
             if outcomes is not None:
-                entries *= inverse
+                diagonal = (at % (dim + 1) == 0) & (at < area) & live
+                added = margin * (entries + tl.load(reaches + program() * dim + at // (dim + 1), diagonal, 0.0))
+                entries = tl.where(diagonal, entries + added, entries) * inverse
             else:
                 entries += tl.load(inputs + token * area + at, (at < area) & live, 0.0)
             tl.store(state + at, entries, at < area)
@@ -174,11 +211,11 @@ def retreat_kernel(
         operators = kraus
         if outcomes is not None:
             operators += symbol * size
-            inverse, along = tl.load(inverses + token), tl.full((_RUN,), 0, tl.float32)
+            inverse, along = tl.load(inverses + token), tl.full((_RUN,), 0, tl.float64)
             for first in range(0, area, _RUN):
                 at = first + tl.arange(0, _RUN)
                 along += tl.load(pull + at, at < area, 0.0) * tl.load(states + token * area + at, at < area, 0.0)
-            of_trace = tl.where(live, tl.load(upstream + token) - tl.sum(along), 0.0)
+            of_trace = tl.where(live, tl.load(upstream + token).to(tl.float64) - tl.sum(along), 0.0)
             tl.debug_barrier()
         for first in range(0, area, _RUN):
             at = first + tl.arange(0, _RUN)
@@ -214,13 +251,15 @@ def kraus_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program sums one tile of one operator's gradient over one part of the steps that have its symbol."""
-    area, tiles, local, depth = dim * dim, tl.cdiv(dim, BLOCK), tl.arange(0, BLOCK), tl.arange(0, _DEPTH)
+    DEPTH: tl.constexpr = 1 if states.dtype.element_ty == tl.float64 else 16
+    area, tiles, local, depth = dim * dim, tl.cdiv(dim, BLOCK), tl.arange(0, BLOCK), tl.arange(0, DEPTH)
     tile, matrix = tl.program_id(0) % (tiles * tiles), program() // (tiles * tiles)
     i, left, part = tile // tiles * BLOCK + local, tile % tiles * BLOCK, matrix // count // symbols
     begin, end = 0 * steps, steps
     if bounds is not None:
         begin, end = tl.load(bounds + matrix // count % symbols), tl.load(bounds + matrix // count % symbols + 1)
-    x, y = tl.full((BLOCK, BLOCK), 0, tl.float32), tl.full((BLOCK, BLOCK), 0, tl.float32)
+    zero = tl.full((BLOCK, BLOCK), 0, states.dtype.element_ty)
+    x, y = zero, zero
     for slot in range(begin + part, end, parts):
         token, live = locate(order, mask, slot, slot < end, steps)
         if live:
@@ -228,17 +267,18 @@ def kraus_kernel(
             before = start + token // tokens * area
             if token % tokens != 0:
                 before = states + (token - 1) * area
-            for first in range(0, dim, _DEPTH):
+            for first in range(0, dim, DEPTH):
                 a, b = _tile(half, i, first + depth, dim, True), _tile(half + area, i, first + depth, dim, True)
                 x, y = _times_state(x, y, a, -b, before, first + depth, left + local, dim)
-    store_complex(out, matrix * dim + i, i < dim, left, dim, x, y)
+    store_complex(out, matrix * dim + i, i < dim, left, dim, x.to(tl.float32), y.to(tl.float32))
 
 
 def advance(call: Call, last: Tensor, states: Tensor | None) -> None:
     """The forward pass of either scan."""
     inputs, outcomes, inverses = [getattr(call, name, None) for name in ("inputs", "outcomes", "inverses")]
-    halves = floats(last, call.batch, call.branches, 2, call.dim, call.dim)
-    tensors = call.start, call.kraus, inputs, outcomes, call.mask, halves, last, states
+    halves = last.new_empty(call.batch, call.branches, 2, call.dim, call.dim)
+    reaches = None if outcomes is None else last.new_empty(call.batch, call.dim)
+    tensors = call.start, call.kraus, inputs, outcomes, call.mask, halves, reaches, last, states
     sizes = call.tokens, getattr(call, "symbols", 1), call.branches, call.dim, fitted(call.dim, 32)
     launch(advance_kernel, call.batch, _OPTIONS, *tensors, None if outcomes is None else call.result, inverses, *sizes)
 
@@ -248,7 +288,7 @@ def retreat(call: Call, states: Tensor) -> None:
     names = "outcomes", "inverses", "last_gradient", "inputs_gradient"
     outcomes, inverses, of_last, of_inputs = [getattr(call, name, None) for name in names]
     steps, symbols, block = call.batch * call.tokens, getattr(call, "symbols", 1), fitted(call.dim, 32)
-    halves, sizes = floats(states, steps, call.branches, 2, call.dim, call.dim), (call.tokens, symbols, call.branches)
+    halves, sizes = states.new_empty(steps, call.branches, 2, call.dim, call.dim), (call.tokens, symbols, call.branches)
     of_start = torch.empty_like(call.start) if call.start_gradient is None else call.start_gradient
     tensors = call.result_gradient, of_last, call.kraus, outcomes, call.mask, states, inverses, halves
     launch(retreat_kernel, call.batch, _OPTIONS, *tensors, of_start, of_inputs, *sizes, call.dim, block)

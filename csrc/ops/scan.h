@@ -1,3 +1,4 @@
+using Real = float;
 #include "../steps.h"
 
 inline void forward(const Call& call) {

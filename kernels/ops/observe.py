@@ -1,11 +1,15 @@
 """A hidden quantum Markov model."""
 
+import torch
+
 from qlayers.backends import Call
 from qlayers.kernels import steps
 
 
 def forward(call: Call) -> None:
-    steps.advance(call, call.last, call.states)
+    last = torch.empty_like(call.start)
+    steps.advance(call, last, call.states)
+    call.last.copy_(last)
 
 
 def backward(call: Call) -> None:

@@ -7,11 +7,11 @@ from qlayers.backends import native
 from qlayers.ops.observe import OBSERVE
 from qlayers.ops.scan import run_steps
 from qlayers.runtime import checks
-from qlayers.runtime.tensors import broadcast, divide, expand, runs_eagerly, trace_of
+from qlayers.runtime.tensors import broadcast, divide, expand, parts, runs_eagerly, trace_of
 from qlayers.states import DensityMatrix, State
 from qlayers.states.density import as_density
 from qlayers.states.packed import Packed
-from qlayers.states.pure import as_complex
+from qlayers.states.pure import as_complex, written_out
 from qlayers.states.recurred import recurred
 
 
@@ -89,11 +89,32 @@ def _check_symbols(outcomes: Tensor, mask: Tensor | None, symbols: int) -> None:
     checks.forbid(outside if mask is None else outside & mask, message, IndexError)
 
 
+def _widened(start: DensityMatrix) -> Tensor:
+    """The start in double precision, packed and of trace one, with no population that rounding has made negative."""
+    wide = torch.float32 if start._held.device.type == "mps" else torch.float64
+    if start.num_kets is None:
+        given = start._packed()
+        packed, margin = given.to(wide), torch.finfo(given.dtype).eps * (1 + start._dim**0.5)
+        packed = packed + (margin * packed.diagonal(0, -2, -1)).diag_embed()
+    else:
+        rows, weights = start._rows()
+        x, y = parts(as_complex(written_out(rows))).to(wide).unbind(-1)
+        shares = weights.unsqueeze(-1)
+        packed = ((x + y) * shares).mT @ x + ((y - x) * shares).mT @ y
+    return divide(packed, trace_of(packed)[..., None, None])
+
+
 def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None = None) -> tuple[Tensor, DensityMatrix]:
     """Follow a hidden quantum Markov model through sequences of outcomes, in time and memory linear in T.
 
     The outcome a has the probability p = tr σ, where σ = Σ_k K_ak h K_ak†, and leaves the state h = σ / p. One with
-    p = 0 is impossible. It leaves the zero state, so it and all later ones give −∞, and they send no gradient.
+    p = 0 is impossible. It leaves the zero state, so it and all later ones give −∞, and they send no gradient. So is
+    one whose terms cancel to within the rounding of its operators, about 1e-12 Σ_k ‖K_ak‖², as rotated projectors do.
+
+    The state is carried in double precision and kept positive. A population off the axes of the basis is held down to
+    about 1e-14, and a smaller one counts as that much, so evidence that later turns to it is found too likely. A dense
+    float32 start, such as the state that this returns, holds one only down to about 1e-7, so an outcome that it rules
+    out may give about −15 rather than −∞. Start from kets, and pass a sequence whole, where that matters.
 
     Args:
         start: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`, which is scaled to trace one. Its batch axes
@@ -128,9 +149,7 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
         raise ValueError("outcomes must have the shape [..., T], got []; add the missing axis")
     checks.same_device("outcomes", outcomes, "start", first._held)
     tokens, mask = _checked_steps("outcomes", outcomes.shape, first, mask)
-    outcomes, packed = outcomes.long().expand(tokens), first._packed()
+    outcomes = outcomes.long().expand(tokens)
     _check_symbols(outcomes, mask, kraus.shape[0])
-    if not first._is_true:
-        packed = divide(packed, trace_of(packed)[..., None, None])
-    found, last = run_steps(OBSERVE, expand(packed, tokens[:-1], 2), kraus, outcomes, mask)
+    found, last = run_steps(OBSERVE, kraus, expand(_widened(first), tokens[:-1], 2), outcomes, mask)
     return found, Packed(last)

@@ -144,16 +144,23 @@ class HiddenMarkov(_Recurrent):
         self, outcomes: Tensor, mask: Tensor | None = None, start: State | None = None
     ) -> tuple[Tensor, DensityMatrix]:
         """The same, and the last state, from which `forward`, `predict` or `sample` can go on."""
-        found, last = observe(self.start if start is None else start, self.kraus, outcomes, mask)
+        found, last = observe(self._checked("start", start), self.kraus, outcomes, mask)
         return found.to(self.offset.dtype), last
 
     def _effects(self, kraus: Tensor) -> Tensor:
         stacked = kraus.flatten(1, 2)
         return self._once("effects", lambda: matmul(stacked.mH, stacked))
 
+    def _checked(self, name: str, state: State | None) -> State:
+        if state is None:
+            return self.start
+        if (dim := as_density(name, state)._dim) != self.dim:
+            raise ValueError(f"{name} must have the dimension {self.dim} of the model, got {dim}")
+        return state
+
     def predict(self, state: State | None = None) -> Tensor:
         """The probabilities `[..., A]` of the symbol that follows a state of trace one, or of the first symbol."""
-        return expectation(self.start if state is None else state, self._effects(self.kraus)).to(self.offset.dtype)
+        return expectation(self._checked("state", state), self._effects(self.kraus)).to(self.offset.dtype)
 
     @torch.no_grad()
     def sample(
@@ -163,7 +170,7 @@ class HiddenMarkov(_Recurrent):
         sizes = [checks.size("shape", size) for size in (shape if isinstance(shape, Sequence) else [shape])]
         if not sizes:
             raise ValueError("shape must end in the length of a sequence, [..., T], got []")
-        state, kraus = as_density("start", self.start if start is None else start), self.kraus
+        state, kraus = as_density("start", self._checked("start", start)), self.kraus
         batch, effects = broadcast("shape and start", sizes[:-1], state.batch_shape), self._effects(kraus)
         found = torch.empty((*batch, sizes[-1]), dtype=torch.int64, device=kraus.device)
         state = observe(state, kraus, found[..., :0])[1]

@@ -53,7 +53,7 @@ def work(batch: int, tokens: int, dim: int, branches: int) -> Work:
 
 def _state(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
     factors = torch.randn(shape, dtype=torch.complex64, generator=generator)
-    return pack(factors @ factors.mH) / max(shape[-1], 1) ** 2
+    return (pack(factors @ factors.mH) / max(shape[-1], 1) ** 2).to(dtype)
 
 
 def fading(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
@@ -78,8 +78,9 @@ SCAN = register(
 )
 
 
-def run_steps(operation: Operation, start: Tensor, kraus: Tensor, *others: Tensor | None) -> Any:
+def run_steps(operation: Operation, *tensors: Any) -> Any:
     """Run either scan. On a GPU a sequence has one processor to itself, which is too little for large states."""
-    if start.is_cuda and runs_eagerly(start) and kraus.shape[-3] * kraus.shape[-1] ** 3 > _LARGEST_STEP_ON_A_GPU:
-        return operation.formula(start, kraus, *others)
-    return run_in_any_precision(operation, start, kraus, *others)
+    kraus = tensors[list(operation.operands).index("kraus")]
+    if kraus.is_cuda and runs_eagerly(tensors[0]) and kraus.shape[-3] * kraus.shape[-1] ** 3 > _LARGEST_STEP_ON_A_GPU:
+        return operation.formula(*tensors)
+    return run_in_any_precision(operation, *tensors)

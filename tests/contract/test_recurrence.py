@@ -261,6 +261,9 @@ MISTAKES = [
     (lambda: ql.HiddenMarkov(0, 4), ValueError, "num_symbols"),
     (lambda: ql.HiddenMarkov(2, 4).sample((2, -1)), ValueError, "shape"),
     (lambda: ql.HiddenMarkov(2, 4).sample(3, 0 * X), ValueError, "start"),
+    (lambda: ql.HiddenMarkov(2, 3).sample(3, X), ValueError, "^start"),
+    (lambda: ql.HiddenMarkov(2, 3).predict(X), ValueError, "^state"),
+    (lambda: ql.HiddenMarkov(2, 3)(SYMBOLS, start=X), ValueError, "^start"),
 ]
 
 
