@@ -125,8 +125,8 @@ class HiddenMarkov(_Recurrent):
         >>> symbols = model.sample((4, 10), generator=torch.Generator().manual_seed(0))
         >>> model(symbols).shape
         torch.Size([4, 10])
-        >>> model.predict(model.observe(symbols)[1]).sum(-1).detach()
-        tensor([1.0000, 1.0000, 1.0000, 1.0000])
+        >>> model.predict(model.observe(symbols)[1]).sum(-1).detach().round(decimals=4)
+        tensor([1., 1., 1., 1.])
     """
 
     def __init__(

@@ -28,7 +28,8 @@ def test_against_the_formula_and_bit_for_bit(level, record, sizes):
 
 @pytest.mark.parametrize("symbol", [-1, 3, 2**62, -(2**63)])
 def test_symbols_are_checked_before_memory_is_touched(symbol):
-    start, kraus, outcomes = torch.eye(2).double(), torch.ones(3, 1, 2, 2, dtype=torch.complex64), torch.tensor([2, symbol])
+    start, kraus = torch.eye(2).double(), torch.ones(3, 1, 2, 2, dtype=torch.complex64)
+    outcomes = torch.tensor([2, symbol])
     with pytest.raises(IndexError):
         run(OBSERVE, kraus, start, outcomes, None)
     assert run(OBSERVE, kraus, start, outcomes, outcomes == 2)[0][1] == 0
