@@ -33,10 +33,12 @@ def pytest_collection_modifyitems(items):
     def importance(item):
         marks = {mark.name for mark in item.iter_markers()}
         if "timer" not in item.fixturenames:
-            return 4
+            return 5
         if marks & {"bandwidth", "nine"}:
             return 0
-        return 3 if marks & {"sweep", "precision", "functions"} else 2 if "graphs" in marks else 1
+        if marks & {*names.JOB_GROUPS, "attention"}:
+            return 2 if "graphs" in marks else 1
+        return 4 if marks & {"sweep", "precision", "functions", "largest"} else 3
 
     items.sort(key=importance)  # --stop-after cuts from the end
     for item in items:

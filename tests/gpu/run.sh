@@ -71,18 +71,29 @@ limits() {
     step limits "${pytest[@]}" tests/gpu/test_limits.py
 }
 
+# Compiling takes longer than timing, so all cores fill the caches first. What was tuned under that load is dropped.
+warm() {
+    export TORCHINDUCTOR_CACHE_DIR
+    TORCHINDUCTOR_CACHE_DIR=$(mktemp -d)
+    TORCHINDUCTOR_COMPILE_THREADS=1 timeout $(((deadline - SECONDS) / 3 + 1)) "${shared[@]}" tests/benchmarks/test_{speed,jobs}.py \
+        --benchmark-disable -m "(nine or batches or toolbox or blocks) and not graphs" \
+        -k "(compiled or qlayers) and (backward or serve)" ${rehearse:+--tiny} > "$out/warm.log" 2>&1
+    find "$TORCHINDUCTOR_CACHE_DIR" -name "*.best_config" -delete
+}
+
 benchmarks() {
     local page
     build
+    warm
     deadline=$((deadline - 15))
     step benchmarks "${pytest[@]}" tests/benchmarks --ignore=tests/benchmarks/fit_costs.py --benchmark-quiet \
         --benchmark-json="$out/speed.json" --stop-after $((deadline - SECONDS - 40)) ${rehearse:+--tiny}
     # The charts are left behind: the same command makes them again from speed.json.
     page=$(mktemp -d)
     deadline=$((deadline + 15))
-    step report "$python" -m tests.benchmarks.report "$out/speed.json" --page "$page/performance.md"
+    step report "$python" -m tests.benchmarks.report "$out/speed.json" --full --page "$page/performance.md"
     cp "$page/performance.md" "$out" 2> /dev/null
-    rm -r "$page"
+    rm -r "$page" "$TORCHINDUCTOR_CACHE_DIR"
 }
 
 # A stage ends by its percentage of the time, so what it saves goes to later ones.
