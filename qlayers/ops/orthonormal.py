@@ -19,20 +19,21 @@ _FEWEST_COLUMNS = 512  # the same on a GPU, where the host also pays for each ca
 _MENDABLE = 1e-3  # a first round that errs by more leaves columns that span the matrix less well than Householder's
 
 
-def _signs(triangle: Tensor) -> Tensor:
-    """The reflections leave the sign of each column open."""
-    return 1 - 2 * (triangle.detach().diagonal(0, -2, -1).real < 0)
+def _phases(triangle: Tensor) -> Tensor:
+    """The reflections leave the sign of each column open, and on several threads MKL's leave a square's last phase."""
+    diagonal = triangle.detach().diagonal(0, -2, -1)
+    return diagonal.sgn() + (diagonal == 0)
 
 
 def _householder(matrix: Tensor) -> tuple[Tensor, Tensor]:
     columns, triangle = torch.linalg.qr(matrix)
-    signs = _signs(triangle)
-    return columns * signs.unsqueeze(-2), triangle * signs.unsqueeze(-1)
+    phases = _phases(triangle)
+    return columns * phases.unsqueeze(-2), triangle * phases.conj().unsqueeze(-1)
 
 
 def orthonormal(matrix: Tensor) -> Tensor:
     columns, triangle = torch.linalg.qr(matrix)
-    return columns * _signs(triangle).unsqueeze(-2)
+    return columns * _phases(triangle).unsqueeze(-2)
 
 
 def _by_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor] | None:

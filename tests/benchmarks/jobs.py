@@ -79,7 +79,7 @@ def isometry(*shape):
 
 def gram_schmidt(matrix):
     q, r = torch.linalg.qr(matrix)
-    return q * r.diagonal().real.sign().detach()
+    return q * r.diagonal().detach().sgn()  # threaded MKL leaves the last of a square complex
 
 
 def cholesky_qr(matrix):

@@ -164,6 +164,27 @@ def test_constraints_hold_at_any_condition_number(shape, condition):
         )
 
 
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("native", torch.complex64), ("reference", torch.complex64), ("reference", torch.complex128)]
+)
+@pytest.mark.parametrize("smallest", [1, 1e-3])
+def test_a_large_unitary_is_gram_schmidt_on_any_number_of_threads(backend, dtype, smallest):
+    unitary, threads = torch.linalg.svd(kets(128, 128).cdouble()).U.to(dtype), torch.get_num_threads()
+    triangle, upstream, gradients = torch.eye(128, dtype=dtype), kets(128, 128).to(dtype), []
+    triangle[0, 1], triangle[1, 1] = 1, smallest  # ill-conditioned ones take Householder's way on every back end
+    layer = ql.Unitary.from_matrix(unitary)
+    layer.offset.data = torch.view_as_real(unitary @ triangle - torch.eye(128))
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            with ql.use_backend(backend):
+                torch.testing.assert_close(layer.matrix, unitary, rtol=0, atol=2e-6 / smallest)
+                gradients += torch.autograd.grad(layer.matrix, layer.offset, upstream)
+    finally:
+        torch.set_num_threads(threads)
+    assert (gradients[0] - gradients[1]).norm() <= 1e-5 / smallest * gradients[0].norm()
+
+
 def gram_schmidt_image(offset, rows, dim):
     origin = (torch.arange(rows)[:, None] % dim == torch.arange(dim)).to(offset.dtype)
     columns, triangle = torch.linalg.qr(torch.view_as_complex(offset)[0] + origin / origin.sum(0).sqrt())
