@@ -57,6 +57,16 @@ _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", _perha
 _HAS_LEVEL = _find("torch.autograd.forward_ad:_current_level") is not None
 _HAS_VERSION, _HAS_BASE = [_find(f"torch:Tensor.{name}") is not None for name in ("_version", "_base")]
 _HAS_ACTIVE_DDP = _find("torch.nn.parallel:DistributedDataParallel._active_ddp_module", False) is not False
+_DEVICE_MODE = _find("torch.utils._device:DeviceContext")
+_function_modes: Callable[[], int] = _find("torch:_C._len_torch_function_stack")
+_function_mode_at: Callable[[int], Any] = _find("torch:_C._get_function_stack_at")
+pop_function_mode: Callable[[], Any] = _find("torch:_C._pop_torch_function_stack")
+push_function_mode: Callable[[Any], None] = _find("torch:_C._push_on_torch_function_stack")
+_HAS_MODE_STACK = None not in (_function_modes, _function_mode_at, pop_function_mode, push_function_mode)
+
+
+def only_default_device_watches() -> bool:
+    return _HAS_MODE_STACK and _function_modes() == 1 and type(_function_mode_at(0)) is _DEVICE_MODE
 
 
 def forward_mode_active() -> bool:

@@ -13,6 +13,7 @@ from qlayers.ops.matmul import matmul
 from qlayers.ops.unpack import UNPACK
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run, run_in_any_precision
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast, certain, expand, known, parts, squared_modulus
 from qlayers.states import Dense, DensityMatrix, Shared, State, pure
 from qlayers.states.batched import in_precision_of, keep
@@ -190,6 +191,7 @@ def attention(
     scale: float | Tensor,
     causal: bool = False,
 ) -> DensityMatrix: ...
+@entry
 def attention(
     query: State,
     key: State,

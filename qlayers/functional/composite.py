@@ -5,6 +5,7 @@ from typing import overload
 from torch import Tensor
 
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast, known, kron
 from qlayers.states import Dense, DensityMatrix, EntangledState, ProductState, Pure, State, pure
 from qlayers.states.batched import keep
@@ -27,6 +28,7 @@ def _as_factor(state: Pure) -> Tensor:
 def tensor_product(*kets: Pure) -> ProductState: ...
 @overload
 def tensor_product(*kets: State) -> ProductState | DensityMatrix: ...
+@entry
 def tensor_product(*kets: State) -> ProductState | DensityMatrix:
     """Join kets into the product state x ⊗ y ⊗ ..., which is held as its factors.
 
@@ -73,6 +75,7 @@ def _mixed_product(rho: DensityMatrix, sigma: DensityMatrix) -> DensityMatrix:
     return from_rows(ProductState(_aligned("kets", factors)), kron(first_weights, second_weights))
 
 
+@entry
 def entangle(x: Pure, y: Pure, gate: Tensor) -> EntangledState:
     """Make the pure state unit(gate ⊙ x⊗y), which is entangled unless the gate has rank one.
 

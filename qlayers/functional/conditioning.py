@@ -13,6 +13,7 @@ from qlayers.ops.project import PROJECT
 from qlayers.ops.unit_trace import UNIT_TRACE, inverse_of
 from qlayers.runtime import checks, plan
 from qlayers.runtime.autograd import run_in_any_precision
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast, known, may_hold, squared_modulus
 from qlayers.states import Dense, DensityMatrix, ProductState, Pure, State, local, meeting, pure
 from qlayers.states.batched import keep
@@ -73,6 +74,7 @@ def _without_interference(rho: DensityMatrix, ket: Pure, dims: list[int], on: li
     return (marginal * squared_modulus(pure.unit_kets(ket))).sum(-1)
 
 
+@entry
 def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[int]) -> tuple[DensityMatrix, Tensor]:
     """Find a subsystem in the ket φ: the others are left in ⟨φ|ρ|φ⟩ / p, where p = tr ⟨φ|ρ|φ⟩ is the probability.
 

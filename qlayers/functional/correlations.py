@@ -11,12 +11,14 @@ from qlayers.functional.subsystems import partial_trace
 from qlayers.ops.nuclear_norm import NUCLEAR_NORM
 from qlayers.ops.root_trace import ROOT_TRACE
 from qlayers.ops.trace_norm import TRACE_NORM
+from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.tensors import known, squared_norm, trace_of
 from qlayers.states import DensityMatrix, Pure, State, pure
 from qlayers.states.density import as_state
 
 
+@entry
 def mutual_information(state: State, dims: Sequence[int] | None = None) -> Tensor:
     """The mutual information S(A) + S(B) − S(AB), from 0 for a product state to 2 ln min(D1, D2).
 
@@ -55,6 +57,7 @@ def _of_kets(kets: Pure, dims: tuple[int, int]) -> Tensor:
     return (total.square() - squared_norm(unit)) / 2
 
 
+@entry
 def negativity(state: State, dims: Sequence[int] | None = None) -> Tensor:
     """The summed size of the partial transpose's negative eigenvalues: 0 if separable, at most (min(D1, D2) − 1) / 2.
 

@@ -11,6 +11,7 @@ from qlayers.functional.subsystems import checked_dims, checked_positions
 from qlayers.ops.matmul import rows_times
 from qlayers.ops.orthonormal import orthonormal
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.tensors import broadcast
 from qlayers.states import DensityMatrix, Pure, State, channels, local, pure
@@ -68,6 +69,7 @@ def _mapped(rho: DensityMatrix, kraus: Tensor, place: Place | None) -> DensityMa
 def evolve(state: DensityMatrix, unitary: Tensor, *, dims: Dims = None, on: On = None) -> DensityMatrix: ...
 @overload
 def evolve(state: Pure, unitary: Tensor, *, dims: Dims = None, on: On = None) -> Tensor: ...
+@entry
 def evolve(state: State, unitary: Tensor, *, dims: Dims = None, on: On = None) -> Tensor | DensityMatrix:
     """Evolve states by a unitary: Uψ for a pure state, which keeps its length, and UρU† for a `DensityMatrix`.
 
@@ -98,6 +100,7 @@ def evolve(state: State, unitary: Tensor, *, dims: Dims = None, on: On = None) -
     return rows_times(pure.written_out(state), unitary.mT)
 
 
+@entry
 def apply_channel(state: State, kraus: Tensor, *, dims: Dims = None, on: On = None) -> DensityMatrix:
     """Apply the channel ρ → Σ_k K_k ρ K_k†. On the whole state, nothing is applied until the result is read.
 
@@ -164,6 +167,7 @@ def _at_trace(rho: DensityMatrix, trace: Tensor) -> DensityMatrix:
     return rho._scaled(torch.where(near & (trace.abs() > rho._magnitude() / 100), factor, 1))
 
 
+@entry
 def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: float, steps: int = 1) -> DensityMatrix:
     """Take steps of dρ/dt = −i[H, ρ] + Σ_j (J_j ρ J_j† − ½{J_j† J_j, ρ}).
 

@@ -11,6 +11,7 @@ from qlayers.ops.entropy import ENTROPY
 from qlayers.ops.logarithm import LOGARITHM
 from qlayers.ops.spectra import EPSILON, Spectrum, spectrum_of
 from qlayers.runtime.autograd import run
+from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.tensors import contract, known, may_hold, parts, trace_of
 from qlayers.states import DensityMatrix, State
@@ -31,6 +32,7 @@ def _smallest_matrix(rho: DensityMatrix) -> Tensor:
     return gram * (roots.unsqueeze(-1) * roots.unsqueeze(-2))
 
 
+@entry
 def eigenvalues(rho: State) -> Tensor:
     """The eigenvalues of ρ. A mixture of fewer than D kets is read from their Gram matrix.
 
@@ -85,6 +87,7 @@ def _leaves_support(rho: Tensor, spectrum: Spectrum, outside: Tensor, precision:
     return weight > share * trace_of(rho).abs() + entries
 
 
+@entry
 def relative_entropy(a: State, b: State) -> Tensor:
     """The relative entropy tr ρ(ln ρ − ln σ): zero for equal states, and +∞ where ρ has weight outside σ's support.
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast, divide, runs_eagerly
 
 _ROUNDING = 1e-5  # how far below zero a measured probability may lie
@@ -24,6 +25,7 @@ def _coefficient(name: str, value: Tensor | float, like: Tensor) -> Tensor:
     return value.to(like)
 
 
+@entry
 def interfere(
     p: Tensor,
     q: Tensor,

@@ -12,6 +12,7 @@ from qlayers.ops.pool_segments import POOL_SEGMENTS
 from qlayers.ops.superpose import SUPERPOSE
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import parts
 from qlayers.states import Pure, pure
 from qlayers.states.pure import as_complex
@@ -19,6 +20,7 @@ from qlayers.states.pure import as_complex
 Weights = Tensor | Literal["norm"] | None
 
 
+@entry
 def unit(x: Pure) -> Tensor:
     """Scale kets to length one: x / ‖x‖, and zero at zero, where the gradient is zero too.
 
@@ -58,6 +60,7 @@ def _amplitude_and_phase(amplitude: Tensor, phase: Tensor, shape: str, axes: int
     return amplitude, phase
 
 
+@entry
 def polar(amplitude: Tensor, phase: Tensor) -> Tensor:
     """Make kets amplitude · exp(i · phase). Unlike in `torch.polar`, amplitudes may be negative or zero.
 
@@ -81,6 +84,7 @@ def _expanded(state: Pure, weights: Weights, mask: Tensor | None) -> Tensor:
     return state.to_dense() if isinstance(weights, str) else pure.unit_kets(state)
 
 
+@entry
 def superpose(
     amplitude: Pure,
     phase: Tensor | None = None,

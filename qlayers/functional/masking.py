@@ -5,9 +5,11 @@ from torch import Tensor
 
 from qlayers.ops.formulas import any_counts, maximum
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import may_hold
 
 
+@entry
 def masked_softmax(scores: Tensor, mask: Tensor | None = None) -> Tensor:
     """Take the softmax over the tokens that count.
 
@@ -34,6 +36,7 @@ def masked_softmax(scores: Tensor, mask: Tensor | None = None) -> Tensor:
     return torch.where(mask, scores.softmax(-1), 0)
 
 
+@entry
 def masked_max(values: Tensor, mask: Tensor | None = None) -> Tensor:
     """Take the maximum of each feature over the tokens that count.
 

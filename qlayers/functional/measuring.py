@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import expand
 from qlayers.states import DensityMatrix, ProductState, Pure, State, born, pure
 
@@ -36,6 +37,7 @@ def checked_max_over(max_over: object, state: State) -> Tensor:
     return mask
 
 
+@entry
 def measure(state: State, vectors: Pure, *, max_over: Tensor | None = None) -> Tensor:
     """Measure states along many vectors: p_g = ⟨v_g|ρ|v_g⟩ with v_g = unit(vectors[g]).
 

@@ -12,6 +12,7 @@ from qlayers.functional.kets import Weights
 from qlayers.functional.windows import Window, checked_window
 from qlayers.ops import formulas
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.runtime.repeats import collapsed, repeated_axes
 from qlayers.runtime.tensors import broadcast, certain, divide, expand, known, may_hold
 from qlayers.states import Dense, DensityMatrix, Pure, Shared, State, WeightedKets, pure
@@ -36,6 +37,7 @@ def checked_weighing(
     return tokens, keep(checked), keep(mask), weighting
 
 
+@entry
 def mix(
     states: State,
     weights: Weights = None,
@@ -164,6 +166,7 @@ def _stack_pure(states: list[Pure], stacked: Callable[[list[Tensor]], Tensor]) -
     )
 
 
+@entry
 def stack(states: Sequence[State], dim: int = 0) -> State:
     """Join states along a new batch axis, like `torch.stack`, for example the steps of a recurrent cell.
 

@@ -11,6 +11,7 @@ from qlayers.ops.confine import confine
 from qlayers.ops.gram import GRAM
 from qlayers.ops.matmul import MATMUL, matmul, rows_times
 from qlayers.runtime import checks, plan
+from qlayers.runtime.entry import entry
 from qlayers.runtime.record import Operation
 from qlayers.runtime.tensors import (
     broadcast,
@@ -50,6 +51,7 @@ def reads_observables_as_kets(observables: DensityMatrix) -> bool:
     return observables.num_kets is not None and known(4 * observables.num_kets <= observables._dim)
 
 
+@entry
 def expectation(state: State, observables: Tensor | DensityMatrix) -> Tensor:
     """Take the expectation values tr(ρ A_g), which for the effects of a POVM are its probabilities.
 
@@ -223,6 +225,7 @@ def _overlap(a: DensityMatrix, b: DensityMatrix) -> Tensor:
     return confine(found.unsqueeze(-1), size).squeeze(-1)
 
 
+@entry
 def overlap(a: State, b: State) -> Tensor:
     """Take tr(ρσ), which for pure states is |⟨ψ|φ⟩|². Mixtures of few kets are compared through their Gram matrix.
 
@@ -243,6 +246,7 @@ def overlap(a: State, b: State) -> Tensor:
     return _overlap(rho, sigma)
 
 
+@entry
 def purity(rho: State) -> Tensor:
     """Take tr ρ², which runs from 1/D for the maximally mixed state to one for a pure state.
 

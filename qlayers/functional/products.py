@@ -5,6 +5,7 @@ from torch import Tensor
 from qlayers.ops.dense_diagonal import DENSE_DIAGONAL
 from qlayers.ops.matmul import matmul
 from qlayers.runtime.autograd import run_in_any_precision
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import known, times
 from qlayers.states import DensityMatrix, State, meeting, pure
 from qlayers.states.density import as_density, check_pair
@@ -51,6 +52,7 @@ def _diagonal_of_matrices(rho: DensityMatrix, sigma: DensityMatrix) -> Tensor:
     return matmul(rho._to_dense().unsqueeze(-2), sigma._to_dense().conj().unsqueeze(-1)).squeeze((-2, -1))
 
 
+@entry
 def product(a: State, b: State, diagonal: bool = False) -> Tensor:
     """Multiply two states as matrices, ρσ. The result is no state, and is Hermitian only if they commute.
 

@@ -7,6 +7,7 @@ from qlayers.backends import native
 from qlayers.ops.observe import OBSERVE
 from qlayers.ops.scan import run_steps
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast, divide, expand, parts, runs_eagerly, trace_of
 from qlayers.states import DensityMatrix, State
 from qlayers.states.density import as_density
@@ -54,6 +55,7 @@ def checked_recurrence(
     return first, kraus, news, mask
 
 
+@entry
 def recur(start: State, kraus: Tensor, inputs: State, mask: Tensor | None = None) -> DensityMatrix:
     """Give every h_t = Σ_k K_k h_{t−1} K_k† + ρ_t of a sequence. Nothing is run until the result is read.
 
@@ -104,6 +106,7 @@ def _widened(start: DensityMatrix) -> Tensor:
     return divide(packed, trace_of(packed)[..., None, None])
 
 
+@entry
 def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None = None) -> tuple[Tensor, DensityMatrix]:
     """Follow a hidden quantum Markov model through sequences of outcomes, in time and memory linear in T.
 

@@ -17,6 +17,7 @@ from qlayers.ops.root_trace import ROOT_TRACE
 from qlayers.ops.spectra import EPSILON, spectrum_of
 from qlayers.ops.trace_norm import TRACE_NORM
 from qlayers.runtime.autograd import run
+from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.record import Operation
 from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold, times
@@ -33,6 +34,7 @@ def _entropy_of_labels(kets: Pure, weights: Tensor) -> Tensor:
     return spectral_sum(ENTANGLEMENT, times(pure.unit_kets(kets), factoring.roots(weights).unsqueeze(-1)))
 
 
+@entry
 def entropy(rho: State) -> Tensor:
     """The von Neumann entropy −tr ρ ln ρ, from 0 for a pure state to ln D for the maximally mixed one.
 
@@ -98,6 +100,7 @@ def zeros_if_separate(state: Pure, dims: tuple[int, int]) -> Tensor | None:
     return sum(others, first)
 
 
+@entry
 def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tensor:
     """The entropy of either half of a pure state: −Σ σ² ln σ² over the singular values σ of unit(ψ) as `[D1, D2]`.
 
@@ -171,6 +174,7 @@ def _root_of_fidelity(narrow: DensityMatrix, wide: DensityMatrix, in_double: boo
     return root + _returning_slope(first, second, overlaps) + _returning_slope(second, first, overlaps.mH)
 
 
+@entry
 def fidelity(a: State, b: State) -> Tensor:
     """The fidelity (tr √(√ρ σ √ρ))², from 0 for orthogonal states to 1 for equal ones. QuTiP's is its square root.
 
@@ -206,6 +210,7 @@ def _trace_off_one(rho: DensityMatrix) -> Tensor:
     return torch.where(excess.abs() <= 4 * rounding_of(terms), excess, 0)
 
 
+@entry
 def bures_distance(a: State, b: State) -> Tensor:
     """The Bures distance √(2 − 2√F) of states of trace one, from 0 for equal states to √2 for orthogonal ones.
 
@@ -278,6 +283,7 @@ def _distance_in_span(rho: DensityMatrix, sigma: DensityMatrix, batch: tuple[int
     return found
 
 
+@entry
 def trace_distance(a: State, b: State) -> Tensor:
     """The trace distance ½‖ρ − σ‖₁, from 0 for equal states to 1 for orthogonal ones.
 

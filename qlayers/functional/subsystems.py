@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import known, squared_norm
 from qlayers.states import Dense, DensityMatrix, ProductState, Reduced, State, local, pure
 from qlayers.states.density import as_density
@@ -36,6 +37,7 @@ def checked_positions(name: str, value: int | Sequence[int], count: int) -> list
     return positions
 
 
+@entry
 def partial_trace(state: State, dims: Sequence[int], keep: int | Sequence[int]) -> DensityMatrix:
     """Trace some subsystems out. Kets are reshaped and products lose factors; the whole ρ is never formed.
 

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.states import Dense, DensityMatrix
 from qlayers.states.pure import as_complex, unit_kets
 
 
+@entry
 def estimate_state(probabilities: Tensor, vectors: Tensor) -> DensityMatrix:
     """Undo `measure` by linear inversion: find the Hermitian ρ of trace one with ⟨v_g|ρ|v_g⟩ = p_g.
 

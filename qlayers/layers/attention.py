@@ -13,6 +13,7 @@ from qlayers.ops.attention import counting, weights_of
 from qlayers.ops.formulas import under_mask
 from qlayers.ops.matmul import matmul
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import autocast_dtype
 from qlayers.runtime.tensors import compiling, may_hold, runs_eagerly
 from qlayers.states.batched import in_precision_of
@@ -123,6 +124,7 @@ class OverlapAttention(Learned):
         """What each head multiplies its overlaps by, `[H]`."""
         return self._once("scale", lambda: self.head_dim * in_precision_of(self.log_scale, self.log_scale).exp())
 
+    @entry
     def forward(
         self,
         query: Tensor,

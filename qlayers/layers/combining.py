@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from qlayers.functional import mix, superpose
 from qlayers.functional.kets import Weights
 from qlayers.functional.windows import Window, checked_window
+from qlayers.runtime.entry import entry
 from qlayers.states import DensityMatrix, Pure, State
 
 
@@ -17,6 +18,7 @@ class Superposition(nn.Module):
         torch.Size([4, 8])
     """
 
+    @entry
     def forward(
         self,
         amplitude: Pure,
@@ -45,6 +47,7 @@ class Mixture(nn.Module):
         super().__init__()
         self.window = None if window is None else checked_window(window)
 
+    @entry
     def forward(
         self, states: State, weights: Weights = None, mask: Tensor | None = None, *, offsets: Tensor | None = None
     ) -> DensityMatrix:

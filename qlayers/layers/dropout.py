@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.states import Pure, pure
 
 
@@ -31,6 +32,7 @@ class KetDropout(nn.Dropout):
             raise ValueError(f"p must be a probability, from 0 to 1, got {p}")
         super().__init__(float(p))
 
+    @entry
     def forward(self, kets: Pure) -> Pure:  # type: ignore[override]
         checked = (checks.kets if isinstance(kets, Tensor) else pure.as_vectors)("kets", kets, "[..., D]", 1)
         return pure.map_factors(checked, self._drop) if self.training and self.p > 0 else checked

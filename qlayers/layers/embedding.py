@@ -19,6 +19,7 @@ from qlayers.ops.embedding import EMBEDDING
 from qlayers.ops.factored import FACTORED
 from qlayers.runtime import checks, plan
 from qlayers.runtime.autograd import run
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import runs_eagerly
 from qlayers.states import DensityMatrix, WeightedKets, pure
 
@@ -201,6 +202,7 @@ class ComplexEmbedding(_ComplexTable):
         (torch.Size([1, 3, 8]), torch.complex64, False)
     """
 
+    @entry
     def forward(self, ids: Tensor) -> Tensor:
         ids = self._checked_ids(ids, self.amplitude)
         mask = self._counting(ids, None)
@@ -220,6 +222,7 @@ class ComplexEmbeddingBag(_ComplexTable):
         torch.Size([1, 8])
     """
 
+    @entry
     def forward(
         self, ids: Tensor, weights: Weights = None, mask: Tensor | None = None, *, offsets: Tensor | None = None
     ) -> Tensor:
@@ -265,6 +268,7 @@ class ComplexEmbeddingMixture(_ComplexTable):
         super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, device=device, dtype=dtype)
         self.window = None if window is None else checked_window(window)
 
+    @entry
     def forward(
         self, ids: Tensor, weights: Weights = None, mask: Tensor | None = None, *, offsets: Tensor | None = None
     ) -> DensityMatrix:

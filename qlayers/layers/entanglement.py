@@ -7,6 +7,7 @@ from qlayers.functional import entangle
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import Device, from_pairs, lifted, pairs, start_gaussian
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.states import EntangledState, Pure
 
 
@@ -37,6 +38,7 @@ class Entanglement(Learned):
         """The complex gate, `[D1, D2]`."""
         return from_pairs(lifted(self, self.weight, 3))
 
+    @entry
     def forward(self, x: Pure, y: Pure) -> EntangledState:
         return entangle(x, y, self.gate.clone())  # FSDP warns of a view among a layer's outputs
 

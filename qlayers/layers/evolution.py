@@ -20,6 +20,7 @@ from qlayers.layers.parameters import (
     to_pairs,
 )
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import hermitian_part
 from qlayers.states import DensityMatrix, State
 from qlayers.states.density import as_density
@@ -60,6 +61,7 @@ class Unitary(Learned):
         """The complex unitary, `[D, D]`."""
         return self._once("matrix", lambda: isometry(from_pairs(self.offset)))
 
+    @entry
     def forward(self, state: State) -> Tensor | DensityMatrix:
         return evolve(state, self.matrix)
 
@@ -113,6 +115,7 @@ class Channel(Learned):
         """The complex Kraus operators, `[K, D_out, D]`."""
         return self._once("kraus", lambda: stacked_isometry(self.offset))
 
+    @entry
     def forward(self, state: State) -> DensityMatrix:
         return apply_channel(state, self.kraus)
 
@@ -169,6 +172,7 @@ class Lindblad(Learned):
         """The complex jump operators, `[J, D, D]`."""
         return from_pairs(self.jump_weight)
 
+    @entry
     def forward(self, state: State) -> DensityMatrix:
         frozen = self._if_frozen(self.step_size, lambda: step_operators(self.hamiltonian, self.jumps, self.step_size))
         if frozen is not None and self.steps:

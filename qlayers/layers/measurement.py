@@ -26,6 +26,7 @@ from qlayers.layers.parameters import (
 )
 from qlayers.ops.matmul import matmul
 from qlayers.runtime import checks, plan
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import expand, parts
 from qlayers.states import Dense, DensityMatrix, ProductState, State, WeightedKets, pure
 from qlayers.states.packed import Packed
@@ -148,6 +149,7 @@ class Measurement(Learned):
     def _probabilities(self, state: State, max_over: Tensor | None = None) -> Tensor:
         return measure(state, self._raw_vectors(), max_over=max_over)
 
+    @entry
     def forward(self, state: State, *, max_over: Tensor | None = None) -> Tensor:
         outcomes = self._outcomes(state, self.num_operators, self._probabilities)
         if outcomes is None or not isinstance(state, DensityMatrix):
@@ -228,6 +230,7 @@ class POVM(Learned):
         """The positive complex effects, `[K, D, D]`."""
         return self._once("matrices", lambda: self._effects().to_dense())
 
+    @entry
     def forward(self, state: State) -> Tensor:
         outcomes = self._outcomes(state, self.num_effects, self._probabilities)
         if outcomes is None or not isinstance(state, DensityMatrix):

@@ -11,6 +11,7 @@ from qlayers.layers.parameters import Device, shortest_row
 from qlayers.ops.waves import WAVES, waves
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
+from qlayers.runtime.entry import entry
 
 
 class ComplexOrderEmbedding(_ComplexTable):
@@ -68,6 +69,7 @@ class ComplexOrderEmbedding(_ComplexTable):
         layer._reset_frequency()
         return layer
 
+    @entry
     def forward(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         """`positions` broadcast to the shape of the ids, and by default count from zero along their last axis.
 

@@ -14,6 +14,7 @@ from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import Device, from_pairs, isometry, lifted, pairs, start_gaussian, start_offset
 from qlayers.ops.matmul import matmul
 from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast
 from qlayers.states import DensityMatrix, State
 from qlayers.states.batched import in_precision_of
@@ -100,6 +101,7 @@ class DensityRNN(_Recurrent):
         logit = in_precision_of(self.memory_weight, self.memory_weight)[0]
         return self.kraus * (nn.functional.logsigmoid(logit) / 2).exp(), (-logit).sigmoid()
 
+    @entry
     def forward(self, inputs: State, mask: Tensor | None = None, start: State | None = None) -> DensityMatrix:
         """Every h_t, `[..., T, D, D]`, for states over `[..., T]`. To go on, pass the last of them as `start`."""
         fading, share = self._once("terms", self._terms)
@@ -136,6 +138,7 @@ class HiddenMarkov(_Recurrent):
         self.num_symbols, self.num_kraus = self.offset.shape[:2]
         self.reset_parameters()
 
+    @entry
     def forward(self, outcomes: Tensor, mask: Tensor | None = None, start: State | None = None) -> Tensor:
         """The log-probability of each of the symbols `[..., T]` given those before it; zero under a false mask."""
         return self.observe(outcomes, mask, start)[0]

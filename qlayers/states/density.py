@@ -15,6 +15,7 @@ from qlayers.ops.dense import MEASURE_MATRIX
 from qlayers.ops.pack import PACK
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run, run_in_any_precision
+from qlayers.runtime.entry import entry
 from qlayers.runtime.repeats import read_once
 from qlayers.runtime.tensors import broadcast, expand, known, may_hold, parts, plus, times, trace_of
 from qlayers.states import born, pure
@@ -51,6 +52,7 @@ class DensityMatrix(Batched):
         )
 
     @staticmethod
+    @entry
     def from_dense(rho: Tensor) -> DensityMatrix:
         """Hold the Hermitian parts (m + m†) / 2 of matrices `[..., D, D]`, with no copy and no other check."""
         shape = checks.numbers("rho", rho, "[..., D, D]", 2).shape
@@ -59,11 +61,13 @@ class DensityMatrix(Batched):
         return states.Dense(keep(as_complex(rho)))
 
     @staticmethod
+    @entry
     def from_state(state: Pure | DensityMatrix) -> DensityMatrix:
         """Hold pure states `[..., D]` as ψψ† with unit ψ, `[..., D, D]`. A `DensityMatrix` comes back as it is."""
         return as_density("state", state, lasting=True)
 
     @staticmethod
+    @entry
     def from_factors(rows: Pure) -> DensityMatrix:
         """Hold Σ_r x_r x_r† for real or complex rows `[..., R, D]`, the B Bᵀ of word-matrix models, `[..., D, D]`.
 
@@ -95,10 +99,12 @@ class DensityMatrix(Batched):
         """How many kets make up each matrix, which bounds its rank; None if it is held dense."""
         return None
 
+    @entry
     def to_dense(self) -> Tensor:
         """The matrices `[..., D, D]`, made with no outer product stored."""
         return self._intact()._to_dense()
 
+    @entry
     def weighted_kets(self) -> tuple[Tensor, Tensor]:
         """Unit kets `[..., R, D]` and weights `[..., R]` with ρ = Σ_r w_r ψ_r ψ_r†, unless `num_kets` is None.
 
@@ -107,6 +113,7 @@ class DensityMatrix(Batched):
         kets, weights = self._intact()._terms()
         return expand(pure.unit_kets(kets), weights.shape, 1), weights
 
+    @entry
     def trace(self) -> Tensor:
         """The traces, real `[...]`."""
         return self._intact()._trace()
@@ -237,6 +244,7 @@ class DensityMatrix(Batched):
         broadcast("the factor and the state", factor.shape, batch)
         return factor.to(held.device, held.real.dtype)
 
+    @entry
     def __mul__(self, factor: Tensor | float) -> DensityMatrix:
         return keep(self)._scaled(self._checked_factor(factor))
 
@@ -255,6 +263,7 @@ class DensityMatrix(Batched):
                 return rho.__truediv__(other)
         return _torch.call_as_usual(function, args, kwargs)  # anything else, such as a checkpoint
 
+    @entry
     def __truediv__(self, divisor: Tensor | float) -> DensityMatrix:
         checked = self._checked_factor(divisor)
         tiny = torch.finfo(checked.dtype).tiny
@@ -265,6 +274,7 @@ class DensityMatrix(Batched):
     def __neg__(self) -> DensityMatrix:
         return self.__mul__(-1.0)
 
+    @entry
     def __add__(self, other: DensityMatrix | int) -> DensityMatrix:
         if isinstance(other, int) and other == 0:  # where `sum` starts
             return keep(self)

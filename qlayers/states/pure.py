@@ -16,6 +16,7 @@ from qlayers.ops.shares import SHARES
 from qlayers.ops.superpose import SUPERPOSE
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run, run_in_any_precision
+from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import (
     broadcast,
     contract,
@@ -82,6 +83,7 @@ class ProductState(Composite):
 
     _NAME = "ProductState"
 
+    @entry
     def to_dense(self) -> Tensor:
         """The ket `[..., D1 * D2 * ...]`, first factor slowest, as in `torch.kron`."""
         joint = self._intact().factors[0]
@@ -109,6 +111,7 @@ class EntangledState(Composite):
     gate: Tensor  # [D1, D2]
     _NAME = "EntangledState"
 
+    @entry
     def to_dense(self) -> Tensor:
         """The unit ket `[..., D1 * D2]`, first factor slowest; zero where the gate lets nothing through."""
         first, second = self._intact().factors

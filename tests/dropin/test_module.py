@@ -267,3 +267,26 @@ def test_forked_workers_after_the_parent_has_used_threads(make, two_threads):
     assert_close(torch.cat(outputs), expected)
     assert states[0].shape == (3, 3)
     assert backends == ("native", "native")
+
+
+def test_a_default_device_changes_nothing_and_stays_set(model, inputs):
+    expected = model.eval()(*inputs)
+    with torch.device("meta"):
+        found = model(*inputs)
+        with pytest.raises(TypeError):
+            F.measure("no state", inputs[0])
+        assert torch.empty(1).is_meta
+    assert_equal([found], [expected])
+
+
+def test_a_parametrisation_sees_the_default_device():
+    class Recording(nn.Module):
+        def forward(self, weight):
+            self.device = torch.empty(1).device
+            return weight
+
+    layer, recording, state = ql.Measurement(4, 3), Recording(), kets(2, 4)
+    nn.utils.parametrize.register_parametrization(layer, "weight", recording)
+    with torch.device("meta"):
+        layer(state)
+    assert recording.device.type == "meta"

@@ -1,0 +1,40 @@
+"""What every public function, method and `forward` passes on the way in."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from qlayers import _torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _may_run_users_code(owner: object) -> bool:
+    """As a subclass, a parametrisation or a hook on a child does."""
+    return isinstance(owner, torch.nn.Module) and (
+        bool(owner._modules) or not type(owner).__module__.startswith("qlayers.")
+    )
+
+
+def entry(function: Function) -> Function:
+    """Set torch's default device aside for the call.
+
+    While one is set, even reading a shape passes through Python, which makes a small call several times slower.
+    qlayers names the device of each tensor that it makes.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not _torch.only_default_device_watches() or (args and _may_run_users_code(args[0])):
+            return function(*args, **kwargs)
+        mode = _torch.pop_function_mode()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _torch.push_function_mode(mode)
+
+    # torch.compile limits the graphs of each code object, which all entries would otherwise share.
+    call.__code__ = call.__code__.replace(co_name=function.__qualname__.replace(".", "_"))
+    return cast(Function, functools.wraps(function)(call))
