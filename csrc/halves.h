@@ -62,7 +62,7 @@ struct Rows {
         }
     }
 
-    void clear(Index row) const {
-        if (data) std::memset(address(row), 0, dim * bytes_of(dtype));
+    void clear(Index row, Index count = 1) const {
+        if (data) std::memset(address(row), 0, count * dim * bytes_of(dtype));
     }
 };

@@ -52,7 +52,8 @@ class Combination {
 class Segments {
   public:
     template <class Counts>
-    Segments(const Index* ids, Index count, Index rows, const Counts& counts) : starts_(rows + 2), tokens_(count) {
+    Segments(const Index* ids, Index count, Index rows, const Counts& counts)
+        : rows_(rows), starts_(rows + 2), tokens_(count) {
         std::fill_n(&starts_[0], rows + 2, 0);
         for (Index t = 0; t < count; ++t)
             if (counts(t)) ++starts_[ids[t] + 2];
@@ -69,7 +70,18 @@ class Segments {
     };
     Range operator[](Index row) const { return {tokens_ + starts_[row], tokens_ + starts_[row + 1]}; }
 
+    // For a row that no token picks: how many such rows to clear from it on, or zero if an earlier row does that.
+    // One long write is several times quicker than many short ones.
+    Index gap_from(Index row) const {
+        if (row % LONGEST_GAP && (*this)[row - 1].empty()) return 0;
+        const Index *const first = starts_ + row, *const last =
+                                                      starts_ + std::min(rows_, round_up(row + 1, LONGEST_GAP));
+        return std::upper_bound(first, last + 1, *first) - first - 1;
+    }
+
   private:
+    static constexpr Index LONGEST_GAP = 512;
+    const Index rows_;
     Scratch<Index> starts_, tokens_;
 };
 

@@ -12,7 +12,10 @@ inline void sum_into_tables(const TableRows& all, const Segments& segments, cons
     const Index tokens = all.count / std::max<Index>(1, all.batch), floats = 2 * all.dim;
     const Index work = floats * (1 + all.count / std::max<Index>(1, all.rows));
     for_each_with_source(all, all.rows, work, padded(floats), [&](Index row, const Source& source, float* spare) {
-        if (segments[row].empty()) return source.clear_gradient(row);
+        if (segments[row].empty()) {
+            if (const Index gap = segments.gap_from(row)) source.clear_gradient(row, gap);
+            return;
+        }
         Combination sum(spare, floats);
         double norm_gradient = 0;
         for (const Index token : segments[row]) {

@@ -78,8 +78,8 @@ class Source {
             if (table) prefetch(reinterpret_cast<const float*>(rows(table).address(row_of(token))), floats);
     }
 
-    void clear_gradient(Index row) const {
-        rows(all_.amplitude_gradient).clear(row), rows(all_.phase_gradient).clear(row);
+    void clear_gradient(Index row, Index count = 1) const {
+        rows(all_.amplitude_gradient).clear(row, count), rows(all_.phase_gradient).clear(row, count);
     }
 
     // Stores a row's gradients, given `coefficient` times `upstream` as the gradient of its ket. With a norm, that

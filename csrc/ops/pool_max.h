@@ -47,12 +47,25 @@ struct Maximum {
         return found;
     }
 
-    // Calls body(token) for the tokens of a winner's set.
-    template <class Body>
-    INLINE void for_each_token(Index first_set, const Winner& winner, const Body& body) const {
-        const Index first = (first_set + winner.position * windows) * sets.tokens;
-        for (Index t = first; t < first + sets.tokens; ++t)
-            if (sets.norms[t] != 0) body(t);
+    // Calls body(winner, token, row) for the tokens of each winner's set, with their rows of `table`. Padding gets the
+    // row `idle`, which costs less than a branch that cannot be foreseen. `rows` holds a pointer for each token.
+    template <class Row, class Body>
+    INLINE void for_each_token(Index group, const Winner* first, const Winner* last, Row* table, Row* idle, Row** rows,
+                               const Body& body) const {
+        const Index tokens = sets.tokens, start = set_of(group, 0) * tokens, step = windows * tokens;
+        Index longest = 0;
+        for (Index position = 0; position < positions; ++position) {
+            for (Index k = 0, t = start + position * step; counts(group, position) && k < tokens; ++k, ++t) {
+                const bool live = sets.norms[t] != 0;
+                rows[position * tokens + k] = live ? table + sets.picks[t] * features : idle;
+                longest = std::max(longest, live ? k + 1 : 0);
+            }
+        }
+        for (; first != last; ++first) {
+            const Winner winner = *first;
+            for (Index k = 0; k < longest; ++k)
+                body(winner, start + winner.position * step + k, rows[winner.position * tokens + k]);
+        }
     }
 };
 
@@ -97,20 +110,29 @@ inline void backward(const Call& call) {
     const Scratch<float> gradients(sets.count());
     const Scratch<double> totals(sets.batch);
     const WorkerScratch spare(call.threads, 2 * features);
+    const Index slots = round_up(all.positions * tokens, 16);
+    const Scratch<const float*> sources(call.threads * slots);
+    const Scratch<float*> targets(call.threads * slots);
     std::vector<std::vector<Maximum::Winner>> winners(all.groups);
     fill_zero(gradients, sets.count());
     const Index work = 16 * tokens * (features + all.positions);
     parallel_ranges(call.threads, all.groups, work, [&](Index begin, Index end, int worker) {
         for (Index group = begin; group < end; ++group) {
-            const Index first_set = all.set_of(group, 0), last_set = first_set + all.positions * all.windows;
-            for (Index set = first_set; set < last_set; set += all.windows) totals[set] = sets.prepare(set);
-            winners[group] = all.winners_of(group, upstream, spare[worker]);
+            for (Index position = 0; position < all.positions; ++position)
+                if (const Index set = all.set_of(group, position); all.counts(group, position))
+                    totals[set] = sets.prepare(set);
+            const auto& own = winners[group] = all.winners_of(group, upstream, spare[worker]);
             if (!sets.wants_dots()) continue;
-            for (const auto winner : winners[group])
-                all.for_each_token(first_set, winner,
-                                   [&](Index t) { gradients[t] += winner.pull * sets.row_of(t)[winner.feature]; });
-            for (Index set = first_set; set < last_set; set += all.windows)
-                sets.unweigh(set, sets.coefficients + set * tokens, totals[set], gradients + set * tokens);
+            fill_zero(spare[worker], features);
+            all.for_each_token<const float>(
+                group, own.data(), own.data() + own.size(), sets.values, spare[worker], sources + worker * slots,
+                [&](auto winner, Index t, const float* row) { gradients[t] += winner.pull * row[winner.feature]; });
+            for (Index position = 0; position < all.positions; ++position) {
+                const Index set = all.set_of(group, position);
+                if (all.counts(group, position))
+                    sets.unweigh(set, sets.coefficients + set * tokens, totals[set], gradients + set * tokens);
+                else if (sets.weights_gradient) fill_zero(sets.weights_gradient + set * tokens, tokens);
+            }
         }
     });
     sets.sum_into_sizes(gradients);
@@ -119,19 +141,20 @@ inline void backward(const Call& call) {
     const Index vectors = ceil_div(features, W);
     const Index strips =
         std::min<Index>(vectors, threads_for(call.threads, double(work) * all.groups + sets.rows * features));
-    parallel(call.threads, strips, [&](Index strip, int) {
+    parallel(call.threads, strips, [&](Index strip, int worker) {
         const Index first = strip * vectors / strips * W, last = std::min((strip + 1) * vectors / strips * W, features);
         for (Index row = 0; row < sets.rows; ++row)
             fill_zero(sets.values_gradient + row * features + first, last - first);
+        fill_zero(spare[worker], features);
+        std::vector<Maximum::Winner> own;
         for (Index group = 0; group < all.groups; ++group) {
-            const Index first_set = all.set_of(group, 0);
-            for (const auto winner : winners[group]) {
-                if (winner.feature < first || winner.feature >= last) continue;
-                all.for_each_token(first_set, winner, [&](Index t) {
-                    sets.values_gradient[sets.picks[t] * features + winner.feature] +=
-                        sets.coefficients[t] * winner.pull;
-                });
-            }
+            own.resize(winners[group].size());
+            Maximum::Winner* end = own.data();
+            for (const auto winner : winners[group])
+                *end = winner, end += winner.feature >= first && winner.feature < last;
+            all.for_each_token<float>(
+                group, own.data(), end, sets.values_gradient, spare[worker], targets + worker * slots,
+                [&](auto winner, Index t, float* row) { row[winner.feature] += sets.coefficients[t] * winner.pull; });
         }
     });
 }

@@ -44,7 +44,7 @@ inline void backward(const Call& call) {
                               {call.gradient<void>("frequency"), all.dtype, dim}};
     for_each_with_source(all, all.rows, work, 8 * pitch, [&](Index row, const Source& source, float* spare) {
         if (segments[row].empty()) {
-            for (const Rows& table : gradients) table.clear(row);
+            for (const Rows& table : gradients) table.clear(row, segments.gap_from(row));
             return;
         }
         const Token wave = source.read(row);

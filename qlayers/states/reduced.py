@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from qlayers.ops.matmul import matmul
+from qlayers.ops.squares import SQUARES, squares
 from qlayers.runtime import plan
-from qlayers.runtime.tensors import expand, parts
+from qlayers.runtime.autograd import run_in_any_precision
+from qlayers.runtime.tensors import expand
 from qlayers.states.batched import Mapper, in_precision_of, register_state
 from qlayers.states.dense import Dense
 from qlayers.states.density import DensityMatrix
@@ -49,11 +50,8 @@ class Reduced(DensityMatrix):
     def _matrices(self) -> Tensor:
         factors, weights = self.factors, in_precision_of(self.factors, self.weights)
         if plan.counts_calls(factors):
-            flat = factors.flatten(0, -3)
-            each = matmul(flat, flat.mH).view(*factors.shape[:-1], factors.shape[-2])
-            return (each * weights[..., None, None]).sum(-3)
-        summed = matmul(weights.unsqueeze(-2), parts(matmul(factors, factors.mH)).flatten(-3))
-        return torch.view_as_complex(summed.reshape(*self.shape, 2).contiguous())
+            return squares(factors, weights)
+        return run_in_any_precision(SQUARES, expand(factors, weights.shape, 2), weights)
 
     def _to_dense(self) -> Tensor:
         return Dense(self._matrices())._to_dense()
