@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfloat>
+#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -86,12 +87,24 @@ inline void parallel_ranges(int threads, Index items, Index floats, Callback<voi
              [&](Index range, int worker) { body(range * step, std::min(items, (range + 1) * step), worker); });
 }
 
-// Faulting fresh memory in by small pages is several times slower than writing it.
+// Faulting fresh memory in by small pages is several times slower than writing it. Huge pages are slower still when
+// the system must compact memory for them, or a virtual machine must get them back from its host. So one page of each
+// stretch is timed, and after a slow one the rest is left to small pages.
 inline void prefer_huge_pages([[maybe_unused]] const void* start, [[maybe_unused]] Index bytes) {
 #if defined(MADV_HUGEPAGE)
-    if (!start || bytes < (4 << 20)) return;
-    const Index first = round_up(Index(start), 1 << 16), last = (Index(start) + bytes) / (1 << 16) * (1 << 16);
-    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+    constexpr Index PAGE = 2 << 20, STRETCH = 8 * PAGE;
+    constexpr int POPULATE_WRITE = 23;  // older headers lack the name, and older kernels refuse it at once
+    if (!start || bytes < 2 * PAGE) return;
+    const auto advise = [](Index at, Index length, int advice) {
+        madvise(reinterpret_cast<void*>(at), length, advice);
+    };
+    const Index last = (Index(start) + bytes) / PAGE * PAGE;
+    for (Index first = round_up(Index(start), PAGE); first < last; first += STRETCH) {
+        const auto before = std::chrono::steady_clock::now();
+        advise(first, PAGE, MADV_HUGEPAGE), advise(first, PAGE, POPULATE_WRITE);
+        if (std::chrono::steady_clock::now() - before > std::chrono::milliseconds(1)) return;
+        advise(first, std::min(STRETCH, last - first), MADV_HUGEPAGE);
+    }
 #endif
 }
 
