@@ -87,9 +87,21 @@ inline void parallel_ranges(int threads, Index items, Index floats, Callback<voi
              [&](Index range, int worker) { body(range * step, std::min(items, (range + 1) * step), worker); });
 }
 
+using Clock = std::chrono::steady_clock;
+
+// Whether memory at this address was fresh within the last second too, as it is in a loop.
+inline bool comes_again(const void* start) {
+    static thread_local std::pair<const void*, Clock::time_point> recent[16];
+    auto* entry = std::find_if(recent, std::end(recent), [=](auto seen) { return seen.first == start; });
+    const bool again = entry != std::end(recent) && Clock::now() - entry->second < std::chrono::seconds(1);
+    if (entry == std::end(recent))
+        entry = std::min_element(recent, std::end(recent), [](auto a, auto b) { return a.second < b.second; });
+    return *entry = {start, Clock::now()}, again;
+}
+
 // Faulting fresh memory in by small pages is several times slower than writing it. Huge pages are slower still when
-// the system must compact memory for them, or a virtual machine must get them back from its host. So one page of each
-// stretch is timed, and after a slow one the rest is left to small pages.
+// the system must compact memory for them, or a virtual machine must get them back from its host. A loop pays that
+// once. Elsewhere one page of each stretch is timed, and after a slow one the rest is left to small pages.
 inline void prefer_huge_pages([[maybe_unused]] const void* start, [[maybe_unused]] Index bytes) {
 #if defined(MADV_HUGEPAGE)
     constexpr Index PAGE = 2 << 20, STRETCH = 8 * PAGE;
@@ -98,12 +110,13 @@ inline void prefer_huge_pages([[maybe_unused]] const void* start, [[maybe_unused
     const auto advise = [](Index at, Index length, int advice) {
         madvise(reinterpret_cast<void*>(at), length, advice);
     };
-    const Index last = (Index(start) + bytes) / PAGE * PAGE;
-    for (Index first = round_up(Index(start), PAGE); first < last; first += STRETCH) {
-        const auto before = std::chrono::steady_clock::now();
+    const Index begin = round_up(Index(start), PAGE), end = (Index(start) + bytes) / PAGE * PAGE;
+    if (comes_again(start)) return advise(begin, end - begin, MADV_HUGEPAGE);
+    for (Index first = begin; first < end; first += STRETCH) {
+        const auto before = Clock::now();
         advise(first, PAGE, MADV_HUGEPAGE), advise(first, PAGE, POPULATE_WRITE);
-        if (std::chrono::steady_clock::now() - before > std::chrono::milliseconds(1)) return;
-        advise(first, std::min(STRETCH, last - first), MADV_HUGEPAGE);
+        if (Clock::now() - before > std::chrono::milliseconds(1)) return;
+        advise(first, std::min(STRETCH, end - first), MADV_HUGEPAGE);
     }
 #endif
 }
