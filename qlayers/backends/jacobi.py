@@ -15,7 +15,7 @@ OPERATIONS = {
     **dict.fromkeys(("entropy", "trace_norm", "root_trace", "entanglement", "nuclear_norm"), ("result", "slopes")),
 }
 MAX_SIDE = 32  # on a GPU
-_MAX_SIDE_ON_CPU, _LANES = 128, 8
+_MAX_SIDE_ON_CPU = 128
 
 
 def _shape(sizes: Mapping[str, int]) -> tuple[int, int]:
@@ -28,7 +28,7 @@ def refusal(operation: str, sizes: Mapping[str, int], device: torch.device) -> s
     limit = MAX_SIDE if device.type == "cuda" else _MAX_SIDE_ON_CPU // (2 if rotates else 1)
     if side > limit:
         return f"its solver takes sides up to {limit}"
-    if side > MAX_SIDE and 2 * sizes["batch"] < _LANES:
+    if side > MAX_SIDE * max(1, sizes["batch"]):
         return "so few large matrices would leave most lanes of its solver idle"
     return None
 
