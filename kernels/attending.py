@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from qlayers.kernels.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
-from qlayers.kernels.tiles import alternate_columns, load, parts, store
+from qlayers.kernels.tiles import alternate_columns, load, only_if, parts, store
 
 
 @triton.jit
@@ -184,7 +184,7 @@ def accumulate(
     if WIDE:
         for start in range(0, width, BLOCK):
             tile = read(theirs, their_norms, their_row, their_live, start, width, BLOCK)
-            sums = read(out, None, our_row, inside & (fresh == 0), start, width, BLOCK) * kept
+            sums = read(out, None, our_row, only_if(inside, fresh == 0), start, width, BLOCK) * kept
             sums += _weighed(real, imaginary, tile, WEIGHTS, UNIT, SPLIT)
             tl.debug_barrier()  # another thread may write what this one has read, and read what it has written
             store(out + our_row * width, tl.arange(0, inside.shape[0]), inside, start, width, sums)

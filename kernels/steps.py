@@ -16,7 +16,7 @@ from torch import Tensor
 from qlayers.backends import Call
 from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
 from qlayers.kernels.segments import fill_keys, sort_by_row
-from qlayers.kernels.tiles import locate, program, store, store_complex
+from qlayers.kernels.tiles import locate, only_if, program, store, store_complex
 
 _RUN = tl.constexpr(256)  # entries of a state that are handled together; no two threads may share one
 _TINY = tl.constexpr(1.1754943508222875e-38)
@@ -172,11 +172,11 @@ def advance_kernel(
             at = first + tl.arange(0, _RUN)
             entries = tl.load(state + at, at < area, 0.0)
             if outcomes is not None:
-                diagonal = (at % (dim + 1) == 0) & (at < area) & live
+                diagonal = only_if((at % (dim + 1) == 0) & (at < area), live)
                 added = margin * (entries + tl.load(reaches + program() * dim + at // (dim + 1), diagonal, 0.0))
                 entries = tl.where(diagonal, entries + added, entries) * inverse
             else:
-                entries += tl.load(inputs + token * area + at, (at < area) & live, 0.0)
+                entries += tl.load(inputs + token * area + at, only_if(at < area, live), 0.0)
             tl.store(state + at, entries, at < area)
             if states is not None:
                 tl.store(states + token * area + at, entries, at < area)

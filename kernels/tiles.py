@@ -14,6 +14,12 @@ def program() -> tl.tensor:
 
 
 @triton.jit
+def only_if(flags: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    """`flags & condition` for a scalar comparison, of which the interpreter of Triton 3.9 makes integers."""
+    return tl.where(condition, flags, False)
+
+
+@triton.jit
 def load(
     matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:

@@ -11,7 +11,7 @@ from qlayers.kernels.attending import accumulate, finish, keys_at, keys_end, num
 from qlayers.kernels.launch import Options, cdiv, fitted, floats, kernel, launch, limits, splits
 from qlayers.kernels.numerics import reciprocal
 from qlayers.kernels.pack import measure_norms
-from qlayers.kernels.tiles import program
+from qlayers.kernels.tiles import only_if, program
 
 _OURS = 64
 # A product that is fused into a sum across threads leaves them different last bits, and any of them may be written.
@@ -94,7 +94,7 @@ def attend_kernel(
     share = reciprocal(mass)
     put(peaks, row, inside, peak)
     put(shares, row, inside, share)
-    finish(total, out, row, inside, inside & (end > 0), share[:, None], None, None, None, features, WIDE_VALUES)
+    finish(total, out, row, inside, only_if(inside, end > 0), share[:, None], None, None, None, features, WIDE_VALUES)
 
 
 @kernel
@@ -229,7 +229,7 @@ def pull_attention_kernel(
                 WIDE,
                 SPLIT,
             )
-    our_live = our_live & (end > begin)
+    our_live = only_if(our_live, end > begin)
     if out is not None:
         finish(total, out, row, inside, our_live, 2 * scale if SQUARED else scale, ours, our_norms, along, width, WIDE)
     if of_values is not None:
