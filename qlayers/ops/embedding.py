@@ -13,6 +13,8 @@ from qlayers.runtime.tensors import certain
 
 def rows_of(tables: tuple[Tensor, ...], ids: Tensor, mask: Tensor | None) -> list[Tensor]:
     ids = ids if mask is None else ids * mask
+    # The gradient of a row that repeats must not be summed in half precision.
+    tables = tuple([x.float() if x.requires_grad and x.dtype.itemsize < 4 else x for x in tables])
     # On a GPU, the backward pass of torch.embedding reads out of bounds where there is nothing to read.
     empty = certain(tables[0].shape[1] == 0) or certain(ids.numel() == 0)
     return [table[ids] if empty else torch.embedding(table, ids) for table in tables]

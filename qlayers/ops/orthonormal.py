@@ -22,7 +22,7 @@ _MENDABLE = 1e-3  # a first round that errs by more leaves columns that span the
 def _phases(triangle: Tensor) -> Tensor:
     """The reflections leave the sign of each column open, and on several threads MKL's leave a square's last phase."""
     diagonal = triangle.detach().diagonal(0, -2, -1)
-    return diagonal.sgn() + (diagonal == 0)
+    return torch.where(diagonal.abs() < torch.finfo(diagonal.dtype).tiny, 1, diagonal.sgn())
 
 
 def _householder(matrix: Tensor) -> tuple[Tensor, Tensor]:

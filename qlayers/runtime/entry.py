@@ -1,6 +1,7 @@
 """What every public function, method and `forward` passes on the way in."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,10 +14,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _may_run_users_code(owner: object) -> bool:
-    """As a subclass, a parametrisation or a hook on a child does."""
-    return isinstance(owner, torch.nn.Module) and (
-        bool(owner._modules) or not type(owner).__module__.startswith("qlayers.")
-    )
+    """As a subclass, a parametrisation, a hook on a child or a hook on saved tensors does."""
+    if isinstance(owner, torch.nn.Module) and (owner._modules or not type(owner).__module__.startswith("qlayers.")):
+        return True
+    return _torch.may_hook_saved_tensors()
 
 
 def entry(function: Function) -> Function:
@@ -37,4 +38,5 @@ def entry(function: Function) -> Function:
 
     # torch.compile limits the graphs of each code object, which all entries would otherwise share.
     call.__code__ = call.__code__.replace(co_name=function.__qualname__.replace(".", "_"))
+    vars(call)["__signature__"] = inspect.signature(function)  # `getfullargspec` does not follow `wraps`
     return cast(Function, functools.wraps(function)(call))

@@ -185,6 +185,13 @@ def test_a_large_unitary_is_gram_schmidt_on_any_number_of_threads(backend, dtype
     assert (gradients[0] - gradients[1]).norm() <= 1e-5 / smallest * gradients[0].norm()
 
 
+@pytest.mark.parametrize("dim", [40, 100])
+def test_a_matrix_of_rank_one_still_gives_a_unitary(dim):
+    layer = ql.Unitary(dim)
+    layer.offset.data = torch.view_as_real(1 - torch.eye(dim).cfloat())
+    torch.testing.assert_close(layer.matrix.mH @ layer.matrix, torch.eye(dim).cfloat(), rtol=0, atol=1e-5)
+
+
 def gram_schmidt_image(offset, rows, dim):
     origin = (torch.arange(rows)[:, None] % dim == torch.arange(dim)).to(offset.dtype)
     columns, triangle = torch.linalg.qr(torch.view_as_complex(offset)[0] + origin / origin.sum(0).sqrt())

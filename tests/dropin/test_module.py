@@ -290,3 +290,29 @@ def test_a_parametrisation_sees_the_default_device():
     with torch.device("meta"):
         layer(state)
     assert recording.device.type == "meta"
+
+
+def test_a_hook_on_saved_tensors_sees_the_default_device():
+    x, seen = kets(2, 4).requires_grad_(), set()
+
+    def pack(tensor):
+        seen.add(torch.empty(0).device.type)
+        return tensor
+
+    with torch.device("meta"), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        F.unit(x)
+    assert seen == {"meta"}
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("table", [ql.ComplexEmbedding, ql.ComplexEmbeddingBag, ql.ComplexOrderEmbedding])
+def test_a_large_half_precision_table_sums_its_gradient_in_float32(table, backend):
+    layer = table(1300, 4).bfloat16()
+    words = torch.tensor([[0, 511, 512, 1030]]).repeat(2000, 1)
+
+    def gradients(layer):
+        return torch.autograd.grad(layer(words).real.sum(), list(layer.parameters()))
+
+    with ql.use_backend(backend):
+        found = gradients(layer)
+    assert_close(found, gradients(layer.double()), torch.finfo(torch.bfloat16).eps)
