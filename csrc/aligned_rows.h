@@ -76,47 +76,11 @@ inline void dot_rows(Engine engine, const AlignedRows& left, const AlignedRows& 
         table[std::min(TALLEST, left.count - top) - 1](left.part(top, TALLEST), right, result + top * right.count);
 }
 
-template <int Height, int Vectors>
-void blend_tile(const float* shares, Index row_step, Index term_step, Index terms, const float* rows, Index pitch,
-                float* result) {
-    Vec totals[Height][Vectors] = {};
-    for (Index k = 0; k < terms; ++k, rows += pitch, shares += term_step) {
-        Vec row[Vectors];
-#pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) row[j] = load(rows + j * W);
-#pragma GCC unroll 6
-        for (int i = 0; i < Height; ++i) {
-            const Vec share = splat(shares[i * row_step]);
-#pragma GCC unroll 4
-            for (int j = 0; j < Vectors; ++j) totals[i][j] += share * row[j];
-        }
-    }
-#pragma GCC unroll 6
-    for (int i = 0; i < Height; ++i) {
-#pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) store(result + i * pitch + j * W, totals[i][j]);
-    }
-}
-
-template <int Vectors>
-void blend_strip(const Matrix& shares, const float* rows, Index pitch, float* result) {
-    static constexpr decltype(&blend_tile<1, 1>) table[] = {blend_tile<1, Vectors>, blend_tile<2, Vectors>,
-                                                            blend_tile<3, Vectors>, blend_tile<4, Vectors>,
-                                                            blend_tile<5, Vectors>, blend_tile<6, Vectors>};
-    for (Index top = 0; top < shares.rows; top += 6)
-        table[std::min<Index>(6, shares.rows - top) - 1](shares.address(top, 0), shares.row_step, shares.column_step,
-                                                         shares.columns, rows, pitch, result + top * pitch);
-}
-
 // result[i] = Σ_k shares[i, k] rows[k].
 inline void blend_rows(Engine engine, const Matrix& shares, const AlignedRows& rows, const AlignedRows& result) {
     if (wants_blocks(engine, rows)) return multiply(engine, shares, rows.matrix(), result.matrix());
-    constexpr Index WIDEST = QLAYERS_REGISTERS / 8;
-    static constexpr decltype(&blend_strip<1>) table[] = {blend_strip<1>, blend_strip<2>, blend_strip<3>,
-                                                          blend_strip<4>};
-    for (Index first = 0; first < rows.floats; first += WIDEST * W)
-        table[std::min(WIDEST, ceil_div(rows.floats - first, W)) - 1](shares, rows.data + first, rows.pitch(),
-                                                                      result.data + first);
+    multiply_panels(shares.rows, rows.floats, shares.columns, {shares.data, shares.row_step, shares.column_step},
+                    {rows.data, rows.pitch()}, {result.data, rows.pitch()}, false);
 }
 
 // Complex numbers that lie interleaved, times i.

@@ -123,23 +123,12 @@ class Group {
     // With `room` for so many times the rows.
     Lanes read(const float* source, Index rows, Index columns, Index room = 1) {
         const Lanes target = take(room * rows, columns);
-        if (source)
-            transpose_panel(count, rows * columns,
-                            {const_cast<float*>(source) + first * rows * columns, rows * columns},
-                            {reinterpret_cast<float*>(target.data), W});
+        if (source) into_lanes(source + first * rows * columns, count, rows * columns, target.data);
         return target;
     }
 
     void write(const Vec* source, Index entries, float* target) const {
-        for (Index i = 0; i < entries; i += W) {
-            Vec square[W];
-#pragma GCC unroll 16
-            for (int j = 0; j < W; ++j) square[j] = i + j < entries ? source[i + j] : Vec{};
-            transpose(square);
-#pragma GCC unroll 16
-            for (int lane = 0; lane < W; ++lane)
-                if (lane < count) store(target + (first + lane) * entries + i, square[lane], entries - i);
-        }
+        out_of_lanes(source, count, entries, target + first * entries);
     }
 
     void normalise(Lanes kets, Index rows, Vec* inverses) const {

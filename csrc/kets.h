@@ -11,6 +11,10 @@ inline float scaled_dot(const float* x, float scale, const float* y, Index float
     return sum(even + odd);
 }
 
+inline void scale_floats(const float* source, float factor, Index floats, float* target) {
+    for (Index i = 0; i < floats; i += W) store(target + i, load(source + i, floats - i) * factor, floats - i);
+}
+
 inline bool all_zero(const float* x, Index floats) {
     Bits any = {};
     for (Index i = 0; i < floats; i += W) any |= Bits(load(x + i, floats - i));

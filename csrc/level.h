@@ -19,6 +19,8 @@ namespace {
 #include "segment_sum.h"
 #include "thin.h"
 #include "gram.h"
+#include "panels.h"
+#include "lanes.h"
 #include "aligned_rows.h"
 #include "meeting.h"
 #include "meeting_lanes.h"

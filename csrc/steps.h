@@ -219,9 +219,7 @@ struct Scan : Pass {
         });
     }
 
-    void copy(const Real* source, Real* target) const {
-        if (target && area) std::memcpy(target, source, area * sizeof(Real));
-    }
+    void copy(const Real* source, Real* target) const { copy_bytes(target, source, area * sizeof(Real)); }
 
   private:
     Index slot(Index token) const { return outcomes ? slots_[outcomes[token]] : 0; }

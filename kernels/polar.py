@@ -4,8 +4,8 @@ import triton.language as tl
 
 from qlayers.backends import Call
 from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
-from qlayers.kernels.numerics import cos_and_sin, lifted
-from qlayers.kernels.tiles import load, locate, program, squares_of_rows, store_complex
+from qlayers.kernels.numerics import cos_and_sin
+from qlayers.kernels.tiles import load, load_lifted, locate, program, store_complex
 from qlayers.kernels.tokens import Table
 
 
@@ -27,10 +27,7 @@ def polar_kernel(
     token = program() // blocks * ROWS + tl.arange(0, ROWS)
     start = tl.program_id(0) % blocks * BLOCK
     row, live = locate(ids, mask, token, token < tokens, table_rows)
-    x = load(amplitude, row, live, start, dim, BLOCK)
-    if SHORTEST > 0:
-        exponent, squares = squares_of_rows(amplitude, row, live, dim, BLOCK)
-        x = lifted(x, exponent, squares, SHORTEST)
+    x = load_lifted(amplitude, row, live, start, dim, SHORTEST, BLOCK)
     if phase is None:
         y = tl.full(x.shape, 0, tl.float32)
     else:

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from qlayers.kernels.numerics import add_squares, halves, no_squares
+from qlayers.kernels.numerics import add_squares, halves, lifted, no_squares
 
 
 @triton.jit
@@ -55,6 +55,24 @@ def squares_of_rows(matrix: tl.tensor, row: tl.tensor, live: tl.tensor, width: t
     for start in range(0, width, BLOCK):
         exponent, squares = add_squares(exponent, squares, load(matrix, row, live, start, width, BLOCK))
     return exponent, squares
+
+
+@triton.jit
+def load_lifted(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    width: tl.tensor,
+    SHORTEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """`load`, with rows that are too short lifted."""
+    x = load(matrix, row, live, start, width, BLOCK)
+    if SHORTEST > 0:
+        exponent, squares = squares_of_rows(matrix, row, live, width, BLOCK)
+        x = lifted(x, exponent, squares, SHORTEST)
+    return x
 
 
 @triton.jit

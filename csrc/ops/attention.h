@@ -1,5 +1,4 @@
 // In the order of their dependence.
-#include "../panels.h"
 #include "../attention.h"
 #include "../attention_tiles.h"
 #include "../attention_lanes.h"

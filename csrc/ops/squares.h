@@ -40,8 +40,7 @@ inline void backward(const Call& call) {
             multiply(engine, all.square(spare), all.factor(all.factors, token), all.factor(image, 0));
             if (weights_gradient)
                 weights_gradient[token] = scaled_dot(all.factors + token * floats, 0.5f, image, floats);
-            for (Index i = 0; i < floats; i += W)
-                store(image + i, load(image + i, floats - i) * all.weights[token], floats - i);
+            scale_floats(image, all.weights[token], floats, image);
         }
     });
 }

@@ -12,15 +12,12 @@ void for_each_matrix(const Call& call, const Body& body) {
     });
 }
 
-inline void scale(const float* source, float factor, Index floats, float* target) {
-    for (Index i = 0; i < floats; i += W) store(target + i, load(source + i, floats - i) * factor, floats - i);
-}
-
 inline void forward(const Call& call) {
     const float* const matrices = call.operand("matrices");
     float* const result = call.buffer("result");
-    for_each_matrix(call,
-                    [&](Index at, Index floats, float inverse) { scale(matrices + at, inverse, floats, result + at); });
+    for_each_matrix(call, [&](Index at, Index floats, float inverse) {
+        scale_floats(matrices + at, inverse, floats, result + at);
+    });
 }
 
 inline void backward(const Call& call) {
@@ -29,7 +26,7 @@ inline void backward(const Call& call) {
     const Index dim = call.size("dim");
     for_each_matrix(call, [&](Index at, Index floats, float inverse) {
         const float along = scaled_dot(matrices + at, inverse, upstream + at, floats);
-        scale(upstream + at, inverse, floats, gradient + at);
+        scale_floats(upstream + at, inverse, floats, gradient + at);
         for (Index i = at; i < at + floats; i += 2 * (dim + 1)) gradient[i] = (upstream[i] - along) * inverse;
     });
 }

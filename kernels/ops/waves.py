@@ -7,9 +7,17 @@ import triton.language as tl
 
 from qlayers.backends import Call
 from qlayers.kernels.launch import Options, cdiv, fitted, kernel, launch
-from qlayers.kernels.numerics import cos_and_sin, lifted
+from qlayers.kernels.numerics import cos_and_sin
 from qlayers.kernels.segments import fill_keys, sort_by_row
-from qlayers.kernels.tiles import load, load_complex, locate, program, squares_of_rows, store, store_complex
+from qlayers.kernels.tiles import (
+    load,
+    load_complex,
+    load_lifted,
+    locate,
+    program,
+    store,
+    store_complex,
+)
 
 
 @triton.jit
@@ -19,23 +27,6 @@ def _rotation(frequency: tl.tensor, phase: tl.tensor, position: tl.tensor) -> An
         frequency.to(tl.float64) * (position.to(tl.float64) * tl.full((1,), 0.15915494309189535, tl.float64))[:, None]
     )
     return cos_and_sin((turns - tl.floor(turns + 0.5)).to(tl.float32) * 6.283185307179586 + phase)
-
-
-@triton.jit
-def _amplitudes(
-    amplitude: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    start: tl.tensor,
-    dim: tl.tensor,
-    SHORTEST: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    x = load(amplitude, row, live, start, dim, BLOCK)
-    if SHORTEST > 0:
-        exponent, squares = squares_of_rows(amplitude, row, live, dim, BLOCK)
-        x = lifted(x, exponent, squares, SHORTEST)
-    return x
 
 
 @kernel
@@ -58,7 +49,7 @@ def waves_kernel(
     token = program() // blocks * ROWS + tl.arange(0, ROWS)
     start = tl.program_id(0) % blocks * BLOCK
     row, live = locate(ids, mask, token, token < tokens, table_rows)
-    x = _amplitudes(amplitude, row, live, start, dim, SHORTEST, BLOCK)
+    x = load_lifted(amplitude, row, live, start, dim, SHORTEST, BLOCK)
     speed, offset = load(frequency, row, live, start, dim, BLOCK), load(phase, row, live, start, dim, BLOCK)
     cos, sin = _rotation(speed, offset, tl.load(positions + token, live, 0))
     store_complex(kets, token, token < tokens, start, dim, x * cos, x * sin)
@@ -102,7 +93,7 @@ def wave_tables_kernel(
             along += x * cos + y * sin
             across += turned
             late += turned * position.to(tl.float32)[:, None]
-        length = _amplitudes(amplitude, row, inside, start, dim, SHORTEST, BLOCK)
+        length = load_lifted(amplitude, row, inside, start, dim, SHORTEST, BLOCK)
         of_amplitude = tl.sum(along, 0)[None, :]
         of_phase, of_frequency = length * tl.sum(across, 0)[None, :], length * tl.sum(late, 0)[None, :]
     if out_amplitude is not None:

@@ -8,11 +8,8 @@ from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import known, times
 from qlayers.states import DensityMatrix, State, meeting, pure
+from qlayers.states.channels import as_kets
 from qlayers.states.density import as_density, check_pair
-
-
-def _is_thin(rho: DensityMatrix) -> bool:
-    return rho.num_kets is not None and not known(rho.num_kets > rho._dim)
 
 
 def _has_fewer_kets(rho: DensityMatrix, other: DensityMatrix) -> bool:
@@ -24,15 +21,15 @@ def _meet_through_kets(rho: DensityMatrix, sigma: DensityMatrix) -> bool:
     ours, theirs = rho.num_kets, sigma.num_kets
     if ours is None or theirs is None or not meeting.suits(rho.device, ours, theirs):
         return False
-    return (_is_thin(rho) and _is_thin(sigma)) or not known(7 * ours * theirs > 2 * (ours + theirs + 64) * rho._dim)
+    return (as_kets(rho) and as_kets(sigma)) or not known(7 * ours * theirs > 2 * (ours + theirs + 64) * rho._dim)
 
 
 def _in_two_factors(thin: DensityMatrix, other: DensityMatrix) -> tuple[Tensor, Tensor]:
     """Rows x_r and z_r `[..., R, D]` with ρσ = Σ_r x_r z_rᵀ."""
-    real = meeting.is_real(thin) and meeting.is_real(other) and _is_thin(other)
+    real = meeting.is_real(thin) and meeting.is_real(other) and as_kets(other)
     rows, weights = meeting.real_rows(thin) if real else thin._rows()
     kets = pure.written_out(rows)
-    if not _is_thin(other):
+    if not as_kets(other):
         return kets, times(matmul(kets.conj(), other._to_dense()), weights.unsqueeze(-1))
     other_rows, other_weights = meeting.real_rows(other) if real else other._rows()
     other_kets = pure.written_out(other_rows)
@@ -78,9 +75,9 @@ def product(a: State, b: State, diagonal: bool = False) -> Tensor:
         raise TypeError(f"diagonal must be True or False, got {diagonal!r}")
     if diagonal and _meet_through_kets(rho, sigma):
         return meeting.diagonal(rho, sigma, batch)
-    if _is_thin(rho) and not _has_fewer_kets(sigma, rho):
+    if as_kets(rho) and not _has_fewer_kets(sigma, rho):
         left, right = _in_two_factors(rho, sigma)
-    elif _is_thin(sigma):  # ρσ = (σρ)†
+    elif as_kets(sigma):  # ρσ = (σρ)†
         right, left = [x.conj() for x in _in_two_factors(sigma, rho)]
     elif diagonal:
         return _diagonal_of_matrices(rho, sigma)

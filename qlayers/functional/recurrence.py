@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from qlayers.backends import native
 from qlayers.ops.observe import OBSERVE
 from qlayers.ops.scan import run_steps
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import broadcast, divide, expand, parts, runs_eagerly, trace_of
+from qlayers.runtime.tensors import broadcast, divide, expand, parts, trace_of
 from qlayers.states import DensityMatrix, State
 from qlayers.states.density import as_density
 from qlayers.states.packed import Packed
@@ -83,14 +82,6 @@ def recur(start: State, kraus: Tensor, inputs: State, mask: Tensor | None = None
     return recurred(*checked_recurrence(start, kraus, inputs, mask))
 
 
-def _check_symbols(outcomes: Tensor, mask: Tensor | None, symbols: int) -> None:
-    if runs_eagerly(outcomes) and native.surely_in_range(outcomes, symbols):
-        return
-    outside = (outcomes < 0) | (outcomes >= symbols)
-    message = "outcomes must be at least 0 and below the number of symbols, len(kraus); mask any padding"
-    checks.forbid(outside if mask is None else outside & mask, message, IndexError)
-
-
 def _widened(start: DensityMatrix) -> Tensor:
     """The start in double precision, packed and of trace one, with no population that rounding has made negative."""
     wide = torch.float32 if start._held.device.type == "mps" else torch.float64
@@ -153,6 +144,7 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
     checks.same_device("outcomes", outcomes, "start", first._held)
     tokens, mask = _checked_steps("outcomes", outcomes.shape, first, mask)
     outcomes = outcomes.long().expand(tokens)
-    _check_symbols(outcomes, mask, kraus.shape[0])
+    message = "outcomes must be at least 0 and below the number of symbols, len(kraus); mask any padding"
+    checks.forbid_outside(outcomes, mask, kraus.shape[0], message)
     found, last = run_steps(OBSERVE, kraus, expand(_widened(first), tokens[:-1], 2), outcomes, mask)
     return found, Packed(last)

@@ -80,8 +80,8 @@ def isometry(offset: Tensor) -> Tensor:
 
 
 def stacked_isometry(offset: Tensor) -> Tensor:
-    """Complex blocks M_k `[K, R, D]` with Σ_k M_k† M_k = I from a parameter `[K, R, D, 2]`."""
-    return isometry(from_pairs(offset).flatten(0, 1)).unflatten(0, offset.shape[:2])
+    """Complex blocks M_k `[..., R, D]` with Σ_k M_k† M_k = I from a parameter `[..., R, D, 2]`."""
+    return isometry(from_pairs(offset).flatten(0, -2)).unflatten(0, offset.shape[:-2])
 
 
 def offset_of(matrix: Tensor, message: str) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qlayers.functional import expectation, observe
 from qlayers.functional.recurrence import checked_recurrence
 from qlayers.layers.learned import Learned
-from qlayers.layers.parameters import Device, from_pairs, isometry, lifted, pairs, start_gaussian, start_offset
+from qlayers.layers.parameters import Device, from_pairs, lifted, pairs, stacked_isometry, start_gaussian, start_offset
 from qlayers.ops.matmul import matmul
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
@@ -45,8 +45,7 @@ class _Recurrent(Learned):
     @property
     def kraus(self) -> Tensor:
         """The complex Kraus operators, whose K†K sum to the identity."""
-        offset = self.offset
-        return self._once("kraus", lambda: isometry(from_pairs(offset).flatten(0, -2)).unflatten(0, offset.shape[:-2]))
+        return self._once("kraus", lambda: stacked_isometry(self.offset))
 
     @property
     def start(self) -> Tensor:

@@ -120,11 +120,12 @@ def forbid_negative(values: Tensor, mask: Tensor | None, message: str) -> None:
     forbid(values < 0 if mask is None else (values < 0) & mask, message)
 
 
-def forbid_outside(ids: Tensor, mask: Tensor | None, limit: int) -> None:
+def forbid_outside(ids: Tensor, mask: Tensor | None, limit: int, message: str | None = None) -> None:
     eager = runs_eagerly(ids)
     if eager and native.surely_in_range(ids, limit):
         return
-    message = f"ids must be at least 0 and below num_embeddings, {limit}; make the table as large as the vocabulary"
+    if message is None:
+        message = f"ids must be at least 0 and below num_embeddings, {limit}; make the table as large as the vocabulary"
     if not (eager and _forbid_in_one_launch(ids, mask, limit, message)):
         outside = (ids < 0) | (ids >= limit)
         forbid(outside if mask is None else outside & mask, message, IndexError)

@@ -1,0 +1,33 @@
+// Moving items into the lanes of vectors, one in each, and back.
+
+// Makes each float of up to W consecutive items a vector over the items. It may write W - 1 more.
+inline void into_lanes(const float* items, Index count, Index floats, Vec* lanes) {
+    for (Index first = 0; first < floats; first += W) {
+        Vec square[W];
+        if (count == W && first + W <= floats) {
+#pragma GCC unroll 16
+            for (int i = 0; i < W; ++i) square[i] = load(items + i * floats + first);
+        } else {
+#pragma GCC unroll 16
+            for (int i = 0; i < W; ++i)
+                square[i] = i < count ? load(items + i * floats + first, floats - first) : Vec{};
+        }
+        prefetch(items + W * (floats + first), W * W);  // the next items
+        transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) lanes[first + i] = square[i];
+    }
+}
+
+inline void out_of_lanes(const Vec* lanes, Index count, Index floats, float* items) {
+    for (Index first = 0; first < floats; first += W) {
+        Vec square[W];
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) square[i] = lanes[first + i];
+        prefetch(items + W * (floats + first), W * W);
+        transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i)
+            if (i < count) store(items + i * floats + first, square[i], floats - first);
+    }
+}
