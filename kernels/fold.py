@@ -58,7 +58,7 @@ def fold(
     launch(
         fold_kernel,
         programs,
-        Options(),
+        Options(maxnreg=128),  # left to choose, the assembler may spill
         partial,
         out,
         *(order or (partial, 0)),

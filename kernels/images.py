@@ -49,7 +49,8 @@ def _images(
     real = tl.full((BLOCK, TOKENS), 0, tl.float32)
     imaginary = tl.full((BLOCK, TOKENS), 0, tl.float32)
     conjugate = (1 - 2 * (tl.arange(0, 2 * BLOCK) % 2)).to(tl.float32)[None, :]
-    for step in tl.range(steps * tl.max((norm != 0).to(tl.int32)), num_stages=3):
+    # What the compiler would hoist out of this loop spills under Triton 3.8.
+    for step in tl.range(steps * tl.max((norm != 0).to(tl.int32)), num_stages=3, disable_licm=True):
         # In this order the two programs that need a tile read it at about the same time, the second from the cache.
         left = (step + steps - top // _DEPTH) % steps * _DEPTH
         mirrored = load(matrices + 2 * (matrix * dim + left) * dim, j, j < dim - left, 2 * top, 2 * dim, 2 * BLOCK)

@@ -21,7 +21,7 @@ from qlayers.kernels.winners import NO_MAXIMUM, Winners, received
 LANES = tl.constexpr(16)  # rows of a tile: so many sets in step, or so many tokens of one
 _IN_STEP = tl.constexpr(8)  # the most tokens of sets that walk in step
 # The same sum must give the same bits wherever it lies in a tile, or ties under a maximum would be lost.
-OPTIONS = Options(enable_fp_fusion=False, maxnreg=168)  # left to choose, the assembler spills
+OPTIONS = Options(enable_fp_fusion=False, maxnreg=184)  # left to choose, the assembler spills
 
 
 class Sets(NamedTuple):

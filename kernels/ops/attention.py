@@ -143,7 +143,7 @@ def pull_attention_kernel(
     state, top = program() // blocks, program() % blocks * OURS
     row, inside = state * our_count + top, tl.arange(0, OURS) < our_count - top
     if KEYS:
-        our_live, added = keys_at(bias, mask, row, inside)
+        our_live = keys_at(bias, mask, row, inside)[0]
         begin, end = top if CAUSAL else top * 0, tl.where(tl.max(our_live.to(tl.int32)) > 0, their_count, 0)
     else:
         our_live, mean = inside, tl.full((OURS,), 0, tl.float32)
@@ -161,10 +161,11 @@ def pull_attention_kernel(
     total, value_total = tl.full((OURS, BLOCK), 0, tl.float32), tl.full((OURS, FEATURES), 0, tl.float32)
     along, row_total = tl.full((OURS,), 0, tl.float32), tl.full((OURS,), 0, tl.float32)
     mean_score = tl.full((OURS,), 0, tl.float32)
-    for left in range(begin, end, THEIRS):
+    # What is read again in each round, such as the keys' biases, would spill if it were held.
+    for left in tl.range(begin, end, THEIRS, disable_licm=True):
         other, live = state * their_count + left, tl.arange(0, THEIRS) < end - left
         if KEYS:
-            biases, highest = added[:, None], numbers(peaks, other, live)[None, :]
+            biases, highest = keys_at(bias, mask, row, inside)[1][:, None], numbers(peaks, other, live)[None, :]
             inverse, middle = numbers(shares, other, live)[None, :], numbers(means, other, live)[None, :]
         else:
             live, their_added = keys_at(bias, mask, other, live)
