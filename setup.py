@@ -17,7 +17,7 @@ SOURCES = sorted(glob("csrc/**/*.*", recursive=True))
 # A top-level module, so that an unbuilt checkout, which shadows the installed package, still finds the build.
 native = Extension(
     "_qlayers_native",
-    sources=sorted(glob("csrc/*.cpp")),
+    sources=sorted(glob("csrc/binding/*.cpp")),
     depends=SOURCES,
     language="c++",
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
@@ -27,7 +27,7 @@ native = Extension(
 )
 
 # A plain C library for ctypes, named like a module so that it is found the same way. Without it torch's solver serves.
-cuda = Extension("_qlayers_cuda", ["csrc/jacobi.cu"], depends=SOURCES, py_limited_api=True, optional=True)
+cuda = Extension("_qlayers_cuda", ["csrc/eigen/jacobi.cu"], depends=SOURCES, py_limited_api=True, optional=True)
 NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=os.path.join(os.environ.get("CUDA_HOME", os.devnull), "bin"))
 # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for whatever came later.
 GPUS = ["-gencode=arch=compute_80,code=[sm_80,compute_80]", "-gencode=arch=compute_90,code=sm_90"]
@@ -48,6 +48,7 @@ class BuildWithNvcc(build_ext):
             "-shared",
             "-Xcompiler=-fPIC,-fvisibility=hidden",
             f"-I{self.build_temp}",
+            "-Icsrc",
             *GPUS,
         ]
         try:
@@ -56,8 +57,11 @@ class BuildWithNvcc(build_ext):
             raise CompileError(str(error)) from error  # which only warns, as the library is optional
 
 
+# The Triton kernels have no __init__.py, so they are listed by their folders.
+KERNELS = sorted({".".join(("qlayers", *path.parent.parts)) for path in Path("kernels").rglob("*.py")})
+
 setup(
-    packages=[*find_packages(include=["qlayers", "qlayers.*"]), "qlayers.kernels", "qlayers.kernels.ops"],
+    packages=[*find_packages(include=["qlayers", "qlayers.*"]), *KERNELS],
     package_dir={"qlayers.kernels": "kernels"},
     ext_modules=[native, cuda] if NVCC else [native],
     cmdclass={"build_ext": BuildWithNvcc},

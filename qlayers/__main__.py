@@ -67,11 +67,11 @@ def report(device: torch.device) -> tuple[bool, bool]:
             server, error = self_check.examine(operation, device)
         except backends.KernelFailure as failure:
             right = False
-            print(f"  {name:13} FAILED: its kernel {failure}")
+            print(f"  {name:27} FAILED: its kernel {failure}")
             continue
         right = right and error <= TOLERANCE
         verdict = f"error {error:.1e}  {'ok' if error <= TOLERANCE else 'WRONG'}"
-        print(f"  {name:13} {server.backend:10}{verdict if server.kernel else server.refusals[-1]}")
+        print(f"  {name:27} {server.backend:10}{verdict if server.kernel else server.refusals[-1]}")
     ours, naive = (milliseconds(model, sample(device)) for model in (chain, naive_chain))
     print(f"  mix and measure, forward plus backward: {ours:.2f} ms; naive torch {naive:.2f} ms ({naive / ours:.1f}x)")
     return backend != "reference", right
@@ -82,7 +82,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--check", action="store_true", help="also fail if a device is left to the reference")
     check = parser.parse_args(arguments).check
     print(f"qlayers {qlayers.__version__}, torch {torch.__version__}")
-    kernels = importlib.util.find_spec("qlayers.kernels.matmul")
+    kernels = importlib.util.find_spec("qlayers.kernels.measure.split_fp16_gemm")
     print(f"Triton kernels: {'found' if kernels else 'missing; reinstall qlayers'}")
     results = [report(torch.device("cpu"))]
     if torch.cuda.is_available():

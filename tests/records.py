@@ -31,7 +31,7 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
         "other_tokens": rows // 2 + 1,
         "inner": rows // 3,
     }
-    if name == "gate":  # a gate has the square of its subsystems' entries
+    if name == "apply_local_gate":  # a gate has the square of its subsystems' entries
         sizes |= {"first_dim": min(tokens, 1 + rows % 3), "second_dim": min(dim, 1 + dim % 4)}
     sizes["batch"] = batch * tokens if "tokens" not in axes and "mask" in record.operands else batch
     if "branches" in axes:  # a scan's formula takes D³ for each token

@@ -23,12 +23,12 @@ def test_wrong_numbers_fail(monkeypatch, forgetful, capsys):
 
     def slightly_off(operation, backward, call):
         run(operation, backward, call)
-        if operation == "pair" and backward:
+        if operation == "measure_product" and backward:
             call.second_gradient *= 1.001
 
     monkeypatch.setattr(native, "run", slightly_off)
     assert command.main([]) == 1
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "WRONG" in line] == ["pair"]
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "WRONG" in line] == ["measure_product"]
 
 
 def test_naive_torch_computes_the_same():

@@ -1,4 +1,4 @@
-"""What the Jacobi solver of `csrc/jacobi.h` takes, and its build for CUDA, which is a library of its own."""
+"""What the Jacobi solver of `csrc/eigen/jacobi.h` takes, and its build for CUDA, which is a library of its own."""
 
 import ctypes
 import functools
@@ -12,7 +12,9 @@ from qlayers.backends import Call
 # For each operation, the buffers that take the solver's values and its matrices.
 OPERATIONS = {
     "eigh": ("values", "vectors"),
-    **dict.fromkeys(("entropy", "trace_norm", "root_trace", "entanglement", "nuclear_norm"), ("result", "slopes")),
+    **dict.fromkeys(
+        ("entropy", "trace_norm", "root_trace", "entanglement_entropy", "nuclear_norm"), ("result", "slopes")
+    ),
 }
 MAX_SIDE = 32  # on a GPU
 _MAX_SIDE_ON_CPU = 128

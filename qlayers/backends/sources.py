@@ -8,7 +8,7 @@ FOLDER = Path(__file__).parents[2] / "csrc"
 
 def digest() -> str | None:
     """The stamp of a build. Only a checkout has the source; a wheel's two halves were built together."""
-    if not (FOLDER / "level.h").exists():
+    if not (FOLDER / "binding").exists():
         return None
     files = sorted(path for pattern in ("*.h", "*.cpp", "*.cu") for path in FOLDER.rglob(pattern))
     return hashlib.sha256(b"".join(path.name.encode() + path.read_bytes() for path in files)).hexdigest()
@@ -16,10 +16,10 @@ def digest() -> str | None:
 
 def index() -> str:
     """The text of `index.h`, which gives each file of `csrc/ops/` a namespace and a row in the table of kernels."""
-    names = sorted(path.stem for path in FOLDER.glob("ops/*.h"))
+    names = {path.stem: path.relative_to(FOLDER).as_posix() for path in sorted(FOLDER.glob("ops/*/*.h"))}
     spaces = [
-        f'namespace op_{name} {{\n#include "ops/{name}.h"\nconstexpr Kernel kernel{{"{name}", forward, backward}};\n}}'
-        for name in names
+        f'namespace op_{name} {{\n#include "{path}"\nconstexpr Kernel kernel{{"{name}", forward, backward}};\n}}'
+        for name, path in names.items()
     ]
     table = f"constexpr Kernel table[] = {{{''.join(f'op_{name}::kernel, ' for name in names)}{{}}}};"
     return "\n".join(

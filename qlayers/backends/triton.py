@@ -2,11 +2,11 @@
 
 import functools
 import importlib
-import importlib.util
 import os
 import shutil
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from qlayers.backends import Kernel
 
 try:
-    from qlayers.kernels import dispatch, guard, launch
+    from qlayers.kernels.common import chunking, launch, range_check
 except Exception as error:
     _missing: str | None = f"its kernels cannot be imported ({error}); install a CUDA build of torch, or triton>=3.6"
 else:
@@ -49,10 +49,9 @@ def obstacle(device: torch.device, operation: str | None = None) -> str | None:
 
 @functools.cache
 def _kernel(operation: str) -> Kernel | str:
-    name = f"qlayers.kernels.ops.{operation}"
-    if importlib.util.find_spec(name) is None:
-        return "it has no such kernel"
-    return dispatch.guarded(importlib.import_module(name))
+    for path in Path(launch.__file__).parents[1].glob(f"ops/*/{operation}.py"):
+        return chunking.guarded(importlib.import_module(f"qlayers.kernels.ops.{path.parent.name}.{operation}"))
+    return "it has no such kernel"
 
 
 def kernel(operation: str, sizes: Mapping[str, int], device: torch.device | None = None) -> Kernel | str:
@@ -61,4 +60,4 @@ def kernel(operation: str, sizes: Mapping[str, int], device: torch.device | None
 
 def forbid_outside(values: Tensor, mask: Tensor | None, limit: int | None, message: str) -> None:
     """Assert on the device that the contiguous values which a mask of their shape lets through lie in [0, limit)."""
-    dispatch.on_device(values.get_device(), guard.guard, values, mask, limit, message)
+    chunking.on_device(values.get_device(), range_check.guard, values, mask, limit, message)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from qlayers.functional.observables import overlap
-from qlayers.ops.attention import ATTENTION, weights_of
 from qlayers.ops.formulas import under_mask
-from qlayers.ops.matmul import matmul
-from qlayers.ops.unpack import UNPACK
+from qlayers.ops.linalg.matmul import matmul
+from qlayers.ops.linalg.unpack import UNPACK
+from qlayers.ops.sequence.attention import ATTENTION, weights_of
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run, run_in_any_precision
 from qlayers.runtime.entry import entry

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from qlayers.functional.subsystems import checked_dims, checked_positions
-from qlayers.ops.confine import confine
-from qlayers.ops.matmul import matmul, rows_times
-from qlayers.ops.project import PROJECT
-from qlayers.ops.unit_trace import UNIT_TRACE, inverse_of
+from qlayers.ops.kets.project import PROJECT
+from qlayers.ops.linalg.matmul import matmul, rows_times
+from qlayers.ops.linalg.unit_trace import UNIT_TRACE, inverse_of
+from qlayers.ops.measure.clamp_probabilities import confine
 from qlayers.runtime import checks, plan
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.entry import entry

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from qlayers.functional.subsystems import checked_dims, checked_positions
-from qlayers.ops.matmul import rows_times
-from qlayers.ops.orthonormal import orthonormal
+from qlayers.ops.linalg.matmul import rows_times
+from qlayers.ops.linalg.orthonormalize import orthonormal
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of

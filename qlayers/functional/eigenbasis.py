@@ -6,10 +6,10 @@ from torch import Tensor
 from qlayers.functional import factoring
 from qlayers.functional.factoring import units
 from qlayers.functional.spectral import spectral_sum
-from qlayers.ops.eigenvalues import EIGENVALUES
-from qlayers.ops.entropy import ENTROPY
-from qlayers.ops.logarithm import LOGARITHM
-from qlayers.ops.spectra import EPSILON, Spectrum, spectrum_of
+from qlayers.ops.spectral.common import EPSILON, Spectrum, spectrum_of
+from qlayers.ops.spectral.eigenvalues import EIGENVALUES
+from qlayers.ops.spectral.entropy import ENTROPY
+from qlayers.ops.spectral.matrix_log import MATRIX_LOG
 from qlayers.runtime.autograd import run
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
@@ -118,7 +118,7 @@ def relative_entropy(a: State, b: State) -> Tensor:
     )
     spectrum = factoring.above_noise(spectrum, theirs) if singular else spectrum
     outside, wide = spectrum.values <= spectrum.floor, ours.to(torch.complex128)
-    logarithm = run(LOGARITHM, theirs, torch.where(outside, 0, spectrum.values), spectrum.vectors)
+    logarithm = run(MATRIX_LOG, theirs, torch.where(outside, 0, spectrum.values), spectrum.vectors)
     crossed = contract("...k,...k->...", parts(wide).flatten(-3), parts(logarithm).flatten(-3))
     found = -spectral_sum(ENTROPY, wide) - crossed
     # Klein's inequality: it is not negative unless σ has the larger trace.

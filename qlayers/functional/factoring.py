@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qlayers.ops.hermitian import HERMITIAN
-from qlayers.ops.matmul import matmul
-from qlayers.ops.spectra import EPSILON, Spectrum, change, spectrum_of
+from qlayers.ops.linalg.hermitian import HERMITIAN
+from qlayers.ops.linalg.matmul import matmul
+from qlayers.ops.spectral.common import EPSILON, Spectrum, change, spectrum_of
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import (

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from qlayers.functional import sets
 from qlayers.ops import formulas
-from qlayers.ops.polar import POLAR
-from qlayers.ops.pool_segments import POOL_SEGMENTS
-from qlayers.ops.superpose import SUPERPOSE
+from qlayers.ops.embedding.polar import POLAR
+from qlayers.ops.kets.superpose import SUPERPOSE
+from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
 from qlayers.runtime.entry import entry

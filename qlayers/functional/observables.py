@@ -7,9 +7,9 @@ from torch import Tensor
 
 from qlayers.backends import native
 from qlayers.functional.measuring import measure
-from qlayers.ops.confine import confine
-from qlayers.ops.gram import GRAM
-from qlayers.ops.matmul import MATMUL, matmul, rows_times
+from qlayers.ops.kets.gram import GRAM
+from qlayers.ops.linalg.matmul import MATMUL, matmul, rows_times
+from qlayers.ops.measure.clamp_probabilities import confine
 from qlayers.runtime import checks, plan
 from qlayers.runtime.entry import entry
 from qlayers.runtime.record import Operation

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from qlayers.ops.dense_diagonal import DENSE_DIAGONAL
-from qlayers.ops.matmul import matmul
+from qlayers.ops.linalg.matmul import matmul
+from qlayers.ops.overlap.matrix_product_diagonal import MATRIX_PRODUCT_DIAGONAL
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import known, times
@@ -44,7 +44,7 @@ def _diagonal_of_matrices(rho: DensityMatrix, sigma: DensityMatrix) -> Tensor:
         and len(ours) == len(theirs)
         and all([known(x == y) for x, y in zip(ours, theirs, strict=True)])
     ):
-        return run_in_any_precision(DENSE_DIAGONAL, rho._matrices(), sigma._matrices())
+        return run_in_any_precision(MATRIX_PRODUCT_DIAGONAL, rho._matrices(), sigma._matrices())
     # Where the batches broadcast against each other, each entry of the diagonal is one matrix product.
     return matmul(rho._to_dense().unsqueeze(-2), sigma._to_dense().conj().unsqueeze(-1)).squeeze((-2, -1))
 

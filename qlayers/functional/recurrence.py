@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from qlayers.ops.observe import OBSERVE
-from qlayers.ops.scan import run_steps
+from qlayers.ops.sequence.channel_scan import run_steps
+from qlayers.ops.sequence.hmm_filter import HMM_FILTER
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast, divide, expand, parts, trace_of
@@ -146,5 +146,5 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
     outcomes = outcomes.long().expand(tokens)
     message = "outcomes must be at least 0 and below the number of symbols, len(kraus); mask any padding"
     checks.forbid_outside(outcomes, mask, kraus.shape[0], message)
-    found, last = run_steps(OBSERVE, kraus, expand(_widened(first), tokens[:-1], 2), outcomes, mask)
+    found, last = run_steps(HMM_FILTER, kraus, expand(_widened(first), tokens[:-1], 2), outcomes, mask)
     return found, Packed(last)

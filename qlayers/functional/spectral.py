@@ -9,13 +9,13 @@ from qlayers.functional import factoring
 from qlayers.functional.factoring import Factor, has_few_kets, inner, units
 from qlayers.functional.observables import overlap, product_of_sizes
 from qlayers.functional.subsystems import checked_dims
-from qlayers.ops.confine import confine
-from qlayers.ops.entanglement import ENTANGLEMENT
-from qlayers.ops.entropy import ENTROPY
-from qlayers.ops.nuclear_norm import NUCLEAR_NORM
-from qlayers.ops.root_trace import ROOT_TRACE
-from qlayers.ops.spectra import EPSILON, spectrum_of
-from qlayers.ops.trace_norm import TRACE_NORM
+from qlayers.ops.measure.clamp_probabilities import confine
+from qlayers.ops.spectral.common import EPSILON, spectrum_of
+from qlayers.ops.spectral.entanglement_entropy import ENTANGLEMENT_ENTROPY
+from qlayers.ops.spectral.entropy import ENTROPY
+from qlayers.ops.spectral.nuclear_norm import NUCLEAR_NORM
+from qlayers.ops.spectral.root_trace import ROOT_TRACE
+from qlayers.ops.spectral.trace_norm import TRACE_NORM
 from qlayers.runtime.autograd import run
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
@@ -31,7 +31,7 @@ def spectral_sum(operation: Operation, matrices: Tensor) -> Tensor:
 
 def _entropy_of_labels(kets: Pure, weights: Tensor) -> Tensor:
     """That of their mixture at trace one: the entanglement between the kets and their labels."""
-    return spectral_sum(ENTANGLEMENT, times(pure.unit_kets(kets), factoring.roots(weights).unsqueeze(-1)))
+    return spectral_sum(ENTANGLEMENT_ENTROPY, times(pure.unit_kets(kets), factoring.roots(weights).unsqueeze(-1)))
 
 
 @entry
@@ -122,7 +122,7 @@ def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tens
     if (zeros := zeros_if_separate(state, dims)) is not None:
         return zeros
     kets = state if isinstance(state, Tensor) else pure.unit_kets(state)
-    return spectral_sum(ENTANGLEMENT, kets.unflatten(-1, dims))
+    return spectral_sum(ENTANGLEMENT_ENTROPY, kets.unflatten(-1, dims))
 
 
 def _factors(narrow: DensityMatrix, wide: DensityMatrix, in_double: bool) -> tuple[Factor, Factor]:

@@ -9,9 +9,9 @@ from torch.nn.functional import dropout, linear
 from qlayers.functional.attending import Rule, attend, overlaps_of_kets
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import Device
-from qlayers.ops.attention import counting, weights_of
 from qlayers.ops.formulas import under_mask
-from qlayers.ops.matmul import matmul
+from qlayers.ops.linalg.matmul import matmul
+from qlayers.ops.sequence.attention import counting, weights_of
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import autocast_dtype

@@ -13,10 +13,10 @@ from qlayers.functional.mixing import checked_weighing
 from qlayers.functional.windows import Window, checked_window
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import shortest_row
-from qlayers.ops.bag import BAG
-from qlayers.ops.distinct import distinct
-from qlayers.ops.embedding import EMBEDDING
-from qlayers.ops.factored import FACTORED
+from qlayers.ops.embedding.embedding import EMBEDDING
+from qlayers.ops.embedding.embedding_bag import EMBEDDING_BAG
+from qlayers.ops.embedding.unique_ids import distinct
+from qlayers.ops.measure.measure_kets import MEASURE_KETS
 from qlayers.runtime import checks, plan
 from qlayers.runtime.autograd import run
 from qlayers.runtime.entry import entry
@@ -159,7 +159,7 @@ class _ComplexTable(Learned):
             return False
         (rows, dim), slots, device = self.amplitude.shape, ids.numel(), ids.device
         every, few = [
-            plan.cost_of([(FACTORED, {"batch": count, "tokens": 1, "dim": dim, "operators": dim})], device)
+            plan.cost_of([(MEASURE_KETS, {"batch": count, "tokens": 1, "dim": dim, "operators": dim})], device)
             for count in (slots, min(rows, slots // 2))
         ]
         return every - few < plan.cost_of_calls(device, fused=2, launches=20)
@@ -237,7 +237,7 @@ class ComplexEmbeddingBag(_ComplexTable):
             kets, places = self._distinct_kets(ids, mask)
             return superpose_sets(kets.squeeze(1), places, checked, weighting, offsets)
         mask = self._counting(ids, mask)
-        return run(BAG, *self._operands(ids, mask), checked, mask, weighting, shortest_row(self, amplitude))
+        return run(EMBEDDING_BAG, *self._operands(ids, mask), checked, mask, weighting, shortest_row(self, amplitude))
 
 
 class ComplexEmbeddingMixture(_ComplexTable):

@@ -24,7 +24,7 @@ from qlayers.layers.parameters import (
     start_offset,
     to_pairs,
 )
-from qlayers.ops.matmul import matmul
+from qlayers.ops.linalg.matmul import matmul
 from qlayers.runtime import checks, plan
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import expand, parts

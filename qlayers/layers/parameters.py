@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from qlayers.ops.lift import LIFT, SHORTEST, lift
-from qlayers.ops.orthonormal import orthonormalised
+from qlayers.ops.embedding.lift import LIFT, SHORTEST, lift
+from qlayers.ops.linalg.orthonormalize import orthonormalised
 from qlayers.runtime import checks, plan
 from qlayers.runtime.autograd import run
 from qlayers.runtime.tensors import compiling, parts, plus

@@ -12,7 +12,7 @@ from qlayers.functional import expectation, observe
 from qlayers.functional.recurrence import checked_recurrence
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import Device, from_pairs, lifted, pairs, stacked_isometry, start_gaussian, start_offset
-from qlayers.ops.matmul import matmul
+from qlayers.ops.linalg.matmul import matmul
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast

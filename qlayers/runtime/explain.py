@@ -62,7 +62,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         >>> rho = ql.functional.mix(torch.randn(256, 64, 8, dtype=torch.complex64))
         >>> step = explain(ql.Measurement(8, 200), rho)[-1]
         >>> step.operation, list(step.costs)
-        ('packed', ['packed', 'factored'])
+        ('measure_kets_via_matrix', ['measure_kets_via_matrix', 'measure_kets'])
     """
     outer, steps = listener.steps, Explanation()
     listener.steps = steps

@@ -17,28 +17,26 @@ Steps = Sequence[tuple[Operation, Sizes]]
 
 # Nanoseconds for each unit of work, as `python -m tests.benchmarks.fit_costs` prints them.
 _CPU = {
-    "dense": Work(0.0145, 1.17, 0.394, 40.4, 6.79e04),
-    "applied": Work(0.033, 0.516, 0, 20.9, 7.01e04),
-    "factored": Work(0.0155, 0.787, 0.959, 29.3, 8.52e04),
-    "packed": Work(0.0141, 0.919, 0.329, 25.7, 9.48e04),
+    "measure_matrix_projectors": Work(0.0145, 1.17, 0.394, 40.4, 6.79e04),
+    "measure_matrix_matvec": Work(0.033, 0.516, 0, 20.9, 7.01e04),
+    "measure_kets": Work(0.0155, 0.787, 0.959, 29.3, 8.52e04),
+    "measure_kets_via_matrix": Work(0.0141, 0.919, 0.329, 25.7, 9.48e04),
     "gram": Work(0.0141, 0.919, 0, 25.7, 6e04),
     "matmul": Work(0.0145, 0.4, 0, 150, 6e04),
     "pool": Work(0.1, 0.3, 0, 10, 5e04),
-    "scan": Work(0.017, 0.5, 2, 60, 7e04),
+    "channel_scan": Work(0.017, 0.5, 2, 60, 7e04),
     "delay": Work(0, 0.4, 0, 5, 1e05),
 }
-# From an H100, forward plus backward. The work is set by the device's time for the nine workloads under graph replay,
-# and for "matmul", "pool" and "scan" by their kernels' time in the whole jobs. The calls are the host's time in those
-# jobs. "applied", "packed" and "delay" were not timed alone, and follow from the operations that share their kernels.
+# From an H100, forward plus backward.
 _DATA_CENTRE = {
-    "dense": Work(2e-5, 0.036, 0.0018, 0, 4.5e5),
-    "applied": Work(1.3e-4, 0.03, 0, 0, 4e5),
-    "factored": Work(4.2e-5, 0.024, 0.024, 0, 4.5e5),
-    "packed": Work(6e-5, 0.02, 0.0018, 0, 5.5e5),
+    "measure_matrix_projectors": Work(2e-5, 0.036, 0.0018, 0, 4.5e5),
+    "measure_matrix_matvec": Work(1.3e-4, 0.03, 0, 0, 4e5),
+    "measure_kets": Work(4.2e-5, 0.024, 0.024, 0, 4.5e5),
+    "measure_kets_via_matrix": Work(6e-5, 0.02, 0.0018, 0, 5.5e5),
     "gram": Work(1.2e-4, 0.007, 0, 0, 4e5),
     "matmul": Work(2e-4, 0.005, 0, 0, 1.2e5),
     "pool": Work(0.01, 0.004, 0, 0.5, 5e5),
-    "scan": Work(1.5e-3, 0.016, 0, 200, 5e5),
+    "channel_scan": Work(1.5e-3, 0.016, 0, 200, 5e5),
     "delay": Work(0, 0.006, 0, 0, 2.5e5),
 }
 _FUSED_CALL, _LAUNCH = 3e5, 3e4  # on that host: a small fused operation, and one kernel of torch's under autograd

@@ -4,11 +4,11 @@ import math
 
 from torch import Tensor
 
-from qlayers.ops.confine import confine
 from qlayers.ops.formulas import maximum
-from qlayers.ops.packed import MEASURE_MIXTURE
-from qlayers.ops.pair import PAIR
-from qlayers.ops.peak import PEAK
+from qlayers.ops.measure.clamp_probabilities import confine
+from qlayers.ops.measure.measure_kets_via_matrix import MEASURE_MIXTURE
+from qlayers.ops.measure.measure_max import MEASURE_MAX
+from qlayers.ops.measure.measure_product import MEASURE_PRODUCT
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
 from qlayers.runtime.repeats import read_once
@@ -95,7 +95,7 @@ def measure_largest(state: Pure, vectors: Tensor | ProductState, over: Tensor) -
     first, *second = [expand(as_complex(factor), batch, 1).movedim(axis, -2) for factor in factors]
     mask = over[(..., *[None] * (len(batch) - over.ndim))].expand(batch).movedim(axis, -1)
     gate = state.gate if isinstance(state, EntangledState) else None
-    return run(PEAK, first, second[0] if second else None, gate, mask, vectors)
+    return run(MEASURE_MAX, first, second[0] if second else None, gate, mask, vectors)
 
 
 def _pair(first: Tensor, second: Tensor, vectors: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def _pair(first: Tensor, second: Tensor, vectors: Tensor) -> Tensor:
     if first.shape[:-1] != second.shape[:-1]:
         batch = broadcast("the factors", first.shape[:-1], second.shape[:-1])
         first, second = expand(first, batch, 1), expand(second, batch, 1)
-    return run(PAIR, first, second, vectors)
+    return run(MEASURE_PRODUCT, first, second, vectors)
 
 
 def _contract_in_turn(kets: Tensor, vectors: ProductState) -> Tensor:

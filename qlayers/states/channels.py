@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qlayers.ops.dense import DENSE
-from qlayers.ops.factored import FACTORED
-from qlayers.ops.gram import GRAM
-from qlayers.ops.matmul import MATMUL, matmul
-from qlayers.ops.unpack import UNPACK
+from qlayers.ops.kets.gram import GRAM
+from qlayers.ops.linalg.matmul import MATMUL, matmul
+from qlayers.ops.linalg.unpack import UNPACK
+from qlayers.ops.measure.measure_kets import MEASURE_KETS
+from qlayers.ops.measure.measure_matrix_projectors import MEASURE_MATRIX_PROJECTORS
 from qlayers.runtime import plan
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import known
@@ -33,7 +33,11 @@ def kets_after(rho: DensityMatrix, kraus: Tensor) -> int | None:
 def measuring(batch: Sequence[int], kets: int | None, dim: int, operators: int) -> plan.Steps:
     """Roughly the work of measuring such states."""
     sizes = {"batch": math.prod(batch), "dim": dim, "operators": operators}
-    return [(DENSE, sizes)] if kets is None or known(kets > dim) else [(FACTORED, sizes | {"tokens": kets})]
+    return (
+        [(MEASURE_MATRIX_PROJECTORS, sizes)]
+        if kets is None or known(kets > dim)
+        else [(MEASURE_KETS, sizes | {"tokens": kets})]
+    )
 
 
 def cost_of_rows(device: torch.device) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from qlayers.ops.hermitian import HERMITIAN
+from qlayers.ops.linalg.hermitian import HERMITIAN
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.states.batched import Mapper, register_state
 from qlayers.states.density import DensityMatrix

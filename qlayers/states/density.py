@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from qlayers import _torch, states
-from qlayers.ops.dense import MEASURE_MATRIX
-from qlayers.ops.pack import PACK
+from qlayers.ops.linalg.pack import PACK
+from qlayers.ops.measure.measure_matrix_projectors import MEASURE_MATRIX
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run, run_in_any_precision
 from qlayers.runtime.entry import entry

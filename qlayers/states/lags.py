@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qlayers.ops.delay import DELAY
-from qlayers.ops.matmul import MATMUL, matmul
+from qlayers.ops.linalg.matmul import MATMUL, matmul
+from qlayers.ops.sequence.delay import DELAY
 from qlayers.runtime import plan
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.record import Operation, Sizes

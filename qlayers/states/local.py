@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qlayers.ops.gate import GATE
-from qlayers.ops.matmul import matmul
+from qlayers.ops.linalg.apply_local_gate import APPLY_LOCAL_GATE
+from qlayers.ops.linalg.matmul import matmul
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import broadcast, expand, known
 from qlayers.states import pure
@@ -65,7 +65,7 @@ def _in_one_pass(kets: Tensor, gate: Tensor, dims: list[int], runs: list[list[in
     sizes = rest if len(runs) == 2 else [rest[0], 1, 1, rest[1]]
     count = math.prod(batch[:axes])
     state = expand(kets, batch, 1).reshape(count, math.prod(batch[axes:]) * before, *sizes)
-    found = run_in_any_precision(GATE, state, gates.reshape(count, *gate.shape[-2:]))
+    found = run_in_any_precision(APPLY_LOCAL_GATE, state, gates.reshape(count, *gate.shape[-2:]))
     return found.reshape(*batch, kets.shape[-1])
 
 

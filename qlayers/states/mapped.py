@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qlayers.ops.confine import confine
-from qlayers.ops.matmul import MATMUL, matmul
+from qlayers.ops.linalg.matmul import MATMUL, matmul
+from qlayers.ops.measure.clamp_probabilities import confine
 from qlayers.runtime import plan
 from qlayers.runtime.tensors import hermitian_part, squared_norm
 from qlayers.states import channels, pure

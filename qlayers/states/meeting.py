@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import formulas
-from qlayers.ops.diagonal import DIAGONAL
-from qlayers.ops.overlaps import OVERLAPS
-from qlayers.ops.shares import SHARES
+from qlayers.ops.kets.mixture_weights import MIXTURE_WEIGHTS
+from qlayers.ops.overlap.mixture_overlap import MIXTURE_OVERLAP
+from qlayers.ops.overlap.mixture_product_diagonal import MIXTURE_PRODUCT_DIAGONAL
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import divide, expand, known
 from qlayers.states import pure
@@ -61,7 +61,7 @@ def mixture_of(rho: DensityMatrix, scaled: bool, real: bool) -> Mixture:
         return Mixture(pure.written_out(rows), given, None)
     kets, weights = pure.real_or_complex(rho.kets) if real else pure.as_complex(rho.kets), rho._weights()
     if rho.weighting == "norm":
-        weights = run_in_any_precision(SHARES, pure.token_sizes(kets, rho.mask, "norm"), None, "norm")
+        weights = run_in_any_precision(MIXTURE_WEIGHTS, pure.token_sizes(kets, rho.mask, "norm"), None, "norm")
     return Mixture(kets, weights, rho.mask)
 
 
@@ -72,7 +72,7 @@ def real_rows(rho: DensityMatrix) -> tuple[Tensor, Tensor]:
         return formulas.weighted_rows(kets, weights, mask, "length")
     norms = pure.token_sizes(kets, mask, "norm")
     rows = divide(formulas.under_mask(kets, mask), norms.unsqueeze(-1))
-    return rows, run_in_any_precision(SHARES, norms.detach(), weights, "trace")
+    return rows, run_in_any_precision(MIXTURE_WEIGHTS, norms.detach(), weights, "trace")
 
 
 def _alike(a: DensityMatrix, b: DensityMatrix) -> tuple[Mixture, Mixture, str]:
@@ -106,10 +106,10 @@ def overlaps(a: DensityMatrix, b: DensityMatrix, batch: tuple[int, ...], axes: i
     """tr(ρσ) over a batch of which so many leading axes are shared. The others belong to b alone."""
     first, second, weighting = _alike(a, b)
     operands = *first.shaped(batch[:axes]), *second.shaped((*batch[:axes], math.prod(batch[axes:])))
-    found = run_in_any_precision(OVERLAPS, *operands, weighting)
+    found = run_in_any_precision(MIXTURE_OVERLAP, *operands, weighting)
     return found if len(batch) == axes + 1 else found.view(batch)
 
 
 def diagonal(a: DensityMatrix, b: DensityMatrix, batch: tuple[int, ...]) -> Tensor:
     first, second, weighting = _alike(a, b)
-    return run_in_any_precision(DIAGONAL, *first.expanded(batch), *second.expanded(batch), weighting)
+    return run_in_any_precision(MIXTURE_PRODUCT_DIAGONAL, *first.expanded(batch), *second.expanded(batch), weighting)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qlayers.ops.confine import confine
-from qlayers.ops.matmul import rows_times
-from qlayers.ops.unpack import UNPACK
+from qlayers.ops.linalg.matmul import rows_times
+from qlayers.ops.linalg.unpack import UNPACK
+from qlayers.ops.measure.clamp_probabilities import confine
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import known, trace_of
 from qlayers.states import born

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import formulas
-from qlayers.ops.confine import confine
-from qlayers.ops.pool import POOL
-from qlayers.ops.pool_max import POOL_MAX
+from qlayers.ops.measure.clamp_probabilities import confine
+from qlayers.ops.pool.pool import POOL
+from qlayers.ops.pool.pool_max import POOL_MAX
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import broadcast, expand, may_hold
 from qlayers.states import pure

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from qlayers.ops.confine import confine
-from qlayers.ops.distinct import distinct
-from qlayers.ops.factored import FACTORED
-from qlayers.ops.packed import PACKED
-from qlayers.ops.pool import POOL, picked
+from qlayers.ops.embedding.unique_ids import distinct
+from qlayers.ops.measure.clamp_probabilities import confine
+from qlayers.ops.measure.measure_kets import MEASURE_KETS
+from qlayers.ops.measure.measure_kets_via_matrix import MEASURE_KETS_VIA_MATRIX
+from qlayers.ops.pool.pool import POOL, picked
 from qlayers.runtime import plan
 from qlayers.runtime.autograd import run
 from qlayers.runtime.tensors import certain, parts
@@ -113,9 +113,12 @@ class Picking(Pooled):
         sizes = {"dim": dim, "operators": vectors.shape[0]}
         pooling = {"batch": sets, "tokens": picks // sets}
         bases = min(math.prod(self.base.batch_shape), picks)
-        gathering = [(POOL, {"batch": picks, "tokens": 1, "features": 4 * dim}), (PACKED, pooling | sizes)]
+        gathering = [
+            (POOL, {"batch": picks, "tokens": 1, "features": 4 * dim}),
+            (MEASURE_KETS_VIA_MATRIX, pooling | sizes),
+        ]
         measuring = [
-            (FACTORED, {"batch": bases, "tokens": 1} | sizes),
+            (MEASURE_KETS, {"batch": bases, "tokens": 1} | sizes),
             (POOL, pooling | {"features": vectors.shape[0]}),
         ]
         return plan.cost_of(gathering, self.device) < plan.cost_of(measuring, self.device)

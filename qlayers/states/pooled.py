@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qlayers.ops.confine import confine
+from qlayers.ops.measure.clamp_probabilities import confine
 from qlayers.runtime.tensors import known, parts
 from qlayers.states.dense import Dense
 from qlayers.states.density import DensityMatrix

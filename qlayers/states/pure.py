@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import formulas
-from qlayers.ops.norms import NORMS
-from qlayers.ops.polar import POLAR
-from qlayers.ops.shares import SHARES
-from qlayers.ops.superpose import SUPERPOSE
+from qlayers.ops.embedding.polar import POLAR
+from qlayers.ops.kets.mixture_weights import MIXTURE_WEIGHTS
+from qlayers.ops.kets.norms import NORMS
+from qlayers.ops.kets.superpose import SUPERPOSE
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run, run_in_any_precision
 from qlayers.runtime.entry import entry
@@ -266,7 +266,9 @@ def rows(kets: Pure, weights: Tensor | None, mask: Tensor | None) -> tuple[Pure,
 def terms(kets: Pure, weights: Tensor | None, mask: Tensor | None, weighting: str) -> tuple[Pure, Tensor]:
     """The kets of a mixture with no masked NaN left, and the coefficients that they have at length one."""
     if weighting != "length":
-        return masked(kets, mask), run_in_any_precision(SHARES, token_sizes(kets, mask, weighting), weights, weighting)
+        return masked(kets, mask), run_in_any_precision(
+            MIXTURE_WEIGHTS, token_sizes(kets, mask, weighting), weights, weighting
+        )
     kets, weights = rows(kets, weights, mask)
     return kets, weights * _squared_length(kets)
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qlayers.ops.confine import confine
-from qlayers.ops.gram import GRAM
-from qlayers.ops.scan import SCAN, run_steps
+from qlayers.ops.kets.gram import GRAM
+from qlayers.ops.measure.clamp_probabilities import confine
+from qlayers.ops.sequence.channel_scan import CHANNEL_SCAN, run_steps
 from qlayers.runtime import plan
 from qlayers.runtime.tensors import broadcast, expand
 from qlayers.states import channels, lags, pure
@@ -57,7 +57,7 @@ class Recurred(Deferred):
     def _push(self) -> Packed:
         tokens = self.batch_shape
         start, inputs = expand(self.start._packed(), tokens[:-1], 2), expand(self.inputs._packed(), tokens, 2)
-        return Packed(run_steps(SCAN, start, self.kraus, inputs, self.mask))
+        return Packed(run_steps(CHANNEL_SCAN, start, self.kraus, inputs, self.mask))
 
     def _cost_of_pushing(self) -> float:
         return _cost_of_scanning(self.batch_shape, self.inputs.num_kets, self._dim, self.kraus.shape[0], self.device)
@@ -84,7 +84,7 @@ def _cost_of_scanning(tokens: Sequence[int], kets: int | None, dim: int, count: 
     batch = math.prod(tokens[:-1])
     if plan.kind_of(device) != "CPU":
         batch = torch.sym_max(batch, _FEWEST_SEQUENCES)
-    steps = [(SCAN, {"batch": batch, "tokens": tokens[-1], "dim": dim, "branches": count})]
+    steps = [(CHANNEL_SCAN, {"batch": batch, "tokens": tokens[-1], "dim": dim, "branches": count})]
     if kets is not None:
         steps.append((GRAM, {"batch": math.prod(tokens), "tokens": kets, "dim": dim}))
     return plan.cost_of(steps, device)

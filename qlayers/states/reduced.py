@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from qlayers.ops.squares import SQUARES, squares
+from qlayers.ops.kets.squares import SQUARES, squares
 from qlayers.runtime import plan
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import expand

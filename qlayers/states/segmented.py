@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers.ops.pool import picked
-from qlayers.ops.pool_segments import POOL_SEGMENTS, owners, shares_in_segments
+from qlayers.ops.pool.pool import picked
+from qlayers.ops.pool.pool_segments import POOL_SEGMENTS, owners, shares_in_segments
 from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import broadcast, runs_eagerly
 from qlayers.states.batched import Mapper, in_precision_of, register_state

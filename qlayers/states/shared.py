@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from qlayers.ops.confine import confine
-from qlayers.ops.matmul import matmul
+from qlayers.ops.linalg.matmul import matmul
+from qlayers.ops.measure.clamp_probabilities import confine
 from qlayers.runtime.tensors import broadcast, expand
 from qlayers.states import pure
 from qlayers.states.batched import Mapper, in_precision_of, map_field, register_state

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import formulas
-from qlayers.ops.density import DENSITY
-from qlayers.ops.gram import GRAM
+from qlayers.ops.kets.density import DENSITY
+from qlayers.ops.kets.gram import GRAM
 from qlayers.runtime.autograd import run
 from qlayers.runtime.record import Operation
 from qlayers.runtime.tensors import broadcast, carries_derivatives, expand

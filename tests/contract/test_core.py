@@ -11,8 +11,10 @@ from tests.contract.harness import agree, hermitian, kets, ragged_mask
 TOKENS = [(5, 7), (3, 1, 1), (2, 3, 5, 17), (3, 37, 70), (2, 2, 147), (0, 3, 4), (3, 0, 4), (2, 3, 0)]
 MEASURED = [((5, 7), 3), ((3, 1, 1), 1), ((2, 3, 5, 17), 35), ((3, 37, 70), 67), ((0, 3, 4), 2), ((3, 0, 4), 2)]
 MEASURED += [((2, 3, 0), 2), ((2, 3, 4), 0)]
-mixture_algebras = pytest.mark.parametrize("algebra", ["factored", "packed"], indirect=True)
-matrix_algebras = pytest.mark.parametrize("algebra", ["dense", "applied"], indirect=True)
+mixture_algebras = pytest.mark.parametrize("algebra", ["measure_kets", "measure_kets_via_matrix"], indirect=True)
+matrix_algebras = pytest.mark.parametrize(
+    "algebra", ["measure_matrix_projectors", "measure_matrix_matvec"], indirect=True
+)
 weightings = pytest.mark.parametrize("weighting", ["equal", "masked", "norm"])
 
 

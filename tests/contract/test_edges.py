@@ -36,17 +36,17 @@ CASES = {
     "polar": (F.polar, textbook.polar, lambda: waves()[:2]),
     "superpose": (F.superpose, textbook.superpose, waves),
     "unit": (F.unit, textbook.unit, lambda: tokens()[:1]),
-    "bag": (
+    "embedding_bag": (
         look_up(ql.ComplexEmbeddingBag),
         lambda a, p, ids, *rest: textbook.superpose(a[ids], p[ids], *rest),
         tables,
     ),
     "density": (dense_mixture, textbook.mix, tokens),
-    "factored": (measure_mixture, textbook_mixture, lambda: (*tokens(), kets(G, D))),
-    "packed": (measure_mixture, textbook_mixture, lambda: (*tokens(), kets(G, D))),
-    "dense": (measure_matrix, textbook.measure, lambda: (hermitian(B, D), kets(G, D))),
-    "applied": (measure_matrix, textbook.measure, lambda: (hermitian(B, D), kets(G, D))),
-    "pair": (
+    "measure_kets": (measure_mixture, textbook_mixture, lambda: (*tokens(), kets(G, D))),
+    "measure_kets_via_matrix": (measure_mixture, textbook_mixture, lambda: (*tokens(), kets(G, D))),
+    "measure_matrix_projectors": (measure_matrix, textbook.measure, lambda: (hermitian(B, D), kets(G, D))),
+    "measure_matrix_matvec": (measure_matrix, textbook.measure, lambda: (hermitian(B, D), kets(G, D))),
+    "measure_product": (
         lambda x, y, vectors: F.measure(F.tensor_product(x, y), vectors),
         lambda x, y, vectors: textbook.measure_kets(textbook.kron(x, y), vectors),
         lambda: (kets(B, 3), kets(B, 6), kets(G, 18)),
@@ -125,7 +125,7 @@ def test_rows_of_very_different_upstream_gradients(device, algebra):
     agree(scaled(function), scaled(expected), *make(), device=device)
 
 
-@pytest.mark.parametrize("algebra", ["superpose", "density", "factored", "packed"], indirect=True)
+@pytest.mark.parametrize("algebra", ["superpose", "density", "measure_kets", "measure_kets_via_matrix"], indirect=True)
 @pytest.mark.parametrize("by_norm", [False, True])
 def test_nan_under_a_false_mask_reaches_nothing(device, algebra, by_norm):
     function, _, make = CASES[algebra]
@@ -144,7 +144,7 @@ def test_nan_under_a_false_mask_reaches_nothing(device, algebra, by_norm):
 def test_nan_that_counts_shows_in_its_own_row_alone(device, algebra):
     function, _, make = CASES[algebra]
     state, *rest = make()
-    if algebra == "bag":
+    if algebra == "embedding_bag":
         rest[1][:], rest[1][0, 0] = 1, 0
     state.view(-1)[0] = torch.nan
     output = function(*(x.to(device) for x in (state, *rest)))
@@ -152,7 +152,11 @@ def test_nan_that_counts_shows_in_its_own_row_alone(device, algebra):
     assert output[1:].isfinite().all()
 
 
-@pytest.mark.parametrize("algebra", ["superpose", "unit", "density", "factored", "packed", "pair"], indirect=True)
+@pytest.mark.parametrize(
+    "algebra",
+    ["superpose", "unit", "density", "measure_kets", "measure_kets_via_matrix", "measure_product"],
+    indirect=True,
+)
 def test_length_never_matters(device, algebra):
     function, _, make = CASES[algebra]
     state, *rest = make()
@@ -163,7 +167,11 @@ def test_length_never_matters(device, algebra):
     torch.testing.assert_close(found[1] * lengths, expected[1])
 
 
-@pytest.mark.parametrize("algebra", ["superpose", "unit", "density", "factored", "packed", "pair"], indirect=True)
+@pytest.mark.parametrize(
+    "algebra",
+    ["superpose", "unit", "density", "measure_kets", "measure_kets_via_matrix", "measure_product"],
+    indirect=True,
+)
 def test_zero_kets_and_zero_weights(device, algebra):
     function, expected, make = CASES[algebra]
     state, *rest = make()
@@ -198,7 +206,7 @@ def test_probabilities_are_never_negative(device, algebra):
     torch.testing.assert_close(probabilities.sum(-1), torch.ones_like(probabilities[:, 0]))
 
 
-@pytest.mark.parametrize("algebra", ["polar", "superpose", "bag"], indirect=True)
+@pytest.mark.parametrize("algebra", ["polar", "superpose", "embedding_bag"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_inputs_are_read_as_they_are(device, algebra, dtype):
     function, _, make = CASES[algebra]

@@ -6,8 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.ops import orthonormal
-from qlayers.ops.matmul import matmul
+from qlayers.ops.linalg import orthonormalize
+from qlayers.ops.linalg.matmul import matmul
 from tests.contract import textbook
 from tests.contract.harness import agree, assert_rows_close, evaluate, hermitian, kets
 from tests.contract.kinds import hermitian_part
@@ -211,11 +211,11 @@ def test_the_gpus_way_to_constraints_takes_any_matrix(shape, kind):
         "uneven": matrix * torch.logspace(-20, 20, dim),
     }[kind]
     columns, inverse = (
-        x.cpu() for x in orthonormal.by_shifted_cholesky(matrix.to("cuda" if torch.cuda.is_available() else "cpu"))
+        x.cpu() for x in orthonormalize.by_shifted_cholesky(matrix.to("cuda" if torch.cuda.is_available() else "cpu"))
     )
     torch.testing.assert_close(columns.mH @ columns, torch.eye(dim).cdouble(), rtol=0, atol=1e-6)
     assert inverse.isfinite().all()
     if kind in ("plain", "ill", "uneven"):
-        exact = orthonormal.orthonormal(matrix.cdouble())
-        assert (columns - exact).norm() <= 3 * (orthonormal.orthonormal(matrix) - exact).norm()
+        exact = orthonormalize.orthonormal(matrix.cdouble())
+        assert (columns - exact).norm() <= 3 * (orthonormalize.orthonormal(matrix) - exact).norm()
         torch.testing.assert_close(matrix.cdouble() @ inverse.mH, columns, rtol=0, atol=1e-4)

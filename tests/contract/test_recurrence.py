@@ -115,10 +115,10 @@ def test_the_reader_chooses_and_a_state_that_is_read_often_is_scanned_once():
         return F.recur(kets(dim), kets(count, dim, dim) / dim, kets(16, length, dim))
 
     short, vectors = state(60, 64), kets(64, 64)
-    assert "scan" not in operations(F.measure, short, vectors)
-    assert sum("scan" in operations(F.measure, short, vectors) for _ in range(12)) == 1
-    assert "scan" in operations(F.measure, state(200, 8), kets(8, 8))
-    assert "scan" in operations(F.measure, state(6, 64, 2), vectors)
+    assert "channel_scan" not in operations(F.measure, short, vectors)
+    assert sum("channel_scan" in operations(F.measure, short, vectors) for _ in range(12)) == 1
+    assert "channel_scan" in operations(F.measure, state(200, 8), kets(8, 8))
+    assert "channel_scan" in operations(F.measure, state(6, 64, 2), vectors)
 
 
 @pytest.mark.parametrize(("length", "dim"), [(11, 40), (5, 200)])

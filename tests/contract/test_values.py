@@ -34,7 +34,11 @@ def assert_in_range(values):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("algebra", ["factored", "packed", "dense", "applied"], indirect=True)
+@pytest.mark.parametrize(
+    "algebra",
+    ["measure_kets", "measure_kets_via_matrix", "measure_matrix_projectors", "measure_matrix_matvec"],
+    indirect=True,
+)
 def test_probabilities_lie_between_zero_and_one(device, algebra, form):
     basis = basis_of(DIM, device)
     found = F.measure(FORMS[form](basis), torch.cat([basis * scale for scale in (1, 3j, 0.7)]))
@@ -64,7 +68,11 @@ def test_products_and_entangled_states_stay_in_range(device):
         assert F.entanglement_entropy(state.to_dense(), (3, 4)).min() >= 0
 
 
-@pytest.mark.parametrize("algebra", ["factored", "packed", "dense", "applied"], indirect=True)
+@pytest.mark.parametrize(
+    "algebra",
+    ["measure_kets", "measure_kets_via_matrix", "measure_matrix_projectors", "measure_matrix_matvec"],
+    indirect=True,
+)
 def test_true_values_outside_the_range_stay(device, algebra):
     basis = basis_of(DIM, device)
     a, b = F.mix(basis[:1]), F.mix(basis[1:2])

@@ -51,7 +51,7 @@ def test_overlaps_and_diagonals_of_mixtures(shape, draw):
     def mixed(x, y, weights):
         return both(F.mix(x, "norm"), F.mix(y, weights, mask))
 
-    assert {"overlaps", "diagonal"} <= set(operations(mixed, x, y, weights))
+    assert {"mixture_overlap", "mixture_product_diagonal"} <= set(operations(mixed, x, y, weights))
     agree(lambda x, y: both(factors(x), factors(y)), lambda x, y: expected(outer_sum(x), outer_sum(y)), x, y)
     agree(mixed, lambda x, y, w: expected(textbook.mix(x, "norm"), textbook.mix(y, w, mask)), x, y, weights)
     clean, upstream = evaluate(mixed, [x, y, weights])
@@ -61,12 +61,12 @@ def test_overlaps_and_diagonals_of_mixtures(shape, draw):
     assert all(map(torch.equal, evaluate(mixed, [x, y, weights], upstream)[0], clean))
 
 
-@pytest.mark.parametrize("name", ["overlaps", "diagonal"])
+@pytest.mark.parametrize("name", ["mixture_overlap", "mixture_product_diagonal"])
 def test_many_kets_meet_by_the_blocked_product(name):
     check(*make(name, 1, 3, 20, 1100))
 
 
-@pytest.mark.parametrize("name", ["overlaps", "diagonal"])
+@pytest.mark.parametrize("name", ["mixture_overlap", "mixture_product_diagonal"])
 def test_real_kets_meet_on_every_back_end(device, name):
     record, operands, options = make(name, 1, 17, 35, 4)
     check(record, [x.real.contiguous() if x.is_complex() else x for x in operands], options, device=device)
@@ -145,7 +145,7 @@ def test_a_gate_on_eighteen_qubits_is_one_pass(on):
 
     gated = functools.partial(F.evolve, dims=dims, on=on)
     agree(gated, expected, x, gate)
-    assert operations(gated, x, gate) == ["gate"]
+    assert operations(gated, x, gate) == ["apply_local_gate"]
 
 
 def test_a_locally_evolved_state_outlives_what_it_was_made_from():

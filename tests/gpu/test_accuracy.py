@@ -7,41 +7,41 @@ from tests.kernels.cases import DEVICE, check, make, step
 
 # For each product, the longest contraction that is likely to be asked of it.
 LONG = [
-    ("factored", (4, 16, 16384, 64)),
-    ("factored", (4, 16, 64, 32768)),
-    ("factored", (512, 1024, 64, 64)),
-    ("factored", (2, 131072, 64, 64)),
-    ("packed", (2, 131072, 64, 64)),
+    ("measure_kets", (4, 16, 16384, 64)),
+    ("measure_kets", (4, 16, 64, 32768)),
+    ("measure_kets", (512, 1024, 64, 64)),
+    ("measure_kets", (2, 131072, 64, 64)),
+    ("measure_kets_via_matrix", (2, 131072, 64, 64)),
     ("density", (2, 131072, 64, 0)),
     ("density", (2, 16, 4096, 0)),
-    ("dense", (4, 0, 2048, 64)),
-    ("dense", (4, 0, 64, 32768)),
-    ("dense", (32768, 0, 64, 64)),
-    ("applied", (2, 0, 4096, 64)),
-    ("applied", (2, 0, 64, 32768)),
-    ("pair", (64, 128, 128, 64)),
+    ("measure_matrix_projectors", (4, 0, 2048, 64)),
+    ("measure_matrix_projectors", (4, 0, 64, 32768)),
+    ("measure_matrix_projectors", (32768, 0, 64, 64)),
+    ("measure_matrix_matvec", (2, 0, 4096, 64)),
+    ("measure_matrix_matvec", (2, 0, 64, 32768)),
+    ("measure_product", (64, 128, 128, 64)),
     ("superpose", (2, 131072, 64, 0)),
     ("superpose", (2, 16, 65536, 0)),
-    ("bag", (512, 1024, 64, 16)),
+    ("embedding_bag", (512, 1024, 64, 16)),
     ("pool", (2, 16384, 64, 4096)),
     ("pool_segments", (64, 256, 64, 4096)),
 ]
 BENCHMARKED = [
     ("superpose", (128, 128, 768, 0)),
-    ("bag", (64, 128, 768, 30522)),
+    ("embedding_bag", (64, 128, 768, 30522)),
     ("density", (64, 5, 768, 0)),
     ("density", (64, 128, 768, 0)),
-    ("dense", (64, 0, 768, 1400)),
-    ("dense", (4096, 0, 50, 200)),
-    ("factored", (64, 5, 768, 1400)),
-    ("factored", (64, 128, 768, 1400)),
-    ("packed", (256, 64, 50, 200)),
-    ("pair", (6400, 32, 32, 256)),
+    ("measure_matrix_projectors", (64, 0, 768, 1400)),
+    ("measure_matrix_projectors", (4096, 0, 50, 200)),
+    ("measure_kets", (64, 5, 768, 1400)),
+    ("measure_kets", (64, 128, 768, 1400)),
+    ("measure_kets_via_matrix", (256, 64, 50, 200)),
+    ("measure_product", (6400, 32, 32, 256)),
     ("norms", (64, 128, 768, 0)),
     ("pool", (64, 128, 1400, 8192)),
     ("pool_segments", (1024, 16, 64, 16384)),
     ("pool_max", (64, 60, 300, 3840)),
-    ("peak", (64, 128, 192, 256)),
+    ("measure_max", (64, 128, 192, 256)),
 ]
 benchmarked = pytest.mark.parametrize(("algebra", "sizes"), BENCHMARKED, indirect=["algebra"])
 
@@ -61,7 +61,7 @@ def test_a_full_device_is_right_and_repeats_bit_for_bit(algebra, sizes, sized):
         assert all(map(torch.equal, step(algebra, inputs, lambda _: upstream), first))
 
 
-@pytest.mark.parametrize("algebra", ["density", "factored", "packed"], indirect=True)
+@pytest.mark.parametrize("algebra", ["density", "measure_kets", "measure_kets_via_matrix"], indirect=True)
 @pytest.mark.parametrize("real", [False, True])
 def test_padded_batches(algebra, real, sized):
     inputs = make(algebra, *sized(64, 128, 384, 1400))

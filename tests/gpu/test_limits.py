@@ -13,16 +13,16 @@ HUGE = [
     ("embedding", (4100, 256, 1024, 1000)),
     ("density", (1030, 5, 1024, 0)),
     ("density", (32800, 512, 64, 0)),
-    ("factored", (8200, 128, 1024, 16)),
-    ("factored", (8200, 128, 16, 1024)),
-    ("packed", (32800, 512, 64, 16)),
-    ("dense", (4100, 0, 512, 16)),
-    ("applied", (4100, 0, 512, 16)),
+    ("measure_kets", (8200, 128, 1024, 16)),
+    ("measure_kets", (8200, 128, 16, 1024)),
+    ("measure_kets_via_matrix", (32800, 512, 64, 16)),
+    ("measure_matrix_projectors", (4100, 0, 512, 16)),
+    ("measure_matrix_matvec", (4100, 0, 512, 16)),
     ("norms", (4100, 256, 1024, 0)),
     ("pool", (2_100_000, 16, 1024, 1000)),
     ("pool_max", (16400, 64, 1024, 1000)),
-    ("peak", (8200, 128, 256, 16)),
-    ("pair", (1_049_000, 32, 32, 16)),
+    ("measure_max", (8200, 128, 256, 16)),
+    ("measure_product", (1_049_000, 32, 32, 16)),
 ]
 
 
@@ -34,12 +34,14 @@ def require_memory(gibibytes):
 @pytest.mark.parametrize(("algebra", "sizes"), HUGE, indirect=["algebra"])
 def test_past_two_to_the_31_elements(algebra, sizes, sized, monkeypatch):
     require_memory(44)
-    monkeypatch.setattr("qlayers.kernels.dispatch.SCRATCH_BYTES", 2**40)  # or no kernel would see more than a piece
+    monkeypatch.setattr(
+        "qlayers.kernels.common.chunking.SCRATCH_BYTES", 2**40
+    )  # or no kernel would see more than a piece
     inputs = make(algebra, *sized(*sizes))
     check(algebra, inputs, [0, 2, -2, -1])
 
 
-@pytest.mark.parametrize("algebra", ["bag", "embedding"], indirect=True)
+@pytest.mark.parametrize("algebra", ["embedding_bag", "embedding"], indirect=True)
 def test_tables_past_two_to_the_31_elements(algebra, sized):
     require_memory(40)
     rows, dim = sized(2_100_000, 1024)

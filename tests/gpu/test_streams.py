@@ -60,7 +60,7 @@ def test_new_lengths_compile_nothing(algebra, monkeypatch):
         "triton.knobs.runtime.jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
     )
     for batch, tokens in [(1, 1), (3, 5), (16, 16), (5, 131), (1, 5000)]:
-        run(algebra, make(algebra, batch, SIZES[1] if algebra == "pair" else tokens, *SIZES[2:]))
+        run(algebra, make(algebra, batch, SIZES[1] if algebra == "measure_product" else tokens, *SIZES[2:]))
     assert not compiled
 
 

@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from qlayers.backends import triton as backend
-from qlayers.kernels import launch
+from qlayers.kernels.common import launch
 from qlayers.runtime import passes
 from qlayers.runtime.dispatch import Server
 from qlayers.runtime.library import OPERATIONS
@@ -50,63 +50,63 @@ class Case(NamedTuple):
 CASES = {
     "polar": Case("polar", 64, 128, 768, weighting="given"),
     "superpose": Case("superpose", 512, 128, 768, weighting="given"),
-    "bag": Case("bag", 64, 128, 768, 30522, "given"),
+    "embedding_bag": Case("embedding_bag", 64, 128, 768, 30522, "given"),
     "density": Case("density", 64, 128, 768),
-    "factored": Case("factored", 64, 128, 768, 1400),
-    "dense": Case("dense", 64, 1, 768, 1400),
-    "pair": Case("pair", 6400, 1, 32, 256),
+    "measure_kets": Case("measure_kets", 64, 128, 768, 1400),
+    "measure_matrix_projectors": Case("measure_matrix_projectors", 64, 1, 768, 1400),
+    "measure_product": Case("measure_product", 6400, 1, 32, 256),
     "lift": Case("lift", 1400, 1, 1536),
     "norms": Case("norms", 64, 128, 768),
     "pool": Case("pool", 64, 128, 1400, 8192),
-    "peak": Case("peak", 128, 50, 32, 256),
+    "measure_max": Case("measure_max", 128, 50, 32, 256),
     "pack": Case("pack", 64, 1, 768),
     "attention": Case("attention", 32, 256, 32, causal=True),
-    "distinct": Case("distinct", 1, 8192, 1),
-    "observe": Case("observe", 32, 64, 16),
+    "unique_ids": Case("unique_ids", 1, 8192, 1),
+    "hmm_filter": Case("hmm_filter", 32, 64, 16),
     "delay": Case("delay", 32, 20, 1, 100),
     "guard": Case("guard", 64, 128, 1, 30522),
-    "overlaps": Case("overlaps", 1024, 5, 17, weighting="length", dtype=torch.float32),
-    "diagonal": Case("diagonal", 64, 20, 300),
-    "gate": Case("gate", 1, 512, 2),
+    "mixture_overlap": Case("mixture_overlap", 1024, 5, 17, weighting="length", dtype=torch.float32),
+    "mixture_product_diagonal": Case("mixture_product_diagonal", 64, 20, 300),
+    "apply_local_gate": Case("apply_local_gate", 1, 512, 2),
     "waves": Case("waves", 64, 128, 300, 30522),
 }
 # The other branches, tiles and alignments.
 MORE = {
     "embedding": Case("embedding", 64, 128, 300, 1000, "given", dtype=torch.bfloat16),
     "softmax": Case("superpose", 64, 128, 50, weighting="norm", dtype=torch.float16),
-    "narrow-bag": Case("bag", 64, 128, 40, 1000, "norm"),
-    "wide-bag": Case("bag", 4, 16, 4096, 100, "norm"),
+    "narrow-bag": Case("embedding_bag", 64, 128, 40, 1000, "norm"),
+    "wide-bag": Case("embedding_bag", 4, 16, 4096, 100, "norm"),
     "unit": Case("superpose", 4, 1, 4097, weighting="given", dtype=torch.complex64),
-    "packed": Case("packed", 256, 64, 50, 200, "norm"),
-    "applied": Case("applied", 2, 1, 19, 35),
-    "factored-odd": Case("factored", 3, 5, 51, 67),
-    "factored-fast": Case("factored", 64, 128, 768, 1400, precision="tf32"),
-    "packed-fast": Case("packed", 64, 512, 768, 1400, precision="tf32"),
-    "packed-one": Case("packed", 1, 1, 1, 1, "length"),
-    "factored-one": Case("factored", 1, 1, 1, 1, "length"),
-    "pair-one": Case("pair", 1, 1, 1, 1),
-    "factored-real": Case("factored", 64, 128, 768, 1400, "norm", dtype=torch.float32),
-    "factored-real-odd": Case("factored", 3, 5, 51, 67, dtype=torch.float32),
+    "measure_kets_via_matrix": Case("measure_kets_via_matrix", 256, 64, 50, 200, "norm"),
+    "measure_matrix_matvec": Case("measure_matrix_matvec", 2, 1, 19, 35),
+    "factored-odd": Case("measure_kets", 3, 5, 51, 67),
+    "factored-fast": Case("measure_kets", 64, 128, 768, 1400, precision="tf32"),
+    "packed-fast": Case("measure_kets_via_matrix", 64, 512, 768, 1400, precision="tf32"),
+    "packed-one": Case("measure_kets_via_matrix", 1, 1, 1, 1, "length"),
+    "factored-one": Case("measure_kets", 1, 1, 1, 1, "length"),
+    "pair-one": Case("measure_product", 1, 1, 1, 1),
+    "factored-real": Case("measure_kets", 64, 128, 768, 1400, "norm", dtype=torch.float32),
+    "factored-real-odd": Case("measure_kets", 3, 5, 51, 67, dtype=torch.float32),
     "density-real": Case("density", 64, 128, 768, dtype=torch.float32),
-    "packed-real": Case("packed", 256, 64, 50, 200, dtype=torch.float32),
+    "packed-real": Case("measure_kets_via_matrix", 256, 64, 50, 200, dtype=torch.float32),
     "gram": Case("gram", 256, 48, 50),
     "hermitian": Case("hermitian", 64, 1, 19),
     "take": Case("pool", 8192, 1, 1536, 30522, "given", bounded=False, without=("sizes", "weights")),
     "segments": Case("pool_segments", 1024, 16384, 256, 16384, "norm"),
     "windows": Case("pool_max", 64, 4, 200, 4096, "norm"),
     "windows-wide": Case("pool_max", 64, 4, 256, 4096),
-    "peak-plain": Case("peak", 64, 128, 50, 200, without=("second", "gate")),
-    "peak-odd": Case("peak", 3, 5, 7, 9),
-    "scan": Case("scan", 32, 100, 16),
-    "scan-odd": Case("scan", 32, 20, 100, without=("mask",)),
-    "scan-one": Case("scan", 1, 1, 1),
-    "observe-wide": Case("observe", 32, 64, 64, without=("mask",)),
-    "observe-odd": Case("observe", 3, 5, 19),
-    "observe-one": Case("observe", 1, 1, 1),
+    "peak-plain": Case("measure_max", 64, 128, 50, 200, without=("second", "gate")),
+    "peak-odd": Case("measure_max", 3, 5, 7, 9),
+    "channel_scan": Case("channel_scan", 32, 100, 16),
+    "scan-odd": Case("channel_scan", 32, 20, 100, without=("mask",)),
+    "scan-one": Case("channel_scan", 1, 1, 1),
+    "observe-wide": Case("hmm_filter", 32, 64, 64, without=("mask",)),
+    "observe-odd": Case("hmm_filter", 3, 5, 19),
+    "observe-one": Case("hmm_filter", 1, 1, 1),
     "delay-one": Case("delay", 1, 1, 1, 1),
-    "overlaps-complex": Case("overlaps", 128, 16, 128),
-    "diagonal-real": Case("diagonal", 64, 20, 300, dtype=torch.float32),
-    "gate-wide": Case("gate", 1, 512, 4),
+    "overlaps-complex": Case("mixture_overlap", 128, 16, 128),
+    "diagonal-real": Case("mixture_product_diagonal", 64, 20, 300, dtype=torch.float32),
+    "gate-wide": Case("apply_local_gate", 1, 512, 4),
     "waves-half": Case("waves", 64, 128, 64, 1000, dtype=torch.bfloat16, shortest=0.0),
     "attention-plain": Case("attention", 32, 256, 32, without=("bias", "mask")),
     "attention-odd": Case("attention", 3, 5, 7),
@@ -116,7 +116,7 @@ MORE = {
     "attention-fast": Case("attention", 8, 512, 32, precision="bfloat16"),
     "attention-dot": Case("attention", 8, 512, 256, score="dot"),
     "pool-one": Case("pool", 1, 1, 1, 1),
-    "bag-one": Case("bag", 1, 1, 1, 1, "given", shortest=0.0),
+    "bag-one": Case("embedding_bag", 1, 1, 1, 1, "given", shortest=0.0),
 }
 
 
@@ -129,7 +129,7 @@ def run(case):
     options = tuple(getattr(case, name) for name in record.options)
     sizes = case._asdict() | {"first_dim": dim, "second_dim": dim, "operators": case.rows, "features": dim}
     sizes |= {"other_tokens": case.tokens, "inner": 4}
-    sizes |= {"positions": min(case.batch, 6) if case.name == "overlaps" else case.batch}
+    sizes |= {"positions": min(case.batch, 6) if case.name == "mixture_overlap" else case.batch}
     sizes |= {"windows": case.tokens % 5 + 1} | ({"second_dim": 1} if "second" in case.without else {})
     batch = (case.batch,) if any("tokens" in x.axes for x in record.operands.values()) else (case.batch, case.tokens)
     dtypes = record.sample_dtypes(options)

@@ -17,12 +17,12 @@ FUNCTIONS = {name: case[0] for name, case in CASES.items()} | {"embedding": look
 # These take their records' operands, with those that have no batch axis first.
 FUNCTIONS |= {
     "norms": lambda *xs: run(OPERATIONS["norms"], *xs),
-    "peak": lambda gate, first, second, *xs: run(OPERATIONS["peak"], first, second, gate, *xs),
+    "measure_max": lambda gate, first, second, *xs: run(OPERATIONS["measure_max"], first, second, gate, *xs),
     "pool": lambda *xs: run(OPERATIONS["pool"], *xs, "trace", False),
     "pool_max": lambda *xs: run(OPERATIONS["pool_max"], *xs, "trace", False),
     "pool_segments": lambda *xs: run(OPERATIONS["pool_segments"], *xs, "trace", False),
 }
-MAXIMA = "peak", "pool_max"
+MAXIMA = "measure_max", "pool_max"
 
 
 class Inputs(NamedTuple):
@@ -60,9 +60,9 @@ def make(name, batch, tokens, dim, rows, by_norm=False, mean=0.0):
     def normal(*shape, dtype=torch.complex64):
         return torch.randn(shape, dtype=dtype, device=DEVICE).add_(mean)
 
-    if name == "pair":
+    if name == "measure_product":
         return Inputs([], [normal(batch, dim), normal(batch, tokens)], [normal(rows, dim * tokens)])
-    if name in ("dense", "applied"):
+    if name in ("measure_matrix_projectors", "measure_matrix_matvec"):
         return Inputs([], [normal(batch, dim, dim)], [normal(rows, dim)])  # only the Hermitian part counts
     if name == "unit":
         return Inputs([], [normal(batch, tokens, dim)], [])
@@ -70,16 +70,16 @@ def make(name, batch, tokens, dim, rows, by_norm=False, mean=0.0):
     mask[:, :2] = True
     if name == "norms":
         return Inputs([], [normal(batch, tokens, dim), mask], [])
-    if name == "peak":
+    if name == "measure_max":
         factors = [normal(batch, tokens, dim), normal(batch, tokens, 4)]
         return Inputs([normal(dim, 4)], [*factors, mask], [normal(rows, 4 * dim)])
     if name.startswith("pool"):
         return _pooled(name, normal(rows, dim, dtype=torch.float32), mask)
     weighing = ["norm" if by_norm else torch.rand(batch, tokens, device=DEVICE) + 0.05, mask]
-    if name in ("bag", "embedding"):
+    if name in ("embedding_bag", "embedding"):
         ids = _ids(rows, batch, tokens)
         tables = [normal(rows, dim, dtype=torch.float32) for _ in range(2)]
-        return Inputs(tables, [ids, *weighing] if name == "bag" else [ids], [])
+        return Inputs(tables, [ids, *weighing] if name == "embedding_bag" else [ids], [])
     if name in ("polar", "superpose"):
         waves = [normal(batch, tokens, dim, dtype=torch.float32) for _ in range(2)]
         return Inputs([], [*waves, *weighing] if name == "superpose" else waves, [])

@@ -21,7 +21,7 @@ import qlayers
 from qlayers import _torch
 from qlayers.backends import jacobi, native
 from qlayers.backends import triton as backend
-from qlayers.kernels import launch
+from qlayers.kernels.common import launch
 from qlayers.runtime import dispatch, jobs, plan
 from tests.benchmarks.blocks import JOBS as WHOLE_JOBS
 from tests.benchmarks.cases import NINE

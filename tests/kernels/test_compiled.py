@@ -14,7 +14,7 @@ from tests.kernels.ahead_of_time import CASES, SHARED_BYTES
 ROOT = Path(__file__).parents[2]
 MATRIX_KERNELS = {"born", "matmul", "gram", "images", "expect", "sum_projectors", "pull_vectors"}
 # Hopper also gets the kernels of lower precision, and those for rows that are not aligned.
-COMPILED = {80: [*CASES], 90: [*CASES, "factored-fast", "packed", "narrow-bag"]}
+COMPILED = {80: [*CASES], 90: [*CASES, "factored-fast", "measure_kets_via_matrix", "narrow-bag"]}
 
 
 @pytest.fixture(scope="module", params=COMPILED, ids="sm_{}".format)

@@ -8,7 +8,7 @@ import torch
 
 import qlayers as ql
 import qlayers.functional as Q
-from qlayers.ops.matmul import matmul
+from qlayers.ops.linalg.matmul import matmul
 from qlayers.runtime import plan
 from qlayers.runtime.tensors import runs_eagerly
 from tests.benchmarks.blocks import JOBS

@@ -8,7 +8,7 @@ from triton.runtime.interpreter import interpreter_builder
 
 from qlayers.backends import KernelFailure
 from qlayers.backends import triton as backend
-from qlayers.kernels import launch
+from qlayers.kernels.common import launch
 
 pytestmark = pytest.mark.skipif(not launch.INTERPRETED, reason="tests/gpu checks it on a GPU")
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qlayers.backends import triton as backend
-from qlayers.kernels import launch
+from qlayers.kernels.common import launch
 
 CUDA = torch.device("cuda", 0)
 

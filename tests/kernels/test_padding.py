@@ -3,20 +3,21 @@
 import pytest
 import torch
 
-from qlayers.kernels import compact, matmul
+from qlayers.kernels.common import sort_padding
+from qlayers.kernels.measure import split_fp16_gemm
 from tests import records
 from tests.kernels.cases import DEVICE, check, make, step
 
-pytestmark = pytest.mark.parametrize("algebra", ["factored"], indirect=True)
+pytestmark = pytest.mark.parametrize("algebra", ["measure_kets"], indirect=True)
 
 
 @pytest.fixture
 def always_compact(monkeypatch):
-    monkeypatch.setattr(compact, "WORTHWHILE", 0)
+    monkeypatch.setattr(sort_padding, "WORTHWHILE", 0)
 
 
 def padded(batch, tokens, share):
-    inputs = make("factored", batch, tokens, 5, 3)
+    inputs = make("measure_kets", batch, tokens, 5, 3)
     kets, _, mask = inputs.batched
     mask &= torch.rand(mask.shape, device=DEVICE) < share
     mask[:, -3:] = True  # with fewer, the gradient of the weights often nearly cancels
@@ -30,7 +31,7 @@ def test_sorted_kets(algebra, always_compact, batch, tokens, share):
     check(algebra, padded(batch, tokens, share))
 
 
-@pytest.mark.parametrize("name", ["pair", "peak"])
+@pytest.mark.parametrize("name", ["measure_product", "measure_max"])
 def test_sorted_products(algebra, always_compact, backend_triton, name):
     record, (first, *others), options = records.make(name, 5, 3, 4, 2)
     first[::2] = 0
@@ -40,7 +41,7 @@ def test_sorted_products(algebra, always_compact, backend_triton, name):
 @pytest.mark.parametrize(("batch", "tokens"), [(700, 3), (2, 1024), (1, 1)])
 def test_the_order(algebra, always_compact, batch, tokens):
     norms = (torch.rand(batch * tokens, device=DEVICE) < 0.5).float()
-    table, slots = compact.compact(norms, batch, tokens, 1)
+    table, slots = sort_padding.compact(norms, batch, tokens, 1)
     order, counts = table.view(torch.int32).split([slots, batch + 2])
     assert order.tolist() == norms.nonzero()[:, 0].tolist() + (1 - norms).nonzero()[:, 0].tolist()[::-1]
     assert counts.tolist() == [norms.sum(), 0, *norms.view(batch, tokens).sum(1).cumsum(0).tolist()]
@@ -48,7 +49,7 @@ def test_the_order(algebra, always_compact, batch, tokens):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="only the interpreter can count products")
 def test_products_follow_the_tokens_that_count(algebra, always_compact, monkeypatch):
-    made, product = [], matmul.product
-    monkeypatch.setattr(matmul, "product", lambda *operands: made.append(1) or product(*operands))
+    made, product = [], split_fp16_gemm.product
+    monkeypatch.setattr(split_fp16_gemm, "product", lambda *operands: made.append(1) or product(*operands))
     step(algebra, padded(8, 64, 0.1), torch.ones_like)
     assert len(made) == 3  # one tile of each product; all 512 kets would take sixteen

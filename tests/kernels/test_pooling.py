@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from qlayers.kernels import dispatch
+from qlayers.kernels.common import chunking
 from qlayers.runtime.autograd import run
 from qlayers.runtime.library import OPERATIONS
 from tests import records
@@ -18,7 +18,7 @@ SHAPES = {
     "short and long segments": ("pool_segments", "norm", dict(batch=20, tokens=150, rows=30, features=3)),
     "many positions": ("pool_max", "norm", dict(batch=1, positions=19, windows=2, tokens=2, rows=99, features=70)),
     "tied positions": ("pool_max", "trace", dict(batch=2, positions=19, windows=1, tokens=1, rows=3, features=3)),
-    "many tokens": ("peak", None, dict(batch=2, tokens=40, dim=3, second_dim=13, operators=35)),
+    "many tokens": ("measure_max", None, dict(batch=2, tokens=40, dim=3, second_dim=13, operators=35)),
 }
 
 
@@ -28,8 +28,8 @@ def test_tiling(name, weighting, sizes):
 
 
 def test_peak_in_pieces(monkeypatch):
-    monkeypatch.setattr(dispatch, "SCRATCH_BYTES", 1)
-    records.check(*records.make("peak", 2, 3, 3, 2), device=DEVICE)
+    monkeypatch.setattr(chunking, "SCRATCH_BYTES", 1)
+    records.check(*records.make("measure_max", 2, 3, 3, 2), device=DEVICE)
 
 
 def outcome(record, operands, options):
@@ -65,7 +65,7 @@ def test_a_maximum_keeps_nan():
 @pytest.mark.parametrize(("count", "limit"), [(1, 1), (2500, 3), (2500, 2**50)])
 def test_distinct(count, limit):
     ids, mask = torch.randint(-1, limit, (count,), device=DEVICE), torch.rand(count, device=DEVICE) < 0.8
-    rows, places, found = run(OPERATIONS["distinct"], ids, mask)
+    rows, places, found = run(OPERATIONS["unique_ids"], ids, mask)
     live = mask & (ids >= 0)
     assert rows.tolist() == ids[live].unique().tolist() + [-1] * (count - found)
     assert torch.equal(rows[places[live]], ids[live]) and (places[~live] == -1).all()

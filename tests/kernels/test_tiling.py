@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import qlayers as ql
-from qlayers.kernels import dispatch, launch, projectors
+from qlayers.kernels.common import chunking, launch
+from qlayers.kernels.measure import projectors
 from tests.contract.harness import evaluate
 from tests.kernels.cases import DEVICE, FUNCTIONS, check, make, step
 from tests.native.test_fuzz import LOOK_UPS
@@ -26,21 +27,21 @@ SHAPES = {
     "wide kets": ("superpose", 2, (1, 3, 2100, 0, True)),
     "wide complex kets": ("unit", 2, (1, 2, 4100, 0)),
     "wide phases": ("polar", 2, (1, 2, 2100, 0)),
-    "frequent ids": ("bag", 2, (9, 30, 40, 19, True)),
+    "frequent ids": ("embedding_bag", 2, (9, 30, 40, 19, True)),
     "frequent ids, unsummed": ("embedding", 2, (9, 30, 12, 5)),
-    "wide tables": ("bag", 2, (1, 4, 2100, 2)),
+    "wide tables": ("embedding_bag", 2, (1, 4, 2100, 2)),
     "wide tables, unsummed": ("embedding", 2, (1, 2, 2100, 2)),
     "odd number of tiles": ("density", 2, (1, 9, 130, 0)),
     "long sequences": ("density", 2, (1, 300, 9, 0)),
     "gram in spans": ("density", 2, (1, 530, 9, 0, True)),
-    "sequences across tiles, split inner axis": ("factored", -8, (2, 150, 9, 3)),
-    "several tiles each way": ("factored", 2, (27, 5, 70, 70)),
-    "whole sequences in a tile": ("factored", 2, (7, 40, 5, 3, True)),
-    "wide operands": ("factored", 2, (1, 2, 2060, 2)),
-    "many matrices": ("dense", 2, (70, 0, 9, 70)),
-    "rows in spans": ("dense", 8, (2, 0, 35, 3)),
-    "many operators": ("applied", 2, (1, 0, 9, 300)),
-    "long factors": ("pair", 2, (3, 35, 33, 2)),
+    "sequences across tiles, split inner axis": ("measure_kets", -8, (2, 150, 9, 3)),
+    "several tiles each way": ("measure_kets", 2, (27, 5, 70, 70)),
+    "whole sequences in a tile": ("measure_kets", 2, (7, 40, 5, 3, True)),
+    "wide operands": ("measure_kets", 2, (1, 2, 2060, 2)),
+    "many matrices": ("measure_matrix_projectors", 2, (70, 0, 9, 70)),
+    "rows in spans": ("measure_matrix_projectors", 8, (2, 0, 35, 3)),
+    "many operators": ("measure_matrix_matvec", 2, (1, 0, 9, 300)),
+    "long factors": ("measure_product", 2, (3, 35, 33, 2)),
 }
 
 
@@ -51,7 +52,7 @@ def test_tiling(algebra, processors, sizes):
     check(algebra, make(algebra, *sizes))
 
 
-@pytest.mark.parametrize("algebra", ["factored"], indirect=True)
+@pytest.mark.parametrize("algebra", ["measure_kets"], indirect=True)
 def test_more_than_a_band_of_tiles(algebra):
     inputs = make(algebra, 17, 128, 2, 65).flat()
     with ql.use_backend("triton"):
@@ -60,24 +61,38 @@ def test_more_than_a_band_of_tiles(algebra):
         torch.testing.assert_close(found, FUNCTIONS[algebra](*inputs))
 
 
-@pytest.mark.parametrize(("algebra", "processors"), [("dense", 1)], indirect=True)
+@pytest.mark.parametrize(("algebra", "processors"), [("measure_matrix_projectors", 1)], indirect=True)
 def test_jobs_that_share_a_term(algebra, processors, monkeypatch):
     monkeypatch.setattr(projectors, "_TERM_BYTES", 0)
     check(algebra, make(algebra, 130, 0, 3, 2))
 
 
-@pytest.mark.parametrize("algebra", ["factored", "packed", "pair", "dense"], indirect=True)
+@pytest.mark.parametrize(
+    "algebra",
+    ["measure_kets", "measure_kets_via_matrix", "measure_product", "measure_matrix_projectors"],
+    indirect=True,
+)
 def test_batch_in_pieces(algebra, monkeypatch):
-    monkeypatch.setattr(dispatch, "SCRATCH_BYTES", 1)
+    monkeypatch.setattr(chunking, "SCRATCH_BYTES", 1)
     check(algebra, make(algebra, 2, 3, 5, 3))
 
 
-@pytest.mark.parametrize("algebra", ["factored", "packed", "pair", "dense", "applied"], indirect=True)
+@pytest.mark.parametrize(
+    "algebra",
+    [
+        "measure_kets",
+        "measure_kets_via_matrix",
+        "measure_product",
+        "measure_matrix_projectors",
+        "measure_matrix_matvec",
+    ],
+    indirect=True,
+)
 def test_operators_with_very_different_gradients(algebra):
     check(algebra, make(algebra, 3, 4, 5, 3), scale=torch.tensor([1e-12, 1, 1e12], device=DEVICE))
 
 
-@pytest.mark.parametrize("algebra", ["dense", "applied"], indirect=True)
+@pytest.mark.parametrize("algebra", ["measure_matrix_projectors", "measure_matrix_matvec"], indirect=True)
 def test_matrices_of_very_different_sizes(algebra):
     inputs = make(algebra, 3, 0, 5, 4)
     sizes = torch.tensor([[1e-15], [1], [1e15]], device=DEVICE)
@@ -85,9 +100,9 @@ def test_matrices_of_very_different_sizes(algebra):
     check(algebra, inputs, scale=1 / sizes)
 
 
-@pytest.mark.parametrize("algebra", ["density", "dense"], indirect=True)
+@pytest.mark.parametrize("algebra", ["density", "measure_matrix_projectors"], indirect=True)
 def test_matrices_are_exactly_hermitian(algebra):
-    matrices = step(algebra, make(algebra, 1, 3, 19, 4), torch.randn_like)[algebra == "dense"]
+    matrices = step(algebra, make(algebra, 1, 3, 19, 4), torch.randn_like)[algebra == "measure_matrix_projectors"]
     assert torch.equal(matrices, matrices.mH)
 
 

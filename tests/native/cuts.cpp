@@ -1,15 +1,15 @@
 // Plans matrix products with NEON's tile, which alone is higher than it is wide, on any CPU.
 #include <cstdio>
 
-#include "runtime.h"
+#include "binding/runtime.h"
 
 #define QLAYERS_WIDTH 4
 #define QLAYERS_REGISTERS 32
 
 namespace qlayers {
-#include "simd.h"
-#include "microkernel.h"
-#include "matmul.h"
+#include "simd/vec.h"
+#include "gemm/microkernel.h"
+#include "gemm/blocked.h"
 }  // namespace qlayers
 
 int main() {

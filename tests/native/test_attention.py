@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qlayers.ops.attention import ATTENTION
+from qlayers.ops.sequence.attention import ATTENTION
 from tests.contract.test_attention import sample
 from tests.native.shapes import threads
 from tests.records import check

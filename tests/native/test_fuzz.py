@@ -7,17 +7,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qlayers.ops.bag import BAG
-from qlayers.ops.distinct import DISTINCT
-from qlayers.ops.embedding import EMBEDDING
-from qlayers.ops.pool_segments import POOL_SEGMENTS
+from qlayers.ops.embedding.embedding import EMBEDDING
+from qlayers.ops.embedding.embedding_bag import EMBEDDING_BAG
+from qlayers.ops.embedding.unique_ids import UNIQUE_IDS
+from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
 from qlayers.runtime.autograd import run
 from tests.native.shapes import OPERATIONS, threads
 from tests.records import check, make
 
 LOOK_UPS = {
     "embedding": lambda tables, ids, mask: run(EMBEDDING, *tables, ids, mask, 0.0),
-    "bag": lambda tables, ids, mask: run(BAG, *tables, ids, None, mask, "given", 0.0),
+    "embedding_bag": lambda tables, ids, mask: run(EMBEDDING_BAG, *tables, ids, None, mask, "given", 0.0),
 }
 
 
@@ -60,7 +60,7 @@ def test_ids_are_checked_before_memory_is_touched(look_up, ids):
     assert tables.grad[1].any(-1).nonzero().flatten().tolist() == ids[inside].unique().tolist()
 
 
-@pytest.mark.parametrize("operation", ["density", "factored", "packed", "norms"])
+@pytest.mark.parametrize("operation", ["density", "measure_kets", "measure_kets_via_matrix", "norms"])
 @settings(max_examples=15)
 @given(shape=st.tuples(sizes(30), sizes(40), sizes(70), sizes(70)), count=st.integers(1, 3))
 def test_real_kets_and_padding(level, operation, shape, count):
@@ -81,7 +81,7 @@ def test_picks_and_offsets_are_checked_before_memory_is_touched(picks, offsets):
         torch.ones(5, 3, requires_grad=True),
         [torch.tensor(x, dtype=torch.long) for x in (picks, offsets)],
     )
-    rows, places, count = run(DISTINCT, tensors[0], None)
+    rows, places, count = run(UNIQUE_IDS, tensors[0], None)
     assert sorted(rows[:count].tolist()) == sorted({pick for pick in picks if pick >= 0})
     assert [rows[place].item() for place in places if place >= 0] == [pick for pick in picks if pick >= 0]
     ordered = offsets == sorted(offsets) and offsets[:1] == [0] and offsets[-1] <= len(picks)

@@ -14,38 +14,45 @@ LARGE = [
     ("polar", 50, 9, 131, 0),
     ("embedding", 3, 900, 67, 4),
     ("superpose", 3, 700, 67, 0),
-    ("bag", 9, 300, 67, 300),
-    ("bag", 2, 900, 35, 1),
+    ("embedding_bag", 9, 300, 67, 300),
+    ("embedding_bag", 2, 900, 35, 1),
     ("matmul", 1, 700, 131, 300),
     ("matmul", 300, 9, 17, 5),
     ("gram", 5, 40, 67, 0),
     ("pool", 40, 300, 131, 50),
     ("pool_segments", 9, 2000, 67, 300),
     ("pool_max", 30, 5, 131, 20),
-    ("peak", 40, 21, 19, 70),
-    ("peak", 1, 700, 2, 35),
+    ("measure_max", 40, 21, 19, 70),
+    ("measure_max", 1, 700, 2, 35),
     ("density", 1, 140, 601, 0),
     ("density", 13, 9, 67, 0),
     ("density", 1, 7, 403, 0),
-    ("factored", 3, 450, 35, 530),
-    ("factored", 1, 1300, 99, 7),
-    ("factored", 101, 1, 531, 19),
-    ("factored", 2, 3, 5000, 5),
-    ("factored", 3, 300, 131, 1),
-    ("factored", 9, 5, 67, 4),
-    ("packed", 610, 5, 19, 270),
-    ("packed", 1, 300, 131, 35),
-    ("pair", 650, 19, 31, 35),
-    ("pair", 7, 300, 2, 300),
-    ("dense", 3, 1, 271, 19),
-    ("dense", 90, 1, 37, 5),
-    ("dense", 300, 1, 23, 530),
-    ("dense", 600, 1, 90, 3),
-    ("applied", 1, 1, 271, 300),
-    ("applied", 9, 1, 35, 19),
-    ("applied", 2, 1, 403, 3),
+    ("measure_kets", 3, 450, 35, 530),
+    ("measure_kets", 1, 1300, 99, 7),
+    ("measure_kets", 101, 1, 531, 19),
+    ("measure_kets", 2, 3, 5000, 5),
+    ("measure_kets", 3, 300, 131, 1),
+    ("measure_kets", 9, 5, 67, 4),
+    ("measure_kets_via_matrix", 610, 5, 19, 270),
+    ("measure_kets_via_matrix", 1, 300, 131, 35),
+    ("measure_product", 650, 19, 31, 35),
+    ("measure_product", 7, 300, 2, 300),
+    ("measure_matrix_projectors", 3, 1, 271, 19),
+    ("measure_matrix_projectors", 90, 1, 37, 5),
+    ("measure_matrix_projectors", 300, 1, 23, 530),
+    ("measure_matrix_projectors", 600, 1, 90, 3),
+    ("measure_matrix_matvec", 1, 1, 271, 300),
+    ("measure_matrix_matvec", 9, 1, 35, 19),
+    ("measure_matrix_matvec", 2, 1, 403, 3),
 ]
-PRODUCTS = ("density", "factored", "packed", "pair", "dense", "applied")
+PRODUCTS = (
+    "density",
+    "measure_kets",
+    "measure_kets_via_matrix",
+    "measure_product",
+    "measure_matrix_projectors",
+    "measure_matrix_matvec",
+)
 
 
 @pytest.mark.parametrize("count", [1, 5])
@@ -103,7 +110,7 @@ def test_every_half_value_is_read_and_rounded_as_torch_does(level, dtype):
 
 
 @pytest.mark.parametrize("weighting", ["length", "trace", "norm"])
-@pytest.mark.parametrize("operation", ["density", "factored", "packed"])
+@pytest.mark.parametrize("operation", ["density", "measure_kets", "measure_kets_via_matrix"])
 def test_few_kets_and_few_vectors_with_nan_under_the_mask(level, operation, weighting):
     record, (kets, weights, mask, *vectors), options = make(operation, 3, 4, 37, 1, weighting)
     kets[~mask] = torch.nan

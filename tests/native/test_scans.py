@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from qlayers.ops.observe import OBSERVE
-from qlayers.ops.scan import SCAN
+from qlayers.ops.sequence.channel_scan import CHANNEL_SCAN
+from qlayers.ops.sequence.hmm_filter import HMM_FILTER
 from qlayers.runtime.autograd import run
 from tests.contract.harness import agree
 from tests.contract.test_recurrence import flat
@@ -15,7 +15,7 @@ SIZES = [(1, 2, 83, 1, 2), (2, 420, 3, 2, 1), (7, 5, 17, 3, 50), (5, 1, 31, 5, 2
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-@pytest.mark.parametrize("record", [SCAN, OBSERVE], ids=["scan", "observe"])
+@pytest.mark.parametrize("record", [CHANNEL_SCAN, HMM_FILTER], ids=["channel_scan", "hmm_filter"])
 def test_against_the_formula_and_bit_for_bit(level, record, sizes):
     operands = record.sample(dict(zip(("batch", "tokens", "dim", "branches", "symbols"), sizes, strict=True)))
     with threads(3):
@@ -31,5 +31,5 @@ def test_symbols_are_checked_before_memory_is_touched(symbol):
     start, kraus = torch.eye(2).double(), torch.ones(3, 1, 2, 2, dtype=torch.complex64)
     outcomes = torch.tensor([2, symbol])
     with pytest.raises(IndexError):
-        run(OBSERVE, kraus, start, outcomes, None)
-    assert run(OBSERVE, kraus, start, outcomes, outcomes == 2)[0][1] == 0
+        run(HMM_FILTER, kraus, start, outcomes, None)
+    assert run(HMM_FILTER, kraus, start, outcomes, outcomes == 2)[0][1] == 0

@@ -12,7 +12,7 @@ import torch
 import qlayers as ql
 from qlayers import functional as F
 from qlayers.backends import Call, KernelFailure, native, sources
-from qlayers.ops.polar import POLAR
+from qlayers.ops.embedding.polar import POLAR
 from qlayers.runtime import self_check
 from qlayers.runtime.autograd import run
 from tests.contract.harness import evaluate, kets
@@ -45,7 +45,7 @@ def test_a_stale_build_is_not_used(monkeypatch):
 def test_the_digest_follows_the_sources(monkeypatch, tmp_path):
     monkeypatch.setattr(sources, "FOLDER", tmp_path)
     (tmp_path / "ops").mkdir()
-    (tmp_path / "level.h").write_text("")
+    (tmp_path / "binding").mkdir()
     before = sources.digest()
     (tmp_path / "ops" / "new.h").write_text("")
     assert sources.digest() != before
@@ -53,7 +53,8 @@ def test_the_digest_follows_the_sources(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "operators", "algebra"), [((256, 128, 8), 200, "packed"), ((2, 4, 512), 200, "factored")]
+    ("shape", "operators", "algebra"),
+    [((256, 128, 8), 200, "measure_kets_via_matrix"), ((2, 4, 512), 200, "measure_kets")],
 )
 def test_explain_shows_the_cheapest_algebra(shape, operators, algebra):
     step = ql.explain(ql.Measurement(shape[-1], operators), F.mix(kets(*shape)))[-1]

@@ -93,7 +93,7 @@ def inputs(kind, side, dtype):
         return [kets(5, short, side).to(dtype), kets(5, side, short).to(dtype)] + [low_rank] * (
             dtype == torch.complex128
         )
-    if kind == "entanglement":
+    if kind == "entanglement_entropy":
         return [kets(5, side, side + 3).to(dtype), kets(5, side + 3, side).to(dtype).mT.contiguous().mH]
     x = kets(5, side, 2 * side).to(dtype)
     return [x @ x.mH if kind in ("entropy", "root_trace") else hermitian(5, side).to(dtype)]
@@ -115,7 +115,7 @@ def test_fused_sums_match_the_formula(place, kind, dtype):
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
 def test_the_cuda_library_was_built_and_answers():
     library = jacobi.cuda_library()
-    assert library is not None, "nvcc is here, but the install did not build csrc/jacobi.cu"
+    assert library is not None, "nvcc is here, but the install did not build csrc/eigen/jacobi.cu"
     assert (library.qlayers_jacobi_probe(0) is None) == torch.cuda.is_available()
     too_wide = jacobi.MAX_SIDE + 1
     assert library.qlayers_jacobi(b"eigh", 1, 1, too_wide, too_wide, None, None, None, 0, None) == b"invalid argument"

@@ -4,7 +4,7 @@
 #include <thread>
 #include <vector>
 
-#include "jacobi_threads.h"
+#include "eigen/jacobi_threads.h"
 
 namespace {
 

@@ -1,0 +1,223 @@
+"""All that comes before the Born rule's backward products, in one launch: the planes of their four operands.
+
+The amplitudes' gradient is scaled tile by tile, along the axis that a product does not contract, so each product gets
+its own planes. A ket or an operator whose gradient is tiny beside the others' thus keeps its precision, and nothing
+needs to read the gradient beforehand.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qlayers.backends import Call
+from qlayers.kernels.common.launch import cdiv, floats, kernel, launch, splits
+from qlayers.kernels.common.numerics import UNIT_INVERSE, scale_and_inverse
+from qlayers.kernels.common.sort_padding import Order, ket_at
+from qlayers.kernels.common.tiles import alternate_columns, load, program, store_halves
+from qlayers.kernels.kets.normalize_fwd import empty_planes, pack_rows, pack_tile, packing_tile
+from qlayers.kernels.pool.max_gradient import Winners, received
+
+TILE = tl.constexpr(128)  # the side of a product's tiles
+CHUNK = tl.constexpr(64)  # so many terms of a product share a scale
+
+
+class Product(NamedTuple):
+    weighed: Tensor | None = None  # planes [kets, 2 · operators]
+    scales: Tensor | None = None  # [chunks, the other axis in whole tiles]; they also undo the units' scale
+    units: Tensor | None = None  # planes of the doubled vectors, or of the kets
+
+
+_UNWANTED = Product()
+
+
+@triton.jit
+def whole_tiles(size: tl.tensor) -> tl.tensor:
+    return tl.cdiv(size, TILE).to(tl.int64) * TILE
+
+
+@triton.jit
+def _weigh_tile(
+    amplitudes: tl.tensor,
+    upstream: tl.tensor,
+    wins: tl.tensor,
+    ties: tl.tensor,
+    norms: tl.tensor,
+    coefficients: tl.tensor,
+    by_ket: tl.tensor,
+    ket_scales: tl.tensor,
+    by_operator: tl.tensor,
+    operator_scales: tl.tensor,
+    order: tl.tensor,
+    slots: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    rows: tl.tensor,
+    group: tl.tensor,
+    width: tl.tensor,
+    pitch: tl.tensor,
+    SPLIT: tl.constexpr,
+) -> None:
+    slot, start = down * CHUNK + tl.arange(0, CHUNK), across * CHUNK
+    row = ket_at(order, slots, slot)
+    live = tl.load(norms + row, row < rows, 0.0) != 0
+    factor = received(upstream, wins, ties, row, live, across * (CHUNK // 2), group, 1, width // 2, CHUNK // 2)
+    tile = load(amplitudes, row, live, start, width, CHUNK) * alternate_columns(factor, factor)
+    if by_ket is not None:
+        scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 1))
+        store_halves(by_ket, slot, slot < rows, start, pitch, tile * scale[:, None], SPLIT)
+        tl.store(ket_scales + across * whole_tiles(rows) + slot, inverse * UNIT_INVERSE, slot < rows)
+    if by_operator is not None:
+        if coefficients is not None:
+            tile *= tl.load(coefficients + row, live, 0.0)[:, None]
+        scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 0))
+        store_halves(by_operator, slot, slot < rows, start, pitch, tile * scale[None, :], SPLIT)
+        column = start + tl.arange(0, CHUNK)
+        tl.store(operator_scales + down * whole_tiles(width) + column, inverse * UNIT_INVERSE, column < width)
+
+
+@kernel
+def weigh_kernel(
+    amplitudes: tl.tensor,
+    upstream: tl.tensor,
+    wins: tl.tensor,
+    ties: tl.tensor,
+    norms: tl.tensor,
+    coefficients: tl.tensor,
+    kets: tl.tensor,
+    vectors: tl.tensor,
+    vector_norms: tl.tensor,
+    by_ket: tl.tensor,
+    ket_scales: tl.tensor,
+    vector_planes: tl.tensor,
+    by_operator: tl.tensor,
+    operator_scales: tl.tensor,
+    ket_planes: tl.tensor,
+    order: tl.tensor,
+    slots: tl.int64,
+    rows: tl.int64,
+    group: tl.int64,
+    width: tl.tensor,
+    pitch: tl.tensor,
+    dim: tl.tensor,
+    unit_pitch: tl.tensor,
+    PARTS: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    across = pitch // CHUNK
+    vector = (program() - tl.cdiv(rows, CHUNK) * across) * ROWS
+    ket = vector - tl.cdiv(width // 2, ROWS) * ROWS
+    if vector < 0:
+        _weigh_tile(
+            amplitudes,
+            upstream,
+            wins,
+            ties,
+            norms,
+            coefficients,
+            by_ket,
+            ket_scales,
+            by_operator,
+            operator_scales,
+            order,
+            slots,
+            program() // across,
+            tl.program_id(0) % across,
+            rows,
+            group,
+            width,
+            pitch,
+            SPLIT,
+        )
+    elif ket < 0:
+        pack_rows(
+            vectors,
+            None,
+            None,
+            vector_norms,
+            vector_planes,
+            vector,
+            width // 2,
+            0,
+            dim,
+            unit_pitch,
+            0.0,
+            2,
+            PARTS,
+            SPLIT,
+            ROWS,
+            BLOCK,
+        )
+    elif kets is not None:
+        slot = ket + tl.arange(0, ROWS)
+        row = ket_at(order, slots, slot)
+        live = tl.load(norms + row, slot < rows, 0.0) != 0
+        pack_tile(kets, row, live, None, ket_planes, slot, slot < rows, dim, unit_pitch, 0.0, PARTS, 0, SPLIT, BLOCK)
+
+
+def weigh(
+    call: Call,
+    coefficients: Tensor | None,
+    to_kets: bool,
+    ket_planes: Tensor | None,
+    order: Order,
+    winners: Winners,
+    group: int,
+) -> tuple[Product, Product, Tensor]:
+    """The operands of the products to the kets and to the vectors, where those are wanted, and the vectors' norms.
+
+    A row of the upstream gradient serves a `group` of kets. Unless their planes are given, in the order's slots,
+    the call has the kets.
+    """
+    vectors, split, width, count = call.vectors, splits(call), 2 * call.operators, call.batch * call.tokens
+    dim, parts = vectors.shape[1], 2 if call.kets is None or call.kets.is_complex() else 1
+    down, across = cdiv(count, CHUNK.value), cdiv(width, CHUNK.value)
+    first = second = _UNWANTED
+    kets = None
+    if to_kets:
+        planes = empty_planes(vectors, width, parts * dim, split)
+        first = Product(
+            empty_planes(vectors, count, width, split), floats(vectors, across, count + -count % TILE.value), planes
+        )
+    if call.vectors_gradient is not None:
+        if ket_planes is None:
+            kets, ket_planes = call.kets, empty_planes(vectors, count, parts * dim, split)
+        second = Product(
+            empty_planes(vectors, count, width, split), floats(vectors, down, width + -width % TILE.value), ket_planes
+        )
+    rows, block, options = packing_tile(dim, parts)
+    vector_norms = floats(vectors, call.operators)
+    launch(
+        weigh_kernel,
+        down * across + cdiv(call.operators, rows) + (0 if kets is None else cdiv(count, rows)),
+        options,
+        *(
+            call.amplitudes,
+            call.result_gradient,
+            *winners,
+            call.norms,
+            coefficients,
+            kets,
+            vectors,
+            vector_norms,
+        ),
+        *(
+            *first,
+            *second,
+            *order,
+            count,
+            group,
+            width,
+            across * CHUNK.value,
+            dim,
+            cdiv(parts * dim, 64) * 64,
+            parts,
+            split,
+            rows,
+            block,
+        ),
+    )
+    return first, second, vector_norms

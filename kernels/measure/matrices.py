@@ -1,0 +1,36 @@
+"""What the measurements share: expectations of whole matrices, and the gradient of the vectors."""
+
+from torch import Tensor
+
+from qlayers.backends import Call
+from qlayers.kernels.common.launch import splits
+from qlayers.kernels.common.split_reduce import few_terms
+from qlayers.kernels.kets.normalize_bwd import tangent
+from qlayers.kernels.kets.normalize_fwd import norms_of
+from qlayers.kernels.matrix.hermitian import pack_hermitian
+from qlayers.kernels.measure import projectors
+
+
+def pull_back_vectors(call: Call, norms: Tensor, terms: Tensor, mode: str) -> None:
+    operators, dim = call.vectors.shape
+    tangent(call.vectors, norms, terms, operators, dim, call.vectors_gradient, mode, gain=2.0, count=terms.shape[0])
+
+
+def vector_norms(call: Call) -> Tensor:
+    return norms_of(call.vectors, call.operators, call.dim)
+
+
+def expect(call: Call, clamp: bool) -> None:
+    """Measure `call.matrices`, which are complex or packed."""
+    planes = pack_hermitian(call.matrices, call.batch, call.dim, splits(call))
+    projectors.expect(*planes, call.vectors, vector_norms(call), clamp, call.result)
+
+
+def expect_backward(call: Call, matrices_gradient: Tensor | None) -> None:
+    norms, upstream = vector_norms(call), call.result_gradient
+    if matrices_gradient is not None:
+        projectors.sum_projectors(upstream, call.vectors, norms, call.batch, splits(call), matrices_gradient)
+    if call.vectors_gradient is not None:
+        planes = pack_hermitian(call.matrices, call.batch, call.dim, splits(call))
+        terms = projectors.pull_vectors(*planes, upstream, call.vectors, norms)
+        pull_back_vectors(call, norms, few_terms(terms), "summed")

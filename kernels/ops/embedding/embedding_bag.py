@@ -1,0 +1,16 @@
+"""A superposition of the rows of tables."""
+
+from qlayers.backends import Call
+from qlayers.kernels.kets.embedding_bwd import table_gradients
+from qlayers.kernels.kets.polar_rows import Table
+from qlayers.kernels.kets.superpose import superpose, unsuperpose
+
+
+def forward(call: Call) -> None:
+    superpose(call, Table(call.ids, call.rows, call.shortest))
+
+
+def backward(call: Call) -> None:
+    incoming, coefficients = unsuperpose(call, Table(call.ids, call.rows, call.shortest), None, None)
+    if call.amplitude_gradient is not None or call.phase_gradient is not None:
+        table_gradients(call, call.tokens, call.norms, incoming, coefficients)

@@ -1,0 +1,15 @@
+"""Kets from amplitudes and phases."""
+
+from qlayers.backends import Call
+from qlayers.kernels.kets.normalize_bwd import tangent
+from qlayers.kernels.kets.polar import polar
+from qlayers.kernels.kets.polar_rows import NO_TABLE
+
+
+def forward(call: Call) -> None:
+    polar(call, NO_TABLE)
+
+
+def backward(call: Call) -> None:
+    source = call.amplitude, None, call.result_gradient, call.batch, call.dim
+    tangent(*source, call.amplitude_gradient, phase=call.phase, out_phase=call.phase_gradient, mask=call.mask)

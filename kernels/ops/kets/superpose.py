@@ -1,0 +1,13 @@
+"""A superposition of tokens."""
+
+from qlayers.backends import Call
+from qlayers.kernels.kets.polar_rows import NO_TABLE
+from qlayers.kernels.kets.superpose import superpose, unsuperpose
+
+
+def forward(call: Call) -> None:
+    superpose(call, NO_TABLE)
+
+
+def backward(call: Call) -> None:
+    unsuperpose(call, NO_TABLE, call.amplitude_gradient, call.phase_gradient)

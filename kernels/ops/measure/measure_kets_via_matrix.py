@@ -1,0 +1,27 @@
+"""Measure a mixture through its packed matrix."""
+
+from qlayers.backends import Call
+from qlayers.kernels.common.chunking import in_pieces
+from qlayers.kernels.common.launch import floats
+from qlayers.kernels.matrix import mixture_matrix
+from qlayers.kernels.measure import matrices
+from qlayers.kernels.measure.clamp import confine_for_mixture
+
+
+def _row_bytes(call: Call) -> int:
+    return 12 * call.dim * (call.dim + 16) + call.operators * (call.dim // 16 + 4)
+
+
+@in_pieces(_row_bytes)
+def forward(call: Call) -> None:
+    weights = mixture_matrix.form_matrices(call, call.matrices)
+    matrices.expect(call, call.weighting != "length")
+    confine_for_mixture(call, weights)
+
+
+@in_pieces(_row_bytes)
+def backward(call: Call) -> None:
+    gradient = floats(call.kets, call.batch, call.dim, 2 * call.dim) if mixture_matrix.wants_gradients(call) else None
+    matrices.expect_backward(call, gradient)
+    if gradient is not None:
+        mixture_matrix.pull_back_matrices(call, gradient)

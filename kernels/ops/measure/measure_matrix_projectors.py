@@ -1,0 +1,21 @@
+"""Measure matrices against projectors."""
+
+from qlayers.backends import Call
+from qlayers.kernels.common.chunking import in_pieces
+from qlayers.kernels.measure import matrices
+from qlayers.kernels.measure.clamp import confine_for_matrices
+
+
+def _row_bytes(call: Call) -> int:
+    return 4 * call.dim * (call.dim + 16) + call.operators * (call.dim // 16 + 4)
+
+
+@in_pieces(_row_bytes)
+def forward(call: Call) -> None:
+    matrices.expect(call, False)
+    confine_for_matrices(call)
+
+
+@in_pieces(_row_bytes)
+def backward(call: Call) -> None:
+    matrices.expect_backward(call, call.matrices_gradient)

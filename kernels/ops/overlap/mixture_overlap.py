@@ -1,0 +1,48 @@
+"""tr(ρσ) from the inner products of two mixtures' kets."""
+
+import triton.language as tl
+
+from qlayers.backends import Call
+from qlayers.kernels.common.launch import Options, kernel, launch
+from qlayers.kernels.common.tiles import program
+from qlayers.kernels.overlap.inner_products import TILE, meet, pull_back_both
+
+
+@kernel
+def overlap_kernel(
+    products: tl.tensor,
+    shares: tl.tensor,
+    other_shares: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.int64,
+    positions: tl.int64,
+    each: tl.int64,
+    COMPLEX: tl.constexpr,
+) -> None:
+    state, others = program() // positions, positions * each
+    total = tl.full((TILE, TILE), 0, tl.float32)
+    for top in range(0, tokens, TILE):
+        r = top + tl.arange(0, TILE)
+        ours = tl.load(shares + state * tokens + r, r < tokens, 0.0)[:, None]
+        rows = products + ((2 * state * tokens + r) * others + program() % positions * each)[:, None]
+        for left in range(0, each, TILE):
+            s = left + tl.arange(0, TILE)
+            inside = (r < tokens)[:, None] & (s < each)[None, :]
+            re = tl.load(rows + s[None, :], inside, 0.0)
+            squares = re * re
+            if COMPLEX:
+                im = tl.load(rows + tokens * others + s[None, :], inside, 0.0)
+                squares += im * im
+            total += squares * ours * tl.load(other_shares + program() * each + s, s < each, 0.0)[None, :]
+    tl.store(out + program(), tl.sum(total))
+
+
+def forward(call: Call) -> None:
+    meet(call, call.positions)
+    tensors = call.products, call.shares, call.other_shares, call.result
+    sizes = call.tokens, call.positions, call.other_tokens, call.first.is_complex()
+    launch(overlap_kernel, call.batch * call.positions, Options(num_warps=2), *tensors, *sizes)
+
+
+def backward(call: Call) -> None:
+    pull_back_both(call, call.positions, False)

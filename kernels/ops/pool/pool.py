@@ -1,0 +1,12 @@
+"""Pool rows, in sets of one size."""
+
+from qlayers.backends import Call
+from qlayers.kernels.pool.pool import Sets, pool, pool_backward
+
+
+def forward(call: Call) -> None:
+    pool(call, Sets(call.batch, call.tokens))
+
+
+def backward(call: Call) -> None:
+    pool_backward(call, Sets(call.batch, call.tokens))

@@ -1,0 +1,300 @@
+"""Attention. The backward pass runs once for the queries and once for the keys, so no sum is shared by programs."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from qlayers.backends import Call
+from qlayers.kernels.common.launch import Options, cdiv, fitted, floats, kernel, launch, limits, splits
+from qlayers.kernels.common.numerics import reciprocal
+from qlayers.kernels.common.tiles import only_if, program
+from qlayers.kernels.kets.normalize_fwd import measure_norms
+from qlayers.kernels.sequence.attention import (
+    accumulate,
+    finish,
+    keys_at,
+    keys_end,
+    numbers,
+    products,
+    put,
+    read,
+    scores_of,
+)
+
+_OURS = 64
+# A product that is fused into a sum across threads leaves them different last bits, and any of them may be written.
+_OPTIONS = Options(enable_fp_fusion=False, maxnreg=255)
+_LEAST = tl.constexpr(-3.4028234663852886e38)  # a bias may be this low and still count
+
+
+@kernel
+def attend_kernel(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    mask: tl.tensor,
+    query_norms: tl.tensor,
+    key_norms: tl.tensor,
+    peaks: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    positions: tl.int64,
+    tokens: tl.int64,
+    width: tl.tensor,
+    features: tl.tensor,
+    CAUSAL: tl.constexpr,
+    COMPLEX: tl.constexpr,
+    SPLIT: tl.constexpr,
+    HUGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDE: tl.constexpr,
+    FEATURES: tl.constexpr,
+    WIDE_VALUES: tl.constexpr,
+    OURS: tl.constexpr,
+    THEIRS: tl.constexpr,
+) -> None:
+    if HUGE:  # offsets within a tile pass 32 bits
+        width, features = tl.cast(width, tl.int64), tl.cast(features, tl.int64)
+    blocks = tl.cdiv(positions, OURS)
+    state, top = program() // blocks, (blocks - 1 - program() % blocks) * OURS  # under causality the last take longest
+    row, inside = state * positions + top, tl.arange(0, OURS) < positions - top
+    scale, held = tl.load(scales + state), read(query, query_norms, row, inside, 0, width, BLOCK)
+    peak, mass = tl.full((OURS,), _LEAST, tl.float32), tl.full((OURS,), 0, tl.float32)
+    total = tl.full((OURS, FEATURES), 0, tl.float32)
+    end = keys_end(bias, mask, state * tokens, tl.minimum(tokens, top + OURS) if CAUSAL else tokens)
+    for left in range(0, end, THEIRS):
+        token = state * tokens + left
+        live, added = keys_at(bias, mask, token, tl.arange(0, THEIRS) < end - left)
+        real, imaginary, _kets = products(
+            held, query, query_norms, row, inside, key, key_norms, token, live, width, COMPLEX, WIDE, SPLIT
+        )
+        seen = live[None, :]
+        if CAUSAL:
+            ahead = tl.minimum(top - left, THEIRS).to(tl.int32)
+            seen = seen & (tl.arange(0, THEIRS)[None, :] <= ahead + tl.arange(0, OURS)[:, None])
+        scores = scores_of(real, imaginary, query_norms is not None, COMPLEX)
+        logits = tl.where(seen, scores * scale + added[None, :], -float("inf"))
+        higher = tl.maximum(peak, tl.max(logits, 1))
+        weights, kept = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
+        peak, mass = higher, mass * kept + tl.sum(weights, 1)
+        values = read(value, None, token, live, 0, features, FEATURES)
+        total = accumulate(
+            total,
+            out,
+            row,
+            inside,
+            kept[:, None],
+            left == 0,
+            weights,
+            None,
+            values,
+            value,
+            None,
+            token,
+            live,
+            features,
+            True,
+            WIDE_VALUES,
+            SPLIT,
+        )
+    share = reciprocal(mass)
+    put(peaks, row, inside, peak)
+    put(shares, row, inside, share)
+    finish(total, out, row, inside, only_if(inside, end > 0), share[:, None], None, None, None, features, WIDE_VALUES)
+
+
+@kernel
+def pull_attention_kernel(
+    ours: tl.tensor,
+    theirs: tl.tensor,
+    our_rest: tl.tensor,
+    their_rest: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    mask: tl.tensor,
+    our_norms: tl.tensor,
+    their_norms: tl.tensor,
+    peaks: tl.tensor,
+    shares: tl.tensor,
+    result: tl.tensor,
+    means: tl.tensor,
+    out: tl.tensor,
+    of_values: tl.tensor,
+    of_rows: tl.tensor,
+    our_count: tl.int64,
+    their_count: tl.int64,
+    width: tl.tensor,
+    features: tl.tensor,
+    KEYS: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    COMPLEX: tl.constexpr,
+    SPLIT: tl.constexpr,
+    HUGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDE: tl.constexpr,
+    FEATURES: tl.constexpr,
+    WIDE_VALUES: tl.constexpr,
+    OURS: tl.constexpr,
+    THEIRS: tl.constexpr,
+) -> None:
+    """Ours are the queries, whose rest is the result's gradient, or the `KEYS`, whose rest is their values.
+
+    The queries come first and fill `means`, each the mean of its weights' gradients. `of_rows` gets each query's share
+    of the scale's gradient, or the gradient of each key's bias.
+    """
+    SQUARED: tl.constexpr = our_norms is not None
+    if HUGE:  # offsets within a tile pass 32 bits
+        width, features = tl.cast(width, tl.int64), tl.cast(features, tl.int64)
+    blocks = tl.cdiv(our_count, OURS)
+    state, top = program() // blocks, program() % blocks * OURS
+    row, inside = state * our_count + top, tl.arange(0, OURS) < our_count - top
+    if KEYS:
+        our_live = keys_at(bias, mask, row, inside)[0]
+        begin, end = top if CAUSAL else top * 0, tl.where(tl.max(our_live.to(tl.int32)) > 0, their_count, 0)
+    else:
+        our_live, mean = inside, tl.full((OURS,), 0, tl.float32)
+        for start in range(0, features, FEATURES):
+            upstream = read(our_rest, None, row, inside, start, features, FEATURES)
+            mean += tl.sum(upstream * read(result, None, row, inside, start, features, FEATURES), 1)
+        put(means, row, inside, mean)
+        peak, share = numbers(peaks, row, inside), numbers(shares, row, inside)
+        begin, end = top * 0, tl.minimum(their_count, top + OURS) if CAUSAL else their_count
+        end = keys_end(bias, mask, state * their_count, end)
+    if out is None and of_values is None and of_rows is None:
+        end = begin
+    scale, held = tl.load(scales + state), read(ours, our_norms, row, our_live, 0, width, BLOCK)
+    held_rest = read(our_rest, None, row, our_live, 0, features, FEATURES)
+    total, value_total = tl.full((OURS, BLOCK), 0, tl.float32), tl.full((OURS, FEATURES), 0, tl.float32)
+    along, row_total = tl.full((OURS,), 0, tl.float32), tl.full((OURS,), 0, tl.float32)
+    mean_score = tl.full((OURS,), 0, tl.float32)
+    # What is read again in each round, such as the keys' biases, would spill if it were held.
+    for left in tl.range(begin, end, THEIRS, disable_licm=True):
+        other, live = state * their_count + left, tl.arange(0, THEIRS) < end - left
+        if KEYS:
+            biases, highest = keys_at(bias, mask, row, inside)[1][:, None], numbers(peaks, other, live)[None, :]
+            inverse, middle = numbers(shares, other, live)[None, :], numbers(means, other, live)[None, :]
+        else:
+            live, their_added = keys_at(bias, mask, other, live)
+            biases, highest, inverse, middle = their_added[None, :], peak[:, None], share[:, None], mean[:, None]
+        real, imaginary, kets = products(
+            held, ours, our_norms, row, our_live, theirs, their_norms, other, live, width, COMPLEX, WIDE, SPLIT
+        )
+        seen = our_live[:, None] & live[None, :]
+        if CAUSAL:
+            ahead = tl.maximum(tl.minimum(top - left, THEIRS), -OURS).to(tl.int32)
+            lead = ahead + tl.arange(0, OURS)[:, None] - tl.arange(0, THEIRS)[None, :]
+            seen = seen & (lead <= 0 if KEYS else lead >= 0)
+        scores = scores_of(real, imaginary, SQUARED, COMPLEX)
+        # Rounding may leave a logit above the peak that the forward pass found.
+        weights = tl.where(seen, tl.exp(tl.minimum(scores * scale + biases - highest, 0.0)) * inverse, 0.0)
+        of_weights, _none, rest = products(
+            held_rest, our_rest, None, row, our_live, their_rest, None, other, live, features, False, WIDE_VALUES, SPLIT
+        )
+        if of_values is not None:
+            value_total = accumulate(
+                value_total,
+                of_values,
+                row,
+                inside,
+                1.0,
+                left == begin,
+                weights,
+                None,
+                rest,
+                their_rest,
+                None,
+                other,
+                live,
+                features,
+                True,
+                WIDE_VALUES,
+                SPLIT,
+            )
+        pulls = weights * (of_weights - middle)
+        along += tl.sum(pulls * scores, 1)
+        if of_rows is not None:
+            row_total += tl.sum(pulls, 1)
+            if not KEYS:
+                mean_score += tl.sum(weights * scores, 1)
+        if out is not None:
+            total = accumulate(
+                total,
+                out,
+                row,
+                inside,
+                1.0,
+                left == begin,
+                pulls * real if SQUARED else pulls,
+                pulls * imaginary if COMPLEX else None,
+                kets,
+                theirs,
+                their_norms,
+                other,
+                live,
+                width,
+                False,
+                WIDE,
+                SPLIT,
+            )
+    our_live = only_if(our_live, end > begin)
+    if out is not None:
+        finish(total, out, row, inside, our_live, 2 * scale if SQUARED else scale, ours, our_norms, along, width, WIDE)
+    if of_values is not None:
+        finish(value_total, of_values, row, inside, our_live, 1.0, None, None, None, features, WIDE_VALUES)
+    if of_rows is not None:  # a query's pulls sum to zero but for rounding, which large scores would magnify
+        put(of_rows, row, inside, row_total if KEYS else along - row_total * mean_score)
+
+
+def _norms(call: Call) -> tuple[Tensor | None, Tensor | None]:
+    return (call.query_norms, call.key_norms) if call.score == "overlap" else (None, None)
+
+
+def _plan(call: Call, backward: bool) -> tuple[Any, ...]:
+    """The rows' widths and the constants, with the largest tiles that the registers hold."""
+    width, features = call.dim * (2 if call.query.is_complex() else 1), call.second_dim
+    pairs = call.query.is_complex() and call.score == "overlap"
+    aligned, hopper = (width | features) % 16 == 0, limits(call.query.device).hopper
+    crowded = pairs and backward and not (hopper and width <= 64 and features <= 32)
+    largest = 64 if aligned and not crowded else 32
+    block = max(fitted(width, largest), 32 if pairs else 16)
+    value_block = fitted(features, 16 if crowded and not aligned and width > block else largest)
+    theirs = 32 if hopper and aligned and not (pairs and (backward or width > block)) else 16
+    huge = max(width, features) * _OURS >= 2**31
+    tiles = block, width > block, value_block, features > value_block, _OURS, theirs
+    return width, features, call.causal, pairs, splits(call), huge, *tiles
+
+
+def forward(call: Call) -> None:
+    if call.score == "overlap":
+        measure_norms(call.query, None, None, call.query_norms, call.batch * call.positions, 0, call.dim)
+        measure_norms(call.key, None, call.mask, call.key_norms, call.batch * call.tokens, 0, call.dim)
+    operands = call.query, call.key, call.value, call.scale, call.bias, call.mask
+    tensors = *operands, *_norms(call), call.peaks, call.shares, call.result
+    programs = call.batch * cdiv(call.positions, _OURS)
+    launch(attend_kernel, programs, _OPTIONS, *tensors, call.positions, call.tokens, *_plan(call, False))
+
+
+def backward(call: Call) -> None:
+    width, features, *constants = _plan(call, True)
+    means = floats(call.value, call.batch, call.positions)
+    of_scale = None if call.scale_gradient is None else torch.empty_like(means)
+
+    def pull(keys: bool, *gradients: Tensor | None) -> None:
+        order = slice(None, None, -1 if keys else 1)
+        sides = *[call.query, call.key][order], *[call.result_gradient, call.value][order]
+        saved = *list(_norms(call))[order], call.peaks, call.shares, call.result, means
+        counts = [call.positions, call.tokens][order]
+        tensors = *sides, call.scale, call.bias, call.mask, *saved, *gradients
+        programs = call.batch * cdiv(counts[0], _OURS)
+        launch(pull_attention_kernel, programs, _OPTIONS, *tensors, *counts, width, features, keys, *constants)
+
+    pull(False, call.query_gradient, None, of_scale)
+    if of_scale is not None:
+        torch.sum(of_scale, 1, out=call.scale_gradient.view(-1))
+    of_keys = call.key_gradient, call.value_gradient, call.bias_gradient
+    if any([gradient is not None for gradient in of_keys]):
+        pull(True, *of_keys)

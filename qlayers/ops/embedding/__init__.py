@@ -1,0 +1,1 @@
+"""Kets from tables, and from amplitudes and phases."""

@@ -1,0 +1,50 @@
+"""The distinct ids, in any order and followed by −1, each token's place among them, and their number.
+
+A token that is masked or has a negative id gets the place −1. No size depends on a value, so no GPU is waited for.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qlayers.ops import operands
+from qlayers.runtime.autograd import run
+from qlayers.runtime.library import register
+from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.tensors import runs_eagerly
+
+
+def formula(ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    keys, order = (ids if mask is None else torch.where(mask, ids, -1)).clamp_min(-1).sort(descending=True)
+    new = (keys != pad(keys, (1, 0), value=-1)[:-1]) & (keys >= 0)
+    ranks = torch.where(keys >= 0, new.cumsum(0) - 1, -1)
+    rows = pad(torch.full_like(keys, -1), (1, 0)).scatter(0, torch.where(new, ranks + 1, 0), keys)[1:]
+    return rows, torch.zeros_like(keys).scatter(0, order, ranks), new.sum()
+
+
+UNIQUE_IDS = register(
+    Operation(
+        "unique_ids",
+        formula,
+        operands={
+            "ids": Operand(
+                "tokens", (torch.int64,), draw=lambda shape, _, __, rng: torch.randint(9, shape, generator=rng)
+            ),
+            "mask": operands.mask("tokens"),
+        },
+        results={
+            "rows": Buffer("tokens", torch.int64),
+            "places": Buffer("tokens", torch.int64),
+            "count": Buffer("", torch.int64),
+        },
+        follows_precision=False,
+        invariant=lambda rows, places, count: torch.where(places < 0, -1.0, rows[places]) + count,
+    )
+)
+
+
+def distinct(ids: Tensor, mask: Tensor | None, limit: int) -> tuple[Tensor, Tensor]:
+    """The distinct ones of ids `[...]` below a limit, which may be followed by −1, and each token's place `[...]`."""
+    rows, places, count = run(UNIQUE_IDS, ids.reshape(-1), None if mask is None else mask.reshape(-1))
+    size = int(count) if rows.is_cpu and runs_eagerly(rows) else min(rows.shape[0], limit)
+    return rows.narrow(0, 0, size), places.view(ids.shape)

@@ -1,0 +1,1 @@
+"""Norms, weights, superpositions and matrices of kets."""

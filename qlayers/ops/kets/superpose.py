@@ -1,0 +1,36 @@
+"""unit(Σ_l c_l unit(ket_l)), from amplitudes and phases, or from real or complex kets with no phase."""
+
+import torch
+from torch import Tensor
+
+from qlayers.ops import operands
+from qlayers.ops.embedding.polar import polar
+from qlayers.ops.formulas import unit, weighted_rows
+from qlayers.runtime.library import register
+from qlayers.runtime.record import Buffer, Operand, Operation
+
+
+def superpose(
+    amplitude: Tensor, phase: Tensor | None, weights: Tensor | None, mask: Tensor | None, weighting: str
+) -> Tensor:
+    kets = amplitude if amplitude.is_complex() else polar(amplitude, phase, mask)
+    kets, weights = weighted_rows(kets, weights, mask, weighting)
+    return unit((weights.unsqueeze(-1) * kets).sum(-2))
+
+
+SUPERPOSE = register(
+    Operation(
+        "superpose",
+        superpose,
+        operands={
+            "amplitude": Operand("... tokens dim", (*operands.AMPLITUDES, *operands.COMPLEX)),
+            "phase": Operand("... tokens dim", operands.AMPLITUDES, optional=True, like="amplitude"),
+            "weights": operands.WEIGHTS,
+            "mask": operands.mask("... tokens"),
+        },
+        options={"weighting": ("given", "norm")},
+        results={"result": Buffer("... dim", torch.complex64, for_backward=True)},
+        kept={"norms": operands.NORMS, "lengths": Buffer("...", torch.float32)},  # of the tokens, and of their sums
+        follows_precision=False,
+    )
+)

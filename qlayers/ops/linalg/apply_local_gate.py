@@ -1,0 +1,33 @@
+"""A small matrix that acts on two subsystems of kets, in one pass over them.
+
+`tokens`, `positions` and `inner` count the values of what lies before, between and after the two.
+"""
+
+import torch
+from torch import Tensor
+
+from qlayers.ops import operands
+from qlayers.runtime.library import register
+from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.tensors import contract
+
+_KETS = "batch tokens first_dim positions second_dim inner"
+
+
+def formula(state: Tensor, gate: Tensor) -> Tensor:
+    first, second = state.shape[2], state.shape[4]
+    return contract("nijkl,nakblc->naibjc", gate.reshape(gate.shape[0], first, second, first, second), state)
+
+
+APPLY_LOCAL_GATE = register(
+    Operation(
+        "apply_local_gate",
+        formula,
+        operands={
+            "state": Operand(_KETS, operands.COMPLEX),
+            "gate": Operand("batch first_dim*second_dim first_dim*second_dim", operands.COMPLEX),
+        },
+        results={"result": Buffer(_KETS, torch.complex64)},
+        follows_precision=False,
+    )
+)

@@ -1,0 +1,110 @@
+"""Gram-Schmidt on the columns of a matrix `[M, N]`, M ≥ N. Orthonormal ones come back as they are."""
+
+import torch
+from torch import Tensor
+
+from qlayers.backends import Call
+from qlayers.ops import operands
+from qlayers.ops.linalg.cholesky_inverse import CHOLESKY_INVERSE, cholesky_inverse
+from qlayers.ops.linalg.hermitian import HERMITIAN
+from qlayers.ops.linalg.matmul import matmul
+from qlayers.runtime import plan
+from qlayers.runtime.autograd import run, run_in_any_precision
+from qlayers.runtime.library import register
+from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.tensors import parts, plus
+
+_FEWEST_ENTRIES = 1024  # below which Householder's one call is quicker
+_FEWEST_COLUMNS = 512  # the same on a GPU, where the host also pays for each call of the backward pass
+_MENDABLE = 1e-3  # a first round that errs by more leaves columns that span the matrix less well than Householder's
+
+
+def _phases(triangle: Tensor) -> Tensor:
+    """The reflections leave the sign of each column open, and on several threads MKL's leave a square's last phase."""
+    diagonal = triangle.detach().diagonal(0, -2, -1)
+    return torch.where(diagonal.abs() < torch.finfo(diagonal.dtype).tiny, 1, diagonal.sgn())
+
+
+def _householder(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    columns, triangle = torch.linalg.qr(matrix)
+    phases = _phases(triangle)
+    return columns * phases.unsqueeze(-2), triangle * phases.conj().unsqueeze(-1)
+
+
+def orthonormal(matrix: Tensor) -> Tensor:
+    columns, triangle = torch.linalg.qr(matrix)
+    return columns * _phases(triangle).unsqueeze(-2)
+
+
+def _by_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Q and R⁻†, or None if two rounds do not give orthonormal columns. One errs by the squared condition number."""
+    columns, inverse, gram = matrix, None, matmul(matrix.mH, matrix)
+    identity = torch.eye(gram.shape[0], dtype=gram.dtype, device=gram.device)
+    for _ in range(2):
+        step = run(CHOLESKY_INVERSE, gram)
+        columns, inverse = matmul(columns, step.mH), step if inverse is None else matmul(step, inverse)
+        gram = matmul(columns.mH, columns)
+        error = float(torch.linalg.vector_norm(parts(plus(gram, identity, -1)), dim=(1, 2)).max())
+        if error <= 2e-6:
+            return columns, inverse
+        if not error <= _MENDABLE:
+            break
+    return None
+
+
+def by_shifted_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Q and R⁻† of any matrix, with no look at its values, which would wait for a GPU.
+
+    A nudge below float32's rounding leaves no matrix singular, and a shift lets the first round succeed on what is
+    left. In double precision, the second round is then accurate.
+    """
+    (rows, dim), columns = matrix.shape, matrix.to(torch.complex128)
+    lengths = torch.linalg.vector_norm(columns, dim=0)
+    lengths = torch.where(lengths == 0, 1, lengths)
+    scattered = torch.arange(rows * dim, dtype=torch.float64, device=matrix.device).square_().cos_()
+    columns = torch.add(columns / lengths, scattered.view(rows, dim), alpha=1e-8 / rows**0.5)
+    gram = columns.mH @ columns
+    gram.diagonal().add_(1e-14 * dim)
+    first = cholesky_inverse(gram)
+    columns = columns @ first.mH
+    second = cholesky_inverse(columns.mH @ columns)
+    return columns @ second.mH, second @ first / lengths
+
+
+def forward(call: Call) -> None:
+    matrix, found = call.matrix.detach(), None
+    if matrix.numel() >= _FEWEST_ENTRIES:
+        found = _by_cholesky(matrix) if matrix.is_cpu else by_shifted_cholesky(matrix) if matrix.is_cuda else None
+    columns, inverse = found or _householder(matrix)
+    call.result.copy_(columns)
+    if call.inverse is not None:
+        identity = None if found else torch.eye(call.dim, dtype=matrix.dtype, device=matrix.device)
+        call.inverse.copy_(
+            inverse if identity is None else torch.linalg.solve_triangular(inverse.mH, identity, upper=False)
+        )
+
+
+def backward(call: Call) -> list[Tensor]:
+    overlaps = matmul(call.result.mH, call.result_gradient)
+    mirrored = run(HERMITIAN, plus(overlaps.triu(), overlaps.triu(1)))
+    return [matmul(plus(call.result_gradient, matmul(call.result, mirrored), -1), call.inverse)]
+
+
+ORTHONORMALIZE = register(
+    Operation(
+        "orthonormalize",
+        orthonormal,
+        operands={"matrix": Operand("rows dim", operands.COMPLEX)},
+        results={"result": Buffer("rows dim", torch.complex64, for_backward=True)},
+        kept={"inverse": Buffer("dim dim", torch.complex64, for_backward=True)},
+        forward=forward,
+        backward=backward,
+        follows_precision=False,
+    )
+)
+
+
+def orthonormalised(matrix: Tensor) -> Tensor:
+    if plan.counts_calls(matrix) and matrix.shape[1] < _FEWEST_COLUMNS:
+        return orthonormal(matrix)
+    return run_in_any_precision(ORTHONORMALIZE, matrix)

@@ -1,0 +1,43 @@
+"""Measure a mixture ket by ket: p_g = Σ_l c_l |⟨v_g|ψ_l⟩|²."""
+
+import torch
+from torch import Tensor
+
+from qlayers.ops import operands
+from qlayers.ops.embedding.polar import polar
+from qlayers.ops.formulas import confined, unit, weighted_rows
+from qlayers.ops.operands import padded
+from qlayers.runtime.library import register
+from qlayers.runtime.record import Buffer, Operation, Work
+from qlayers.runtime.tensors import squared_modulus, squared_norm
+
+
+def factored(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors: Tensor, weighting: str) -> Tensor:
+    kets, weights = weighted_rows(kets, weights, mask, weighting)
+    trace = (weights * squared_norm(kets)).sum(-1, True) if weighting == "length" else None
+    kets = kets if kets.is_complex() else polar(kets, None, None)
+    return confined((weights.unsqueeze(-1) * squared_modulus(kets @ unit(vectors).mH)).sum(-2), trace)
+
+
+def work(batch: int, tokens: int, dim: int, operators: int) -> Work:
+    """Three complex products, and the amplitudes between them."""
+    kets = batch * tokens
+    products = dim * padded(operators) + 2 * operators * padded(dim)
+    return Work(kets * products, kets * (operators + dim), operators * dim, kets)
+
+
+MEASURE_KETS = register(
+    Operation(
+        "measure_kets",
+        factored,
+        operands={**operands.MIXTURE, "vectors": operands.VECTORS},
+        options=operands.MIXTURE_OPTIONS,
+        results=operands.PROBABILITIES,
+        kept={
+            "norms": operands.NORMS,
+            "coefficients": operands.NORMS._replace(for_backward=True),
+            "amplitudes": Buffer("... tokens operators", torch.complex64, for_backward=True),
+        },
+        work=work,
+    )
+)

@@ -1,0 +1,34 @@
+"""Measure the Hermitian part of a few matrices by applying each to the vectors."""
+
+import torch
+from torch import Tensor
+
+from qlayers.ops import operands
+from qlayers.ops.formulas import confined, unit
+from qlayers.ops.operands import padded
+from qlayers.runtime.library import register
+from qlayers.runtime.record import Buffer, Operation, Work
+from qlayers.runtime.tensors import trace_of
+
+
+def applied(matrices: Tensor, vectors: Tensor) -> Tensor:
+    columns = unit(vectors).mT
+    return confined(((matrices @ columns) * columns.conj()).real.sum(-2), trace_of(matrices).unsqueeze(-1))
+
+
+def work(batch: int, dim: int, operators: int) -> Work:
+    return Work(
+        batch * operators * dim * padded(dim), batch * dim * (dim + operators), operators * dim, batch * operators
+    )
+
+
+MEASURE_MATRIX_MATVEC = register(
+    Operation(
+        "measure_matrix_matvec",
+        applied,
+        operands={"matrices": operands.MATRICES, "vectors": operands.VECTORS},
+        results=operands.PROBABILITIES,
+        kept={"images": Buffer("... operators dim", torch.complex64)},
+        work=work,
+    )
+)

@@ -1,0 +1,42 @@
+"""The largest probability over the tokens that count, each of which is first, first ⊗ second, or that times a gate.
+
+No token's probabilities are stored, and the backward pass reads only the tokens that win.
+"""
+
+import torch
+from torch import Tensor
+
+from qlayers.ops import operands
+from qlayers.ops.formulas import confined, maximum, under_mask, unit
+from qlayers.runtime.library import register
+from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.tensors import kron, squared_modulus
+
+
+def peak(first: Tensor, second: Tensor | None, gate: Tensor | None, mask: Tensor, vectors: Tensor) -> Tensor:
+    kets = unit(under_mask(first, mask))
+    if second is not None:
+        kets = kron(kets, unit(under_mask(second, mask)))
+    if gate is not None:
+        kets = unit(kets * unit(gate.flatten()))
+    return maximum(confined(squared_modulus(kets @ unit(vectors).mH)), mask)
+
+
+MEASURE_MAX = register(
+    Operation(
+        "measure_max",
+        peak,
+        operands={
+            "first": Operand("... tokens dim", operands.COMPLEX),
+            "second": Operand("... tokens second_dim", operands.COMPLEX, optional=True),
+            "gate": Operand("dim second_dim", operands.COMPLEX, optional=True, like="second"),
+            "mask": operands.mask("... tokens", optional=False),
+            "vectors": Operand("operators dim*second_dim", operands.COMPLEX),
+        },
+        results=operands.PROBABILITIES,
+        kept={
+            "reaches": Buffer("... tokens operators", torch.int8, for_backward=True),
+            "leaders": Buffer("... operators", torch.int32, for_backward=True),
+        },
+    )
+)

@@ -1,0 +1,32 @@
+"""Measure unit(first) ⊗ unit(second), which is never stored."""
+
+import torch
+from torch import Tensor
+
+from qlayers.ops import operands
+from qlayers.ops.formulas import confined, unit
+from qlayers.runtime.library import register
+from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.tensors import kron, squared_modulus
+
+
+def pair(first: Tensor, second: Tensor, vectors: Tensor) -> Tensor:
+    return confined(squared_modulus(kron(unit(first), unit(second)) @ unit(vectors).mH))
+
+
+MEASURE_PRODUCT = register(
+    Operation(
+        "measure_product",
+        pair,
+        operands={
+            "first": Operand("... first_dim", operands.COMPLEX),
+            "second": Operand("... second_dim", operands.COMPLEX),
+            "vectors": Operand("operators first_dim*second_dim", operands.COMPLEX),
+        },
+        results=operands.PROBABILITIES,
+        kept={
+            "norms": Buffer("... 2", torch.float32),
+            "amplitudes": Buffer("... operators", torch.complex64, for_backward=True),
+        },
+    )
+)

@@ -1,0 +1,86 @@
+"""Every h_t = Σ_k K_k h_{t−1} K_k† + ρ_t of a sequence. The states are packed, as Re + Im."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qlayers.ops import operands
+from qlayers.ops.linalg.pack import pack
+from qlayers.ops.linalg.unpack import unpack
+from qlayers.ops.operands import padded
+from qlayers.runtime.autograd import run_in_any_precision
+from qlayers.runtime.library import register
+from qlayers.runtime.loops import fold
+from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, Work
+from qlayers.runtime.tensors import certain, runs_eagerly
+
+# K D³, above which a step keeps one of a GPU's processors busy for longer than torch takes to launch it on all.
+_LARGEST_STEP_ON_A_GPU = 2**20
+
+
+def step(state: Tensor, wide: Tensor) -> Tensor:
+    """Σ_k K_k ρ K_k†, for operators that lie side by side, `[..., D, K, D]`."""
+    dim, count, _ = wide.shape[-3:]
+    half = wide.flatten(-3, -2) @ state
+    return half.reshape(*half.shape[:-2], dim, count * dim) @ wide.flatten(-2).mH
+
+
+def _advance(state: Tensor, new: Tensor, wide: Tensor) -> tuple[Tensor, Tensor]:
+    state = step(state, wide) + new
+    return state, state
+
+
+def _advance_or_stay(state: Tensor, new: Tensor, counts: Tensor, wide: Tensor) -> tuple[Tensor, Tensor]:
+    state = torch.where(counts[..., None, None], step(state, wide) + new, state)
+    return state, state
+
+
+def scan(start: Tensor, kraus: Tensor, inputs: Tensor, mask: Tensor | None) -> Tensor:
+    if certain(inputs.shape[-3] == 0):
+        return inputs + start.unsqueeze(-3)
+    news, wide = unpack(inputs).movedim(-3, 0), kraus.transpose(0, 1).contiguous()
+    advance, sequences = (_advance, [news]) if mask is None else (_advance_or_stay, [news, mask.movedim(-1, 0)])
+    return pack(fold(advance, unpack(start), sequences, [wide])[1].movedim(0, -3))
+
+
+def work(batch: int, tokens: int, dim: int, branches: int) -> Work:
+    """Six real products forward and ten backward, a third of which stands for one pass, as in the other records."""
+    steps = batch * tokens
+    return Work(16 / 3 * steps * branches * dim * dim * padded(dim), steps * dim * dim, branches * dim * dim, steps)
+
+
+def _state(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
+    factors = torch.randn(shape, dtype=torch.complex64, generator=generator)
+    return (pack(factors @ factors.mH) / max(shape[-1], 1) ** 2).to(dtype)
+
+
+def fading(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
+    return torch.randn(shape, dtype=dtype, generator=generator) * 0.9 * max(shape[-3] * shape[-1], 1) ** -0.5
+
+
+START = Operand("... dim dim", (torch.float32,), draw=_state)
+CHANNEL_SCAN = register(
+    Operation(
+        "channel_scan",
+        scan,
+        operands={
+            "start": START,
+            "kraus": Operand("branches dim dim", operands.COMPLEX, draw=fading),
+            "inputs": Operand("... tokens dim dim", (torch.float32,)),
+            "mask": operands.mask("... tokens"),
+        },
+        results={"result": Buffer("... tokens dim dim", torch.float32, for_backward=True)},
+        work=work,
+        follows_precision=False,
+    )
+)
+
+
+def run_steps(operation: Operation, *tensors: Any) -> Any:
+    """Run either scan. On a GPU a sequence has one processor to itself, which is too little for large states."""
+    kraus = tensors[list(operation.operands).index("kraus")]
+    if kraus.is_cuda and runs_eagerly(tensors[0]) and kraus.shape[-3] * kraus.shape[-1] ** 3 > _LARGEST_STEP_ON_A_GPU:
+        return operation.formula(*tensors)
+    return run_in_any_precision(operation, *tensors)
