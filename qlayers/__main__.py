@@ -14,7 +14,7 @@ from qlayers import backends
 from qlayers.backends import native
 from qlayers.functional import measure, mix, polar
 from qlayers.runtime import self_check
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.record import OPERATIONS
 
 TOLERANCE = 1e-5
 

@@ -12,7 +12,6 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from types import NoneType
 from typing import Any
 
 import torch
@@ -48,6 +47,7 @@ transforms_active: Callable[[], bool] = _find("torch:_C._are_functorch_transform
 dispatch_modes: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", _perhaps)
 is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", _perhaps)
 
+_forward_grad_enabled: Callable[[], bool] = _find("torch:_C._is_fwd_grad_enabled", lambda: False)
 assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async", _assert_on_the_host)
 _without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
 _exclude_key, _keys = _find("torch:_C._SetExcludeDispatchKeyGuard"), _find("torch:_C.DispatchKey")
@@ -92,8 +92,23 @@ def version_again(tensor: Tensor) -> int:
     return tensor._version
 
 
-def may_view_a_parameter(tensor: Tensor) -> bool:
-    return type(tensor) is not Tensor or not _HAS_BASE or type(tensor._base) not in (Tensor, NoneType)
+def may_change_unseen(tensor: Tensor) -> bool:
+    """Whether the tensor has no count of its changes, or is one that an optimiser may step, or a view of that."""
+    if not (_HAS_BASE and _HAS_VERSION) or type(tensor) is not Tensor or tensor.is_inference():
+        return True
+    base = tensor._base
+    base = tensor if base is None else base
+    return type(base) is not Tensor or (base.requires_grad and base.is_leaf)
+
+
+def reentrant_checkpoint() -> Any:
+    """Under no_grad: the context of the reentrant checkpoint whose first run this is, if any."""
+    if _forward_grad_enabled() or torch.is_inference_mode_enabled():  # only a `Function` turns both kinds off
+        return None
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_varnames[:2] != ("ctx", "run_function"):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["ctx"]
 
 
 def may_be_inside_ddp() -> bool:

@@ -5,8 +5,8 @@ import itertools
 import torch
 
 import qlayers
-from qlayers.runtime.autograd import run
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.programs import run
+from qlayers.runtime.record import OPERATIONS
 from tests.contract.harness import agree
 
 VARIANTS = [

@@ -3,7 +3,7 @@ import torch
 import qlayers
 from qlayers import __main__ as command
 from qlayers.backends import native
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.record import OPERATIONS
 
 
 def test_the_native_back_end_is_active_and_right(capsys):

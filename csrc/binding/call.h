@@ -1,13 +1,13 @@
 // One pass of an operation, as the Python binding hands it to a SIMD level. Everything has the name that the
-// operation's record in qlayers/ops/ gives it. Tensors are contiguous unless they have a layout, and complex numbers
-// are interleaved floats.
+// operation's record in qlayers/ops/ gives it. Tensors are contiguous, and complex numbers are interleaved floats.
+// An option that is a tuple of ints is read like a tensor of them.
 #pragma once
 
 #include "binding/runtime.h"
 
 namespace qlayers {
 
-enum class Dtype { other, float32, bfloat16, float16, complex64, complex128 };
+enum class Dtype { other, float32, bfloat16, float16, complex64, complex128, float64, int64, boolean };
 
 struct MissingName {
     const char *name, *suffix;
@@ -20,11 +20,6 @@ struct IdOutOfRange {
 struct BadOffsets {};
 
 struct Call {
-    // Of an operand that its record lets lie as it is.
-    struct Layout {
-        Index steps[3];
-        bool conjugated;
-    };
     struct Entry {
         const char *name, *text;
         Index integer;
@@ -32,7 +27,6 @@ struct Call {
         void* address;  // null for None alone
         Index bytes;
         Dtype dtype;
-        Layout layout;
     };
     static constexpr int CAPACITY = 64;
 
@@ -44,11 +38,10 @@ struct Call {
 
     Index size(const char* name) const { return at(name).integer; }
     double number(const char* name) const { return at(name).number; }
-    bool is(const char* name, const char* text) const { return !std::strcmp(at(name).text, text); }
-    Layout layout(const char* name, bool gradient) const {
-        return at(name, gradient ? "_gradient_layout" : "_layout").layout;
-    }
+    const char* text(const char* name) const { return at(name).text; }
+    bool is(const char* name, const char* value) const { return !std::strcmp(text(name), value); }
     Dtype dtype(const char* name) const { return at(name).dtype; }
+    Index floats_in_an_entry(const char* name) const { return dtype(name) == Dtype::complex64 ? 2 : 1; }
 
     template <class T = float>
     const T* operand(const char* name) const {

@@ -13,6 +13,7 @@ namespace {
 #include "kets/mixture.h"
 #include "measure/common.h"
 #include "gemm/dispatch.h"
+#include "tensor/loop_nest.h"
 #include "pool/pool.h"
 #include "kets/polar_rows.h"
 #include "kets/superpose.h"

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "binding/call.h"
+#include "binding/program.h"
 #include "index.h"
 
 namespace qlayers {
@@ -66,7 +67,7 @@ Dtype dtype_of(PyObject* object) {
                                                        {"torch.bfloat16", Dtype::bfloat16},
                                                        {"torch.float16", Dtype::float16},
                                                        {"torch.complex64", Dtype::complex64},
-                                                       {"torch.complex128", Dtype::complex128}};
+                                                       {"torch.complex128", Dtype::complex128}, {"torch.float64", Dtype::float64}, {"torch.int64", Dtype::int64}, {"torch.bool", Dtype::boolean}};
     PyObject* const name = PyObject_Str(object);
     if (!name) throw PythonError{};
     const auto found = named.find(text_of(name));
@@ -75,43 +76,52 @@ Dtype dtype_of(PyObject* object) {
 }
 
 // An empty tensor gets an address too, so that it still counts as present.
-void read_tensor(PyObject* tensor, Call::Entry& entry) {
+void* address_of(PyObject* tensor, Index bytes) {
     alignas(64) static char nothing[64];
-    void* const address =
-        reinterpret_cast<void*>(take_integer(PyObject_CallMethodObjArgs(tensor, data_ptr_name, nullptr)));
-    entry.bytes = take_integer(PyObject_GetAttr(tensor, nbytes_name));
-    if (!address && entry.bytes) {
+    const Index address = take_integer(PyObject_CallMethodObjArgs(tensor, data_ptr_name, nullptr));
+    if (!address && bytes) {
         PyErr_SetString(PyExc_RuntimeError, "a tensor has a shape but no memory; gather or materialise it first");
         throw PythonError{};
     }
-    entry.address = address ? address : nothing;
+    return address ? reinterpret_cast<void*>(address) : nothing;
+}
+
+void read_tensor(PyObject* tensor, Call::Entry& entry) {
+    entry.bytes = take_integer(PyObject_GetAttr(tensor, nbytes_name));
+    entry.address = address_of(tensor, entry.bytes);
     PyObject* const dtype = PyObject_GetAttr(tensor, dtype_name);
     if (!dtype) throw PythonError{};
     entry.dtype = dtype_of(dtype);
     Py_DECREF(dtype);
 }
 
-void read_layout(PyObject* tuple, Call::Layout& layout) {
-    long long steps[3];
-    int conjugated;
-    if (!PyArg_ParseTuple(tuple, "LLLp", steps, steps + 1, steps + 2, &conjugated)) throw PythonError{};
-    layout = {{steps[0], steps[1], steps[2]}, conjugated != 0};
+Index item_of(PyObject* tuple, Py_ssize_t position) {
+    PyObject* const item = PyTuple_GetItem(tuple, position);
+    return Py_XINCREF(item), take_integer(item);
 }
 
-// The texts stay the dictionary's, which outlives the call.
-void read_entries(PyObject* values, Call& call) {
+// The texts stay the dictionary's. `tuples` takes the ints of each tuple.
+void read_entries(PyObject* values, Call& call, std::deque<std::vector<Index>>& tuples) {
     PyObject *name, *value;
     for (Py_ssize_t position = 0; PyDict_Next(values, &position, &name, &value);) {
         if (call.count == Call::CAPACITY) {
             PyErr_SetString(PyExc_ValueError, "a call has too many names");
             throw PythonError{};
         }
-        Call::Entry& entry = call.entries[call.count++] = {text_of(name), "", 0, 0, nullptr, 0, Dtype::other, {}};
-        if (PyLong_Check(value)) entry.number = double(entry.integer = PyLong_AsLongLong(value));
-        else if (PyFloat_CheckExact(value)) entry.number = PyFloat_AsDouble(value);
-        else if (PyUnicode_Check(value)) entry.text = text_of(value);
-        else if (PyTuple_Check(value)) read_layout(value, entry.layout);
-        else if (value != Py_None) read_tensor(value, entry);
+        Call::Entry& entry = call.entries[call.count++] = {text_of(name), "", 0, 0, nullptr, 0, Dtype::other};
+        if (PyLong_Check(value)) {
+            entry.number = double(entry.integer = PyLong_AsLongLong(value));
+        } else if (PyFloat_Check(value)) {
+            entry.number = PyFloat_AsDouble(value);
+        } else if (PyUnicode_Check(value)) {
+            entry.text = text_of(value);
+        } else if (PyTuple_Check(value)) {
+            std::vector<Index>& items = tuples.emplace_back();
+            for (Py_ssize_t i = 0; i < PyTuple_Size(value); ++i) items.push_back(item_of(value, i));
+            entry.address = items.data();
+        } else if (value != Py_None) {
+            read_tensor(value, entry);
+        }
     }
     if (PyErr_Occurred()) throw PythonError{};
 }
@@ -149,14 +159,18 @@ PyObject* guarded(const Body& body) {
     Py_RETURN_NONE;
 }
 
-auto find_pass(int level, const char* operation, bool backward) {
-    if (level < 0 || level >= level_count) {
-        PyErr_SetString(PyExc_ValueError, "this CPU has no such SIMD level");
-        throw PythonError{};
-    }
-    const Kernel* kernel = levels[level].kernels;
-    while (kernel->name && std::strcmp(kernel->name, operation)) ++kernel;
-    if (const auto pass = backward ? kernel->backward : kernel->forward) return pass;
+const Kernel* kernels_of(int level) {
+    if (level >= 0 && level < level_count) return levels[level].kernels;
+    PyErr_SetString(PyExc_ValueError, "this CPU has no such SIMD level");
+    throw PythonError{};
+}
+
+// The operation's row, which is the same in every level's table.
+int find_kernel(const char* operation, bool backward) {
+    const Kernel* const kernels = kernels_of(0);
+    int row = 0;
+    while (kernels[row].name && std::strcmp(kernels[row].name, operation)) ++row;
+    if (backward ? kernels[row].backward : kernels[row].forward) return row;
     PyErr_Format(PyExc_NotImplementedError, "C++ has no such pass of %s", operation);
     throw PythonError{};
 }
@@ -169,12 +183,79 @@ PyObject* run(PyObject*, PyObject* arguments) {
     if (!PyArg_ParseTuple(arguments, "iispO!", &level, &call.threads, &operation, &backward, &PyDict_Type, &values))
         return nullptr;
     return guarded([&] {
-        const auto pass = find_pass(level, operation, backward);
-        read_entries(values, call);
+        const Kernel& kernel = kernels_of(level)[find_kernel(operation, backward)];
+        std::deque<std::vector<Index>> tuples;
+        read_entries(values, call, tuples);
         call.backward = backward;
         call.bfloat16 = has_bfloat16 && level == 0 && call.is("precision", "bfloat16");
         const WithoutGil unlocked;
-        pass(call);
+        (backward ? kernel.backward : kernel.forward)(call);
+    });
+}
+
+// A stage is (operation, backward, constants, sizes, buffers). The last two give, by name, (place in the table of
+// sizes, length of a tuple or -1) and (block, dtype).
+Program::Stage read_stage(PyObject* description, Program& program) {
+    const char* operation;
+    int backward;
+    PyObject *constants, *sizes, *buffers, *name, *pair;
+    if (!PyArg_ParseTuple(description, "spOOO", &operation, &backward, &constants, &sizes, &buffers)) throw PythonError{};
+    Call call;
+    std::deque<std::vector<Index>> tuples;
+    read_entries(constants, call, tuples);
+    Program::Stage stage = {find_kernel(operation, backward), bool(backward), call.is("precision", "bfloat16"), {}, {}};
+    stage.entries.assign(call.entries, call.entries + call.count);
+    for (PyObject* const bound : {sizes, buffers}) {
+        for (Py_ssize_t position = 0; PyDict_Next(bound, &position, &name, &pair);) {
+            using Binding = Program::Binding;
+            const auto kind = bound == buffers ? Binding::block : item_of(pair, 1) < 0 ? Binding::size : Binding::sizes;
+            stage.bindings.push_back({kind, int(stage.entries.size()), item_of(pair, 0)});
+            const Dtype dtype = bound == buffers ? dtype_of(PyTuple_GetItem(pair, 1)) : Dtype::other;
+            stage.entries.push_back({text_of(name), "", 0, 0, nullptr, 0, dtype});
+        }
+    }
+    if (stage.entries.size() > Call::CAPACITY) throw MissingName{"room for", " so many names"};
+    for (Call::Entry& entry : stage.entries) entry.name = program.keep(entry.name), entry.text = program.keep(entry.text);
+    return stage;
+}
+
+PyObject* compile(PyObject*, PyObject* arguments) {
+    PyObject *stages, *bytes;
+    long long tensors, packed, workspace;
+    if (!PyArg_ParseTuple(arguments, "O!O!LLL", &PyTuple_Type, &stages, &PyTuple_Type, &bytes, &tensors, &packed, &workspace))
+        return nullptr;
+    std::unique_ptr<Program> program;
+    PyObject* const done = guarded([&] {
+        program = std::make_unique<Program>();
+        program->tensors = tensors, program->packed = packed, program->workspace = workspace;
+        for (Py_ssize_t i = 0; i < PyTuple_Size(bytes); ++i) program->bytes.push_back(item_of(bytes, i));
+        for (Py_ssize_t i = 0; i < PyTuple_Size(stages); ++i)
+            program->stages.push_back(read_stage(PyTuple_GetItem(stages, i), *program));
+        program->find_lifetimes();
+    });
+    Py_XDECREF(done);
+    const auto destroy = [](PyObject* capsule) { delete static_cast<Program*>(PyCapsule_GetPointer(capsule, nullptr)); };
+    return done ? PyCapsule_New(program.release(), nullptr, destroy) : nullptr;
+}
+
+PyObject* execute(PyObject*, PyObject* arguments) {
+    PyObject *capsule, *tensors;
+    int level, threads;
+    const char* table;
+    Py_ssize_t table_bytes;
+    if (!PyArg_ParseTuple(arguments, "Oiiy#O!", &capsule, &level, &threads, &table, &table_bytes, &PyTuple_Type, &tensors))
+        return nullptr;
+    const auto* const program = static_cast<const Program*>(PyCapsule_GetPointer(capsule, nullptr));
+    if (!program) return nullptr;
+    if (PyTuple_Size(tensors) != program->tensors) return PyErr_Format(PyExc_ValueError, "a plan got other tensors than its own");
+    return guarded([&] {
+        const Kernel* const kernels = kernels_of(level);
+        const Index* const sizes = reinterpret_cast<const Index*>(table);
+        std::vector<void*> addresses(program->bytes.size());
+        for (Index i = 0; i < program->tensors; ++i)
+            addresses[i] = address_of(PyTuple_GetItem(tensors, i), sizes[program->bytes[i]]);
+        const WithoutGil unlocked;
+        program->run(kernels, threads, has_bfloat16 && level == 0, sizes, addresses);
     });
 }
 
@@ -199,6 +280,26 @@ PyObject* all_below(PyObject*, PyObject* arguments) {
     return done ? PyBool_FromLong(!outside) : nullptr;
 }
 
+PyObject* longest_set(PyObject*, PyObject* arguments) {
+    PyObject* tensor;
+    long long tokens;
+    if (!PyArg_ParseTuple(arguments, "OL", &tensor, &tokens)) return nullptr;
+    Index longest = 0, shortest = 0;
+    PyObject* const done = guarded([&] {
+        Call::Entry entry{};
+        read_tensor(tensor, entry);
+        const Index *const offsets = static_cast<const Index*>(entry.address), sets = entry.bytes / sizeof(Index);
+        if (sets && offsets[0]) shortest = -1;
+        for (Index set = 0; set < sets && shortest >= 0; ++set) {
+            const Index end = set + 1 < sets ? offsets[set + 1] : tokens;
+            if (end < offsets[set]) shortest = -1;
+            else longest = std::max(longest, end - offsets[set]);
+        }
+    });
+    Py_XDECREF(done);
+    return done ? PyLong_FromLongLong(shortest < 0 ? -1 : longest) : nullptr;
+}
+
 PyObject* share_threads(PyObject*, PyObject* address) {
     parallel_for = reinterpret_cast<ParallelFor>(PyLong_AsVoidPtr(address));
     if (PyErr_Occurred()) return nullptr;
@@ -221,10 +322,13 @@ PyObject* operation_names(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, "Run the forward or backward pass of an operation."},
+    {"compile", compile, METH_VARARGS, "Make a program of the stages of one pass of a plan."},
+    {"execute", execute, METH_VARARGS, "Run a program at given sizes on given tensors."},
     {"operations", operation_names, METH_NOARGS, "Name the operations that have kernels."},
     {"bits_below", all_below<std::uint32_t>, METH_VARARGS,
      "Say whether the bits of contiguous float32 are all below a limit."},
     {"ids_below", all_below<std::uint64_t>, METH_VARARGS, "Say whether contiguous int64 all lie in range(limit)."},
+    {"longest_set", longest_set, METH_VARARGS, "Give the largest gap between offsets, or -1 if they are bad."},
     {"share_threads", share_threads, METH_O, "Take the address of torch_parallel_for."},
     {"levels", level_names, METH_NOARGS, "Name the SIMD levels that this CPU has, fastest first."},
     {nullptr, nullptr, 0, nullptr},

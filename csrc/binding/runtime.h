@@ -129,7 +129,8 @@ struct OutOfMemory {
 template <class T>
 class Scratch {
   public:
-    explicit Scratch(Index count = 0) { reserve(count); }
+    Scratch() = default;
+    explicit Scratch(Index count) { reserve(count); }
     Scratch(const Scratch&) = delete;
     Scratch& operator=(const Scratch&) = delete;
     ~Scratch() { std::free(block_); }
@@ -146,6 +147,7 @@ class Scratch {
         prefer_huge_pages(data_, count * sizeof(T));
         return data_;
     }
+    void release() { std::free(std::exchange(block_, nullptr)), capacity_ = 0; }
     operator T*() const { return data_; }
 
   private:

@@ -1,6 +1,7 @@
 // A blocked matrix product whose operands are computed as they are packed and whose result is consumed in cache.
 // That is where normalising, Kronecker products, projectors and the Born rule fuse in.
 // A complex product takes three real ones: re·re, im·im and (re + im)·(re + im).
+#pragma once
 
 // Writes elements [first, first + count) of a line into `re` (and `im`, if the product is complex). It may write
 // anything finite into the W floats that follow, and must do so up to the next multiple of W.

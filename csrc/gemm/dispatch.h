@@ -1,4 +1,5 @@
 // Products of matrices as they lie in memory: real or complex, transposed, conjugated or repeated over the batch.
+#pragma once
 
 struct Matrix {
     float* data;

@@ -1,4 +1,5 @@
 // The innermost loop of the matrix product: a few rows by two vectors of the result, held in registers.
+#pragma once
 
 constexpr int MR = QLAYERS_REGISTERS == 32 ? 12 : 6;
 constexpr int NR = 2 * W;

@@ -1,5 +1,6 @@
 // Matrices against a few kets. Moving the matrix then costs more than the arithmetic, so it is streamed once and never
 // transposed.
+#pragma once
 
 constexpr Index THIN = 7;
 inline bool is_thin(Index count, Index dim) { return count <= THIN && dim >= 2 * W; }

@@ -1,5 +1,6 @@
 // Real products of operands that already lie in cache. Unlike `Product` they pack nothing, so one copy of a matrix
 // serves both as it is and transposed.
+#pragma once
 
 // Read one number at a time, in any order.
 struct Entries {

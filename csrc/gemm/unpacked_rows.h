@@ -1,5 +1,6 @@
 // Real products of rows that lie in cache, padded with zeros to whole vectors. Nothing is packed or transposed, which
 // for a few dozen rows would cost as much as the arithmetic.
+#pragma once
 
 struct AlignedRows {
     float* data;

@@ -1,5 +1,6 @@
 // Gradients of tables. The tokens of each row are summed in their own order, and the row's sines and cosines are
 // taken once, however often it occurs.
+#pragma once
 
 // Where there are norms, zero stands for the tokens that do not count.
 inline Segments segments_of(const TableRows& all, const float* norms) {

@@ -1,4 +1,5 @@
 // Kets of any length read as unit kets, and the gradient of that.
+#pragma once
 
 inline float scaled_dot(const float* x, float scale, const float* y, Index floats) {
     Vec even = {}, odd = {};

@@ -1,4 +1,5 @@
 // The coefficients of the kets of a mixture or superposition, and their gradients.
+#pragma once
 
 // What every operation has.
 struct Pass {
@@ -41,6 +42,14 @@ struct Weighted : Pass {
           norms(call.buffer(norms)),
           weights_gradient(call.gradient(weights)) {}
 
+    // Reads the tokens as so many sets, which start at these offsets or, with none, are equally large.
+    void cut(Index sets, const Index* starts) {
+        batch = sets, offsets = starts;
+        for (Index set = 0; offsets && set < sets; ++set)
+            if (begin(set) > begin(set + 1) || (set == 0 && offsets[0] != 0)) throw BadOffsets{};
+    }
+
+    Index count() const { return batch ? begin(batch) : 0; }
     Index begin(Index state) const { return !offsets ? state * tokens : state < batch ? offsets[state] : tokens; }
     float weight(Index token) const { return weights ? weights[token] : 1; }
 
@@ -80,6 +89,25 @@ struct Weighted : Pass {
     }
 };
 
+inline void weigh_all(const Weighted& sets, float* coefficients) {
+    parallel_ranges(sets.threads, sets.batch, 16 * sets.count() / std::max<Index>(1, sets.batch), [&](Index first, Index last, int) {
+        for (Index set = first; set < last; ++set) sets.weigh(set, coefficients + sets.begin(set));
+    });
+}
+
+// The adjoint. `norms_gradient` may be null.
+inline void unweigh_all(const Weighted& sets, const float* upstream, float* norms_gradient) {
+    const Scratch<float> coefficients(sets.count()), spare(norms_gradient ? 0 : sets.count());
+    float* const gradients = norms_gradient ? norms_gradient : spare;
+    parallel_ranges(sets.threads, sets.batch, 32 * sets.count() / std::max<Index>(1, sets.batch), [&](Index first, Index last, int) {
+        for (Index set = first; set < last; ++set) {
+            const Index begin = sets.begin(set);
+            std::copy(upstream + begin, upstream + sets.begin(set + 1), gradients + begin);
+            sets.unweigh(set, coefficients + begin, sets.weigh(set, coefficients + begin), gradients + begin);
+        }
+    });
+}
+
 struct Mixture : Weighted {
     using Weighted::Weighted;
     const Index dim = call.size("dim");
@@ -94,13 +122,6 @@ struct Mixture : Weighted {
           mask(call.operand<bool>(mask)),
           kets{call.operand(name), this->norms, dim, call.dtype(name) == Dtype::float32},
           kets_gradient(call.gradient(name)) {}
-
-    double trace(Index state) const {
-        double total = 0;
-        for (Index token = state * tokens; token < (state + 1) * tokens; ++token)
-            if (norms[token] != 0) total += double(weight(token)) * norms[token] * norms[token];
-        return total;
-    }
 
     // Finishes the gradients of one state's kets and weights. Each row of `images` holds 2 H ψ, for the Hermitian
     // upstream gradient H and the unit ket ψ, and becomes that ket's gradient. `spare` holds 3 L floats.

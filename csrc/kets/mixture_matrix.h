@@ -1,5 +1,6 @@
 // Density matrices from kets, and back. A Hermitian matrix is computed packed, as the one real matrix S = Re + Im:
 // its symmetric part is Re and the rest is Im.
+#pragma once
 
 // S = Σ c [(x + y) xᵀ + (y - x) yᵀ] over unit kets x + iy: one real product, half the work of the complex one.
 inline void gram(Engine engine, const Kets& kets, const float* coefficients, Index count, float* packed) {
@@ -213,13 +214,4 @@ inline void pull_back_packed(const Mixture& mixture, const float* upstream) {
         apply(engine, matrix, 2, kets, mixture.tokens, images);
     };
     pull_back_mixtures(mixture, 2 * square, find_images);
-}
-
-// Runs map(threads, source, dim, target) on each matrix. An entry has one float or two.
-template <class Map>
-void map_matrices(const Call& call, const float* source, int source_parts, float* target, int target_parts, Map map) {
-    const Index dim = call.size("dim"), square = dim * dim;
-    for_each_state(Pass(call), 3 * square, 0, [&](Index state, Engine engine, float*) {
-        map(engine.threads, source + state * square * source_parts, dim, target + state * square * target_parts);
-    });
 }

@@ -1,5 +1,6 @@
 // Tokens given as amplitudes and phases, which may be rows of tables. No token's ket is stored; the backward pass
 // computes sines and cosines again.
+#pragma once
 
 struct Tokens : Pass {
     const Index count;

@@ -1,4 +1,5 @@
 // unit(Σ_l c_l unit(ket_l)), for tokens or for the rows of tables.
+#pragma once
 
 struct Superposition : Weighted {
     using Weighted::Weighted;

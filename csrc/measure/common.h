@@ -1,24 +1,5 @@
 // What every measurement has: its vectors, and probabilities that rounding must not leave outside [0, 1].
-
-// `confined` of qlayers/ops/formulas.py. trace(row) is asked only of a row that has a negative value. A true state
-// needs none, and any of its values is moved.
-template <class Trace>
-void confine(const Pass& pass, const float* values, Index width, float* result, bool true_states, const Trace& trace) {
-    const float rounding = float(pass.call.number("rounding")), ceiling = true_states ? INFINITY : 1 + 4 * rounding;
-    parallel_ranges(pass.threads, pass.batch, width, [&](Index begin, Index end, int) {
-        for (Index row = begin; row < end; ++row) {
-            float floor = -INFINITY;
-            bool known = true_states;
-            for (Index i = row * width, left = width; left > 0; i += W, left -= W) {
-                const Vec p = load(values + i, left);
-                if (values == result && !any_above(absolute(p - 0.5f), 0.49999f)) continue;
-                if (!known && any_above(-p, 0)) floor = -rounding * std::max(float(trace(row)), 0.f), known = true;
-                const Bits below_one = select((p > 1) & (p <= ceiling), Bits(splat(1)), Bits(p));
-                store(result + i, Vec(select((p < 0) & (p >= floor), Bits{}, below_one)), left);
-            }
-        }
-    });
-}
+#pragma once
 
 struct Measurement : Pass {
     const Index dim, operators = call.size("operators");
@@ -30,20 +11,18 @@ struct Measurement : Pass {
     Measurement(const Call& call, Index dim) : Pass(call), dim(dim) { vectors.find_norms(threads, operators); }
     explicit Measurement(const Call& call) : Measurement(call, call.size("dim")) {}
 
+    // `confined` of qlayers/ops/formulas.py.
     void confine_true_states() const {
-        confine(*this, result, operators, result, true, [](Index) { return 1; });
+        parallel_ranges(threads, batch, operators, [&](Index begin, Index end, int) {
+            for (Index i = begin * operators, last = end * operators; i < last; i += W) {
+                const Vec p = load(result + i, last - i);
+                if (!any_above(absolute(p - 0.5f), 0.49999f)) continue;
+                store(result + i, Vec(select(p < 0, Bits{}, select(p > 1, Bits(splat(1)), Bits(p)))), last - i);
+            }
+        });
     }
 
     void confine_for(const Mixture& mixture) const {
-        confine(*this, result, operators, result, mixture.sums_to_one,
-                [&](Index state) { return mixture.trace(state); });
-    }
-
-    void confine_for(const float* matrices) const {
-        confine(*this, result, operators, result, false, [&](Index state) {
-            double total = 0;
-            for (Index i = 0; i < dim; ++i) total += matrices[2 * ((state * dim + i) * dim + i)];
-            return total;
-        });
+        if (mixture.sums_to_one) confine_true_states();
     }
 };

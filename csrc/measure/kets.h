@@ -1,5 +1,6 @@
 // The factored Born rule, p = Σ_l c_l |<v|ψ_l>|², for any unit kets. A token's amplitudes
 // are kept as G real parts followed by G imaginary parts.
+#pragma once
 
 struct Born : Measurement {
     const Index tokens;

@@ -1,5 +1,6 @@
 // The factored Born rule for a few vectors. A matrix product would leave most lanes idle and pack every ket three
 // times, so each ket is instead dotted with the vectors where it lies.
+#pragma once
 
 inline bool has_few_vectors(const Born& born) { return 4 * born.operators <= W && born.dim >= 2 * W; }
 

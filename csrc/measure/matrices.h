@@ -1,5 +1,6 @@
 // Measuring whole matrices. tr(ρ P) is the dot product of the packed ρ and the packed projector
 // P[i, j] = (x + y)[i] x[j] + (y - x)[i] y[j] of a unit vector x + iy, whose entries are made as they are needed.
+#pragma once
 
 // The unit vectors as columns: D rows of real parts, then D of imaginary parts.
 struct Columns {

@@ -2,6 +2,7 @@
 //
 // All the arithmetic is real, on interleaved parts. Each complex ket x of the first mixture has two rows, x and ix,
 // whose dot products with y are the two parts of <x|y>.
+#pragma once
 
 // The kets that count of some states of one operand, and their coefficients. They have length one unless lengths count.
 class LiveKets {

@@ -1,5 +1,6 @@
 // The overlaps of mixtures of short kets, with one state in each lane of a vector. Along such a ket, a dot product
 // would be mostly padding and a sum across lanes.
+#pragma once
 
 INLINE Vec only(Mask mask, Vec value) { return Vec(Bits(mask) & Bits(value)); }
 

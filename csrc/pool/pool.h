@@ -1,5 +1,6 @@
 // The pooling primitive: each set is a weighted sum of the rows that its tokens pick. The adjoint is the same sum, over
 // the tokens sorted by row, so its order is fixed whatever the threads.
+#pragma once
 
 // Σ c row. Rows are added a group at a time in registers, which also keeps the rounding error of a long sum small.
 class Combination {
@@ -95,16 +96,13 @@ struct Pooling : Weighted {
     Scratch<float> coefficients, own_norms;
 
     Pooling(const Call& call, Index sets, const Index* starts) : Weighted(call) {
-        batch = sets, offsets = starts;
-        for (Index set = 0; offsets && set < sets; ++set)
-            if (begin(set) > begin(set + 1) || (set == 0 && offsets[0] != 0)) throw BadOffsets{};
+        cut(sets, starts);
         for (Index t = 0; t < count(); ++t)
             if (picks[t] >= rows) throw IdOutOfRange{picks[t], rows};
         coefficients.reserve(count());
         if (!norms) norms = own_norms.reserve(count());
     }
 
-    Index count() const { return batch ? begin(batch) : 0; }
     Index work_of_a_set() const { return (features / 2 + 32) * (1 + count() / std::max<Index>(1, batch)); }
     const float* row_of(Index token) const { return values + picks[token] * features; }
 

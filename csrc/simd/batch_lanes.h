@@ -1,4 +1,5 @@
 // Moving items into the lanes of vectors, one in each, and back.
+#pragma once
 
 // Makes each float of up to W consecutive items a vector over the items. It may write W - 1 more.
 inline void into_lanes(const float* items, Index count, Index floats, Vec* lanes) {

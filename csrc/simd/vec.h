@@ -1,4 +1,5 @@
 // Vectors of W floats. A `count` is the number of valid elements from the pointer on; it may exceed W.
+#pragma once
 
 constexpr int W = QLAYERS_WIDTH;
 using Vec = float __attribute__((vector_size(4 * W)));

@@ -26,7 +26,7 @@ def measure(call: Call) -> Tensor:
     coefficients = floats(kets, call.batch, call.tokens) if call.coefficients is None else call.coefficients
     prepare(call, coefficients, None, planes)
     split_fp16_gemm.born(
-        *planes, call.norms, coefficients, call.tokens, call.weighting != "length", call.amplitudes, call.result
+        *planes, call.norms, coefficients, call.tokens, call.weighting in ("trace", "norm"), call.amplitudes, call.result
     )
     return coefficients
 

@@ -14,8 +14,7 @@ class Call(SimpleNamespace):
 
     It has the sizes, the options, the operands, the buffers, `precision` and `rounding`. In the backward pass,
     `NAME_gradient` is the gradient that reaches a result, or the buffer for that of an operand. Tensors are contiguous,
-    with no lazy conjugate, and None where they are absent or not wanted. A strided operand is the exception: it has
-    a `NAME_layout` of three steps and whether it is conjugated.
+    with no lazy conjugate, and None where they are absent or not wanted.
     """
 
 

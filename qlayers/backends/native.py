@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from qlayers import _torch
 from qlayers.backends import Call, Kernel, jacobi, sources
 
+_CPU = torch.device("cpu")
+_MOST_GRAM_SCHMIDT = 2**18  # multiply-adds
 _REINSTALL = "install a C++17 compiler (g++ or clang++) and the Python headers, then reinstall qlayers"
 
 
@@ -43,11 +45,20 @@ def run(operation: str, backward: bool, call: Call) -> None:
         extension.run(level, torch.get_num_threads(), operation, backward, vars(call))
 
 
+def execute(program: Any, results: Sequence[Any], sizes: bytes, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Run a compiled pass of a plan, given the shape and dtype of each tensor that it returns."""
+    found = [torch.empty(shape, dtype=dtype, device=_CPU) for shape, dtype in results]
+    extension.execute(program, level, torch.get_num_threads(), sizes, (*tensors, *found))
+    return found
+
+
 def kernel(operation: str, sizes: Mapping[str, int], device: torch.device) -> Kernel | str:
     if extension is not None and operation not in extension.operations():
         return "it has no such kernel"
     if operation in jacobi.OPERATIONS and (refusal := jacobi.refusal(operation, sizes, device)):
         return refusal
+    if operation == "orthonormalize" and sizes["rows"] * sizes["dim"] ** 2 > _MOST_GRAM_SCHMIDT:
+        return "matrix products are quicker at this size"
     return Kernel(functools.partial(run, operation, False), functools.partial(run, operation, True))
 
 
@@ -67,3 +78,8 @@ def surely_probabilities(values: Tensor) -> bool:
 
 def surely_in_range(ids: Tensor, limit: int) -> bool:
     return ids.is_cpu and ids.is_contiguous() and extension is not None and extension.ids_below(ids, limit)
+
+
+def longest_set(offsets: Tensor, tokens: int) -> int:
+    """The size of the largest set that int64 offsets on the CPU cut out. −1 means only that torch must look."""
+    return extension.longest_set(offsets, tokens) if extension is not None and offsets.is_contiguous() else -1

@@ -20,6 +20,8 @@ except Exception as error:
 else:
     _missing = None
 
+_LARGEST_STEP = 2**20  # multiply-adds in one step of a scan
+
 
 @functools.cache
 def obstacle(device: torch.device, operation: str | None = None) -> str | None:
@@ -55,7 +57,11 @@ def _kernel(operation: str) -> Kernel | str:
 
 
 def kernel(operation: str, sizes: Mapping[str, int], device: torch.device | None = None) -> Kernel | str:
-    return _kernel(operation) if all(sizes.values()) else "the input is empty"
+    if not all([size for name, size in sizes.items() if name != "start"]):
+        return "the input is empty"
+    if sizes.get("branches", 0) * sizes.get("dim", 0) ** 3 > _LARGEST_STEP:
+        return "a sequence has one processor to itself, which is too little for so large a step"
+    return _kernel(operation)
 
 
 def forbid_outside(values: Tensor, mask: Tensor | None, limit: int | None, message: str) -> None:

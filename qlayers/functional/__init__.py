@@ -2,26 +2,26 @@
 
 from qlayers.functional.attending import attention
 from qlayers.functional.composite import entangle, tensor_product
-from qlayers.functional.conditioning import condition
 from qlayers.functional.correlations import mutual_information, negativity
-from qlayers.functional.dynamics import apply_channel, evolve, lindblad_step
+from qlayers.functional.evolution import apply_channel, evolve, lindblad_step
 from qlayers.functional.eigenbasis import eigenvalues, relative_entropy
 from qlayers.functional.interference import interfere
 from qlayers.functional.kets import polar, superpose, unit
 from qlayers.functional.masking import masked_max, masked_softmax
-from qlayers.functional.measuring import measure
-from qlayers.functional.mixing import mix, stack
-from qlayers.functional.observables import expectation, overlap, purity
-from qlayers.functional.products import product
+from qlayers.functional.measuring import expectation, measure
+from qlayers.functional.mixing import mix
+from qlayers.functional.stacking import cat, stack
+from qlayers.functional.comparing import overlap, product, purity
 from qlayers.functional.recurrence import observe, recur
 from qlayers.functional.spectral import bures_distance, entanglement_entropy, entropy, fidelity, trace_distance
-from qlayers.functional.subsystems import partial_trace
+from qlayers.functional.subsystems import condition, partial_trace
 from qlayers.functional.tomography import estimate_state
 
 __all__ = [
     "apply_channel",
     "attention",
     "bures_distance",
+    "cat",
     "condition",
     "eigenvalues",
     "entangle",

@@ -6,20 +6,24 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 import torch
 from torch import Tensor
 
-from qlayers.functional.observables import overlap
+from qlayers.functional.comparing import overlap
 from qlayers.ops.formulas import under_mask
-from qlayers.ops.linalg.matmul import matmul
-from qlayers.ops.linalg.unpack import UNPACK
 from qlayers.ops.sequence.attention import ATTENTION, weights_of
+from qlayers.planning import readers
+from qlayers.planning.chain.bases import Dense
+from qlayers.planning.chain.link import POSITIVE, TRUE
+from qlayers.planning.chain.pools import Mix
+from qlayers.planning.chain.views import Index, NewAxes
+from qlayers.planning.operations import einsum
 from qlayers.runtime import checks
-from qlayers.runtime.autograd import run, run_in_any_precision
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import broadcast, certain, expand, known, parts, squared_modulus
-from qlayers.states import Dense, DensityMatrix, Shared, State, pure
-from qlayers.states.batched import in_precision_of, keep
-from qlayers.states.density import as_density
+from qlayers.runtime.programs import run
+from qlayers.runtime.tensors import broadcast, certain, expand, known, number, parts
+from qlayers.states import DensityMatrix, State, links, pure
+from qlayers.states.aliasing import Shared
+from qlayers.states.base import in_precision_of
+from qlayers.states.density_matrix import as_density, read, state_of
 
-Kind = TypeVar("Kind", bound=State)
 
 
 class Rule(NamedTuple):
@@ -37,7 +41,11 @@ class Rule(NamedTuple):
 
 def overlaps_of_kets(query: Tensor, key: Tensor) -> Tensor:
     """`[..., L, S]`, stored."""
-    return squared_modulus(matmul(pure.unit_kets(query), pure.unit_kets(key).mH))
+    return readers.overlap(NewAxes(links.kets_link(query), (query.ndim - 1,)), NewAxes(links.kets_link(key), (key.ndim - 2,)))
+
+
+def weighted_sum(weights: Tensor, value: Tensor) -> Tensor:
+    return einsum("...ls,...se->...le", weights, value)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, rule: Rule, score: str = "overlap") -> Tensor:
@@ -64,14 +72,9 @@ def _expanded(tensor: Tensor, batch: tuple[int, ...], own: int) -> Tensor:
     return tensor if whole else expand(tensor, batch, own)
 
 
-def _tokens_of(state: State) -> torch.Size:
-    return state.shape[:-1] if isinstance(state, Tensor) else state.batch_shape
-
-
 def _checked_states(name: str, state: object, length: str) -> State:
     if not isinstance(state, DensityMatrix):
-        kets = pure.as_tokens(name, state, f"[..., {length}, D]", 2)
-        return pure.real_or_complex(kets) if isinstance(kets, Tensor) else kets
+        return pure.as_pure(name, state, f"[..., {length}, D]", 2)
     if not state._intact().batch_shape:
         raise ValueError(
             f"{name} must have the shape [..., {length}, D, D], got {list(state.shape)}; join several with stack"
@@ -80,7 +83,7 @@ def _checked_states(name: str, state: object, length: str) -> State:
 
 
 def _checked_scale(scale: Any, owner: Tensor) -> Tensor:
-    dtype = owner.real.dtype
+    dtype = owner.dtype.to_real()
     if isinstance(scale, Tensor):
         if checks.tensor("scale", scale).is_complex():
             raise TypeError(f"scale must be real, got {scale.dtype}")
@@ -92,7 +95,7 @@ def _checked_scale(scale: Any, owner: Tensor) -> Tensor:
         return scale.to(owner.device, dtype, non_blocking=scale.is_cpu)
     if isinstance(scale, bool) or not isinstance(scale, (int, float, torch.SymInt, torch.SymFloat, numbers.Real)):
         raise TypeError(f"scale must be a real number or a tensor over the batch axes, got {type(scale).__name__}")
-    return torch.ones((), dtype=dtype, device=owner.device) * cast(float, scale)
+    return number(scale, owner)
 
 
 def _checked_mask(
@@ -109,29 +112,32 @@ def _checked_mask(
     return checked[tuple([slice(1 if certain(size == 1) else None) for size in own])]
 
 
-def _cleared(state: Kind, mask: Tensor | None) -> Kind:
-    """The state with no NaN left under the mask."""
+def _cleared(state: State, mask: Tensor | None) -> DensityMatrix:
+    """The state with zeros under the mask, where it may have held NaN."""
+    rho = as_density("key", state)
     if mask is None:
-        return state
-    read = mask.sum_to_size(_tokens_of(state)) != 0  # by any of the sequences that share a token
-    return cast(Kind, state._cleared(read) if isinstance(state, DensityMatrix) else pure.masked(state, read))
+        return rho
+    link, shared = rho._chain, []
+    counts = mask.sum_to_size(link.batch) != 0  # in any of the sequences that share a token
+    return state_of(Index(rho._parent(shared), torch.where(counts, links.numbering(link), -1)), shared)
 
 
 def _as_kets(state: State, mask: Tensor | None) -> Tensor:
     """The kernels leave masked kets unread, so only a state that must first be written out is cleared."""
     if isinstance(state, Tensor):
         return state
-    state = _cleared(state, mask)
-    if not isinstance(state, DensityMatrix):
-        return pure.unit_kets(state)
-    rows, weights = state._rows()
-    return (pure.written_out(rows) * weights.unsqueeze(-1)).squeeze(-2)
+    kets, weights = read(readers.terms, _cleared(state, mask), True)
+    return (kets * weights.unsqueeze(-1)).squeeze(-2)
 
 
 def _is_pure(state: State) -> bool:
-    return not isinstance(state, DensityMatrix) or (
-        state.num_kets is not None and certain(state.num_kets == 1) and state._is_true
-    )
+    if not isinstance(state, DensityMatrix):
+        return True
+    return state.num_kets is not None and certain(state.num_kets == 1) and state._chain.kind == TRUE
+
+
+def _packed(rho: DensityMatrix) -> Tensor:
+    return read(readers.matrices, rho, "packed").flatten(-2)
 
 
 def _has_few_kets(rho: DensityMatrix, sigma: DensityMatrix) -> bool:
@@ -143,10 +149,7 @@ def _has_few_kets(rho: DensityMatrix, sigma: DensityMatrix) -> bool:
 
 
 def _weights(query: State, key: State, rule: Rule) -> Tensor:
-    key = _cleared(key, rule.mask)
-    if isinstance(query, Tensor) and isinstance(key, Tensor):
-        return rule.weights(overlaps_of_kets(query, key))
-    return rule.weights(overlap(as_density("query", query)[..., None], as_density("key", key)[..., None, :]))
+    return rule.weights(overlap(as_density("query", query)[..., None], _cleared(key, rule.mask)[..., None, :]))
 
 
 def _attend_states(query: State, key: State, value: Tensor, rule: Rule) -> Tensor:
@@ -157,10 +160,10 @@ def _attend_states(query: State, key: State, value: Tensor, rule: Rule) -> Tenso
         return attend(ours, theirs, value, rule)
     rho, sigma = as_density("query", query), as_density("key", key)
     if _has_few_kets(rho, sigma):
-        return matmul(_weights(rho, sigma, rule), under_mask(value, rule.mask))
-    ours = rho._packed().flatten(-2)
+        return weighted_sum(_weights(rho, sigma, rule), under_mask(value, rule.mask))
+    ours = _packed(rho)
     # What is a query too cannot be kept out of the result by a mask on the keys.
-    theirs = ours if key is query else _cleared(sigma, rule.mask)._packed().flatten(-2)
+    theirs = ours if key is query else _packed(_cleared(sigma, rule.mask))
     return attend(ours, theirs, value, rule, "dot")
 
 
@@ -169,12 +172,13 @@ def _mixtures(query: State, key: State, value: DensityMatrix, rule: Rule) -> Den
     dim, count = value._dim, value.batch_shape[-1]
     value = _cleared(value, rule.mask)
     if known(dim * dim <= 2 * count):
-        packed = _attend_states(query, key, value._packed().flatten(-2), rule)
-        return Dense(run_in_any_precision(UNPACK, packed.unflatten(-1, (dim, dim))), hermitian=True)
-    weights = _weights(query, key, rule)
-    batch = broadcast("key and value", weights.shape[:-2], value.batch_shape[:-1])
-    base = keep(value)._unpooled()[(*[None] * (len(batch) + 1 - len(value.batch_shape)), ..., None, slice(None))]
-    return Shared(base, expand(weights, batch, 2), False)
+        packed = _attend_states(query, key, _packed(value), rule).unflatten(-1, (dim, dim))
+        return DensityMatrix(links.from_packed(packed, value._chain, min(value._chain.kind, POSITIVE)))
+    weights, own = _weights(query, key, rule), len(value.batch_shape) - 1
+    added = max(weights.ndim - 2 - own, 0)
+    shared: Shared = []
+    tokens = NewAxes(value._parent(shared), (*range(added), added + own))
+    return state_of(Mix(tokens, weights[(None,) * (added + own + 2 - weights.ndim)], None, "given", POSITIVE), shared)
 
 
 @overload
@@ -234,10 +238,10 @@ def attention(
             f"value must be a tensor or a DensityMatrix, got {type(value).__name__}; "
             "wrap pure states with DensityMatrix.from_state to mix them"
         )
-    owner, keys, values = pure.held(query), _tokens_of(key), _tokens_of(value)
+    owner, keys, values = pure.held(query), pure.batch_of(key), pure.batch_of(value)
     checks.compatible("key", pure.held(key), "query", owner)
     checks.compatible("value", pure.held(value), "query", owner)
-    if query.shape[-1] != key.shape[-1]:
+    if pure.dim_of(query) != pure.dim_of(key):
         raise ValueError(
             f"query has the dimension {query.shape[-1]} but key has {key.shape[-1]}; both must be states of one space"
         )
@@ -245,7 +249,7 @@ def attention(
         raise ValueError(f"value must have one entry for each of the {keys[-1]} keys, got {values[-1]}")
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
-    batch = broadcast("query, key and value", _tokens_of(query)[:-1], keys[:-1], values[:-1])
+    batch = broadcast("query, key and value", pure.batch_of(query)[:-1], keys[:-1], values[:-1])
     rule = Rule(_checked_scale(scale, owner), None, _checked_mask(mask, batch, keys, values, owner), causal)
     if rule.scale.ndim > len(batch):
         raise ValueError(

@@ -1,17 +1,18 @@
 """Composite systems."""
 
-from typing import overload
+from typing import Any, overload
 
+import torch
 from torch import Tensor
 
+from qlayers.planning.chain.bases import are_sites
+from qlayers.planning.chain.joins import TensorProduct
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import broadcast, known, kron
-from qlayers.states import Dense, DensityMatrix, EntangledState, ProductState, Pure, State, pure
-from qlayers.states.batched import keep
-from qlayers.states.density import as_density
-from qlayers.states.pure import as_complex
-from qlayers.states.weighted import from_rows
+from qlayers.runtime.tensors import broadcast
+from qlayers.states import DensityMatrix, EntangledState, ProductState, Pure, State, pure
+from qlayers.states.aliasing import Shared
+from qlayers.states.density_matrix import as_state, parent_link, state_of
 
 
 def _aligned(what: str, factors: list[Tensor]) -> tuple[Tensor, ...]:
@@ -46,33 +47,37 @@ def tensor_product(*kets: State) -> ProductState | DensityMatrix:
     if not kets:
         raise ValueError("kets is empty; pass at least one ket")
     if any([isinstance(ket, DensityMatrix) for ket in kets]):
-        joint, *others = [as_density(f"kets[{position}]", ket) for position, ket in enumerate(kets)]
+        shared: Shared = []
+        joint, *others = [parent_link(as_state(f"kets[{position}]", ket), shared) for position, ket in enumerate(kets)]
         for position, other in enumerate(others, 1):
-            checks.compatible(f"kets[{position}]", other._held, "kets[0]", joint._held)
-            broadcast("kets", joint.batch_shape, other.batch_shape)
-            joint = _mixed_product(joint, other)
-        return keep(joint)
+            checks.compatible(f"kets[{position}]", other.held, "kets[0]", joint.held)
+            broadcast("kets", joint.batch, other.batch)
+            joint = TensorProduct(joint, other)
+        return state_of(joint, shared)
+    if (sites := _of_sites(kets)) is not None:
+        return sites
     factors: list[Tensor] = []
     for position, ket in enumerate(kets):
         name = f"kets[{position}]"
-        factors.extend(_factors(keep(pure.as_pure(name, ket))))
+        checked = pure.kept(pure.as_pure(name, ket))
+        factors += checked.factors if isinstance(checked, ProductState) else (_as_factor(checked),)
         checks.compatible(name, factors[-1], "kets[0]", factors[0])
     return ProductState(_aligned("kets", factors))
 
 
-def _factors(state: Pure) -> tuple[Tensor, ...]:
-    return state.factors if isinstance(state, ProductState) else (_as_factor(state),)
-
-
-def _mixed_product(rho: DensityMatrix, sigma: DensityMatrix) -> DensityMatrix:
-    ours, theirs, dim, other_dim = rho.num_kets, sigma.num_kets, rho.shape[-1], sigma.shape[-1]
-    if ours is None or theirs is None or known(ours * theirs * (dim + other_dim) > 2 * (dim * other_dim) ** 2):
-        entries = rho.to_dense()[..., :, None, :, None] * sigma.to_dense()[..., None, :, None, :]
-        return Dense(entries.flatten(-4, -3).flatten(-2), hermitian=True)
-    (first, first_weights), (second, second_weights) = rho._rows(), sigma._rows()
-    grid = [x.unsqueeze(-2) for x in _factors(first)] + [y.unsqueeze(-3) for y in _factors(second)]
-    factors = [factor.expand(*factor.shape[:-3], ours, theirs, -1).flatten(-3, -2) for factor in grid]
-    return from_rows(ProductState(_aligned("kets", factors)), kron(first_weights, second_weights))
+def _of_sites(kets: tuple[Any, ...]) -> ProductState | None:
+    """Many small factors of one layout are checked and copied at once, as the one tensor that plans then read."""
+    first = kets[0]
+    if torch.compiler.is_compiling() or not all([type(ket) is Tensor and not ket.is_nested for ket in kets]):
+        return None
+    if len({(ket.shape, ket.dtype, ket.device, ket.layout) for ket in kets}) > 1 or first.ndim == 0:
+        return None
+    if not are_sites((first.shape[-1],) * len(kets)) or first.shape[-2:-1] == first.shape[-1:]:
+        return None
+    stacked = pure.widened(torch.stack([checks.numbers("kets[0]", first, "[..., D]", 1), *kets[1:]], -2))
+    state = ProductState(stacked.unbind(-2))
+    state._stacked, state._shared = (state.factors, stacked), state._shared[:1]  # the views share one count
+    return state
 
 
 @entry
@@ -94,7 +99,7 @@ def entangle(x: Pure, y: Pure, gate: Tensor) -> EntangledState:
         >>> entangle(torch.ones(2), torch.ones(2), torch.eye(2)).to_dense().real
         tensor([0.7071, 0.0000, 0.0000, 0.7071])
     """
-    first, second = _as_factor(keep(pure.as_pure("x", x))), _as_factor(keep(pure.as_pure("y", y)))
+    first, second = _as_factor(pure.kept(pure.as_pure("x", x))), _as_factor(pure.kept(pure.as_pure("y", y)))
     checks.compatible("y", second, "x", first)
     checks.compatible("gate", checks.numbers("gate", gate, "[D1, D2]", 2), "x", first)
     if gate.ndim != 2 or gate.shape[0] != first.shape[-1] or gate.shape[1] != second.shape[-1]:
@@ -102,4 +107,4 @@ def entangle(x: Pure, y: Pure, gate: Tensor) -> EntangledState:
             f"gate must have the shape [{first.shape[-1]}, {second.shape[-1]}], a row for each entry of x and a "
             f"column for each entry of y, got {list(gate.shape)}"
         )
-    return EntangledState(_aligned("x and y", [first, second]), keep(as_complex(gate)))
+    return EntangledState(_aligned("x and y", [first, second]), pure.kept(pure.widened(gate)))

@@ -10,7 +10,7 @@ from qlayers.ops.spectral.common import EPSILON, Spectrum, spectrum_of
 from qlayers.ops.spectral.eigenvalues import EIGENVALUES
 from qlayers.ops.spectral.entropy import ENTROPY
 from qlayers.ops.spectral.matrix_log import MATRIX_LOG
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.tensors import contract, known, may_hold, parts, trace_of

@@ -14,7 +14,7 @@ from qlayers.ops.linalg.hermitian import HERMITIAN
 from qlayers.ops.linalg.matmul import matmul
 from qlayers.ops.spectral.common import EPSILON, Spectrum, change, spectrum_of
 from qlayers.runtime import checks
-from qlayers.runtime.autograd import run_in_any_precision
+from qlayers.runtime.programs import run_in_any_precision
 from qlayers.runtime.tensors import (
     carries_derivatives,
     contract,

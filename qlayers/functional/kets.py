@@ -11,9 +11,12 @@ from qlayers.ops.embedding.polar import POLAR
 from qlayers.ops.kets.superpose import SUPERPOSE
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
 from qlayers.runtime import checks
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import parts
+from qlayers.runtime.programs import planned
+from qlayers.runtime.stages import Slot, emit
+from qlayers.planning.slots import linear_in_rows
+from qlayers.ops.kets.normalize import NORMALIZE
 from qlayers.states import Pure, pure
 from qlayers.states.pure import as_complex
 
@@ -37,9 +40,8 @@ def unit(x: Pure) -> Tensor:
         tensor([[0.6000, 0.8000],
                 [0.0000, 0.0000]])
     """
-    if not isinstance(x, Tensor) or x.is_complex():
-        return pure.unit_kets(pure.as_pure("x", x))
-    return formulas.unit(checks.kets("x", x, "[..., D]", 1).to(torch.promote_types(x.dtype, torch.float32)))
+    checked = pure.as_pure("x", x)
+    return run(NORMALIZE, checked, None)[0] if isinstance(checked, Tensor) else pure.unit_kets(checked)
 
 
 def _amplitude_and_phase(amplitude: Tensor, phase: Tensor, shape: str, axes: int) -> tuple[Tensor, Tensor]:
@@ -80,8 +82,8 @@ def polar(amplitude: Tensor, phase: Tensor) -> Tensor:
 
 def _expanded(state: Pure, weights: Weights, mask: Tensor | None) -> Tensor:
     """Composite tokens as kets. They keep their lengths, which may overflow, only for weights that read them."""
-    state = pure.masked(state, checks.mask(mask, state.shape[:-1], pure.held(state)))
-    return state.to_dense() if isinstance(weights, str) else pure.unit_kets(state)
+    state = pure.masked(state, checks.mask(mask, pure.batch_of(state), pure.held(state)))
+    return pure.written_out(state) if isinstance(weights, str) else pure.unit_kets(state)
 
 
 @entry
@@ -126,13 +128,16 @@ def superpose(
     mask = checks.mask(mask, tokens, amplitude)
     if offsets is None:
         return run(SUPERPOSE, amplitude, phase, checked, mask, weighting)
-    offsets = sets.checked_offsets(offsets, "amplitude", tokens, amplitude)
+    offsets = sets.checked_offsets(offsets, "amplitude", tokens, amplitude)[0]
     kets = formulas.under_mask(amplitude, mask) if amplitude.is_complex() else run(POLAR, amplitude, phase, mask)
     return superpose_sets(kets, torch.arange(tokens[0], device=kets.device), checked, weighting, offsets)
 
 
-def superpose_sets(kets: Tensor, picks: Tensor, weights: Tensor | None, weighting: str, offsets: Tensor) -> Tensor:
-    """`superpose` for flat tokens that pick among kets `[R, D]`."""
-    units, sizes = parts(pure.unit_kets(kets)).flatten(1), pure.token_sizes(kets, None, weighting)
-    sums = run(POOL_SEGMENTS, units, sizes, picks, weights, offsets, weighting, False)
-    return pure.unit_kets(torch.view_as_complex(sums.unflatten(1, (kets.shape[1], 2))))
+def _superpose_sets(kets: Slot, picks: Slot, weights: Slot | None, weighting: str, offsets: Slot) -> Slot:
+    """`superpose` for flat tokens that pick among complex kets `[R, D]`."""
+    units, sizes = emit(NORMALIZE, kets, None)
+    arguments = sizes if weighting == "norm" else sizes.detach(), picks, weights, offsets, weighting, False
+    return emit(NORMALIZE, linear_in_rows(units, lambda rows: emit(POOL_SEGMENTS, rows, *arguments)), None)[0]
+
+
+superpose_sets = planned(_superpose_sets, strict=True)

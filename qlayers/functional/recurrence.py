@@ -3,55 +3,88 @@
 import torch
 from torch import Tensor
 
-from qlayers.ops.sequence.channel_scan import run_steps
+from qlayers.functional.evolution import parent_of_a_map
 from qlayers.ops.sequence.hmm_filter import HMM_FILTER
+from qlayers.planning import readers
+from qlayers.planning.chain.bases import Dense, Precise
+from qlayers.planning.chain.link import MAPPED, POSITIVE, TRUE, Link
+from qlayers.planning.chain.pools import Scale
+from qlayers.planning.chain.recurrence import Recurrence, may_pay_to_pull_back
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import broadcast, divide, expand, parts, trace_of
-from qlayers.states import DensityMatrix, State
-from qlayers.states.density import as_density
-from qlayers.states.packed import Packed
-from qlayers.states.pure import as_complex, written_out
-from qlayers.states.recurred import recurred
+from qlayers.runtime.programs import run_in_any_precision
+from qlayers.runtime.tensors import broadcast, divide, expand, parts, runs_eagerly, trace_of
+from qlayers.states import DensityMatrix, State, links, pure
+from qlayers.states.aliasing import keep
+from qlayers.states.density_matrix import as_density, as_state, state_of
+from qlayers.states.pure import as_complex
+
+_LARGEST_POWER = 2.0**20  # of an operator's squared norm, up to which its powers may be taken
 
 
-def _checked_kraus(kraus: Tensor, shape: str, axes: int, start: DensityMatrix) -> Tensor:
+def _checked_kraus(kraus: Tensor, shape: str, axes: int, start: Link) -> Tensor:
     checks.numbers("kraus", kraus, shape, axes)
-    checks.compatible("kraus", kraus, "start", start._held)
-    if kraus.ndim != axes or kraus.shape[-1] != start._dim or kraus.shape[-2] != start._dim:
+    checks.compatible("kraus", kraus, "start", start.held)
+    if kraus.ndim != axes or kraus.shape[-1] != start.dim or kraus.shape[-2] != start.dim:
         raise ValueError(
-            f"kraus must have the shape {shape} with D = {start._dim}, the dimension of start, got {list(kraus.shape)}"
+            f"kraus must have the shape {shape} with D = {start.dim}, the dimension of start, got {list(kraus.shape)}"
         )
-    return as_complex(kraus)
+    return pure.widened(kraus)
 
 
 def _checked_steps(
-    name: str, steps: tuple[int, ...], start: DensityMatrix, mask: Tensor | None
+    name: str, steps: tuple[int, ...], start: Link, mask: Tensor | None
 ) -> tuple[tuple[int, ...], Tensor | None]:
     """The shape `[..., T]` to which the start, the steps and the mask broadcast, and the mask at that shape."""
-    tokens = checks.widened((*broadcast(f"start and {name}", start.batch_shape, tuple(steps[:-1])), steps[-1]), mask)
+    tokens = checks.widened((*broadcast(f"start and {name}", start.batch, tuple(steps[:-1])), steps[-1]), mask)
     if isinstance(mask, Tensor) and 1 < mask.ndim == len(steps) < len(tokens):  # the start has more axes
         mask = mask[(None,) * (len(tokens) - len(steps))]
-    return tokens, checks.mask(mask, tokens, start._held)
+    return tokens, checks.mask(mask, tokens, start.held)
 
 
-def checked_recurrence(
-    start: State, kraus: Tensor, inputs: State, mask: Tensor | None
-) -> tuple[DensityMatrix, Tensor, DensityMatrix, Tensor | None]:
-    """The arguments of `recur`, with the inputs cleared under the mask."""
-    first, news = as_density("start", start), as_density("inputs", inputs)
-    if not news.batch_shape:
+def _has_bounded_powers(kraus: Tensor, length: int) -> bool:
+    """Whether ‖K‖^(2T) is surely moderate. It looks only where that waits for no device and fixes no trace."""
+    if not (kraus.is_cpu and runs_eagerly(kraus)):
+        return False
+    operator = kraus.detach()[0]
+    slack = torch.eye(len(operator), dtype=operator.dtype, device="cpu") * _LARGEST_POWER ** (1 / length)
+    return not torch.linalg.cholesky_ex(slack - operator.mH @ operator).info
+
+
+def _is_static(size: int) -> bool:
+    if not torch.compiler.is_compiling():
+        return type(size) is int
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(size)
+
+
+def _steps_that_count(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The picks `counting` and `taken` of `Recurrence`."""
+    length, order = mask.shape[-1], (~mask).to(torch.uint8).argsort(dim=-1, stable=True)
+    sequences = torch.arange(mask.shape[:-1].numel(), device=mask.device).view(*mask.shape[:-1], 1)
+    return torch.where(mask.gather(-1, order), order + sequences * length, -1), mask.cumsum(-1) + sequences * (length + 1)
+
+
+def recurred(start: State, kraus: Tensor, inputs: State, mask: Tensor | None, share: Tensor | None = None) -> DensityMatrix:
+    """`recur`. A layer also gives the `share` of the inputs, and so promises that its operators shrink every state."""
+    first, news = [parent_of_a_map(as_state(*x), False) for x in (("start", start), ("inputs", inputs))]
+    if not news.batch:
         raise ValueError(f"inputs must be states over [..., T], got one of the shape {list(inputs.shape)}; add an axis")
-    checks.compatible("inputs", news._held, "start", first._held)
-    if news._dim != first._dim:
-        raise ValueError(f"inputs must have the dimension {first._dim} of start and kraus, got {news._dim}")
+    checks.compatible("inputs", news.held, "start", first.held)
+    if news.dim != first.dim:
+        raise ValueError(f"inputs must have the dimension {first.dim} of start and kraus, got {news.dim}")
     kraus = _checked_kraus(kraus, "[K, D, D]", 3, first)
-    tokens, mask = _checked_steps("inputs", news.batch_shape, first, mask)
-    if mask is not None:
-        if tuple(news.batch_shape) != tokens:
-            news = news._unpooled()._map_batch(lambda x, own: expand(x, tokens, own))
-        news = news._cleared(mask)
-    return first, kraus, news, mask
+    tokens, mask = _checked_steps("inputs", news.batch, first, mask)
+    if first.flags & MAPPED:  # or each chunk of a stream would run all those before it again
+        first = links.materialised(first, links.is_smaller_as_kets(first))
+    if share is not None:
+        news = Scale(news, share, POSITIVE, True)
+    length = tokens[-1]
+    bounded = _is_static(length) and _is_static(first.dim) and may_pay_to_pull_back(length, first.dim) and kraus.shape[0] == 1
+    bounded = bounded and (share is not None or _has_bounded_powers(kraus, length))
+    picks = _steps_that_count(mask) if bounded and mask is not None else (None, None)
+    return state_of(Recurrence(first, news, keep(kraus, None), keep(mask, None), *picks, bounded), None)
 
 
 @entry
@@ -79,22 +112,24 @@ def recur(start: State, kraus: Tensor, inputs: State, mask: Tensor | None = None
                 [0.7500, 0.2500],
                 [0.6250, 0.3750]])
     """
-    return recurred(*checked_recurrence(start, kraus, inputs, mask))
+    return recurred(start, kraus, inputs, mask)
 
 
-def _widened(start: DensityMatrix) -> Tensor:
+def _widened(start: Link) -> Tensor:
     """The start in double precision, packed and of trace one, with no population that rounding has made negative."""
-    wide = torch.float32 if start._held.device.type == "mps" else torch.float64
-    if start.num_kets is None:
-        given = start._packed()
-        packed, margin = given.to(wide), torch.finfo(given.dtype).eps * (1 + start._dim**0.5)
+    if _is_precise(start):
+        packed = readers.matrices(DensityMatrix(start).to(torch.float64)._chain, "packed")
+    elif start.num_kets is None:
+        given = readers.matrices(start, "packed")
+        packed, margin = given.double(), torch.finfo(given.dtype).eps * (1 + start.dim**0.5)
         packed = packed + (margin * packed.diagonal(0, -2, -1)).diag_embed()
     else:
-        rows, weights = start._rows()
-        x, y = parts(as_complex(written_out(rows))).to(wide).unbind(-1)
-        shares = weights.unsqueeze(-1)
-        packed = ((x + y) * shares).mT @ x + ((y - x) * shares).mT @ y
+        packed = readers.matrices(DensityMatrix(start).to(torch.float64)._chain, "packed")
     return divide(packed, trace_of(packed)[..., None, None])
+
+
+def _is_precise(link: Link) -> bool:
+    return isinstance(link, Precise) or any([_is_precise(parent) for parent in link.parents])
 
 
 @entry
@@ -132,7 +167,7 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
         >>> last.trace()
         tensor([1., 0.])
     """
-    first = as_density("start", start)
+    first = as_density("start", start)._chain
     kraus = _checked_kraus(kraus, "[A, K, D, D]", 4, first)
     if kraus.shape[0] == 0:
         raise ValueError(f"kraus must have operators for at least one symbol, got {list(kraus.shape)}")
@@ -141,10 +176,10 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
         raise TypeError(f"outcomes must be integers that number the symbols, got {dtype}; call .long() on them")
     if outcomes.ndim == 0:
         raise ValueError("outcomes must have the shape [..., T], got []; add the missing axis")
-    checks.same_device("outcomes", outcomes, "start", first._held)
+    checks.same_device("outcomes", outcomes, "start", first.held)
     tokens, mask = _checked_steps("outcomes", outcomes.shape, first, mask)
     outcomes = outcomes.long().expand(tokens)
     message = "outcomes must be at least 0 and below the number of symbols, len(kraus); mask any padding"
     checks.forbid_outside(outcomes, mask, kraus.shape[0], message)
-    found, last = run_steps(HMM_FILTER, kraus, expand(_widened(first), tokens[:-1], 2), outcomes, mask)
-    return found, Packed(last)
+    found, last = run_in_any_precision(HMM_FILTER, as_complex(kraus), expand(_widened(first), tokens[:-1], 2), outcomes, mask)
+    return found, DensityMatrix(Precise(Dense(last, "packed", TRUE), found.new_empty(0).detach()))

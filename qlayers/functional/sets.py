@@ -1,14 +1,14 @@
-"""Tokens in sets: the checks of `offsets`, jagged tensors, and the form that pools the tokens of each set."""
+"""Tokens in sets: the checks of `offsets`, and jagged tensors."""
 
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from qlayers.functional import windows
+from qlayers.backends import native
 from qlayers.runtime import checks
-from qlayers.states import DensityMatrix, Picked, Segmented
-from qlayers.states.batched import keep
+from qlayers.runtime.tensors import runs_eagerly
+from qlayers.states.links import carrier
 
 
 def is_jagged(value: object) -> bool:
@@ -35,7 +35,8 @@ def unjagged(offsets: Tensor | None, **tensors: Any) -> tuple[Any, ...]:
     return tuple(found)
 
 
-def checked_offsets(offsets: object, name: str, tokens: tuple[int, ...], owner: Tensor) -> Tensor:
+def checked_offsets(offsets: object, name: str, tokens: tuple[int, ...], owner: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The offsets and, where that waits for no device, a `carrier` of the size of the largest set."""
     offsets = checks.tensor("offsets", offsets)
     if offsets.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"offsets must be torch.int64 or torch.int32, got {offsets.dtype}")
@@ -46,29 +47,13 @@ def checked_offsets(offsets: object, name: str, tokens: tuple[int, ...], owner: 
         )
     checks.same_device("offsets", offsets, name, owner)
     offsets = offsets.long()
-    bounds = torch.cat([offsets, offsets.new_full((1,), tokens[0])])
+    readable = offsets.is_cpu and runs_eagerly(offsets)
+    if readable and (longest := native.longest_set(offsets, tokens[0])) >= 0:
+        return offsets, carrier(offsets, longest)
+    sizes = torch.cat([offsets, offsets.new_full((1,), tokens[0])])[1:] - offsets
     checks.forbid(
-        torch.cat([offsets[:1] != 0, bounds[1:] < offsets]),
+        torch.cat([offsets[:1] != 0, sizes < 0]),
         "offsets must start at zero, never fall and not pass the number of tokens; for sets of given sizes they are "
         "sizes.cumsum(0) - sizes",
     )
-    return keep(offsets)
-
-
-def pooled(
-    base: DensityMatrix,
-    sizes: Tensor | None,
-    picks: Tensor,
-    weights: Tensor | None,
-    weighting: str,
-    window: int | tuple[int, ...] | None,
-    offsets: Tensor | None,
-) -> DensityMatrix:
-    """Pool the base states that tokens `[..., L]` pick: over the last axis, in windows, or between offsets."""
-    if offsets is not None:
-        if window is not None:
-            raise ValueError("window cannot be combined with offsets; pad the sets to [B, L] and pass a mask")
-        return Segmented(base, picks, weights, sizes, weighting, offsets=offsets)
-    if window is not None:
-        picks, weights = windows.cut(picks, window, -1), None if weights is None else windows.cut(weights, window, 0)
-    return Picked(base, picks, weights, sizes, weighting)
+    return offsets, carrier(offsets, int(sizes.max())) if readable and len(sizes) else None

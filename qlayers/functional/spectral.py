@@ -16,7 +16,7 @@ from qlayers.ops.spectral.entropy import ENTROPY
 from qlayers.ops.spectral.nuclear_norm import NUCLEAR_NORM
 from qlayers.ops.spectral.root_trace import ROOT_TRACE
 from qlayers.ops.spectral.trace_norm import TRACE_NORM
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.record import Operation

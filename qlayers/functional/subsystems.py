@@ -9,32 +9,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qlayers.planning import operations
+from qlayers.planning.chain.bases import Dense
+from qlayers.planning.chain.link import ANY, TRUE
+from qlayers.planning.chain.maps import PartialTrace
+from qlayers.planning.subsystems import Dims, others, size_of
+from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import known, squared_norm
-from qlayers.states import Dense, DensityMatrix, ProductState, Reduced, State, local, pure
-from qlayers.states.density import as_density
-from qlayers.states.weighted import from_rows
+from qlayers.runtime.tensors import broadcast, known
+from qlayers.states import DensityMatrix, Pure, State, links, pure
+from qlayers.states.aliasing import Shared
+from qlayers.states.density_matrix import as_state, parent_link, read, readable, state_of
 
 
 def _integers(name: str, values: object) -> list[Any]:
     if not isinstance(values, (tuple, list, range)) or not all([hasattr(value, "__index__") for value in values]):
         raise TypeError(f"{name} must be a sequence of ints, got {values!r}")
-    return [value if isinstance(value, (int, torch.SymInt)) else operator.index(value) for value in values]
+    return [operator.index(value) for value in values]
 
 
-def checked_dims(dims: Sequence[int], dim: int) -> list[int]:
+def checked_dims(dims: Sequence[int], dim: int) -> Dims:
     dims = _integers("dims", dims)
     if not dims or any([size < 1 for size in dims]) or math.prod(dims) != dim:
         raise ValueError(f"dims must be positive and multiply to {dim}, the dimension of the state, got {dims}")
-    return dims
+    return tuple(dims)
 
 
-def checked_positions(name: str, value: int | Sequence[int], count: int) -> list[int]:
+def checked_positions(name: str, value: int | Sequence[int], count: int) -> Dims:
     given = _integers(name, [value] if isinstance(value, (int, numbers.Integral)) else value)
     positions = [position % count for position in given]
     if any([not -count <= position < count for position in given]) or len(set(positions)) < len(positions):
         raise ValueError(f"{name} must list positions in dims, 0 to {count - 1}, each at most once, got {given}")
-    return positions
+    return tuple(positions)
 
 
 @entry
@@ -55,35 +61,46 @@ def partial_trace(state: State, dims: Sequence[int], keep: int | Sequence[int]) 
         tensor([[0.5000, 0.0000],
                 [0.0000, 0.5000]])
     """
-    rho = as_density("state", state)
-    sizes = checked_dims(dims, rho.shape[-1])
-    kept = checked_positions("keep", keep, len(sizes))
-    return rho._transform(lambda tokens: _trace_out(tokens, sizes, kept), True)
+    shared: Shared = []
+    link = parent_link(as_state("state", state), shared)
+    sizes = checked_dims(dims, link.dim)
+    return state_of(PartialTrace(link, sizes, checked_positions("keep", keep, len(sizes))), shared)
 
 
-def _trace_out_of_matrices(matrices: Tensor, dims: list[int], keep: list[int]) -> Tensor:
-    batch, left = matrices.shape[:-2], list(range(len(dims)))
-    blocks = matrices.unflatten(-1, dims).unflatten(len(batch), dims)
-    for traced in local.others(dims, keep):
-        axis = len(batch) + left.index(traced)
-        blocks = blocks.diagonal(0, axis, axis + len(left)).sum(-1)
-        left.remove(traced)
-    order, dim = [len(batch) + left.index(position) for position in keep], math.prod([dims[i] for i in keep])
-    return blocks.permute([*range(len(batch)), *order, *[axis + len(keep) for axis in order]]).reshape(*batch, dim, dim)
+@entry
+def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[int]) -> tuple[DensityMatrix, Tensor]:
+    """Find a subsystem in the ket φ: the others are left in ⟨φ|ρ|φ⟩ / p, where p = tr ⟨φ|ρ|φ⟩ is the probability.
 
+    Args:
+        state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        ket: φ, a pure state `[..., dims[on]]`; the batch axes broadcast, and its length does not matter.
+        dims: the dimension of each subsystem, first slowest as in `torch.kron`; their product is D.
+        on: the position of the subsystem in `dims`, or several, in the order that they have in the ket.
 
-def _trace_out(rho: DensityMatrix, dims: list[int], keep: list[int]) -> DensityMatrix:
-    if rho.num_kets is None:
-        return Dense(_trace_out_of_matrices(rho._matrices(), dims, keep))
-    rows, weights = rho._rows()
-    if isinstance(rows, ProductState) and keep:
-        blocks = [rows.factors[ours] for ours, _ in pure.common_blocks(rows.dims, dims)]
-        if len(blocks) == len(dims):  # each subsystem is made of whole factors
-            for traced in [factor for position, block in enumerate(blocks) if position not in keep for factor in block]:
-                weights = weights * squared_norm(traced)
-            return from_rows(pure.product_of([factor for position in keep for factor in blocks[position]]), weights)
-    kets, sides = pure.written_out(rows), (math.prod(dims[: len(keep)]), math.prod(dims[len(keep) :]))
-    if keep == list(range(len(keep))) and known(sides[0] <= sides[1]):
-        return Reduced(kets.unflatten(-1, sides), weights, rho._is_true)
-    pieces = local.regrouped(kets, dims, local.others(dims, keep), keep)
-    return from_rows(pieces.flatten(-3, -2), weights.unsqueeze(-1).expand(*weights.shape, pieces.shape[-2]).flatten(-2))
+    Returns:
+        The `DensityMatrix` of the other subsystems, at trace one, and the probability `[...]`. Both are zero for an
+        outcome that cannot occur, or only by rounding.
+
+    Example:
+        >>> import torch
+        >>> rho, p = condition(torch.tensor([1.0, 0, 0, 1]), torch.tensor([0.6, 0.8]), dims=(2, 2), on=0)
+        >>> rho.to_dense().real, p
+        (tensor([[0.3600, 0.4800],
+                [0.4800, 0.6400]]), tensor(0.5000))
+    """
+    (source, link), found = readable("state", state), links.kets_link(pure.as_pure("ket", ket))
+    sizes = checked_dims(dims, link.dim)
+    positions = checked_positions("on", on, len(sizes))
+    checks.compatible("ket", found.held, "state", link.held)
+    if found.dim != size_of(sizes, positions):
+        raise ValueError(
+            f"ket must have the shape [..., {size_of(sizes, positions)}], for subsystems {list(positions)} of dims "
+            f"{list(sizes)}, got {[*found.batch, found.dim]}"
+        )
+    broadcast("state and ket", link.batch, found.batch)
+    count, kind = link.num_kets, ANY if link.kind == ANY else TRUE
+    as_kets = count is not None and (link.factor_dims is not None or not known(count > size_of(sizes, others(sizes, positions))))
+    probability, *left = read(operations.condition, source, found, sizes, positions, as_kets)
+    if as_kets:
+        return DensityMatrix(links.from_rows(left, kind)), probability
+    return DensityMatrix(Dense(left[0], "hermitian" if link.is_real and found.is_real else "packed", kind)), probability

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from qlayers.planning.chain.bases import Dense
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.states import Dense, DensityMatrix
+from qlayers.states import DensityMatrix
 from qlayers.states.pure import as_complex, unit_kets
 
 
@@ -49,4 +50,4 @@ def estimate_state(probabilities: Tensor, vectors: Tensor) -> DensityMatrix:
     inverse = torch.linalg.pinv(torch.view_as_real(traceless).flatten(1), atol=100 * torch.finfo(dtype).eps)
     entries = (probabilities.to(inverse.dtype) - 1 / max(dim, 1)) @ inverse.mT
     real, imaginary = entries.unflatten(-1, (dim, dim, 2)).unbind(-1)
-    return Dense((torch.complex(real, imaginary) + mixed).to(dtype))
+    return DensityMatrix(Dense((torch.complex(real, imaginary) + mixed).to(dtype)))

@@ -18,7 +18,7 @@ from qlayers.ops.embedding.embedding_bag import EMBEDDING_BAG
 from qlayers.ops.embedding.unique_ids import distinct
 from qlayers.ops.measure.measure_kets import MEASURE_KETS
 from qlayers.runtime import checks, plan
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import runs_eagerly
 from qlayers.states import DensityMatrix, WeightedKets, pure

@@ -10,7 +10,7 @@ from qlayers.layers.embedding import Vectors, _ComplexTable
 from qlayers.layers.parameters import Device, shortest_row
 from qlayers.ops.embedding.waves import WAVES, waves
 from qlayers.runtime import checks
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from qlayers.runtime.entry import entry
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from qlayers.ops.embedding.lift import LIFT, SHORTEST, lift
 from qlayers.ops.linalg.orthonormalize import orthonormalised
 from qlayers.runtime import checks, plan
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from qlayers.runtime.tensors import compiling, parts, plus
 from qlayers.states.pure import as_complex
 

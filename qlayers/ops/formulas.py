@@ -62,6 +62,8 @@ def coefficients(norms: Tensor, weights: Tensor | None, weighting: str) -> Tenso
     if weighting == "norm":
         weights = norms.masked_fill(padding, torch.finfo(norms.dtype).min).softmax(-1)
     weights = torch.where(padding, 0, torch.ones_like(norms) if weights is None else weights)
+    if weighting == "length":
+        return weights * norms * norms
     return at_sum_one(weights) if weighting == "trace" else weights
 
 
@@ -80,14 +82,11 @@ def weighted_rows(kets: Tensor, weights: Tensor | None, mask: Tensor | None, wei
     return directions, coefficients(norms, weights, weighting)
 
 
-def confined(values: Tensor, trace: Tensor | None = None) -> Tensor:
-    """Move what rounding has left just outside [0, 1] onto that range, and pass the gradient through.
-
-    `trace` is the size of the state that was read; None stands for a state that is known to be a true one.
-    """
+def confined(values: Tensor) -> Tensor:
+    """Move probabilities of true states that rounding has left outside [0, 1] onto it. The gradient passes through."""
     plain = values.detach()
-    excess = plain.clamp(0, 1) - plain
-    if trace is not None:
-        rounding = rounding_of(values)
-        excess = torch.where((excess <= rounding * trace.detach().clamp_min(0)) & (excess >= -4 * rounding), excess, 0)
-    return values + excess
+    return values + (plain.clamp(0, 1) - plain)
+
+
+def confined_if_true(values: Tensor, weighting: str) -> Tensor:
+    return confined(values) if weighting in ("trace", "norm") else values

@@ -29,6 +29,15 @@ def ids(axes: str) -> Operand:
     return Operand(axes, (torch.int64,), draw=_rows)
 
 
+def _picks(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
+    return torch.randint(-1, sizes.get("rows", 9), tuple(shape), generator=generator)
+
+
+def picks(axes: str) -> Operand:
+    """Row numbers, of which a negative one stands for no row."""
+    return Operand(axes, (torch.int64,), draw=_picks)
+
+
 def mask(axes: str, optional: bool = True) -> Operand:
     return Operand(axes, (torch.bool,), optional, draw=_mostly_true)
 
@@ -36,7 +45,7 @@ def mask(axes: str, optional: bool = True) -> Operand:
 WEIGHTS = Operand("... tokens", (torch.float32,), optional=True, draw=positive, unless="norm")
 TABLES = {"amplitude": Operand("rows dim", AMPLITUDES), "phase": Operand("rows dim", AMPLITUDES, like="amplitude")}
 MIXTURE = {"kets": Operand("... tokens dim", KETS), "weights": WEIGHTS, "mask": mask("... tokens")}
-MIXTURE_OPTIONS = {"weighting": ("trace", "norm", "length")}
+MIXTURE_OPTIONS = {"weighting": ("trace", "norm", "length", "given")}
 MATRICES = Operand("... dim dim", COMPLEX)
 VECTORS = Operand("operators dim", COMPLEX)
 

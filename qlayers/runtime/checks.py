@@ -11,9 +11,8 @@ from torch.compiler import is_compiling
 from qlayers import _torch, backends
 from qlayers.backends import KernelFailure, native
 from qlayers.runtime import dispatch
-from qlayers.runtime.passes import plain
 from qlayers.runtime.record import DOUBLE
-from qlayers.runtime.tensors import certain, compiling, has_memory, may_hold, runs_eagerly, trace_of
+from qlayers.runtime.tensors import certain, compiling, has_memory, may_hold, plain, runs_eagerly, trace_of
 
 _REAL = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
@@ -153,8 +152,11 @@ def kets(name: str, value: object, shape: str, axes: int) -> Tensor:
     return value
 
 
-def per_token(name: str, value: object, tokens: tuple[int, ...], owner: Tensor) -> Tensor:
-    """Check that weights or a mask have the shape [..., L] of the tokens or are plain [L], and expand them."""
+def per_token(name: str, value: object, tokens: tuple[int, ...], owner: Tensor, expanded: bool = True) -> Tensor:
+    """Check that weights or a mask have the shape [..., L] of the tokens or are plain [L].
+
+    They come back with that shape, or unless `expanded` with axes of one where they repeat.
+    """
     value = tensor(name, value)
     same_device(name, value, "the input", owner)
     shape = value.shape
@@ -171,7 +173,7 @@ def per_token(name: str, value: object, tokens: tuple[int, ...], owner: Tensor) 
             f"{name} must have the shape {list(tokens)} of the tokens, got {list(shape)}; "
             "give one entry for each token (axes of one broadcast)"
         )
-    return value.expand(tokens)
+    return value.expand(tokens) if expanded else value[(None,) * (len(tokens) - len(shape))]
 
 
 def widened(tokens: tuple[int, ...], value: object) -> tuple[int, ...]:
@@ -183,11 +185,11 @@ def widened(tokens: tuple[int, ...], value: object) -> tuple[int, ...]:
     return (*[given if size == 1 else size for size, given in zip(tokens[:-1], value.shape, strict=False)], tokens[-1])
 
 
-def mask(value: object, tokens: tuple[int, ...], owner: Tensor, name: str = "mask") -> Tensor | None:
+def mask(value: object, tokens: tuple[int, ...], owner: Tensor, name: str = "mask", expanded: bool = True) -> Tensor | None:
     """Return the mask as a bool tensor [..., L]."""
     if value is None:
         return None
-    value = per_token(name, value, tokens, owner)
+    value = per_token(name, value, tokens, owner, expanded)
     if value.dtype == torch.bool:
         return value
     if value.is_floating_point() or value.is_complex():
@@ -198,7 +200,7 @@ def mask(value: object, tokens: tuple[int, ...], owner: Tensor, name: str = "mas
     return value != 0
 
 
-def weights(value: object, tokens: tuple[int, ...], owner: Tensor, weighting: str) -> tuple[Tensor | None, str]:
+def weights(value: object, tokens: tuple[int, ...], owner: Tensor, weighting: str, expanded: bool = True) -> tuple[Tensor | None, str]:
     """Return the weights as a real tensor [..., L] in the owner's precision, or the rule that stands for them."""
     if value is None:
         return None, weighting
@@ -206,7 +208,7 @@ def weights(value: object, tokens: tuple[int, ...], owner: Tensor, weighting: st
         if value != "norm":
             raise ValueError(f"weights must be a tensor, None or 'norm', got {value!r}")
         return None, "norm"
-    value = per_token("weights", value, tokens, owner)
+    value = per_token("weights", value, tokens, owner, expanded)
     dtype = torch.float64 if owner.dtype in DOUBLE else torch.float32
     if value.dtype == dtype:
         return value, weighting

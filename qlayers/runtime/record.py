@@ -1,13 +1,12 @@
-"""The record of a fused operation. Checks, buffers, autograd, `torch.ops`, the planner and the tests all read it.
+"""The record of a fused operation. The planner, the executor, the back ends and the tests all read it.
 
 Axes are written as in "... tokens dim". The dots stand for any batch axes, which a back end reads as one, of the size
-`batch`; they are the same in every tensor that has them. An axis is a name, a number, or a product such as "2*dim".
-A size that only an absent operand has is one.
+`batch`; they are the same in every tensor that has them. An axis is a name, a number, a product such as "2*dim", or a sum.
+An option that is an int also counts as a size. A size that only an absent operand has is one.
 """
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from torch import Tensor
 from qlayers.backends import Call
 
 DOUBLE = (torch.float64, torch.complex128)
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 Sizes = Mapping[str, int]
 Draw = Callable[[Sequence[int], torch.dtype, Sizes, torch.Generator], Tensor]
 
@@ -28,22 +28,26 @@ def normal(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: to
 
 class Operand(NamedTuple):
     axes: str
-    dtypes: tuple[torch.dtype, ...]  # those that kernels read; in double precision the formula serves the others
+    dtypes: tuple[torch.dtype, ...]  # those that kernels read, or none for any; the formula serves the others
     optional: bool = False
     like: str | None = None  # an earlier operand that it needs, and whose dtype it must share
     draw: Draw = normal  # makes a sample
-    strided: bool = False  # [batch, rows, columns] that is read where it lies, if that is by rows or by columns
     unless: str | None = None  # an option's value under which it is left out
+
+
+FREE = ""  # in the place of axes, where the record's `shapes` gives them
+ANCHOR = Operand(FREE, ())  # any tensor, of which only the device is read
 
 
 class Buffer(NamedTuple):
     axes: str
-    dtype: torch.dtype | Callable[[torch.dtype], torch.dtype]  # or a function of the first operand's
+    # Or a function of the first operand's dtype, or the name of the option that names it.
+    dtype: torch.dtype | Callable[[torch.dtype], torch.dtype] | str
     for_backward: bool = False  # a result is then saved, and any other buffer is made only when training
 
 
 class Work(NamedTuple):
-    """What the forward and backward pass together must do. `plan` knows what each unit costs on each device."""
+    """What the forward and backward pass together must do. The cost model knows what each unit costs on each device."""
 
     multiply_adds: float  # real ones, in matrix products
     entries: float  # of the largest things that are made for each state
@@ -62,13 +66,18 @@ class Operation:
     results: Mapping[str, Buffer]
     options: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # every text it takes, or sample numbers
     kept: Mapping[str, Buffer] = field(default_factory=dict)  # what they hold is each back end's own affair
-    work: Callable[..., Work] | None = None  # of the sizes, for an operation that has a rival algebra
+    work: Callable[..., Work] | None = None  # of the sizes; without it, the work is one pass over each tensor
+    # Gives the shapes by name, for an operation whose options decide how many axes its tensors have.
+    shapes: Callable[..., Mapping[str, tuple[int, ...]]] | None = None
+    # Emits the operands' gradients as other operations, so that no back end needs a backward kernel.
+    adjoint: Callable[[Call], Sequence[Any]] | None = None
     # Passes in plain torch, where those beat autograd through the formula. This forward pass serves where no kernel
     # does. This backward pass always serves, and returns the operands' gradients.
     forward: Callable[[Call], None] | None = None
     backward: Callable[[Call], Sequence[Tensor | None]] | None = None
     follows_precision: bool = True  # whether its results depend on autocast and torch's setting for products
     invariant: Callable[..., Tensor] | None = None  # what must agree, of results that are not unique
+    takes_double: bool = field(init=False, repr=False)  # whether its kernels read float64 too
     _layouts: tuple[tuple[bool, int, tuple[tuple[str, int], ...]], ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -80,29 +89,21 @@ class Operation:
             named = tuple((axis, place - len(own)) for place, axis in enumerate(own) if axis.isidentifier())
             layouts.append((operand.axes.startswith("..."), len(own), named))
         object.__setattr__(self, "_layouts", tuple(layouts))
+        object.__setattr__(self, "takes_double", any([x in DOUBLE for x in next(iter(self.operands.values())).dtypes]))
 
     @functools.cached_property
     def saved(self) -> tuple[str, ...]:
         """The buffers that the backward pass reads."""
         return (*[name for name, buffer in self.results.items() if buffer.for_backward], *self.kept)
 
-    @functools.cached_property
-    def strided(self) -> frozenset[str]:
-        return frozenset(name for name, operand in self.operands.items() if operand.strided)
-
-    @functools.cached_property
-    def pick_results(self) -> Callable[[Mapping[str, Any]], Any]:
-        """Takes the one result, or a tuple of several, out of a call's values."""
-        return operator.itemgetter(*self.results)
-
-    def sizes(self, tensors: Sequence[Tensor | None]) -> tuple[tuple[int, ...], dict[str, int]]:
-        """The batch axes and every named size, from the first operand that has each."""
+    def sizes(self, operands: Sequence[Any], options: Sequence[Any]) -> tuple[tuple[int, ...], dict[str, int]]:
+        """The batch axes and every named size, from the first operand that has each. Operands are tensors or slots."""
         batch = None
-        sizes: dict[str, int] = {}
-        for name, (batched, count, named), tensor in zip(self.operands, self._layouts, tensors, strict=True):
-            if tensor is None:
+        sizes = {name: x for (name, samples), x in zip(self.options.items(), options, strict=True) if type(samples[0]) is int}
+        for name, (batched, count, named), operand in zip(self.operands, self._layouts, operands, strict=True):
+            if operand is None:
                 continue
-            shape = tensor.shape
+            shape = operand.shape
             if len(shape) < count:
                 raise ValueError(
                     f"qlayers::{self.name} needs {name} as [{self.operands[name].axes}], got {list(shape)}"
@@ -110,75 +111,77 @@ class Operation:
             if batch is None and batched:
                 batch = tuple(shape[: len(shape) - count])
             for axis, place in named:
-                if axis not in sizes:
-                    sizes[axis] = shape[place]
+                sizes.setdefault(axis, shape[place])
         return batch or (), {"batch": math.prod(batch or ()), **sizes}
 
-    def check(self, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> None:
-        """Kernels trust dtypes, shapes and devices, and a traced program has left the checks of `functional` behind."""
-        given = dict(zip(self.operands, tensors, strict=True))
-        for name, operand in self.operands.items():
-            if given[name] is None and not operand.optional:
-                raise ValueError(f"qlayers::{self.name} needs {name}")
-        batch, sizes = self.sizes(tensors)
-        device = first_of(tensors).device
-        for name, operand in self.operands.items():
-            if (tensor := given[name]) is None:
-                continue
-            allowed = operand.dtypes if operand.like is None else (getattr(given[operand.like], "dtype", None),)
-            dtypes = [dtype for dtype in operand.dtypes if dtype in allowed]
-            shape = shape_of(operand.axes, batch, sizes)
-            if tensor.dtype not in dtypes or tuple(tensor.shape) != shape or tensor.device != device:
-                raise ValueError(
-                    f"qlayers::{self.name} needs {name} as {' or '.join(map(str, dtypes)) or None} {list(shape)} on "
-                    f"{device}, got {tensor.dtype} {list(tensor.shape)} on {tensor.device}; "
-                    "give a traced program inputs like those it was traced with"
-                )
-        for (name, choices), value in zip(self.options.items(), options, strict=True):
-            if isinstance(value, str) and value not in choices:
-                raise ValueError(f"qlayers::{self.name} needs {name} as one of {choices}, got {value!r}")
+    def _shape(self, name: str, axes: str, batch: tuple[int, ...], sizes: Sizes, options: Sequence[Any]) -> Any:
+        return shape_of(axes, batch, sizes) if axes != FREE or self.shapes is None else self.shapes(*options)[name]
 
-    def needs_formula(self, dtype: torch.dtype) -> bool:
-        """Whether a first operand of this dtype is in a precision that no kernel has."""
-        return dtype in DOUBLE and dtype not in next(iter(self.operands.values())).dtypes
+    def operand_shapes(self, operands: Sequence[Any], options: Sequence[Any]) -> list[tuple[int, ...]]:
+        """The shape that each operand must have, going by the first that has each size."""
+        batch, sizes = self.sizes(operands, options)
+        return [
+            () if x is None else x.shape if operand is ANCHOR else self._shape(name, operand.axes, batch, sizes, options)
+            for (name, operand), x in zip(self.operands.items(), operands, strict=True)
+        ]
 
-    def buffers(self, tensors: Sequence[Tensor | None], train: bool) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """The shape and dtype of each buffer that the forward pass fills, results first."""
-        batch, sizes = self.sizes(tensors)
-        kept = {name: buffer for name, buffer in self.kept.items() if train or not buffer.for_backward}
-        return {
-            name: (shape_of(axes, batch, sizes), dtype(first_of(tensors).dtype) if callable(dtype) else dtype)
-            for name, (axes, dtype, _) in {**self.results, **kept}.items()
-        }
+    def has_kernels_for(self, dtypes: Sequence[torch.dtype | None]) -> bool:
+        """Whether kernels read operands of these dtypes, where None stands for an absent one."""
+        given = dict(zip(self.operands, dtypes, strict=True))
+        return all(
+            [
+                dtype is None or (dtype in (operand.dtypes or [dtype]) and dtype == given.get(operand.like or "", dtype))
+                for operand, dtype in zip(self.operands.values(), dtypes, strict=True)
+            ]
+        )
+
+    def buffers(
+        self, batch: tuple[int, ...], sizes: Sizes, first: torch.dtype, options: Sequence[Any]
+    ) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each buffer that the forward pass may fill, results first."""
+        found = {}
+        for name, (axes, dtype, _) in {**self.results, **self.kept}.items():
+            if isinstance(dtype, str):
+                dtype = getattr(torch, options[list(self.options).index(dtype)])
+            elif callable(dtype):
+                dtype = dtype(first)
+            if first in DOUBLE and not self.takes_double and not isinstance(self.results.get(name, (0, 0))[1], str):
+                dtype = _WIDER.get(dtype, dtype)  # as the formula gives it
+            found[name] = self._shape(name, axes, batch, sizes, options), dtype
+        return found
 
     def sample_dtypes(self, options: Sequence[Any]) -> list[torch.dtype | None]:
         """The usual dtype of each operand, or None where one of these options stands in its place."""
-        return [None if operand.unless in options else operand.dtypes[0] for operand in self.operands.values()]
+        usual = [(*operand.dtypes, torch.float32)[0] for operand in self.operands.values()]
+        return [None if x.unless in options else dtype for x, dtype in zip(self.operands.values(), usual, strict=True)]
 
-    def sample(self, sizes: Sizes, dtypes: Sequence[torch.dtype | None] | None = None) -> list[Tensor | None]:
+    def sample(
+        self, sizes: Sizes, options: Sequence[Any], dtypes: Sequence[torch.dtype | None] | None = None
+    ) -> list[Tensor | None]:
         """Operands on the CPU, from a generator of their own. A dtype of None leaves one out."""
-        generator = torch.Generator().manual_seed(0)
-        dtypes = dtypes or [operand.dtypes[0] for operand in self.operands.values()]
-        return [
-            None
-            if dtype is None
-            else operand.draw(shape_of(operand.axes, (sizes["batch"],), sizes), dtype, sizes, generator)
-            for operand, dtype in zip(self.operands.values(), dtypes, strict=True)
-        ]
+        generator, found = torch.Generator().manual_seed(0), list[Tensor | None]()
+        sizes = {**sizes, **self.sizes([None] * len(self.operands), options)[1], "batch": sizes["batch"]}
+        for (name, operand), dtype in zip(self.operands.items(), dtypes or self.sample_dtypes(options), strict=True):
+            shape = () if operand is ANCHOR else self._shape(name, operand.axes, (sizes["batch"],), sizes, options)
+            found.append(None if dtype is None else operand.draw(shape, dtype, sizes, generator))
+        return found
 
 
-@dataclass(frozen=True, eq=False)
-class Algebras:
-    """Operations that take the same arguments and give the same results, at different costs."""
-
-    name: str
-    operations: tuple[Operation, ...]
+OPERATIONS: dict[str, Operation] = {}
 
 
-def first_of(tensors: Sequence[Tensor | None]) -> Tensor:
-    first = tensors[0]
-    assert first is not None
-    return first
+def register(operation: Operation) -> Operation:
+    OPERATIONS[operation.name] = operation
+    return operation
+
+
+def name_of(dtype: torch.dtype) -> str:
+    """A dtype as an option names it."""
+    return str(dtype).removeprefix("torch.")
+
+
+def as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return (results,) if isinstance(results, Tensor) else tuple(results)
 
 
 @functools.cache
@@ -193,6 +196,8 @@ def shape_of(axes: str, batch: tuple[int, ...], sizes: Sizes) -> tuple[int, ...]
             shape += batch
         elif len(factors) == 1 and factors[0] in sizes:
             shape.append(sizes[factors[0]])
+        elif "+" in factors[0]:
+            shape.append(sum([sizes[term] for term in factors[0].split("+")]))
         else:
             shape.append(math.prod([int(factor) if factor.isdigit() else sizes.get(factor, 1) for factor in factors]))
     return tuple(shape)

@@ -5,18 +5,18 @@ The sample has the call's dimensions, dtypes and options, so it runs the very ma
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qlayers.backends import KernelFailure
-from qlayers.runtime import dispatch, passes
+from qlayers.backends import Call, KernelFailure
+from qlayers.runtime import dispatch
 from qlayers.runtime.dispatch import Server
-from qlayers.runtime.passes import Job, Tensors
-from qlayers.runtime.record import Operation, Sizes, first_of, shape_of
+from qlayers.runtime.precision import ROUNDING
+from qlayers.runtime.record import Operation, Sizes, as_tuple, shape_of
 
 # Far above rounding, and far below what a wrong kernel gives.
 TOLERANCE = {"float32": 1e-4, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 5e-2}
@@ -27,14 +27,30 @@ _DIMS = {"first_dim": 4, "second_dim": 5, "dim": 20}
 _passed: set[tuple[Any, ...]] = set()
 
 
-def _key(job: Job, tensors: Tensors) -> tuple[Any, ...]:
-    dims = [size for name, size in job.settings.items() if name.endswith("dim")]
-    dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-    return job.operation, job.device, job.options, job.settings["precision"], *dims, *dtypes
+class Trial(NamedTuple):
+    """A kernel, and how it is about to be called."""
+
+    operation: Operation
+    server: Server
+    device: torch.device
+    settings: Mapping[str, Any]  # the sizes, the options and the precision
+    dtypes: Sequence[torch.dtype | None]
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        """Those of the call, but that sizes among them give way to the record's small samples."""
+        given = [(self.settings[name], samples[0]) for name, samples in self.operation.options.items()]
+        whole = self.operation.shapes is not None
+        return tuple([sample if whole or type(sample) is int else option for option, sample in given])
 
 
-def is_due(job: Job, tensors: Tensors) -> bool:
-    return job.device.type in CHECKED_DEVICES and _key(job, tensors) not in _passed
+def _key(trial: Trial) -> tuple[Any, ...]:
+    dims = [size for name, size in trial.settings.items() if name.endswith("dim")]
+    return trial.operation, trial.device, trial.options, trial.settings["precision"], *dims, *trial.dtypes
+
+
+def is_due(trial: Trial) -> bool:
+    return trial.device.type in CHECKED_DEVICES and _key(trial) not in _passed
 
 
 def must_wait(device: torch.device) -> bool:
@@ -60,29 +76,39 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _relative_error(found: Tensor, exact: Tensor) -> float:
     rounding = torch.finfo(found.dtype).eps if found.element_size() == 2 else 0  # such gradients are rounded again
-    return float((_widened(found) - exact).norm() / exact.norm().clamp_min(1e-2)) - rounding
+    return float((_widened(found) - exact).norm() / _widened(exact).norm().clamp_min(1e-2)) - rounding
 
 
-def error(job: Job, sizes: Sizes, dtypes: Sequence[torch.dtype | None] | None = None) -> float:
-    """The largest relative error of a result or gradient of the job's kernel, on a sample of these sizes."""
-    operation, generator = job.operation, torch.Generator().manual_seed(1)
-    sample = operation.sample(sizes, dtypes)
+def error(trial: Trial, sizes: Sizes) -> float:
+    """The largest relative error of a result or gradient of the kernel, on a sample of these sizes."""
+    operation, options, device, kernel = trial.operation, trial.options, trial.device, trial.server.kernel
+    assert kernel is not None
+    sample: list[Any] = operation.sample(sizes, options, None if operation.shapes else trial.dtypes)
     numbers = [x is not None and (x.is_floating_point() or x.is_complex()) for x in sample]
-    needed = [number and operation.invariant is None for number in numbers]
-    wide = [_widened(x).requires_grad_() if x is not None and n else x for x, n in zip(sample, numbers, strict=True)]
-    tensors = [None if x is None else x.to(job.device) for x in sample]
-    job = passes.make_job(operation, tensors, job.options, job.server, job.settings["precision"], True)
-    values = passes.forward(job, tensors)
-    found, exact = [values[name] for name in operation.results], passes.as_tuple(operation.formula(*wide, *job.options))
+    wide = [_widened(x).requires_grad_() if number else x for x, number in zip(sample, numbers, strict=True)]
+    batch, named = operation.sizes(sample, options)
+    precision = trial.settings["precision"]
+    call = Call(**named | dict(zip(operation.options, options, strict=True)), precision=precision, rounding=ROUNDING[precision])
+    names = vars(call)
+    names |= {name: None if x is None else x.to(device) for name, x in zip(operation.operands, sample, strict=True)}
+    for name, (shape, dtype) in operation.buffers(batch, named, sample[0].dtype, options).items():
+        names[name] = torch.empty(shape, dtype=dtype, device=device)
+    kernel.forward(call)
+    found, exact = [names[name] for name in operation.results], as_tuple(operation.formula(*wide, *options))
     if operation.invariant is not None:
         return _relative_error(operation.invariant(*found), operation.invariant(*exact).detach())
-    upstream = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in found]
-    saved = [values[name] for name in operation.saved]
-    gradients = passes.backward(job, tensors, saved, [x.to(job.device) for x in upstream], needed)
-    leaves = [x for x, gradient in zip(wide, gradients, strict=True) if gradient is not None and x is not None]
-    expected = torch.autograd.grad(exact, leaves, [_widened(x) for x in upstream], materialize_grads=True)
-    pairs = zip([*found, *[x for x in gradients if x is not None]], [*exact, *expected], strict=True)
-    return float(torch.tensor([_relative_error(ours, theirs.detach()) for ours, theirs in pairs]).max())
+    if operation.adjoint is None:
+        assert kernel.backward is not None
+        generator = torch.Generator().manual_seed(1)
+        upstream = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in found]
+        names |= {f"{name}_gradient": x.to(device) for name, x in zip(operation.results, upstream, strict=True)}
+        for name, number in zip(operation.operands, numbers, strict=True):
+            names[f"{name}_gradient"] = torch.zeros_like(names[name]) if number else None
+        kernel.backward(call)
+        found += [names[f"{name}_gradient"] for name in itertools.compress(operation.operands, numbers)]
+        leaves = list(itertools.compress(wide, numbers))
+        exact += torch.autograd.grad(exact, leaves, [_widened(x) for x in upstream], materialize_grads=True)
+    return float(torch.tensor([_relative_error(a, b.detach()) for a, b in zip(found, exact, strict=True)]).max())
 
 
 def sample_sizes(operation: Operation) -> dict[str, int]:
@@ -92,41 +118,40 @@ def sample_sizes(operation: Operation) -> dict[str, int]:
 
 def examine(operation: Operation, device: torch.device) -> tuple[Server, float]:
     """What serves an operation, and the largest error of its kernel under any of the options."""
-    sizes = sample_sizes(operation)
-    tensors = [None if x is None else x.to(device) for x in operation.sample(sizes)]
-    server = dispatch.choose(operation, device, first_of(tensors).dtype, sizes, dispatch.forced())
-    if server.kernel is None:
-        return server, 0.0
-    choices = itertools.product(*operation.options.values())
-    jobs = [passes.make_job(operation, tensors, options, server, "float32", True) for options in choices]
-    errors = [error(job, sizes, operation.sample_dtypes(job.options)) for job in jobs]
+    sizes, errors = sample_sizes(operation), [0.0]
+    for options in itertools.product(*operation.options.values()):
+        dtypes = operation.sample_dtypes(options)
+        server = dispatch.choose(operation, device, dtypes, sizes, dispatch.forced())
+        settings = dict(zip(operation.options, options, strict=True), precision="float32")
+        if server.backend != "reference":
+            errors.append(error(Trial(operation, server, device, settings, dtypes), sizes))
     return server, float(torch.tensor(errors).max())
 
 
-def _least_error(job: Job, sizes: Sizes, dtypes: Sequence[torch.dtype | None]) -> float:
+def _least_error(trial: Trial, sizes: Sizes) -> float:
     """In a lower precision, rounding may change the winner of a maximum, and so its gradient: try other samples."""
-    precision = job.settings["precision"]
+    precision = trial.settings["precision"]
     for fewer in range(1 if precision == "float32" or "tokens" not in sizes else 4):
-        found = error(job, {name: size - fewer * (name == "tokens") for name, size in sizes.items()}, dtypes)
+        found = error(trial, {name: size - fewer * (name == "tokens") for name, size in sizes.items()})
         if found <= TOLERANCE[precision]:
             break
     return found
 
 
-def verify(job: Job, tensors: Tensors) -> None:
-    """Raise `KernelFailure` if the job's kernel is wrong."""
-    sizes = _small(job.operation, job.operation.sizes(tensors)[1])
-    dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+def verify(trial: Trial) -> None:
+    """Raise `KernelFailure` if the kernel is wrong."""
+    names = [name for name in sample_sizes(trial.operation) if name in trial.settings]
+    sizes = _small(trial.operation, {name: trial.settings[name] for name in names})
     # This one wait for the device is ours, and no fault of the user's code.
-    strictness = torch.cuda.get_sync_debug_mode() if job.device.type == "cuda" else 0
+    strictness = torch.cuda.get_sync_debug_mode() if trial.device.type == "cuda" else 0
     if strictness:
         torch.cuda.set_sync_debug_mode(0)
     try:
         with ThreadPoolExecutor(1) as thread:  # a new thread has none of the caller's modes, hooks or autocast
-            found = thread.submit(_least_error, job, sizes, dtypes).result()
+            found = thread.submit(_least_error, trial, sizes).result()
     finally:
         if strictness:
             torch.cuda.set_sync_debug_mode(strictness)
-    if not found <= TOLERANCE[job.settings["precision"]]:
+    if not found <= TOLERANCE[trial.settings["precision"]]:
         raise KernelFailure(f"is wrong on this device: it errs by {found:.1e} on a sample")
-    _passed.add(_key(job, tensors))
+    _passed.add(_key(trial))

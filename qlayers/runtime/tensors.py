@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qlayers import _torch
 from qlayers.runtime.precision import autocast_dtype
+from qlayers.runtime.sizes import Size
 
 
 class FrozenParameter(torch.nn.Parameter):
@@ -23,7 +24,7 @@ class FrozenParameter(torch.nn.Parameter):
         torch.autograd.graph.increment_version(self)  # the new values may lie where the old ones did
 
 
-ORDINARY = (Tensor, torch.nn.Parameter, FrozenParameter)
+ORDINARY = frozenset((Tensor, torch.nn.Parameter, FrozenParameter))
 _FEW = 4096  # entries, below which more calls cost more than they save
 # Older torch cannot read a gradient as complex if an axis of one has an odd stride, which a view on the way mends.
 _REFUSES_ODD_STRIDES = torch.__version__ < "2.13"
@@ -67,6 +68,13 @@ def has_memory(tensor: Tensor) -> bool:
         return False
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """The tensor's values as they lie in a C array. `contiguous` alone keeps the lazy conjugate and sign."""
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg() or _torch.is_zero_tensor(tensor)):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.to_dense())
+
+
 def runs_eagerly(tensor: Tensor) -> bool:
     """Whether no tracer or transform is watching, so that code may branch on the tensor or hand it to a kernel."""
     if compiling() or _torch.transforms_active() or _torch.dispatch_modes() or torch.jit.is_tracing():
@@ -93,7 +101,8 @@ def broadcast(what: str, *batches: Sequence[int]) -> tuple[int, ...]:
         for axis, size in enumerate(batch, axes - len(batch)):
             if certain(result[axis] == 1):
                 result[axis] = size
-            elif certain(size == 1) or size == result[axis]:  # asked first, so that no traced size is fixed at one
+            # Equality is asked first, so that no traced size is fixed at one. A plan's sizes were checked by the caller.
+            elif certain(size == 1) or type(size) is Size or type(result[axis]) is Size or size == result[axis]:
                 continue
             elif result[axis] == 1:
                 result[axis] = size
@@ -101,6 +110,13 @@ def broadcast(what: str, *batches: Sequence[int]) -> tuple[int, ...]:
                 shapes = " and ".join(str(list(batch)) for batch in batches)
                 raise ValueError(f"the batch axes of {what} must broadcast, got {shapes}; add axes of one")
     return tuple(result)
+
+
+def number(value: Any, like: Tensor) -> Tensor:
+    """A real number as a tensor, in the precision and on the device of another."""
+    if torch.compiler.is_compiling():  # where `full` would fix the number in the graph
+        return torch.ones((), dtype=like.dtype.to_real(), device=like.device) * value
+    return torch.full((), float(value), dtype=like.dtype.to_real(), device=like.device)
 
 
 def expand(tensor: Tensor, batch: Sequence[int], own_axes: int) -> Tensor:

@@ -1,28 +1,8 @@
-"""The kinds of state. `DensityMatrix` is the one public name of several forms, each a class in its own file."""
+"""The states that users hold. A `DensityMatrix` is a handle on a chain of links, which the planner reads."""
 
-from qlayers.states.dense import Dense
-from qlayers.states.density import DensityMatrix
-from qlayers.states.mapped import Mapped
-from qlayers.states.picked import Picked
+from qlayers.states.density_matrix import DensityMatrix
 from qlayers.states.pure import EntangledState, ProductState, Pure
-from qlayers.states.reduced import Reduced
-from qlayers.states.segmented import Segmented
-from qlayers.states.shared import Shared
-from qlayers.states.weighted import WeightedKets
 
 State = Pure | DensityMatrix
 
-__all__ = [
-    "Dense",
-    "DensityMatrix",
-    "EntangledState",
-    "Mapped",
-    "Picked",
-    "ProductState",
-    "Pure",
-    "Reduced",
-    "Segmented",
-    "Shared",
-    "State",
-    "WeightedKets",
-]
+__all__ = ["DensityMatrix", "EntangledState", "ProductState", "Pure", "State"]

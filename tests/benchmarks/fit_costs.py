@@ -7,8 +7,8 @@ import numpy
 import torch
 from scipy.optimize import nnls
 
-from qlayers.runtime.autograd import run
-from qlayers.runtime.library import ALGEBRAS
+from qlayers.runtime.programs import run
+from qlayers.runtime.record import ALGEBRAS
 from tests.benchmarks.meters import DEVICE, seconds
 
 LARGEST = {"batch": 2048, "tokens": 512, "dim": 768, "operators": 2048}

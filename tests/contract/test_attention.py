@@ -6,7 +6,7 @@ import torch
 import qlayers as ql
 from qlayers import functional as F
 from qlayers.ops.sequence.attention import ATTENTION
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from tests.contract.harness import agree, evaluate, kets, ragged_mask
 from tests.contract.kinds import BATCH, DIM, KINDS, example, projector
 from tests.records import check

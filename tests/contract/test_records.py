@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qlayers.runtime import self_check
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.record import OPERATIONS
 from tests.records import DIFFERENTIABLE, VARIANTS, check, make
 
 

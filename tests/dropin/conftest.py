@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from qlayers.backends import native
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.record import OPERATIONS
 from tests.dropin.cases import CASES, Model, make_inputs, step
 
 

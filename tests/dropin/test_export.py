@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import qlayers as ql
 from qlayers import serving
-from qlayers.runtime.library import ALGEBRAS, OPERATIONS
+from qlayers.runtime.record import ALGEBRAS, OPERATIONS
 from qlayers.runtime.real.constants import is_complex
 from tests.dropin.cases import Model, assert_close, is_number, make_inputs, step, tokens
 from tests.records import DIFFERENTIABLE, joined, make

@@ -13,7 +13,7 @@ from torch import nn
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from tests.dropin.cases import ids, is_number, kets, loss_of
 from tests.records import DIFFERENTIABLE, joined, make
 

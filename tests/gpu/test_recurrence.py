@@ -5,8 +5,8 @@ import torch
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.runtime.autograd import run
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.programs import run
+from qlayers.runtime.record import OPERATIONS
 from tests.contract.harness import agree, assert_rows_close, evaluate, kets
 from tests.contract.test_recurrence import flat
 from tests.kernels.cases import DEVICE

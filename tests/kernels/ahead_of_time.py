@@ -22,7 +22,7 @@ from qlayers.backends import triton as backend
 from qlayers.kernels.common import launch
 from qlayers.runtime import passes
 from qlayers.runtime.dispatch import Server
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.record import OPERATIONS
 from qlayers.runtime.record import shape_of
 
 # Every card but Hopper gets the same tiles, so sm_80 is held to the least shared memory that any of them has.

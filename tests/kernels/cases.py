@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 import qlayers as ql
-from qlayers.runtime.autograd import run
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.programs import run
+from qlayers.runtime.record import OPERATIONS
 from tests.contract.harness import TOLERANCE, assert_rows_close
 from tests.contract.test_core import look_up
 from tests.contract.test_edges import CASES

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from qlayers.kernels.common import chunking
-from qlayers.runtime.autograd import run
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.programs import run
+from qlayers.runtime.record import OPERATIONS
 from tests import records
 from tests.contract.harness import evaluate
 from tests.kernels.cases import DEVICE, sample

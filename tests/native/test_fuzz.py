@@ -11,7 +11,7 @@ from qlayers.ops.embedding.embedding import EMBEDDING
 from qlayers.ops.embedding.embedding_bag import EMBEDDING_BAG
 from qlayers.ops.embedding.unique_ids import UNIQUE_IDS
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from tests.native.shapes import OPERATIONS, threads
 from tests.records import check, make
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qlayers import functional as F
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from tests.contract.harness import evaluate
 from tests.native.shapes import OPERATIONS, threads
 from tests.records import check, make

@@ -5,7 +5,7 @@ import torch
 
 from qlayers.ops.sequence.channel_scan import CHANNEL_SCAN
 from qlayers.ops.sequence.hmm_filter import HMM_FILTER
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from tests.contract.harness import agree
 from tests.contract.test_recurrence import flat
 from tests.native.shapes import threads

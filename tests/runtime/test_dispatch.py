@@ -14,7 +14,7 @@ from qlayers import functional as F
 from qlayers.backends import Call, KernelFailure, native, sources
 from qlayers.ops.embedding.polar import POLAR
 from qlayers.runtime import self_check
-from qlayers.runtime.autograd import run
+from qlayers.runtime.programs import run
 from tests.contract.harness import evaluate, kets
 
 pytestmark = pytest.mark.usefixtures("forgetful")

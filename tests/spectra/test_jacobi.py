@@ -10,8 +10,8 @@ import torch
 
 import qlayers
 from qlayers.backends import jacobi, native
-from qlayers.runtime.autograd import run
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.programs import run
+from qlayers.runtime.record import OPERATIONS
 from tests.contract.harness import evaluate, hermitian, kets
 from tests.native.shapes import threads
 

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.runtime.autograd import run
-from qlayers.runtime.library import OPERATIONS
+from qlayers.runtime.programs import run
+from qlayers.runtime.record import OPERATIONS
 from tests.contract.harness import kets
 from tests.spectra.test_jacobi import SUMS
 

@@ -1,9 +1,3 @@
-inline void weigh_all(const Mixture& mixture, float* coefficients) {
-    parallel_ranges(mixture.threads, mixture.batch, 16 * mixture.tokens, [&](Index begin, Index end, int) {
-        for (Index state = begin; state < end; ++state) mixture.weigh(state, coefficients + state * mixture.tokens);
-    });
-}
-
 inline void forward(const Call& call) {
     const Mixture mixture(call);
     const Born born(call, mixture.tokens, mixture.dim);

@@ -19,7 +19,6 @@ inline void forward(const Call& call) {
                                all.result[state * operators + g] = all.vectors.dot(g, images + g * floats);
                        });
                    });
-    all.confine_for(matrices);
 }
 
 inline void backward(const Call& call) {

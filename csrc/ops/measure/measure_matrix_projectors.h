@@ -24,7 +24,6 @@ inline void forward(const Call& call) {
     const Measurement all(call);
     const Columns columns(all);
     for_each_piece(all, nullptr, [&](Packed states) { measure_packed(all, columns, states); });
-    all.confine_for(call.operand("matrices"));
 }
 
 inline void backward(const Call& call) {

@@ -3,7 +3,6 @@
 from qlayers.backends import Call
 from qlayers.kernels.common.chunking import in_pieces
 from qlayers.kernels.measure import kets
-from qlayers.kernels.measure.clamp import confine_for_mixture
 from qlayers.kernels.pool.max_gradient import NO_MAXIMUM
 
 
@@ -13,7 +12,7 @@ def _row_bytes(call: Call) -> int:
 
 @in_pieces(_row_bytes)
 def forward(call: Call) -> None:
-    confine_for_mixture(call, kets.measure(call))
+    kets.measure(call)
 
 
 @in_pieces(_row_bytes)

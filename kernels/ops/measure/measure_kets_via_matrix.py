@@ -5,7 +5,6 @@ from qlayers.kernels.common.chunking import in_pieces
 from qlayers.kernels.common.launch import floats
 from qlayers.kernels.matrix import mixture_matrix
 from qlayers.kernels.measure import matrices
-from qlayers.kernels.measure.clamp import confine_for_mixture
 
 
 def _row_bytes(call: Call) -> int:
@@ -14,9 +13,8 @@ def _row_bytes(call: Call) -> int:
 
 @in_pieces(_row_bytes)
 def forward(call: Call) -> None:
-    weights = mixture_matrix.form_matrices(call, call.matrices)
-    matrices.expect(call, call.weighting != "length")
-    confine_for_mixture(call, weights)
+    mixture_matrix.form_matrices(call, call.matrices)
+    matrices.expect(call, call.weighting in ("trace", "norm"))
 
 
 @in_pieces(_row_bytes)

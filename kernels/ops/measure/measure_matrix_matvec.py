@@ -6,7 +6,6 @@ from qlayers.kernels.common.row_absmax import row_peaks
 from qlayers.kernels.kets.normalize_bwd import tangent
 from qlayers.kernels.matrix.hermitian_matvec import images
 from qlayers.kernels.matrix.outer_sum import gram
-from qlayers.kernels.measure.clamp import confine_for_matrices
 from qlayers.kernels.measure.matrices import vector_norms
 
 
@@ -15,7 +14,6 @@ def forward(call: Call) -> None:
     images(call.matrices, call.vectors, norms, batch, operators, dim, True, splits(call), call.images)
     source = call.vectors, norms, call.images, batch * operators, dim
     tangent(*source, None, "repeated", dots=call.result, count=operators)
-    confine_for_matrices(call)
 
 
 def backward(call: Call) -> None:

@@ -3,7 +3,6 @@
 from qlayers.backends import Call
 from qlayers.kernels.common.chunking import in_pieces
 from qlayers.kernels.measure import matrices
-from qlayers.kernels.measure.clamp import confine_for_matrices
 
 
 def _row_bytes(call: Call) -> int:
@@ -13,7 +12,6 @@ def _row_bytes(call: Call) -> int:
 @in_pieces(_row_bytes)
 def forward(call: Call) -> None:
     matrices.expect(call, False)
-    confine_for_matrices(call)
 
 
 @in_pieces(_row_bytes)

@@ -6,7 +6,7 @@ from torch import Tensor
 from qlayers.ops import operands
 from qlayers.ops.embedding.lift import lift
 from qlayers.ops.embedding.polar import polar
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operation
 from qlayers.runtime.tensors import certain
 

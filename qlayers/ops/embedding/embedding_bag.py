@@ -5,7 +5,7 @@ from torch import Tensor
 from qlayers.ops import operands
 from qlayers.ops.embedding.embedding import EMBEDDING, embedding
 from qlayers.ops.kets.superpose import SUPERPOSE, superpose
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Operation
 
 

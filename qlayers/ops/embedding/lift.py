@@ -6,7 +6,7 @@ Weight decay shrinks a row that the loss does not need, and the gradient of a no
 import torch
 from torch import Tensor
 
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation
 
 SHORTEST = 1e-3

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qlayers.ops import operands
-from qlayers.runtime.autograd import run
-from qlayers.runtime.library import register
+from qlayers.runtime.programs import run
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation
 from qlayers.runtime.tensors import runs_eagerly
 

@@ -10,7 +10,7 @@ from qlayers.ops import operands
 from qlayers.ops.embedding.embedding import rows_of
 from qlayers.ops.embedding.lift import lift
 from qlayers.ops.embedding.polar import polar
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes
 
 

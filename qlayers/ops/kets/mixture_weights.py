@@ -4,7 +4,7 @@ import torch
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import coefficients
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation
 
 MIXTURE_WEIGHTS = register(
@@ -15,7 +15,7 @@ MIXTURE_WEIGHTS = register(
             "norms": Operand("... tokens", (torch.float32,), draw=operands.positive),
             "weights": operands.WEIGHTS,
         },
-        options={"weighting": ("trace", "norm", "given")},
+        options={"weighting": ("trace", "norm", "given", "length")},
         results={"result": Buffer("... tokens", torch.float32)},
         follows_precision=False,
     )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import direction_and_norm, under_mask
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation
 
 

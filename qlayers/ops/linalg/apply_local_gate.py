@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation
 from qlayers.runtime.tensors import contract
 

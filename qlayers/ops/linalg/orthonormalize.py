@@ -6,16 +6,17 @@ from torch import Tensor
 from qlayers.backends import Call
 from qlayers.ops import operands
 from qlayers.ops.linalg.cholesky_inverse import CHOLESKY_INVERSE, cholesky_inverse
-from qlayers.ops.linalg.hermitian import HERMITIAN
-from qlayers.ops.linalg.matmul import matmul
-from qlayers.runtime import plan
-from qlayers.runtime.autograd import run, run_in_any_precision
-from qlayers.runtime.library import register
-from qlayers.runtime.record import Buffer, Operand, Operation
-from qlayers.runtime.tensors import parts, plus
+from qlayers.ops.linalg.convert_hermitian import CONVERT_HERMITIAN
+from qlayers.ops.linalg.matmul import MATMUL
+from qlayers.ops.tensor.add import ADD
+from qlayers.ops.tensor.constant import CONSTANT
+from qlayers.ops.tensor.einsum import EINSUM
+from qlayers.runtime.programs import planned, run
+from qlayers.runtime.record import Buffer, Operand, Operation, name_of, register
+from qlayers.runtime.stages import Slot, emit
+from qlayers.runtime.tensors import parts
 
 _FEWEST_ENTRIES = 1024  # below which Householder's one call is quicker
-_FEWEST_COLUMNS = 512  # the same on a GPU, where the host also pays for each call of the backward pass
 _MENDABLE = 1e-3  # a first round that errs by more leaves columns that span the matrix less well than Householder's
 
 
@@ -36,15 +37,25 @@ def orthonormal(matrix: Tensor) -> Tensor:
     return columns * _phases(triangle).unsqueeze(-2)
 
 
+def _product(first: Slot, second: Slot, equation: str) -> Slot:
+    """Of two matrices. The equation gives their terms for `matmul`."""
+    sizes = {x: size for term, slot in zip(equation.split(","), (first, second), strict=True) for x, size in zip(term, slot.shape, strict=False)}
+    options = f"{equation}->abc", (1, sizes["b"], sizes["c"], sizes["d"]), name_of(first.dtype)
+    return emit(MATMUL, first, second, *options).reshape(sizes["b"], sizes["c"])
+
+
+_multiply = planned(_product)
+
+
 def _by_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
     """Q and R⁻†, or None if two rounds do not give orthonormal columns. One errs by the squared condition number."""
-    columns, inverse, gram = matrix, None, matmul(matrix.mH, matrix)
+    columns, inverse, gram = matrix, None, _multiply(matrix, matrix, "db*,dc")
     identity = torch.eye(gram.shape[0], dtype=gram.dtype, device=gram.device)
     for _ in range(2):
         step = run(CHOLESKY_INVERSE, gram)
-        columns, inverse = matmul(columns, step.mH), step if inverse is None else matmul(step, inverse)
-        gram = matmul(columns.mH, columns)
-        error = float(torch.linalg.vector_norm(parts(plus(gram, identity, -1)), dim=(1, 2)).max())
+        columns, inverse = _multiply(columns, step, "bd,cd*"), step if inverse is None else _multiply(step, inverse, "bd,dc")
+        gram = _multiply(columns, columns, "db*,dc")
+        error = float(torch.linalg.vector_norm(parts(gram) - parts(identity), dim=(1, 2)).max())
         if error <= 2e-6:
             return columns, inverse
         if not error <= _MENDABLE:
@@ -84,10 +95,15 @@ def forward(call: Call) -> None:
         )
 
 
-def backward(call: Call) -> list[Tensor]:
-    overlaps = matmul(call.result.mH, call.result_gradient)
-    mirrored = run(HERMITIAN, plus(overlaps.triu(), overlaps.triu(1)))
-    return [matmul(plus(call.result_gradient, matmul(call.result, mirrored), -1), call.inverse)]
+def _adjoint(call: Call) -> list[Slot]:
+    """(G − Q H) R⁻†, where H is the Hermitian matrix whose upper half is that of Q†G."""
+    dim, dtype = call.dim, call.matrix.dtype
+    overlaps = _product(call.result, call.result_gradient, "db*,dc").flatten()
+    upper = emit(CONSTANT, overlaps.block.draft.anchor, "upper", dim, dim, name_of(dtype.to_real())).flatten()
+    halves = emit(EINSUM, overlaps, upper, "a,a->a", upper.shape, -1.0, name_of(dtype)).reshape(dim, dim)
+    removed = _product(call.result, emit(CONVERT_HERMITIAN, halves, name_of(dtype)), "bd,dc")
+    across = emit(ADD, call.result_gradient.flatten(), removed.flatten()).reshape(*removed.shape)
+    return [_product(across, call.inverse, "bd,dc")]
 
 
 ORTHONORMALIZE = register(
@@ -98,13 +114,9 @@ ORTHONORMALIZE = register(
         results={"result": Buffer("rows dim", torch.complex64, for_backward=True)},
         kept={"inverse": Buffer("dim dim", torch.complex64, for_backward=True)},
         forward=forward,
-        backward=backward,
+        adjoint=_adjoint,
         follows_precision=False,
     )
 )
 
 
-def orthonormalised(matrix: Tensor) -> Tensor:
-    if plan.counts_calls(matrix) and matrix.shape[1] < _FEWEST_COLUMNS:
-        return orthonormal(matrix)
-    return run_in_any_precision(ORTHONORMALIZE, matrix)

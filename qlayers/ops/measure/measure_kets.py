@@ -5,18 +5,17 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.embedding.polar import polar
-from qlayers.ops.formulas import confined, unit, weighted_rows
+from qlayers.ops.formulas import confined_if_true, unit, weighted_rows
 from qlayers.ops.operands import padded
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operation, Work
 from qlayers.runtime.tensors import squared_modulus, squared_norm
 
 
 def factored(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors: Tensor, weighting: str) -> Tensor:
     kets, weights = weighted_rows(kets, weights, mask, weighting)
-    trace = (weights * squared_norm(kets)).sum(-1, True) if weighting == "length" else None
     kets = kets if kets.is_complex() else polar(kets, None, None)
-    return confined((weights.unsqueeze(-1) * squared_modulus(kets @ unit(vectors).mH)).sum(-2), trace)
+    return confined_if_true((weights.unsqueeze(-1) * squared_modulus(kets @ unit(vectors).mH)).sum(-2), weighting)
 
 
 def work(batch: int, tokens: int, dim: int, operators: int) -> Work:

@@ -4,23 +4,22 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.ops.formulas import confined
-from qlayers.ops.kets import gram
-from qlayers.ops.kets.density import density
+from qlayers.ops.formulas import confined_if_true
+from qlayers.ops.kets import mixture_matrix
 from qlayers.ops.measure import measure_matrix_projectors
 from qlayers.ops.measure.measure_kets import MEASURE_KETS
-from qlayers.runtime.library import register
-from qlayers.runtime.record import Algebras, Buffer, Operation, Work
+from qlayers.runtime.record import register
+from qlayers.runtime.record import Buffer, Operation, Work
 
 
 def packed(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors: Tensor, weighting: str) -> Tensor:
-    result = measure_matrix_projectors.dense(density(kets, weights, mask, weighting), vectors)
-    return result if weighting == "length" else confined(result)
+    result = measure_matrix_projectors.dense(mixture_matrix.mixture_matrix(kets, weights, mask, weighting, "complex"), vectors)
+    return confined_if_true(result, weighting)
 
 
 def work(batch: int, tokens: int, dim: int, operators: int) -> Work:
     """Form each matrix, then measure it as a dense one."""
-    forming, measuring = gram.work(batch, tokens, dim), measure_matrix_projectors.work(batch, dim, operators)
+    forming, measuring = mixture_matrix.work(batch, tokens, dim), measure_matrix_projectors.work(batch, dim, operators)
     multiply_adds, entries = forming.multiply_adds + measuring.multiply_adds, forming.entries + batch * operators
     return Work(multiply_adds, entries, measuring.shared_entries, forming.rows)
 
@@ -36,4 +35,3 @@ MEASURE_KETS_VIA_MATRIX = register(
         work=work,
     )
 )
-MEASURE_MIXTURE = register(Algebras("measure_mixture", (MEASURE_KETS, MEASURE_KETS_VIA_MATRIX)))

@@ -6,14 +6,14 @@ from torch import Tensor
 from qlayers.ops import operands
 from qlayers.ops.formulas import confined, unit
 from qlayers.ops.operands import padded
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operation, Work
 from qlayers.runtime.tensors import trace_of
 
 
 def applied(matrices: Tensor, vectors: Tensor) -> Tensor:
     columns = unit(vectors).mT
-    return confined(((matrices @ columns) * columns.conj()).real.sum(-2), trace_of(matrices).unsqueeze(-1))
+    return ((matrices @ columns) * columns.conj()).real.sum(-2)
 
 
 def work(batch: int, dim: int, operators: int) -> Work:

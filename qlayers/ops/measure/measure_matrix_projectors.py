@@ -7,17 +7,15 @@ from torch import Tensor
 from qlayers.ops.formulas import confined, unit
 from qlayers.ops.measure.measure_matrix_matvec import MEASURE_MATRIX_MATVEC, applied
 from qlayers.ops.operands import padded
-from qlayers.runtime.library import register
-from qlayers.runtime.record import Algebras, Operation, Work
+from qlayers.runtime.record import register
+from qlayers.runtime.record import Operation, Work
 from qlayers.runtime.tensors import known, trace_of
 
 
 def dense(matrices: Tensor, vectors: Tensor) -> Tensor:
-    if known(matrices.shape[-1] > math.prod(matrices.shape[:-2])):  # stored projectors would be larger than the images
-        return applied(matrices, vectors)
     vectors = unit(vectors)
     projectors = vectors.conj().unsqueeze(-1) * vectors.unsqueeze(-2)
-    return confined((matrices.flatten(-2) @ projectors.flatten(-2).mT).real, trace_of(matrices).unsqueeze(-1))
+    return (matrices.flatten(-2) @ projectors.flatten(-2).mT).real
 
 
 def work(batch: int, dim: int, operators: int) -> Work:
@@ -35,4 +33,3 @@ MEASURE_MATRIX_PROJECTORS = register(
         work=work,
     )
 )
-MEASURE_MATRIX = register(Algebras("measure_matrix", (MEASURE_MATRIX_PROJECTORS, MEASURE_MATRIX_MATVEC)))

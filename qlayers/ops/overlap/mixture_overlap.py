@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import weighted_rows
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation
 from qlayers.runtime.tensors import contract, squared_modulus
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from qlayers.ops.embedding.polar import polar
 from qlayers.ops.formulas import weighted_rows
 from qlayers.ops.overlap.mixture_overlap import OPTIONS, kept_of_both, two_mixtures
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operation
 from qlayers.runtime.tensors import contract
 

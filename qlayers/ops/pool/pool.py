@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import coefficients
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, Work
 from qlayers.runtime.tensors import certain
 
@@ -43,15 +43,11 @@ def pool(
     return at_most_one((shares * picked(values, picks)).sum(-2), bounded)
 
 
-def _picks(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
-    return torch.randint(-1, sizes["rows"], tuple(shape), generator=generator)
-
-
 def pooling_operands(tokens: str) -> dict[str, Operand]:
     return {
         "values": Operand("rows features", (torch.float32,)),
         "sizes": Operand("rows", (torch.float32,), optional=True, draw=operands.positive),
-        "picks": Operand(tokens, (torch.int64,), draw=_picks),
+        "picks": operands.picks(tokens),
         "weights": operands.WEIGHTS._replace(axes=tokens),
     }
 

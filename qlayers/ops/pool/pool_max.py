@@ -6,7 +6,7 @@ from torch import Tensor
 from qlayers.ops import operands
 from qlayers.ops.formulas import maximum
 from qlayers.ops.pool.pool import POOL, pool, pooling_operands
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operation
 
 

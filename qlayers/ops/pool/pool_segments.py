@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qlayers.ops.pool.pool import POOL, at_most_one, picked, pooling_operands, sizes_of_tokens
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes
 
 

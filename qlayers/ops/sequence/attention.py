@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import under_mask, unit
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, normal
 from qlayers.runtime.tensors import contract, may_hold, squared_modulus
 

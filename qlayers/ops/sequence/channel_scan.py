@@ -7,17 +7,14 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.ops.linalg.pack import pack
-from qlayers.ops.linalg.unpack import unpack
+from qlayers.ops.linalg.convert_hermitian import pack, unpack
 from qlayers.ops.operands import padded
-from qlayers.runtime.autograd import run_in_any_precision
-from qlayers.runtime.library import register
+from qlayers.runtime.programs import run_in_any_precision
+from qlayers.runtime.record import register
 from qlayers.runtime.loops import fold
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, Work
 from qlayers.runtime.tensors import certain, runs_eagerly
 
-# K D³, above which a step keeps one of a GPU's processors busy for longer than torch takes to launch it on all.
-_LARGEST_STEP_ON_A_GPU = 2**20
 
 
 def step(state: Tensor, wide: Tensor) -> Tensor:
@@ -78,9 +75,3 @@ CHANNEL_SCAN = register(
 )
 
 
-def run_steps(operation: Operation, *tensors: Any) -> Any:
-    """Run either scan. On a GPU a sequence has one processor to itself, which is too little for large states."""
-    kraus = tensors[list(operation.operands).index("kraus")]
-    if kraus.is_cuda and runs_eagerly(tensors[0]) and kraus.shape[-3] * kraus.shape[-1] ** 3 > _LARGEST_STEP_ON_A_GPU:
-        return operation.formula(*tensors)
-    return run_in_any_precision(operation, *tensors)

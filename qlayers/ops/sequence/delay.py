@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qlayers.ops import operands
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation, Work
 
 

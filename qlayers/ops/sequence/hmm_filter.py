@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.ops.linalg.pack import pack
-from qlayers.ops.linalg.unpack import unpack
+from qlayers.ops.linalg.convert_hermitian import pack, unpack
 from qlayers.ops.sequence.channel_scan import START, fading, step
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.loops import fold
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes
 from qlayers.runtime.tensors import certain, parts, squared_modulus, trace_of

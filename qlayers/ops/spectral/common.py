@@ -13,9 +13,12 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.ops.spectral.eigh import EIGH, eigh
-from qlayers.runtime.autograd import run
-from qlayers.runtime.library import register
+from qlayers.runtime.programs import run
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.ops.tensor.einsum import EINSUM
+from qlayers.runtime.record import name_of
+from qlayers.runtime.stages import Slot, emit
 from qlayers.runtime.tensors import hermitian_part, parts, squared_modulus
 
 EPSILON = 2.0**-52
@@ -90,8 +93,10 @@ def spectral_sum(
         if slopes is not None:
             call.slopes.copy_(slopes)
 
-    def backward(call: Call) -> list[Tensor]:
-        return [torch.view_as_complex(call.result_gradient[..., None, None, None] * parts(call.slopes))]
+    def adjoint(call: Call) -> list[Slot]:
+        slopes = call.slopes.flatten(-2).flatten(0, -2)
+        options = "ab,a->ab", slopes.shape, 1.0, name_of(slopes.dtype)
+        return [emit(EINSUM, slopes, call.result_gradient.flatten(), *options)]
 
     return register(
         Operation(
@@ -101,7 +106,7 @@ def spectral_sum(
             results={"result": Buffer("...", lambda dtype: dtype.to_real())},
             kept={"slopes": Buffer(axes, lambda dtype: dtype, for_backward=True)},
             forward=forward,
-            backward=backward,
+            adjoint=adjoint,
             follows_precision=False,
         )
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.ops.spectral.common import SOLVED, change, solver_floor
-from qlayers.runtime.library import register
+from qlayers.runtime.record import register
 from qlayers.runtime.record import Buffer, Operation
 from qlayers.runtime.tensors import squared_modulus, times
 

@@ -1,0 +1,33 @@
+#include "kets/kets.h"
+
+inline Kets kets_of(const Call& call) {
+    return {call.operand("kets"), call.buffer("norms"), call.size("dim"), call.dtype("kets") == Dtype::float32};
+}
+
+inline void forward(const Call& call) {
+    const Kets kets = kets_of(call);
+    const bool* const mask = call.operand<bool>("mask");
+    float* const result = call.buffer("result");
+    const Index floats = kets.floats();
+    parallel_ranges(call.threads, call.size("batch"), 2 * floats, [&](Index begin, Index end, int) {
+        for (Index row = begin; row < end; ++row) {
+            const float norm = kets.norms[row] = mask && !mask[row] ? 0 : norm_of(kets.row(row), floats);
+            if (norm == 0) fill_zero(result + row * floats, floats);
+            else scale_floats(kets.row(row), 1 / norm, floats, result + row * floats);
+        }
+    });
+}
+
+inline void backward(const Call& call) {
+    const Kets kets = kets_of(call);
+    const float *const upstream = call.upstream("result"), *const of_norms = call.upstream("norms");
+    float* const gradient = call.gradient("kets");
+    const Index floats = kets.floats();
+    parallel_ranges(call.threads, call.size("batch"), 3 * floats, [&](Index begin, Index end, int) {
+        for (Index row = begin; row < end; ++row) {
+            float* const target = gradient + row * floats;
+            copy_bytes(target, upstream + row * floats, floats * sizeof(float));
+            kets.pull_back(row, target, kets.dot(row, target), 1, of_norms[row]);
+        }
+    });
+}

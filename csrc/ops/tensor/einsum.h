@@ -1,0 +1,151 @@
+#include "tensor/loop_nest.h"
+
+// `count` entries that lie `step` apart, or one entry in all lanes. Lanes past the count are zero.
+template <bool IsComplex>
+INLINE Complex gather(const float* data, Index offset, Index step, Index count) {
+    constexpr int PARTS = IsComplex ? 2 : 1;
+    data += PARTS * offset;
+    if (step == 1) return IsComplex ? load_complex(data, count) : Complex{load(data, count), Vec{}};
+    if (step == 0) {
+        const Bits inside = Bits(lane_numbers() < int(std::min<Index>(count, W)));
+        return {Vec(Bits(splat(data[0])) & inside), IsComplex ? Vec(Bits(splat(data[1])) & inside) : Vec{}};
+    }
+    Complex found = {};
+    const auto take = [&](int lane) {
+        found.re[lane] = data[PARTS * lane * step];
+        if (IsComplex) found.im[lane] = data[2 * lane * step + 1];
+    };
+    if (count >= W) {
+#pragma GCC unroll 16
+        for (int lane = 0; lane < W; ++lane) take(lane);
+    } else {
+        for (int lane = 0; lane < count; ++lane) take(lane);
+    }
+    return found;
+}
+
+INLINE void scatter(float* data, bool is_complex, Index offset, Index step, Complex value, Index count) {
+    data += is_complex ? 2 * offset : offset;
+    if (step == 1) return is_complex ? store_complex(data, value, count) : store(data, value.re, count);
+    for (Index lane = 0; lane < std::min<Index>(count, W); ++lane) {
+        if (is_complex) data[2 * lane * step] = value.re[lane], data[2 * lane * step + 1] = value.im[lane];
+        else data[lane * step] = value.re[lane];
+    }
+}
+
+// A sum in two levels, which keeps the rounding of a long one small.
+class LongSum {
+  public:
+    INLINE void add(Complex term) {
+        part_ = part_ + term;
+        if (++terms_ % 256 == 0) total_ = total_ + std::exchange(part_, Complex{});
+    }
+    INLINE Complex total() const { return total_ + part_; }
+
+  private:
+    Complex part_ = {}, total_ = {};
+    unsigned terms_ = 0;
+};
+
+enum class Second { absent, real, complex };
+
+template <bool FirstComplex, Second Other>
+void multiply_and_sum(const Call& call, const LoopNest& nest) {
+    const float *const first = call.operand("first"), *const second = call.operand("second");
+    float* const result = call.buffer("result");
+    const bool complex_result = call.dtype("result") == Dtype::complex64;
+    const float scale = float(call.number("scale"));
+    const float first_sign = nest.conjugated[FIRST] ? -1 : 1, second_sign = nest.conjugated[SECOND] ? -1 : 1;
+    const Loop inner = nest.inner;
+    const Index terms = nest.summed.iterations();
+    if (nest.leaves_gaps) fill_zero(result, nest.result_entries * (complex_result ? 2 : 1));
+
+    // The entries of the inner loop from i on. Real factors are not widened, or an infinity would turn into NaN.
+    const auto product = [=](Index at_first, Index at_second, Index i) __attribute__((always_inline)) {
+        const Index count = inner.size - i;
+        Complex x = gather<FirstComplex>(first, at_first + i * inner.steps[FIRST], inner.steps[FIRST], count);
+        if (FirstComplex) x.im *= first_sign;
+        if (Other == Second::absent) return x;
+        Complex y = gather<Other == Second::complex>(second, at_second + i * inner.steps[SECOND], inner.steps[SECOND], count);
+        if (Other == Second::real) return Complex{x.re * y.re, FirstComplex ? x.im * y.re : Vec{}};
+        y.im *= second_sign;
+        return FirstComplex ? x * y : Complex{x.re * y.re, x.re * y.im};
+    };
+
+    // A long inner loop that is not summed is cut into stretches, which the threads share.
+    const Index stretch = inner.summed() ? std::max<Index>(inner.size, 1) : terms > 1 ? 16 * W : 4096;
+    const Index stretches = ceil_div(inner.size, stretch), items = nest.kept.iterations() * stretches;
+    const auto run_stretch = [&](const Index* at, Index begin, Index end) __attribute__((always_inline)) {
+        if (inner.summed()) {
+            LongSum total;
+            nest.summed.run(0, terms, [&](const Index* more) __attribute__((always_inline)) {
+                for (Index i = 0; i < end; i += W) total.add(product(at[0] + more[0], at[1] + more[1], i));
+            });
+            const Complex lanes = total.total();
+            result[complex_result ? 2 * at[RESULT] : at[RESULT]] = sum(lanes.re) * scale;
+            if (complex_result) result[2 * at[RESULT] + 1] = sum(lanes.im) * scale;
+            return;
+        }
+        const auto put = [&](Index i, Complex value) __attribute__((always_inline)) {
+            const Index step = inner.steps[RESULT];
+            scatter(result, complex_result, at[RESULT] + i * step, step, value * scale, end - i);
+        };
+        if (terms == 1) {
+            for (Index i = begin; i < end; i += W) put(i, product(at[0], at[1], i));
+            return;
+        }
+        Complex parts[16], totals[16];
+        const Index vectors = ceil_div(end - begin, W);
+        for (Index v = 0; v < vectors; ++v) parts[v] = totals[v] = Complex{};
+        for (Index term = 0; term < terms; term += 256) {
+            nest.summed.run(term, std::min(terms, term + 256), [&](const Index* more) __attribute__((always_inline)) {
+                for (Index v = 0; v < vectors; ++v)
+                    parts[v] = parts[v] + product(at[0] + more[0], at[1] + more[1], begin + v * W);
+            });
+            for (Index v = 0; v < vectors; ++v) totals[v] = totals[v] + std::exchange(parts[v], Complex{});
+        }
+        for (Index v = 0; v < vectors; ++v) put(begin + v * W, totals[v]);
+    };
+    parallel_ranges(call.threads, items, 2 * terms * std::min(stretch, inner.size), [&](Index begin, Index end, int) {
+        Index item = begin / stretches * stretches;
+        nest.kept.run(begin / stretches, ceil_div(end, stretches), [&](const Index* at) __attribute__((always_inline)) {
+            for (Index piece = std::max<Index>(0, begin - item); piece < std::min(stretches, end - item); ++piece)
+                run_stretch(at, piece * stretch, std::min(inner.size, (piece + 1) * stretch));
+            item += stretches;
+        });
+    });
+}
+
+// Masks and picks, which are only ever copied, broadcast, reduced by `any`, or turned into floats and back.
+template <class From, class To>
+void convert_and_sum(const Call& call, const LoopNest& nest) {
+    const From* const first = call.operand<From>("first");
+    To* const result = call.buffer<To>("result");
+    const Loop inner = nest.inner;
+    std::fill_n(result, nest.result_entries, To{});
+    nest.kept.run(0, nest.kept.iterations(), [&](const Index* at) {
+        nest.summed.run(0, nest.summed.iterations(), [&](const Index* more) {
+            for (Index i = 0; i < inner.size; ++i) {
+                To& target = result[at[RESULT] + i * inner.steps[RESULT]];
+                target = To(target + To(first[at[FIRST] + more[FIRST] + i * inner.steps[FIRST]]));
+            }
+        });
+    });
+}
+
+template <bool FirstComplex>
+void multiply_and_sum(const Call& call, const LoopNest& nest) {
+    if (!call.operand("second")) return multiply_and_sum<FirstComplex, Second::absent>(call, nest);
+    if (call.dtype("second") == Dtype::float32) return multiply_and_sum<FirstComplex, Second::real>(call, nest);
+    multiply_and_sum<FirstComplex, Second::complex>(call, nest);
+}
+
+inline void forward(const Call& call) {
+    const LoopNest nest(call);
+    const Dtype from = call.dtype("first"), to = call.dtype("result");
+    if (from == Dtype::int64) return convert_and_sum<Index, Index>(call, nest);
+    if (from == Dtype::boolean && to == Dtype::boolean) return convert_and_sum<bool, bool>(call, nest);
+    if (from == Dtype::boolean) return convert_and_sum<bool, float>(call, nest);
+    if (to == Dtype::boolean) return convert_and_sum<float, bool>(call, nest);
+    from == Dtype::complex64 ? multiply_and_sum<true>(call, nest) : multiply_and_sum<false>(call, nest);
+}

@@ -1,0 +1,17 @@
+#include "simd/vec.h"
+
+inline void forward(const Call& call) {
+    const Index parts = call.floats_in_an_entry("values");
+    const Index width = parts * call.size("features"), length = parts * call.size("length");
+    const Index before = parts * (call.size("pads") ? call.size("start") : -call.size("start"));
+    const Index first = std::clamp<Index>(before, 0, length), last = std::clamp<Index>(before + width, first, length);
+    const float* const values = call.operand("values");
+    float* const result = call.buffer("result");
+    parallel_ranges(call.threads, call.size("batch"), length, [&](Index begin, Index end, int) {
+        for (Index row = begin; row < end; ++row) {
+            float* const target = result + row * length;
+            fill_zero(target, first), fill_zero(target + last, length - last);
+            if (last > first) std::copy_n(values + row * width + first - before, last - first, target + first);
+        }
+    });
+}

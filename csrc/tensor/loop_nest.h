@@ -1,0 +1,97 @@
+// The loops of an einsum: one for each letter, with the step that it takes in each operand and in the result.
+#pragma once
+
+#include "simd/vec.h"
+
+enum Party { FIRST, SECOND, RESULT };
+
+struct Loop {
+    Index size = 1, steps[3] = {};
+    bool summed() const { return steps[RESULT] == 0; }
+};
+
+class Loops {
+  public:
+    void add(const Loop& loop) { loops_[count_++] = loop; }
+
+    Index iterations() const {
+        Index total = 1;
+        for (int i = 0; i < count_; ++i) total *= loops_[i].size;
+        return total;
+    }
+
+    // Calls body(offsets) for the iterations [begin, end), with the last loop fastest.
+    template <class Body>
+    INLINE void run(Index begin, Index end, const Body& body) const {
+        Index position[MOST], offsets[3] = {};
+        if (begin >= end) return;
+        for (Index i = count_ - 1, rest = begin; i >= 0; --i) {
+            position[i] = rest ? rest % loops_[i].size : 0, rest = rest ? rest / loops_[i].size : 0;
+            for (int party = 0; party < 3; ++party) offsets[party] += position[i] * loops_[i].steps[party];
+        }
+        for (Index done = begin; done < end; ++done) {
+            body(offsets);
+            for (int i = count_ - 1; i >= 0; --i) {
+                const bool wraps = ++position[i] == loops_[i].size;
+                for (int party = 0; party < 3; ++party)
+                    offsets[party] += loops_[i].steps[party] * (wraps ? 1 - loops_[i].size : 1);
+                if (!wraps) break;
+                position[i] = 0;
+            }
+        }
+    }
+
+    static constexpr int MOST = 52;  // the letters
+
+  private:
+    Loop loops_[MOST];
+    int count_ = 0;
+};
+
+struct LoopNest {
+    Loops kept, summed;  // all but the innermost
+    Loop inner;          // it runs along the lanes of a vector
+    bool conjugated[2] = {};
+    Index result_entries = 1;
+    bool leaves_gaps = false;  // as when it fills a diagonal, or sums nothing
+
+    explicit LoopNest(const Call& call) {
+        const char *const equation = call.text("equation"), *const result = std::strchr(equation, '>') + 1;
+        const char* const comma = std::strchr(equation, ',');
+        const Index* const sizes = call.operand<Index>("sizes");
+        Loop loops[Loops::MOST];
+        int order[Loops::MOST], count = 0;
+        bool seen[Loops::MOST] = {};
+        const auto number = [](char letter) { return letter >= 'a' ? letter - 'a' : letter - 'A' + 26; };
+        const auto read = [&](Party party, const char* begin, const char* end) {
+            if (party != RESULT && end > begin && end[-1] == '*') conjugated[party] = true, --end;
+            for (const char* letter = begin; letter < end; ++letter)
+                if (!std::exchange(seen[number(*letter)], true)) order[count++] = number(*letter);
+            Index step = 1;
+            while (end-- > begin) {
+                Loop& loop = loops[number(*end)];
+                loop.size = sizes[number(*end)];
+                leaves_gaps |= loop.size == 0 || (party == RESULT && loop.steps[RESULT]);
+                loop.steps[party] += step, step *= loop.size;
+            }
+            return step;
+        };
+        result_entries = read(RESULT, result, result + std::strlen(result));
+        read(FIRST, equation, comma ? comma : result - 2);
+        if (comma) read(SECOND, comma + 1, result - 2);
+
+        int best = -1;
+        for (int i = 0; i < count; ++i)
+            if (best < 0 || merit(loops[order[i]]) >= merit(loops[best])) best = order[i];
+        if (best >= 0) inner = loops[best];
+        for (int i = 0; i < count; ++i)
+            if (order[i] != best) (loops[order[i]].summed() ? summed : kept).add(loops[order[i]]);
+    }
+
+  private:
+    // A loop suits the lanes if it is long and its tensors lie side by side along it.
+    static double merit(const Loop& loop) {
+        const int scattered = (loop.steps[FIRST] > 1) + (loop.steps[SECOND] > 1) + 2 * (loop.steps[RESULT] > 1);
+        return double(std::min<Index>(loop.size, 4 * W)) / (1 + 3 * scattered + loop.summed());
+    }
+};

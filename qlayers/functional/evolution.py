@@ -1,0 +1,230 @@
+"""Evolutions of a state: unitaries, channels and the Lindblad equation."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from qlayers.functional.subsystems import checked_dims, checked_positions
+from qlayers.ops.linalg.orthonormalize import orthonormal
+from qlayers.planning import operations, readers, subsystems
+from qlayers.planning.chain.link import CARRIED, POSITIVE, RESCALED, Link
+from qlayers.planning.chain.maps import Channel, LindbladStep
+from qlayers.planning.chain.pools import Scale
+from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
+from qlayers.runtime.precision import rounding_of
+from qlayers.runtime.tensors import broadcast
+from qlayers.states import DensityMatrix, ProductState, Pure, State, links, pure
+from qlayers.states.aliasing import keep
+from qlayers.states.density_matrix import as_state, magnitude, parent_link, state_of
+from qlayers.states.pure import as_complex
+
+_STEPS_BETWEEN_RESCALINGS = 64
+Dims = Sequence[int] | None
+On = int | Sequence[int] | None
+Place = tuple[tuple[int, ...], tuple[int, ...]]  # checked dims and positions
+
+
+def _checked_place(dims: Dims, on: On, state: State) -> Place | None:
+    if dims is None and on is None:
+        return None
+    if dims is None and not isinstance(state, (Tensor, DensityMatrix)):
+        dims = state.dims
+    if dims is None or on is None:
+        raise ValueError(f"dims and on go together, but {'dims' if dims is None else 'on'} is missing")
+    sizes = checked_dims(dims, pure.dim_of(state))
+    return sizes, checked_positions("on", on, len(sizes))
+
+
+def _checked_operator(
+    name: str, operator: Tensor, shape: str, axes: int, state: State, place: Place | None = None
+) -> Tensor:
+    checks.numbers(name, operator, shape, axes)
+    checks.compatible(name, operator, "state", pure.held(state))
+    dim = pure.dim_of(state) if place is None else subsystems.size_of(*place)
+    if operator.shape[-1] != dim or (shape.endswith("D, D]") and operator.shape[-2] != dim):
+        owner = "the state" if place is None else f"subsystems {list(place[1])} of dims {list(place[0])}"
+        raise ValueError(
+            f"{name} must have the shape {shape} with D = {dim}, the dimension of {owner}, got {list(operator.shape)}"
+        )
+    if operator.ndim > axes:
+        if not shape.startswith("[..."):
+            raise ValueError(f"{name} must have the shape {shape}, with no batch axes, got {list(operator.shape)}")
+        broadcast(f"state and {name}", pure.batch_of(state), operator.shape[:-axes])
+    return pure.widened(operator)
+
+
+def parent_of_a_map(state: State, keeps_trace: bool) -> Link:
+    """The chain to which a map is added. It holds copies, so it outlives any change of what it was made from."""
+    link = parent_link(state, None)
+    if link.flags & RESCALED and not keeps_trace:
+        # The maps and the factors between them keep each other in range only if they are applied in turn.
+        return links.materialised(link, links.is_smaller_as_kets(link), True)
+    return link
+
+
+def mapped(state: State, kraus: Tensor, single: bool, place: Place | None = None, learned: bool = False) -> Any:
+    """Apply operators `[..., K, D_out, D]` to a checked state, or with `single` one unitary `[..., D, D]`.
+
+    `learned` ones come from a layer, which keeps them complete and hands them to no one else.
+    """
+    name, shape, axes = ("unitary", "[..., D, D]", 2) if single else ("kraus", "[..., K, D_out, D]", 3)
+    kraus = _checked_operator(name, kraus, shape, axes, state, place)
+    if single and not isinstance(state, DensityMatrix):
+        return _evolved_kets(state, kraus, place)
+    parent = parent_of_a_map(state, learned)
+    return state_of(Channel(parent, kraus if learned else keep(kraus, None), single, learned, *place or ()), None)
+
+
+def _evolved_kets(state: Pure, unitary: Tensor, place: Place | None) -> Tensor | ProductState:
+    if place is None or not isinstance(state, ProductState):
+        return operations.evolve_kets(pure.written_out(state), unitary, *place or (None, ()), True)
+    (dims, on), factors = place, pure.kept(state).factors
+    ours, theirs = subsystems.touched_factors(state.dims, dims, on)
+    before, after, on = factors[: ours.start], factors[ours.stop :], tuple([i - theirs.start for i in on])
+    image = operations.evolve_kets(pure.written_out(pure.product_of(factors[ours])), unitary, dims[theirs], on, not before + after)
+    aligned = [x[(None,) * (image.ndim - x.ndim)] if x.ndim < image.ndim else x for x in (*before, image, *after)]
+    return pure.product_of(aligned)
+
+
+@overload
+def evolve(state: DensityMatrix, unitary: Tensor, *, dims: Dims = None, on: On = None) -> DensityMatrix: ...
+@overload
+def evolve(state: Pure, unitary: Tensor, *, dims: Dims = None, on: On = None) -> Any: ...
+@entry
+def evolve(state: State, unitary: Tensor, *, dims: Dims = None, on: On = None) -> State:
+    """Evolve states by a unitary: Uψ for a pure state, which keeps its length, and UρU† for a `DensityMatrix`.
+
+    Args:
+        state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        unitary: `[D, D]`, or `[..., D, D]` with batch axes that broadcast. It is used as it is.
+        dims: the dimension of each subsystem, first slowest as in `torch.kron`; by default a composite state's own.
+        on: the position in `dims` of the subsystem that the unitary acts on, or several, in the order that they have
+            in it. It is then only as large as those are, and no Kronecker product is formed.
+
+    Returns:
+        Kets `[..., D]` or a `DensityMatrix` `[..., D, D]`. A `ProductState` stays one if `on` leaves some of its
+        factors alone; the factors from the first to the last that the unitary touches become one.
+
+    Example:
+        >>> evolve(torch.tensor([1.0, 0.0]), torch.tensor([[0, -1j], [1j, 0]])).imag
+        tensor([0., 1.])
+        >>> cnot = torch.eye(4)[[0, 1, 3, 2]]
+        >>> evolve(torch.eye(8)[0b001], cnot, dims=(2, 2, 2), on=(2, 0)).real.argmax()  # the last qubit flips the first
+        tensor(5)
+    """
+    state = as_state("state", state)
+    return mapped(state, unitary, True, _checked_place(dims, on, state))
+
+
+@entry
+def apply_channel(state: State, kraus: Tensor, *, dims: Dims = None, on: On = None) -> DensityMatrix:
+    """Apply the channel ρ → Σ_k K_k ρ K_k†. Nothing is applied until the result is read.
+
+    Args:
+        state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        kraus: `[K, D_out, D]`, or with batch axes that broadcast. They are used as they are, so the trace is kept only
+            if Σ_k K_k† K_k is the identity.
+        dims: the dimension of each subsystem, as in `evolve`.
+        on: the subsystems that the channel acts on, as in `evolve`. If it changes their dimension, its output is one
+            subsystem, which stands where the earliest of them stood.
+
+    Returns:
+        A `DensityMatrix` `[..., D_out, D_out]`.
+
+    Example:
+        >>> damping = torch.tensor([[[1.0, 0.0], [0.0, 0.8]], [[0.0, 0.6], [0.0, 0.0]]])
+        >>> apply_channel(torch.tensor([0.0, 1.0]), damping).to_dense().real
+        tensor([[0.3600, 0.0000],
+                [0.0000, 0.6400]])
+    """
+    state = as_state("state", state)
+    return mapped(state, kraus, False, _checked_place(dims, on, state))
+
+
+def check_steps(step_size: float, steps: int) -> None:
+    if isinstance(step_size, bool) or not isinstance(step_size, (int, float, torch.SymFloat)):
+        raise TypeError(f"step_size must be a number, got {type(step_size).__name__}; to learn it, scale the operators")
+    if not 0 <= step_size < math.inf:
+        raise ValueError(f"step_size must be finite and at least zero, got {step_size}; decay cannot be run backwards")
+    checks.size("steps", steps)
+
+
+def step_operators(hamiltonian: Tensor, jumps: Tensor, step_size: float) -> tuple[Tensor, Tensor]:
+    """The Kraus operators, no jump first, of a whole step and of half a step, each with at most one jump."""
+    dtype = jumps.dtype.to_complex()
+    wide = dtype if jumps.device.type == "mps" else torch.complex128
+    hamiltonian, jumps = hamiltonian.to(wide), jumps.to(wide)
+    stacked = jumps.flatten(0, 1)
+    rotation, decay = -0.5j * (hamiltonian + hamiltonian.mH), 0.5 * (stacked.mH @ stacked)
+    # In a longer step than this, the identity below would vanish in rounding.
+    longest = 1e-4 / torch.finfo(wide).eps / torch.linalg.matrix_norm((rotation - decay).detach()).clamp_min(1e-20)
+    time = longest.clamp_max(step_size)
+    identity = torch.eye(decay.shape[0], dtype=wide, device=decay.device)
+
+    def complete(no_jump: Tensor, turn: Tensor, time: Tensor) -> Tensor:
+        # Unlike exp(-decay · time / 2), the inverse leaves some amplitude to jump however long the step.
+        midpoint = turn @ torch.linalg.inv_ex(identity + time / 2 * decay).inverse
+        operators = orthonormal(torch.cat([no_jump, time.sqrt() * stacked @ midpoint]))
+        return operators.unflatten(0, (jumps.shape[0] + 1, decay.shape[0])).to(dtype)
+
+    half, quarter_turn = torch.linalg.matrix_exp(time / 2 * torch.stack([rotation - decay, rotation / 2])).unbind()
+    return complete(half @ half, quarter_turn @ quarter_turn, time), complete(half, quarter_turn, time / 2)
+
+
+def _at_trace(rho: DensityMatrix, trace: Tensor) -> DensityMatrix:
+    """Undo the drift of the trace: the rounded operators err the same way in every step.
+
+    A trace that is one but for rounding becomes one, so that many calls do not drift either. Where the trace is itself
+    rounding, as in a difference of states, nothing is scaled.
+    """
+    factor = torch.where((trace - 1).abs() <= rounding_of(trace), 1, trace) / readers.trace(rho._chain).detach()
+    near = (factor - 1).abs() <= 2 * _STEPS_BETWEEN_RESCALINGS * rounding_of(trace)
+    factor = torch.where(near & (trace.abs() > magnitude(rho) / 100), factor, 1)
+    return state_of(Scale(rho._chain, factor, rho._chain.kind, True), None)
+
+
+@entry
+def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: float, steps: int = 1) -> DensityMatrix:
+    """Take steps of dρ/dt = −i[H, ρ] + Σ_j (J_j ρ J_j† − ½{J_j† J_j, ρ}).
+
+    Each step is a channel: completely positive and trace-keeping at any step size. The error at a given time falls with
+    the square of the step size, and with no jumps there is none. A step costs 2J + 2 products with a `[D, D]` matrix.
+
+    Args:
+        state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
+        hamiltonian: Hermitian `[D, D]`; of any other matrix the Hermitian part is taken.
+        jumps: `[J, D, D]`, with the square roots of their rates in them.
+        step_size: the time that one step covers.
+        steps: how many to take.
+
+    Returns:
+        A `DensityMatrix` `[..., D, D]`.
+
+    Example:
+        >>> decay = torch.tensor([[[0.0, 1.0], [0.0, 0.0]]])
+        >>> rho = lindblad_step(torch.tensor([0.0, 1.0]), torch.zeros(2, 2), decay, step_size=0.02, steps=50)
+        >>> rho.to_dense()[1, 1].real  # exp(-1)
+        tensor(0.3679)
+    """
+    state = as_state("state", state)
+    hamiltonian = _checked_operator("hamiltonian", hamiltonian, "[D, D]", 2, state)
+    jumps = _checked_operator("jumps", jumps, "[J, D, D]", 3, state)
+    check_steps(step_size, steps)
+    return take_steps(state, *step_operators(hamiltonian, jumps, step_size), steps)
+
+
+def take_steps(state: State, whole: Tensor, half: Tensor, steps: int) -> DensityMatrix:
+    _checked_operator("jumps", whole, "[J, D, D]", 3, state)
+    start = rho = state_of(parent_of_a_map(state, True), None)
+    trace = None
+    for step in range(1, steps + 1):
+        rho = state_of(LindbladStep(rho._chain, whole, half), None)
+        # The few steps that a chain holds cannot drift far.
+        if rho._chain.flags & CARRIED and (step == steps or step % _STEPS_BETWEEN_RESCALINGS == 0):
+            trace = start.detach().trace() if trace is None else trace
+            rho = _at_trace(rho, trace)
+    return rho

@@ -1,0 +1,85 @@
+"""The links that join two states: their sum, and their tensor product."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from qlayers.planning.chain.bases import Basis
+from qlayers.planning.chain.link import POSITIVE, Link, Planner
+from qlayers.planning.contraction import contract
+from qlayers.planning.forms import Matrices, Rows
+from qlayers.planning.slots import add, concat, expand, ranked, times
+from qlayers.runtime.sizes import fixed
+from qlayers.runtime.stages import Slot
+from qlayers.runtime.tensors import broadcast, known
+
+
+class Sum(Link):
+    def __init__(self, first: Link, second: Link) -> None:
+        batch, kind = broadcast("the two states", first.batch, second.batch), min(first.kind, second.kind, POSITIVE)
+        super().__init__((first, second), (), (), batch, first.dim, kind)
+
+    @property
+    def num_kets(self) -> Any:
+        first, second = [parent.num_kets for parent in self.parents]
+        return None if first is None or second is None else self.few(first + second)
+
+    @property
+    def factor_dims(self) -> tuple[int, ...] | None:
+        first, second = [parent.factor_dims for parent in self.parents]
+        return first if first == second else None
+
+    def as_rows(self, planner: Planner) -> Iterator[Rows]:
+        first, second = [planner.rows(parent) for parent in self.parents]
+        if first is None or second is None:
+            return
+        alike = not (first.is_plain or second.is_plain or first.gate or second.gate) and first.dims == second.dims
+        pair = [(rows if alike else rows.written_out()).scaled() for rows in (first, second)]
+        pair = pair if pair[0].sites == pair[1].sites else [rows.separate() for rows in pair]
+        whole = [[expand(x, *x.shape[:-2], rows.tokens[-1]) for x in rows.factors] for rows in pair]
+        factors = tuple([concat(each, -2) for each in zip(*whole, strict=True)])
+        yield Rows(factors, concat([rows.whole_weights() for rows in pair], -1), None, "length", None, pair[0].sites)
+
+    def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
+        for layout in (packed, not packed):
+            first, second = [planner.matrices(parent, layout) for parent in self.parents]
+            layouts = {first.layout, second.layout}
+            yield Matrices(add(first.entries, second.entries), min(layouts - {"hermitian"}, default="hermitian"))
+
+    def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
+        yield add(*[planner.read(parent, operators) for parent in self.parents])
+
+
+class TensorProduct(Link):
+    def __init__(self, first: Link, second: Link) -> None:
+        batch = broadcast("the states", first.batch, second.batch)
+        super().__init__((first, second), (), (), batch, fixed(first.dim) * fixed(second.dim), min(first.kind, second.kind))
+
+    @property
+    def num_kets(self) -> Any:
+        first, second = [parent.num_kets for parent in self.parents]
+        if first is None or second is None:
+            return None
+        entries = first * second * (self.parents[0].dim + self.parents[1].dim)
+        return None if known(entries > 2 * self.dim**2) else first * second
+
+    @property
+    def factor_dims(self) -> tuple[int, ...] | None:
+        return tuple([dim for parent in self.parents for dim in parent.factor_dims or (parent.dim,)])
+
+    def as_rows(self, planner: Planner) -> Iterator[Rows]:
+        pair = [planner.rows(parent) for parent in self.parents]
+        if pair[0] is None or pair[1] is None:
+            return
+        first, second = [x.scaled().separate().map(lambda slot, own: ranked(slot, len(self.batch) + own)) for x in pair if x]
+        factors = (*[x.unsqueeze(-2) for x in first.factors], *[x.unsqueeze(-3) for x in second.factors])
+        yield Rows(factors, contract("...r,...s->...rs", first.whole_weights(), second.whole_weights()), None, "length").joined()
+
+    def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
+        entries = contract("...ij,...kl->...ikjl", *[planner.matrices(x, False).hermitian().entries for x in self.parents])
+        yield Matrices(entries.reshape(*entries.shape[:-4], self.dim, self.dim), "hermitian")
+
+    def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
+        if isinstance(operators, Basis) and operators.summed:
+            yield times(*[planner.trace(parent) for parent in self.parents]).unsqueeze(-1)

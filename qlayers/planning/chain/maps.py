@@ -1,0 +1,244 @@
+"""Maps act on the matrix axes. Each can be applied to states, and its adjoint to operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from qlayers.ops.kets.reduced_matrix import REDUCED_MATRIX
+from qlayers.planning import subsystems
+from qlayers.planning.chain.bases import Basis, Form
+from qlayers.planning.chain.joins import Sum, TensorProduct
+from qlayers.planning.chain.link import MAPPED, POSITIVE, TRUE, UNBOUNDED, Derived, Link, Planner
+from qlayers.planning.contraction import contract, labels
+from qlayers.planning.forms import Matrices, Rows, common_blocks, kron, product
+from qlayers.planning.slots import add, expand, narrow, ranked, squared_norm, times
+from qlayers.planning.subsystems import Dims, others, size_of, split, word
+from qlayers.runtime.sizes import fixed, sharpen
+from qlayers.runtime.stages import Slot, emit
+from qlayers.runtime.tensors import broadcast
+
+
+class Map(Link):
+    """A linear map that the whole batch shares, or that has batch axes of its own and then has no adjoint here."""
+
+    keeps_trace = False
+
+    def adjoint(self, operators: Link) -> Link | None:
+        """The operators that give on the parent what these give on the link."""
+        raise NotImplementedError
+
+    def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
+        if self.keeps_trace and isinstance(operators, Basis) and operators.summed:
+            yield planner.trace(self.parent).unsqueeze(-1)
+        elif (pulled := self.adjoint(operators)) is not None:
+            yield planner.read(self.parent, pulled)
+
+
+def dagger(operators: Slot) -> Slot:
+    return contract("...ij*->...ji", operators)
+
+
+class Channel(Map):
+    """Σ_k K_k ρ K_k†, for operators `[..., K, d_out, d]`, or `[..., d_out, d]` if `single`.
+
+    With `dims`, they act on the subsystems `on`. `keeps_trace` promises that Σ_k K_k† K_k is the identity.
+    """
+
+    def __init__(self, parent: Link, kraus: Any, single: bool, keeps_trace: bool, dims: Dims | None = None, on: Dims = ()) -> None:
+        self.single, self.keeps_trace, self.dims, self.on = single, keeps_trace, dims, on
+        own = kraus.shape[: -2 if single else -3]
+        batch = broadcast("the state and the operators", parent.batch, own) if own else parent.batch
+        dim = kraus.shape[-2] if dims is None else size_of(dims, others(dims, on)) * fixed(kraus.shape[-2])
+        kind, flags = (parent.kind, MAPPED) if keeps_trace else (min(parent.kind, POSITIVE), MAPPED | UNBOUNDED)
+        super().__init__((parent,), (kraus,), (single, keeps_trace, dims, on), batch, dim, kind, flags)
+
+    @property
+    def num_kets(self) -> Any:
+        each = self.parent.num_kets
+        if each is None or (self.single and self.dims is not None):
+            return each
+        return self.few(each if self.single else each * self.own[0].shape[-3])
+
+    @property
+    def factor_dims(self) -> Dims | None:
+        factors = self.parent.factor_dims
+        if factors is None or self.dims is None:
+            return None
+        touched, _ = subsystems.touched_factors(factors, self.dims, self.on)
+        left = *factors[: touched.start], *factors[touched.stop :]
+        return (*factors[: touched.start], self.dim // math.prod(left), *factors[touched.stop :]) if left else None
+
+    @property
+    def kraus(self) -> Slot:
+        kraus = self.own[0].unsqueeze(-3) if self.single else self.own[0]
+        sharpen(kraus.shape[-3] * kraus.shape[-2])
+        return self.cleared(kraus, 3)
+
+    def adjoint(self, operators: Link) -> Link | None:
+        kraus, dims, on = self.kraus, self.dims, self.on
+        if any([size != 1 for size in kraus.shape[:-3]]):
+            return None
+        if dims is not None and fixed(kraus.shape[-2]) != size_of(dims, on):
+            if subsystems.runs_of(on) != [list(on)]:  # one subsystem would have to become several that lie apart
+                return None
+            dims, on = (*dims[: on[0]], fixed(kraus.shape[-2]), *dims[on[-1] + 1 :]), on[:1]
+        return Channel(operators, dagger(kraus.reshape(*kraus.shape[-3:])), False, False, dims, on)
+
+    def as_rows(self, planner: Planner) -> Iterator[Rows]:
+        if (rows := planner.rows(self.parent)) is None:
+            return
+        kraus = self.kraus
+        rows = (rows.written_out() if self.dims is None else rows).scaled().separate()
+        if self.dims is None:
+            factors: tuple[Slot, ...] = (contract("...ri,...koi->...rko", rows.factors[0], kraus),)
+        else:
+            factors = subsystems.on_factors([x.unsqueeze(-2) for x in rows.factors], kraus.unsqueeze(-4), self.dims, self.on)
+        yield _with_joined_kets(factors, rows.weights and rows.weights.unsqueeze(-1))
+
+    def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
+        kraus, matrices = self.kraus, planner.matrices(self.parent, False)
+        if self.dims is not None:
+            yield from map(Matrices, subsystems.on_matrices(matrices.entries, kraus, self.dims, self.on))
+            return
+        half = contract("...ij,...koj*->...iko", matrices.entries, kraus)
+        yield Matrices(contract("...kpi,...iko->...po", kraus, half))
+        if all([size == 1 for size in kraus.shape[:-3]]):
+            matrices, dim = planner.matrices(self.parent, True), kraus.shape[-2]
+            entries = contract("...m,mn->...n", matrices.entries.flatten(-2), _superoperator(kraus.reshape(*kraus.shape[-3:])))
+            yield Matrices(split(entries, (dim, dim)), "packed" if matrices.is_complex or kraus.is_complex() else "hermitian")
+
+
+def _superoperator(kraus: Slot) -> Slot:
+    """The real `[D², D_out²]` that takes packed matrices to packed matrices."""
+    joint = contract("kia,kjb*->abij", kraus, kraus).flatten(-2)
+    if joint.is_complex():
+        parts = joint.unsqueeze(-1).as_real()
+        real, imaginary = [narrow(parts, -1, part, 1).reshape(*joint.shape) for part in (0, 1)]
+        joint = add(real, contract("bam->abm", imaginary))
+    return joint.flatten(0, 1)
+
+
+def _with_joined_kets(factors: tuple[Slot, ...], weights: Slot | None) -> Rows:
+    """Rows whose kets are on two axes, `[..., R, K, D]`, with those as one."""
+    rows = Rows(factors, weights, None, "length")
+    return rows.map(lambda slot, own: ranked(slot, len(rows.tokens) + own - 1)).joined()
+
+
+class PartialTrace(Map):
+    """The subsystems `keep`, in that order."""
+
+    keeps_trace = True
+
+    def __init__(self, parent: Link, dims: Dims, keep: Dims) -> None:
+        self.dims, self.keep, self.traced = dims, keep, others(dims, keep)
+        super().__init__((parent,), (), (dims, keep), parent.batch, size_of(dims, keep), parent.kind, MAPPED)
+
+    @property
+    def num_kets(self) -> Any:
+        each, dims = self.parent.num_kets, self.parent.factor_dims
+        return None if each is None else each * size_of(self.dims, self._split(dims)[2])
+
+    @property
+    def factor_dims(self) -> Dims | None:
+        dims = self.parent.factor_dims
+        if dims is None or self._split(dims)[2] or not self._keeps_whole_factors(dims):
+            return None
+        return tuple([self.dims[position] for position in self.keep])
+
+    def _keeps_whole_factors(self, factor_dims: Dims) -> bool:
+        blocks = common_blocks(factor_dims, self.dims)
+        return bool(self.keep) and all([b.stop - b.start == 1 for _, b in blocks if set(range(b.start, b.stop)) & set(self.keep)])
+
+    def _split(self, factor_dims: Dims | None) -> tuple[list[int], list[int], list[int]]:
+        """Of a product: the factors that are traced out whole, the others, and the traced subsystems among those."""
+        if factor_dims is None or not self.keep:
+            return [], [], list(self.traced)
+        lost, left, mixed = list[int](), list[int](), list[int]()
+        for factors, inside in common_blocks(factor_dims, self.dims):
+            traced = [position for position in range(inside.start, inside.stop) if position not in self.keep]
+            if len(traced) == inside.stop - inside.start:
+                lost += range(factors.start, factors.stop)
+            else:
+                left, mixed = [*left, *range(factors.start, factors.stop)], mixed + traced
+        return lost, left, mixed
+
+    def _kets(self, planner: Planner) -> tuple[Rows, list[int]] | None:
+        """The parent's rows without the factors that are traced out whole, and the subsystems that those rows have."""
+        if (rows := planner.rows(self.parent)) is None:
+            return None
+        rows = rows.scaled().separate()
+        lost, left, mixed = self._split(None if rows.is_plain else rows.dims)
+        if lost:
+            weights = times(product([squared_norm(rows.factors[i]) for i in lost]), rows.weights)
+            rows = Rows(tuple([rows.factors[i] for i in left]), weights, None, "length")
+        return rows, sorted([*self.keep, *mixed])
+
+    def as_rows(self, planner: Planner) -> Iterator[Rows]:
+        if (found := self._kets(planner)) is None:
+            return
+        (rows, present), names = found, labels(len(self.dims))
+        sizes, traced = [self.dims[i] for i in present], [i for i in present if i not in self.keep]
+        blocks = [] if rows.is_plain or traced else common_blocks(rows.dims, sizes)
+        if len(blocks) == len(present) > 0:  # each subsystem is made of whole factors
+            yield rows._replace(factors=tuple([kron(rows.factors[blocks[present.index(i)][0]]) for i in self.keep]))
+            return
+        kets = contract(f"...{word(names, present)}->...{word(names, [*traced, *self.keep])}", split(kron(rows.factors), sizes))
+        kets = kets.reshape(*kets.shape[: kets.ndim - len(present)], size_of(self.dims, traced), self.dim)
+        yield _with_joined_kets((kets,), rows.weights and rows.weights.unsqueeze(-1))
+
+    def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
+        matrices, names = planner.matrices(self.parent, packed), labels(len(self.dims))
+        columns = "".join([labels(1, len(names) + i) if i in self.keep else names[i] for i in range(len(names))])
+        blocks = split(matrices.entries.flatten(-2), self.dims * 2)
+        found = contract(f"...{names}{columns}->...{word(names, self.keep)}{word(columns, self.keep)}", blocks)
+        yield Matrices(found.reshape(*matrices.entries.shape[:-2], self.dim, self.dim), matrices.layout)
+        leading = self.keep == tuple(range(len(self.keep)))
+        if leading and (rows := planner.rows(self.parent)) is not None and rows.is_plain and rows.is_complex:
+            rows = rows.scaled()  # each ket is then a matrix X as it lies in memory, and adds X X†
+            factors = split(expand(rows.factors[0], *rows.tokens), (self.dim, size_of(self.dims, self.traced)))
+            yield Matrices(emit(REDUCED_MATRIX, factors, expand(rows.whole_weights(), *rows.tokens)))
+
+    def adjoint(self, operators: Link) -> Link | None:
+        identity = Basis(self.held, size_of(self.dims, self.traced), True)
+        order = (*self.keep, *self.traced)
+        sizes = tuple([self.dims[position] for position in order])
+        # Keeping all subsystems only puts them in another order.
+        return PartialTrace(TensorProduct(operators, identity), sizes, tuple([order.index(i) for i in range(len(order))]))
+
+
+class LindbladStep(Derived, Map):
+    """One step, from the Kraus operators `[J + 1, D, D]` of a whole step and of half a step, with no jump first.
+
+    What jumps does so at the midpoint, and has half a step left.
+    """
+
+    keeps_trace = True
+
+    def __init__(self, parent: Link, whole: Any, half: Any, backwards: bool = False) -> None:
+        self.backwards = backwards
+        kind = min(parent.kind, POSITIVE) if backwards else parent.kind
+        super().__init__((parent,), (whole, half), (backwards,), parent.batch, parent.dim, kind, MAPPED)
+
+    @property
+    def num_kets(self) -> Any:
+        each, count = self.parent.num_kets, self.own[0].shape[0]
+        return None if each is None else self.few(each * (1 + (count - 1) * count))
+
+    def definition(self, planner: Planner) -> Link:
+        whole, half = [dagger(x) if self.backwards else x for x in self.own]
+        jumps = fixed(whole.shape[0]) - 1
+        staying, jumped = Channel(self.parent, narrow(whole, 0, 0, 1), False, False), self.parent
+        for kraus in [narrow(whole, 0, 1, jumps), half][:: -1 if self.backwards else 1]:
+            jumped = Channel(jumped, kraus, False, False)
+        return Sum(staying, jumped) if jumps else staying
+
+    def adjoint(self, operators: Link) -> Link | None:
+        return LindbladStep(operators, *self.own, not self.backwards)
+
+    def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
+        return Map.pull_back(self, planner, operators)
+
+    def pull_back_largest(self, planner: Planner, operators: Link, over: Slot) -> Iterator[Slot]:
+        return iter(())

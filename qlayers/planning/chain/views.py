@@ -1,0 +1,137 @@
+"""Pools that only rearrange the batch. Those whose shape is no constant hold an empty tensor `[..., 0]` that has it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from qlayers.ops.pool.picked_rows import PICKED_ROWS
+from qlayers.planning.chain.link import Link, Planner
+from qlayers.planning.forms import Matrices, Rows
+from qlayers.planning.slots import expand, ranked, select, take
+from qlayers.runtime.stages import Slot, emit
+
+
+class View(Link):
+    """Each state is one of the parent's, or zero. A subclass says how that moves a slot."""
+
+    passes_tables = True
+
+    def move(self, slot: Slot, own: int) -> Slot:
+        """From the parent's batch to the link's, for a slot with so many axes after the batch."""
+        raise NotImplementedError
+
+    def source(self) -> Link:
+        return self.parent
+
+    def as_rows(self, planner: Planner) -> Iterator[Rows]:
+        if (rows := planner.rows(self.source())) is not None:
+            yield rows.map(self.move)
+
+    def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
+        yield planner.matrices(self.source(), packed).map(self.move)
+
+    def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
+        yield self.move(planner.read(self.source(), operators), 1)
+
+    def sizes(self, planner: Planner, by_norm: bool) -> Slot:
+        return self.move(self.source().sizes(planner, by_norm), 0)
+
+
+def flat(slot: Slot, batch: tuple[Any, ...]) -> Slot:
+    """With the batch written out, as one axis."""
+    return expand(slot, *batch).reshape(math.prod(batch), *slot.shape[len(batch) :])
+
+
+class NewAxes(View):
+    """Axes of one, at these places of the new batch."""
+
+    def __init__(self, parent: Link, places: tuple[int, ...]) -> None:
+        self.places = places
+        super().__init__((parent,), (), (places,), self._with_ones(parent.batch), parent.dim, parent.kind)
+
+    def _with_ones(self, shape: tuple[Any, ...]) -> list[Any]:
+        sizes = list(shape)
+        for place in self.places:
+            sizes.insert(place, 1)
+        return sizes
+
+    def move(self, slot: Slot, own: int) -> Slot:
+        return slot.reshape(*self._with_ones(slot.shape))
+
+    def _parents_skipping(self) -> tuple[Link, ...]:
+        assert self.wanted is not None
+        shape = [size for place, size in enumerate(self.wanted.shape) if place not in self.places]
+        return (self.parent.skipping(self.wanted.reshape(*shape)),)
+
+
+class Expand(View):
+    """The parent, broadcast. It costs nothing until a result is written out."""
+
+    def __init__(self, parent: Link, shaped: Any) -> None:
+        super().__init__((parent,), (shaped,), (), shaped.shape[:-1], parent.dim, parent.kind)
+
+    def move(self, slot: Slot, own: int) -> Slot:
+        return ranked(slot, len(self.batch) + own)
+
+
+class Reshape(View):
+    def __init__(self, parent: Link, shaped: Any) -> None:
+        super().__init__((parent,), (shaped,), (), shaped.shape[:-1], parent.dim, parent.kind)
+
+    def move(self, slot: Slot, own: int) -> Slot:
+        batch, tail = slot.shape[: slot.ndim - own], slot.shape[slot.ndim - own :]
+        if all([size == 1 for size in batch]):
+            return slot.reshape(*[1] * len(self.batch), *tail)
+        return expand(slot, *self.parent.batch).reshape(*self.batch, *tail)
+
+    def _parents_skipping(self) -> tuple[Link, ...]:
+        assert self.wanted is not None
+        return (self.parent.skipping(expand(self.wanted, *self.batch).reshape(*self.parent.batch)),)
+
+
+class Index(View):
+    """The parent's states at the picks `[...]`, which count through its flattened batch. −1 gives the zero state.
+
+    `finite` promises that the states that are not picked hold no NaN, and are too few to be worth skipping.
+    """
+
+    def __init__(self, parent: Link, picks: Any, finite: bool = False) -> None:
+        self.finite = finite
+        super().__init__((parent,), (picks,), (finite,), picks.shape, parent.dim, parent.kind)
+
+    def batched(self) -> list[bool] | None:
+        return [*[False] * len(self.parent.tensors), True]
+
+    @property
+    def picks(self) -> Slot:
+        return select(self.own[0], self.wanted)
+
+    @property
+    def is_finite(self) -> bool:
+        return self.finite and self.wanted is None
+
+    def _parents_skipping(self) -> tuple[Link, ...]:
+        return self.parents
+
+    def source(self) -> Link:
+        """The parent, of which only the picked states are read."""
+        if self.is_finite:
+            return self.parent
+        if vars(self).get("_source", (None,))[0] is not self:
+            picked = emit(PICKED_ROWS, self.picks.flatten(), math.prod(self.parent.batch))
+            self._source = self, self.parent.skipping(picked.reshape(*self.parent.batch))
+        return self._source[1]
+
+    def move(self, slot: Slot, own: int) -> Slot:
+        return take(flat(slot, self.parent.batch), self.picks)
+
+    def as_rows(self, planner: Planner) -> Iterator[Rows]:
+        # Kets as they are given need no mask: those that are not picked are not copied.
+        for parent in dict.fromkeys((self.source(), *[self.parent] * (not self.parent.parents))):
+            if (rows := planner.rows(parent)) is not None:
+                yield rows.map(self.move)
+
+    def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
+        yield planner.matrices(self.source() if self.parent.parents else self.parent, packed).map(self.move)

@@ -1,0 +1,144 @@
+"""Einstein sums of slots. Each becomes one `einsum` stage, or a `matmul` with the fewest copies around it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from qlayers.ops.linalg.matmul import MATMUL
+from qlayers.ops.tensor.einsum import EINSUM, LETTERS
+from qlayers.runtime.record import name_of
+from qlayers.runtime.sizes import estimate
+from qlayers.runtime.stages import Slot, emit
+
+_BATCH_LABELS = 0x4E00  # the first of the characters that stand for the axes of "..."
+_SHORT_SUM = 2  # terms, which a matrix product does not repay
+
+
+def labels(count: int, first: int = 0) -> str:
+    """Labels that no written equation uses, for a number of axes that is known only when planning."""
+    return "".join([chr(0x100 + first + position) for position in range(count)])
+
+
+class _Term(NamedTuple):
+    slot: Slot
+    labels: str  # of its axes that are not of size one
+    conjugated: bool
+
+
+def contract(
+    equation: str,
+    first: Slot,
+    second: Slot | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    scale: float = 1.0,
+    sizes: Mapping[str, Any] | None = None,
+) -> Slot:
+    """Like `torch.einsum`, with the additions of the `einsum` record. Axes of size one broadcast.
+
+    Args:
+        dtype: of the result. By default it is complex if an operand is.
+        sizes: of the labels that only the result has, or along which it is to be broadcast.
+    """
+    *written, result = equation.replace("->", ",").split(",")
+    slots = [first] if second is None else [first, second]
+    counts = [slot.ndim - len(term.rstrip("*").replace("...", "")) for term, slot in zip(written, slots, strict=True)]
+    batch = "".join([chr(_BATCH_LABELS + axis) for axis in range(max(counts))])
+    known, terms = {label: size for label, size in (sizes or {}).items() if size != 1}, []
+    for term, slot, count in zip(written, slots, counts, strict=True):
+        axes = list(zip(term.rstrip("*").replace("...", batch[len(batch) - count :]), slot.shape, strict=True))
+        known = {label: size for label, size in axes if size != 1} | known
+        own = "".join([label for label, size in axes if size != 1])
+        terms.append(_Term(slot, own, term.endswith("*") and slot.is_complex()))
+    result = result.replace("...", batch)
+    shape = [known.get(label, 1) for label in result]
+    result = "".join([label for label in result if label in known])
+    dtype = dtype or slots[slots[-1].is_complex() and -1].dtype
+    if len(terms) == 2 and not dtype.is_complex:
+        terms, known = _on_parts(terms, result, known)
+    plan = _multiplied if len(terms) == 2 and scale == 1 and _is_a_product(terms, result, known) else _looped
+    return plan(terms, result, known, dtype, scale).reshape(*shape)
+
+
+def _on_parts(terms: list[_Term], result: str, sizes: dict[str, Any]) -> tuple[list[_Term], dict[str, Any]]:
+    """Re Σ x conj(y) is a real dot product of the parts, with half the work."""
+    first, second = terms
+    last = first.labels[-1:]
+    if not (first.slot.is_complex() and second.slot.is_complex() and first.conjugated != second.conjugated):
+        return terms, sizes
+    if not (last and last not in result and second.labels.endswith(last) and (first.labels + second.labels).count(last) == 2):
+        return terms, sizes
+    return [_Term(x.slot.flatten().as_real(), x.labels, False) for x in terms], sizes | {last: 2 * sizes[last]}
+
+
+def _looped(terms: list[_Term], result: str, sizes: Mapping[str, Any], dtype: torch.dtype, scale: float) -> Slot:
+    first = terms[0]
+    if len(terms) == 1 and first.labels == result and not first.conjugated and (dtype, scale) == (first.slot.dtype, 1):
+        return first.slot
+    # Labels that are neighbours wherever they occur become one.
+    words, sizes = [*[term.labels for term in terms], result], dict(sizes)
+    for label in dict.fromkeys("".join(words)):
+        while after := {word[at + 1 : at + 2] for word in words for at, x in enumerate(word) if x == label}:
+            following = after.pop()
+            if after or following in ("", label) or "".join(words).count(following) != "".join(words).count(label):
+                break
+            words, sizes[label] = [word.replace(following, "") for word in words], sizes[label] * sizes[following]
+    used = list(dict.fromkeys("".join(words)))
+    renaming = str.maketrans("".join(used), LETTERS[: len(used)])
+    operands: list[Any] = [x.slot.reshape(*[sizes[y] for y in word]) for x, word in zip(terms, words, strict=False)]
+    left = ",".join([word + "*" * term.conjugated for term, word in zip(terms, words, strict=False)])
+    options = f"{left}->{words[-1]}".translate(renaming), tuple([sizes[label] for label in used]), float(scale)
+    return emit(EINSUM, operands[0], operands[1] if len(terms) == 2 else None, *options, name_of(dtype))
+
+
+def _count(word: str, sizes: Mapping[str, Any]) -> int:
+    return math.prod([estimate(sizes[label]) for label in word])
+
+
+def _is_a_product(terms: list[_Term], result: str, sizes: Mapping[str, Any]) -> bool:
+    first, second = [term.labels for term in terms]
+    summed = "".join([label for label in first if label not in result])
+    if any([len(set(word)) < len(word) for word in (first, second, result)]) or set(result) - set(first + second):
+        return False
+    if set(summed) != set(second) - set(result) or _count(summed, sizes) <= _SHORT_SUM:
+        return False
+    return bool(set(first) - set(second)) and bool(set(second) - set(first))
+
+
+def _groupings(first: str, second: str, result: str) -> Iterator[tuple[str, str, str, str]]:
+    """Ways to read the labels as those of a batch, of rows, of columns and of the sum."""
+    common = "".join([label for label in result if label in first and label in second])
+    # Leading axes that only one operand has may count as the batch, which the other then shares.
+    leads = [result[:count] for count in range(len(result)) if not set(result[:count]) & set(first)]
+    for batch, order, summing in itertools.product([common] if common else leads, (first + second, result), (first, second)):
+        rows, columns = ["".join([x for x in order if x in word and x in result and x not in batch]) for word in (first, second)]
+        yield batch, rows, columns, "".join([label for label in summing if label not in result])
+
+
+def _multiplied(terms: list[_Term], result: str, sizes: Mapping[str, Any], dtype: torch.dtype, _: float) -> Slot:
+    def layouts(term: _Term, batch: str, free: str, summed: str) -> tuple[str, str]:
+        lead = batch if set(batch) <= set(term.labels) else ""
+        return lead + free + summed, lead + summed + free
+
+    def copied(way: tuple[list[_Term], tuple[str, str, str, str]]) -> int:
+        pair, (batch, *free, summed) = way
+        words = [x.labels for x, y in zip(pair, free, strict=True) if x.labels not in layouts(x, batch, y, summed)]
+        words += [result] * (result != batch + "".join(free))
+        repeated = [batch + x.labels for x in pair if not set(batch) <= set(x.labels)]  # its gradient is summed
+        return sum([2 * _count(word, sizes) for word in words] + [_count(word, sizes) for word in repeated])
+
+    ways = [(pair, way) for pair in (terms, terms[::-1]) for way in _groupings(pair[0].labels, pair[1].labels, result)]
+    pair, (batch, rows, columns, summed) = min(ways, key=copied)
+    groups = [math.prod([sizes[label] for label in word]) for word in (batch, rows, columns, summed)]
+    operands, words = [], []
+    for term, free, letter in zip(pair, (rows, columns), "bc", strict=True):
+        usual, transposed = layouts(term, batch, free, summed)
+        word = "a" * (bool(batch) and usual.startswith(batch)) + (f"d{letter}" if term.labels == transposed else f"{letter}d")
+        slot = term.slot if term.labels == transposed else _looped([term._replace(conjugated=False)], usual, sizes, term.slot.dtype, 1)
+        operands.append(slot.reshape(*[groups["abcd".index(x)] for x in word]))
+        words.append(word + "*" * term.conjugated)
+    found = emit(MATMUL, *operands, f"{','.join(words)}->abc", tuple(groups), name_of(dtype))
+    return _looped([_Term(found, batch + rows + columns, False)], result, sizes, dtype, 1)

@@ -1,0 +1,131 @@
+"""The programs that read a chain. Each is planned once for a signature, and then called with links and tensors."""
+
+import math
+from typing import Any
+
+from qlayers.planning import measure, traces
+from qlayers.planning.chain.bases import Basis, Outcomes
+from qlayers.planning.chain.link import POSITIVE, TRUE, Link
+from qlayers.planning.chain.views import Reshape
+from qlayers.planning.contraction import contract, labels
+from qlayers.planning.cost_model import cheapest
+from qlayers.planning.forms import Rows
+from qlayers.planning.planner import Planner, planner_for
+from qlayers.planning.slots import as_complex, expand, joint, ranked
+from qlayers.runtime.programs import planned
+from qlayers.runtime.sizes import fixed, sharpen
+from qlayers.runtime.stages import Slot
+
+_LARGEST_LATE_SCALE = 2**30
+
+
+def finished(values: Slot, first: Link, second: Link, scale: float = 1.0) -> Slot:
+    """Values of tr(ρσ), within the bounds that the two states' kinds give them."""
+    kind = min(first.kind, second.kind)
+    if scale == 1 and measure.is_bounded(values):
+        return values
+    return traces.clamped(values, ("any", "positive", "true")[kind], scale)
+
+
+def _read(state: Link, operators: Link | None, over: Slot | None, scaled: bool, log: bool) -> Slot:
+    """tr(ρ A_g), `[..., G]`, or with no operators the diagonal. `scaled` multiplies by D, and `over` takes maxima."""
+    operators = operators or Basis(state.held, state.dim, False)
+    sharpen(operators.batch[0])
+    scale = fixed(state.dim) if scaled else 1
+    early = scale > _LARGEST_LATE_SCALE
+    planner = planner_for(state, operators, scale if early else 1)
+    if over is None:
+        found, batch = planner.read(state, operators), state.batch
+    else:
+        over = expand(over, *state.batch[: over.ndim])
+        found, batch = planner.read_largest(state, operators, over), (*over.shape[:-1], *state.batch[over.ndim :])
+    if not early:
+        found = finished(found, state, operators, float(scale))
+    return expand(measure.logarithm(found) if log else found, *batch)
+
+
+def _log_terms(state: Link, vectors: Link, scaled: bool) -> tuple[Slot, Slot]:
+    """For a state of products: the log-probabilities `[..., R, G]` of its unit kets, and their weights `[..., R]`."""
+    planner = Planner()
+    rows, theirs = planner.rows(state), planner.rows(vectors)
+    assert rows is not None and theirs is not None
+    tokens = joint(rows.tokens, (*state.batch, 1))
+    logs = measure.of_each_ket(rows, measure.as_vectors(theirs, *vectors.batch)[0], True, scaled)
+    return expand(logs, *tokens), expand(rows.coefficients(), *tokens)
+
+
+def _trace(state: Link) -> Slot:
+    return expand(Planner().trace(state), *state.batch)
+
+
+def _all_pairs(planner: Planner, states: Link, operators: Link) -> Slot:
+    """For batches that share no axis, so that one can be read as a list of operators, through the other's chain."""
+    rank = max(len(states.batch), len(operators.batch))
+    listed = Reshape(operators, operators.held.reshape(math.prod(operators.batch), 0))
+    found = ranked(planner.read(states, listed), rank + 1)
+    ours, theirs = labels(rank), labels(rank, rank)
+    found = found.reshape(*found.shape[:-1], *[1] * (rank - len(operators.batch)), *operators.batch)
+    found = contract(f"{ours}{theirs}->{''.join(map(str.__add__, ours, theirs))}", found)
+    return found.reshape(*[a * b for a, b in zip(found.shape[::2], found.shape[1::2], strict=True)])
+
+
+def _overlap(first: Link, second: Link) -> Slot:
+    """tr(ρσ), `[...]`."""
+    planner, ways = planner_for(first, second), []
+    if all([1 in sizes for sizes in zip(first.batch[::-1], second.batch[::-1], strict=False)]):
+        ways = [_all_pairs(planner, first, second), _all_pairs(planner, second, first)]
+    found = cheapest(ways or [planner.paired(first, second)])
+    return expand(finished(found, first, second), *joint(first.batch, second.batch))
+
+
+def _purity(state: Link) -> Slot:
+    return _overlap(state, state)
+
+
+def _to_dense(state: Link) -> Slot:
+    planner, ways = Planner(), []
+    for packed in (False, True):
+        ways.append(as_complex(planner.matrices(state, packed).hermitian().entries))
+    return expand(cheapest(ways), *state.batch)
+
+
+def _matrices(state: Link, layout: str) -> Slot:
+    """`[..., D, D]` in a layout of `Matrices`. They are real if the state is, or if they are packed."""
+    found = Planner().matrices(state, layout == "packed")
+    return expand((found.hermitian() if layout == "hermitian" else found).entries, *state.batch)
+
+
+def outputs_of(rows: Rows, weights: Slot, batch: tuple[Any, ...]) -> tuple[Slot, ...]:
+    """Factors that lie side by side come as `[..., R, sites, D_i]`. Several factors may broadcast."""
+    tokens = joint(rows.tokens, (*batch, 1))
+    rows = rows.map(lambda slot, own: ranked(slot, len(tokens) + own - 1))
+    factors = [expand(x, *tokens) if len(rows.factors) == 1 else x for x in rows.factors]
+    if rows.sites > 1:
+        factors = [factors[0].reshape(*tokens, rows.sites, rows.dims[0])]
+    return *factors, expand(weights, *tokens)
+
+
+def rows_of(state: Link) -> Rows:
+    rows = Planner().rows(state)
+    assert rows is not None
+    return rows
+
+
+def _terms(state: Link, written_out: bool) -> tuple[Slot, ...]:
+    """The factors of unit kets `[..., R, D_i]`, and then their weights `[..., R]`."""
+    rows = rows_of(state)
+    rows = rows.written_out() if written_out or rows.gate else rows
+    units = rows._replace(weights=None, weighting="given").scaled()
+    return outputs_of(units.separate(), rows.coefficients(), state.batch)
+
+
+def _balanced_rows(state: Link) -> tuple[Slot, ...]:
+    """The same for ρ = Σ_r w_r x_r x_r†, where the derivatives of the rows' lengths count too."""
+    rows = rows_of(state).balanced()
+    return outputs_of(rows, rows.whole_weights(), state.batch)
+
+
+read, expectation = planned(_read, strict=True), planned(_read, name="expectation")
+log_terms, trace, overlap, purity = planned(_log_terms), planned(_trace), planned(_overlap), planned(_purity)
+to_dense, matrices = planned(_to_dense), planned(_matrices)
+terms, balanced_rows = planned(_terms), planned(_balanced_rows)

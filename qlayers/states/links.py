@@ -1,0 +1,98 @@
+"""From tensors and pure states to the links that hold them, and from a chain to a link with its work done."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from qlayers.planning import readers
+from qlayers.planning.chain.bases import Dense, Kets, KetSum, Precise, are_sites
+from qlayers.planning.chain.link import Link
+from qlayers.planning.chain.views import Expand
+from qlayers.runtime.plans import grow
+from qlayers.runtime.precision import autocast_dtype
+from qlayers.runtime.tensors import certain, known
+from qlayers.states.aliasing import Shared, collapsed, keep
+from qlayers.states.pure import EntangledState, Pure
+
+
+def carrier(like: Tensor, *shape: Any) -> Tensor:
+    """An empty tensor `[*shape, 0]`. It hands a shape to a plan, also one that a tracer takes to be dynamic."""
+    return like.new_empty((*shape, 0), dtype=torch.bool)
+
+
+def numbering(link: Link) -> Tensor:
+    """Each state's place in the flattened batch."""
+    return torch.arange(math.prod(link.batch), device=link.held.device).view(link.batch)
+
+
+def over_repeats(tensor: Tensor, own_axes: int, make: Any) -> Link:
+    """make(tensor), where the work for an expanded batch axis is done once."""
+    once = tensor if is_dynamo_compiling() or tensor.is_contiguous() else collapsed(tensor, own_axes)
+    return make(once) if once is tensor else Expand(make(once), carrier(tensor, *tensor.shape[:-own_axes]))
+
+
+def kets_link(state: Pure, shared: Shared | None = None, lasting: bool = False) -> Link:
+    """The link of a checked pure state. For one that is `lasting`, see `aliasing.keep`."""
+    if isinstance(state, Tensor):
+        if is_dynamo_compiling() or state.is_contiguous():
+            return Kets(keep(state, shared) if lasting else state, None, 1)
+        return over_repeats(state, 1, lambda kets: Kets(keep(kets, shared) if lasting else kets, None, 1))
+    factors, gate = state.factors, state.gate if isinstance(state, EntangledState) else None
+    if gate is None and (stacked := _side_by_side(state)) is not None:
+        return Kets(keep(stacked, shared) if lasting else stacked, None, len(factors))
+    rank = max([factor.ndim for factor in factors])  # a state that was built by hand may have factors with fewer axes
+    tensors = [*[x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in factors], gate]
+    return Kets(*[keep(x, shared) if lasting else x for x in tensors], 1)
+
+
+def _side_by_side(state: Any) -> Tensor | None:
+    """Many small factors of one shape as one tensor, so that no later step is taken once for each."""
+    factors = state.factors
+    if not is_dynamo_compiling() and state._stacked is not None and state._stacked[0] is factors:
+        return state._stacked[1].flatten(-2)
+    first = factors[0]
+    if not are_sites(state.dims) or any([x.ndim != first.ndim or not all(map(certain, map(_same, x.shape, first.shape))) for x in factors]):
+        return None
+    return torch.cat(list(factors), -1)
+
+
+def _same(first: Any, second: Any) -> Any:
+    return first == second
+
+
+def rebuilt(link: Link, tensors: Sequence[Any]) -> Link:
+    """The same chain, of other tensors."""
+    return grow(link.signature, iter(tensors))
+
+
+def from_rows(found: Sequence[Tensor], kind: int, carried: bool = False) -> Link:
+    """The link of the factors and the weights that a plan gave."""
+    if found[0].ndim > found[-1].ndim + 1:
+        return KetSum(found[0].flatten(-2), found[-1], found[0].shape[-2], kind, carried)
+    return KetSum(*found, 1, kind, carried)
+
+
+def from_packed(entries: Tensor, source: Link, kind: int, carried: bool = False) -> Link:
+    return Dense(entries, "hermitian" if source.is_real else "packed", kind, carried)
+
+
+def is_smaller_as_kets(link: Link, parts: int = 1) -> bool:
+    """Whether its kets, with so many real numbers in an entry, take no more room than a real matrix."""
+    count, width = link.num_kets, sum(link.factor_dims or (link.dim,))
+    return count is not None and not known(parts * count * width > link.dim * link.dim)
+
+
+def materialised(link: Link, as_kets: bool, carried: bool = False) -> Link:
+    """The same states as one base, of rows or of packed matrices. It is made in full precision, since it lasts."""
+    if isinstance(link, Precise):
+        return link
+    device_type = link.held.device.type
+    with torch.autocast(device_type, enabled=False) if autocast_dtype(device_type) else contextlib.nullcontext():
+        if as_kets:
+            return from_rows(readers.balanced_rows(link), link.kind, carried)
+        return from_packed(readers.matrices(link, "packed"), link, link.kind, carried)
