@@ -7,7 +7,7 @@
 
 namespace qlayers {
 
-enum class Dtype { other, float32, bfloat16, float16, complex64, complex128 };
+enum class Dtype { other, float32, bfloat16, float16, float64, complex64, complex128 };
 
 struct MissingName {
     const char *name, *suffix;
@@ -49,6 +49,7 @@ struct Call {
         return at(name, gradient ? "_gradient_layout" : "_layout").layout;
     }
     Dtype dtype(const char* name) const { return at(name).dtype; }
+    bool is_complex(const char* name) const { return dtype(name) >= Dtype::complex64; }
 
     template <class T = float>
     const T* operand(const char* name) const {

@@ -65,6 +65,7 @@ Dtype dtype_of(PyObject* object) {
     static const std::map<std::string, Dtype> named = {{"torch.float32", Dtype::float32},
                                                        {"torch.bfloat16", Dtype::bfloat16},
                                                        {"torch.float16", Dtype::float16},
+                                                       {"torch.float64", Dtype::float64},
                                                        {"torch.complex64", Dtype::complex64},
                                                        {"torch.complex128", Dtype::complex128}};
     PyObject* const name = PyObject_Str(object);

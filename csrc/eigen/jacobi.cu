@@ -20,9 +20,10 @@ struct Warp {
     }
 };
 
+template <bool kComplex>
 __global__ void __launch_bounds__(jacobi::kWarp) solve(jacobi::Job job, jacobi::Launch launch) {
     extern __shared__ double shared[];
-    jacobi::run_thread<Warp>(job, launch, blockIdx.x, threadIdx.x, shared);
+    jacobi::run_thread<Warp, kComplex>(job, launch, blockIdx.x, threadIdx.x, shared);
 }
 
 const char* describe(cudaError_t status) { return status == cudaSuccess ? nullptr : cudaGetErrorString(status); }
@@ -35,19 +36,16 @@ EXPORTED const char* qlayers_source() { return QLAYERS_SOURCE; }
 EXPORTED const char* qlayers_jacobi_probe(int device) {
     cudaFuncAttributes attributes;
     const cudaError_t status = cudaSetDevice(device);
-    return describe(status == cudaSuccess ? cudaFuncGetAttributes(&attributes, solve) : status);
+    return describe(status == cudaSuccess ? cudaFuncGetAttributes(&attributes, solve<true>) : status);
 }
 
 // Queue a job on a stream, without waiting for it.
-EXPORTED const char* qlayers_jacobi(const char* operation, int is_double, long long batch, long long rows,
-                                    long long columns, const void* input, void* values, void* matrices, int device,
-                                    void* stream) {
-    jacobi::Job job = {jacobi::kind_of(operation), is_double != 0, batch, rows, columns, input, values, matrices};
-    if (job.kind == jacobi::kUnknown || batch < 1 || job.side() < 1 || job.side() > jacobi::kMaxSide)
-        return describe(cudaErrorInvalidValue);
+EXPORTED const char* qlayers_jacobi(jacobi::Job job, int device, void* stream) {
+    if (job.batch < 1 || job.side() < 1 || job.side() > jacobi::kMaxSide) return describe(cudaErrorInvalidValue);
     if (const cudaError_t status = cudaSetDevice(device)) return describe(status);
     jacobi::Launch launch(job);
     void* arguments[] = {&job, &launch};
-    return describe(cudaLaunchKernel(solve, dim3(launch.blocks), dim3(jacobi::kWarp), arguments, launch.shared_bytes,
+    return describe(cudaLaunchKernel(job.is_complex ? solve<true> : solve<false>, dim3(launch.blocks),
+                                     dim3(jacobi::kWarp), arguments, launch.shared_bytes,
                                      static_cast<cudaStream_t>(stream)));
 }

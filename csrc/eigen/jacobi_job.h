@@ -1,7 +1,5 @@
-// What Python asks of the Jacobi solver, on a CPU or a GPU.
+// What Python asks of the spectral solver, on a CPU or a GPU. qlayers/backends/jacobi.py mirrors these types.
 #pragma once
-
-#include <cstring>
 
 #ifndef JACOBI_FUNCTION
 #define JACOBI_FUNCTION inline
@@ -17,42 +15,51 @@ namespace jacobi {
 
 constexpr int kMaxSide = 32;  // on a GPU
 constexpr int kColumns = 4;   // that products take at a time
+constexpr double kEpsilon = 0x1p-52;
 
-enum Kind {
+enum Kind : int {
     kEigen,         // eigenvalues [n], in no order, and eigenvectors as columns
-    kEntropy,       // -tr A ln A and its gradient
-    kTraceNorm,     // tr |A| and its gradient
-    kRootTrace,     // tr sqrt(A) and its gradient
-    kEntanglement,  // the entropy of X X^H / |X|^2 for any X [rows, columns], and its gradient
+    kSpectralSum,   // the rule's function of a Hermitian matrix, and its gradient
+    kEntanglement,  // the rule's function of X X^H / |X|^2 for any X [rows, columns], and its gradient
     kNuclearNorm,   // the sum of the singular values of any X, and its gradient
-    kUnknown,
 };
 
-inline Kind kind_of(const char* operation) {
-    const auto is = [&](const char* name) { return !std::strcmp(operation, name); };
-    if (is("eigh")) return kEigen;
-    if (is("entropy")) return kEntropy;
-    if (is("trace_norm")) return kTraceNorm;
-    if (is("root_trace")) return kRootTrace;
-    if (is("entanglement_entropy")) return kEntanglement;
-    return is("nuclear_norm") ? kNuclearNorm : kUnknown;
-}
+enum Rule : int {
+    kEntropy,   // -tr A ln A
+    kAbsolute,  // tr |A|
+    kPower,     // tr A^alpha
+    kRenyi,     // ln(tr A^alpha) / (1 - alpha)
+};
+
+// A contiguous tensor, or none if `data` is null. Complex numbers are interleaved.
+struct Array {
+    void* data;
+    int is_double;
+};
 
 struct Job {
     Kind kind;
-    bool is_double;  // complex128 rather than complex64; the outputs have the input's precision
+    Rule rule;
+    int is_complex;  // true of the input and of `matrices`, or of neither
+    double alpha;
     long long batch, rows, columns;
-    const void* input;
-    void* values;
-    void* matrices;  // eigenvectors or gradients, shaped like the input; null if they are not wanted
+    Array input;
+    Array weights;  // [batch, rows], optional for kEntanglement: X is then the unit rows times their roots
+    Array values;
+    Array matrices;       // eigenvectors or gradients, shaped like the input; absent if they are not wanted
+    Array weight_slopes;  // the gradient of the weights, filled together with `matrices`
 
     JACOBI_FUNCTION int side() const { return int(rows < columns ? rows : columns); }
     // Odd, so that a column's entries do not compete for one cache set or bank.
     JACOBI_FUNCTION int pitch() const {
         return (kind == kNuclearNorm ? int(rows + columns) : side() < kColumns ? kColumns : side()) | 1;
     }
-    // The number of Reals that one team works in.
-    JACOBI_FUNCTION int workspace() const { return side() * ((kind == kNuclearNorm ? 2 : 3) * pitch() + 3); }
+    // The number of Reals that one team works in. `Workspace` lays them out.
+    JACOBI_FUNCTION int workspace() const {
+        const int parts = is_complex ? 2 : 1, packed = kind == kNuclearNorm ? 0 : pitch();
+        const int weighted = !weights.data ? 0 : rows > columns ? parts * kColumns : pitch() + 2;
+        return side() * (packed + parts * (pitch() + 1) + 2 + weighted);
+    }
 };
 
 }  // namespace jacobi

@@ -1,4 +1,9 @@
-// The Jacobi solver's team on a CPU: one thread, with one matrix in each lane of a vector.
+// The spectral solver's team on a CPU: one thread, with one matrix in each lane of a vector.
+#pragma once
+
+#include "eigen/bidiagonal.h"
+#include "eigen/solver.h"
+#include "eigen/tridiagonal.h"
 
 struct Lanes {
     static constexpr int count = W / 2, rank = 0, size = 1;
@@ -7,16 +12,21 @@ struct Lanes {
     using Floats = float __attribute__((vector_size(4 * count)));
     using Words = std::int32_t __attribute__((vector_size(4 * count)));
 
-    bool is_double;
-    Index matrix[count];
+    static constexpr bool kDirect = true;
 
-    Real* spare;
+    Index matrix[count];
+    Real* spare;  // for the direct solvers
 
     void sync() const {}
 
-    bool solve_directly(int n, int pitch, Real* packed, Real* vectors, Real negligible) const {
-        if (n > 3) Tridiagonal<Lanes>(n, pitch, packed, vectors, spare).run(negligible);
-        return n > 3;
+    template <bool kComplex>
+    void eigen(const Workspace<Lanes, kComplex>& space, Real negligible) const {
+        Tridiagonal<Lanes, kComplex>(space, spare).run(negligible);
+    }
+
+    template <bool kComplex>
+    void singular(const Workspace<Lanes, kComplex>& space, Real negligible) const {
+        Bidiagonal<Lanes, kComplex>(space, spare).run(negligible);
     }
 
 #if QLAYERS_WIDTH == 16
@@ -35,63 +45,84 @@ struct Lanes {
         return x;
     }
 
-    static INLINE std::int64_t bits_at(const void* base, Index at) {
-        std::int64_t bits;
-        std::memcpy(&bits, static_cast<const char*>(base) + 8 * at, 8);
-        return bits;
+    static Real pow(Real x, double power) {
+        if (power == 0.5 || power == 2) return power == 2 ? x * x : sqrt(x);
+        for (int lane = 0; lane < count; ++lane) x[lane] = std::pow(x[lane], power);
+        return x;
     }
 
-    template <int... Lane>
-    INLINE Flags gather(const void* base, Index stride, Index at, std::integer_sequence<int, Lane...>) const {
-        return Flags{bits_at(base, matrix[Lane] * stride + at)...};
+    template <class Entry>
+    static INLINE Entry entry_at(const void* base, Index at) {
+        Entry entry;
+        std::memcpy(&entry, static_cast<const char*>(base) + sizeof(Entry) * at, sizeof(Entry));
+        return entry;
     }
 
-    INLINE void load(const void* base, Index stride, Index at, Real& re, Real& im) const {
+    template <class Vector, class Entry, int... Lane>
+    INLINE Vector gather(const void* base, Index stride, Index at, std::integer_sequence<int, Lane...>) const {
+        return Vector{entry_at<Entry>(base, matrix[Lane] * stride + at)...};
+    }
+
+    INLINE Real load(jacobi::Array array, Index stride, Index at) const {
         const auto lanes = std::make_integer_sequence<int, count>{};
-        if (is_double) {
-            re = Real(gather(base, 2 * stride, 2 * at, lanes)), im = Real(gather(base, 2 * stride, 2 * at + 1, lanes));
-            return;
-        }
-        const Flags pairs = gather(base, stride, at, lanes);  // one load for both halves of a complex64
-        constexpr int shift = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? 0 : 32;
-        re = __builtin_convertvector(Floats(__builtin_convertvector(pairs >> shift, Words)), Real);
-        im = __builtin_convertvector(Floats(__builtin_convertvector(pairs >> (32 - shift), Words)), Real);
+        if (array.is_double) return gather<Real, double>(array.data, stride, at, lanes);
+        return __builtin_convertvector(gather<Floats, float>(array.data, stride, at, lanes), Real);
     }
 
-    INLINE void store(void* base, Index stride, Index at, Real value) const {
+    INLINE Number<Real, true> load_pair(jacobi::Array array, Index stride, Index at) const {
+        if (array.is_double) return {load(array, 2 * stride, 2 * at), load(array, 2 * stride, 2 * at + 1)};
+        // One load takes both halves of a complex64.
+        const Flags pairs =
+            gather<Flags, std::int64_t>(array.data, stride, at, std::make_integer_sequence<int, count>{});
+        constexpr int shift = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? 0 : 32;
+        return {__builtin_convertvector(Floats(__builtin_convertvector(pairs >> shift, Words)), Real),
+                __builtin_convertvector(Floats(__builtin_convertvector(pairs >> (32 - shift), Words)), Real)};
+    }
+
+    INLINE void store(jacobi::Array array, Index stride, Index at, Real value) const {
         const Floats rounded = __builtin_convertvector(value, Floats);
 #pragma GCC unroll 8
         for (int lane = 0; lane < count; ++lane) {
-            if (is_double) {
-                static_cast<double*>(base)[matrix[lane] * stride + at] = value[lane];
+            if (array.is_double) {
+                static_cast<double*>(array.data)[matrix[lane] * stride + at] = value[lane];
             } else {
-                static_cast<float*>(base)[matrix[lane] * stride + at] = rounded[lane];
+                static_cast<float*>(array.data)[matrix[lane] * stride + at] = rounded[lane];
             }
         }
     }
-
-    INLINE void store(void* base, Index stride, Index at, Real re, Real im) const {
-        store(base, 2 * stride, 2 * at, re), store(base, 2 * stride, 2 * at + 1, im);
-    }
 };
 
-// The arguments are the names of the operation, of its two sizes and of its two buffers.
-void solve_in_lanes(const Call& call, const char* operation, const char* rows, const char* columns, const char* values,
-                    const char* matrices) {
-    const jacobi::Job job = {jacobi::kind_of(operation), call.dtype("matrices") == Dtype::complex128,
-                             call.size("batch"),         call.size(rows),
-                             call.size(columns),         call.operand<void>("matrices"),
-                             call.buffer<void>(values),  call.buffer<void>(matrices)};
-    const Index side = job.side(), work = side * side * 16 * (8 * side + job.rows + job.columns);
+inline jacobi::Array array_of(const Call& call, const char* name, const void* address) {
+    return {const_cast<void*>(address), call.dtype(name) == Dtype::float64 || call.dtype(name) == Dtype::complex128};
+}
+
+void solve_in_lanes(const Call& call, jacobi::Kind kind) {
+    const auto operand = [&](const char* name) { return array_of(call, name, call.operand<void>(name)); };
+    const auto buffer = [&](const char* name) { return array_of(call, name, call.buffer<void>(name)); };
+    const bool eigen = kind == jacobi::kEigen, square = eigen || kind == jacobi::kSpectralSum;
+    jacobi::Job job = {};
+    job.kind = kind, job.is_complex = call.is_complex("matrices"), job.batch = call.size("batch");
+    job.rows = call.size(square ? "dim" : "rows"), job.columns = call.size(square ? "dim" : "columns");
+    job.input = operand("matrices");
+    job.values = buffer(eigen ? "values" : "result"), job.matrices = buffer(eigen ? "vectors" : "slopes");
+    if (kind == jacobi::kSpectralSum || kind == jacobi::kEntanglement) {
+        const char* const rules[] = {"entropy", "absolute", "power", "renyi"};
+        for (int rule = 0; rule < 4; ++rule)
+            if (call.is("rule", rules[rule])) job.rule = jacobi::Rule(rule);
+        job.alpha = call.number("alpha");
+    }
+    if (kind == jacobi::kEntanglement) job.weights = operand("weights"), job.weight_slopes = buffer("weight_slopes");
+    const Index side = job.side(), work = side * side * (job.is_complex ? 16 : 8) * (8 * side + job.rows + job.columns);
     parallel_ranges(call.threads, ceil_div(job.batch, Lanes::count), work, [&](Index begin, Index end, int) {
-        Scratch<double> memory((job.workspace() + Tridiagonal<Lanes>::reals(int(side))) * Lanes::count);
+        Scratch<double> memory((job.workspace() + Bidiagonal<Lanes, true>::reals(int(side))) * Lanes::count);
         auto* const workspace = reinterpret_cast<Lanes::Real*>(static_cast<double*>(memory));
         for (Index group = begin; group < end; ++group) {
-            Lanes lanes{job.is_double, {}, workspace + job.workspace()};
+            Lanes lanes{{}, workspace + job.workspace()};
             for (int lane = 0; lane < Lanes::count; ++lane) {  // spare lanes repeat the last matrix
                 lanes.matrix[lane] = std::min<Index>(group * Lanes::count + lane, job.batch - 1);
             }
-            Solver<Lanes>(job, lanes, workspace).run();
+            if (job.is_complex) Solver<Lanes, true>(job, lanes, workspace).run();
+            else Solver<Lanes, false>(job, lanes, workspace).run();
         }
     });
 }

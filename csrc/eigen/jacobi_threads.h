@@ -1,53 +1,53 @@
-// The Jacobi solver's team on a GPU: a few threads of one warp share one matrix, in shared memory.
+// The spectral solver's team on a GPU: a few threads of one warp share one matrix, in shared memory.
 //
-// Warp supplies the barrier, so that a host program can run this very code on its own threads.
-
-#include <math.h>
+// Warp supplies the barrier, so that a host program can run this very code on its own threads. Such a program
+// includes <math.h> first; device code needs no header of the standard library.
+#pragma once
 
 #include "eigen/jacobi_job.h"
 
+#define INLINE JACOBI_FUNCTION
+
 namespace jacobi {
 
-#include "eigen/jacobi.h"
+#include "eigen/solver.h"
 
 constexpr int kWarp = 32;
 
 template <class Warp>
 struct Threads {
     using Real = double;
+    static constexpr bool kDirect = false;
     int rank, size;
     unsigned members;  // the team's lanes of the warp
-    bool is_double;
     long long matrix;
 
     JACOBI_FUNCTION void sync() const { Warp::sync(members); }
-    JACOBI_FUNCTION bool solve_directly(int, int, double*, double*, double) const { return false; }
     JACOBI_FUNCTION static bool any(bool condition) { return condition; }
     JACOBI_FUNCTION static double sqrt(double x) { return ::sqrt(x); }
     JACOBI_FUNCTION static double log(double x) { return ::log(x); }
+    JACOBI_FUNCTION static double pow(double x, double power) { return ::exp(power * ::log(x)); }
 
-    JACOBI_FUNCTION void load(const void* base, long long stride, long long at, double& re, double& im) const {
-        at = 2 * (matrix * stride + at);
-        re = is_double ? static_cast<const double*>(base)[at] : static_cast<const float*>(base)[at];
-        im = is_double ? static_cast<const double*>(base)[at + 1] : static_cast<const float*>(base)[at + 1];
-    }
-
-    JACOBI_FUNCTION void store(void* base, long long stride, long long at, double re, double im) const {
-        store(base, 2 * stride, 2 * at, re);
-        store(base, 2 * stride, 2 * at + 1, im);
-    }
-
-    JACOBI_FUNCTION void store(void* base, long long stride, long long at, double value) const {
+    JACOBI_FUNCTION double load(Array array, long long stride, long long at) const {
         at += matrix * stride;
-        if (is_double) {
-            static_cast<double*>(base)[at] = value;
+        return array.is_double ? static_cast<const double*>(array.data)[at] : static_cast<const float*>(array.data)[at];
+    }
+
+    JACOBI_FUNCTION Number<double, true> load_pair(Array array, long long stride, long long at) const {
+        return {load(array, 2 * stride, 2 * at), load(array, 2 * stride, 2 * at + 1)};
+    }
+
+    JACOBI_FUNCTION void store(Array array, long long stride, long long at, double value) const {
+        at += matrix * stride;
+        if (array.is_double) {
+            static_cast<double*>(array.data)[at] = value;
         } else {
-            static_cast<float*>(base)[at] = float(value);
+            static_cast<float*>(array.data)[at] = float(value);
         }
     }
 };
 
-// A block is one warp. At most 35 KB of shared memory, which every GPU has.
+// A block is one warp. At most 36 KB of shared memory, which every GPU has.
 struct Launch {
     int team_size = 2, teams, shared_bytes;
     unsigned blocks;
@@ -61,14 +61,14 @@ struct Launch {
     }
 };
 
-template <class Warp>
+template <class Warp, bool kComplex>
 JACOBI_FUNCTION void run_thread(const Job& job, const Launch& launch, unsigned block, int lane, double* shared) {
     const int size = launch.team_size, team = lane / size;
     const unsigned members = (0xffffffffu >> (kWarp - size)) << (team * size);
     const long long step = (long long)launch.blocks * launch.teams;
     for (long long matrix = (long long)block * launch.teams + team; matrix < job.batch; matrix += step) {
-        const Threads<Warp> threads = {lane % size, size, members, job.is_double, matrix};
-        Solver<Threads<Warp>>(job, threads, shared + team * job.workspace()).run();
+        const Threads<Warp> threads = {lane % size, size, members, matrix};
+        Solver<Threads<Warp>, kComplex>(job, threads, shared + team * job.workspace()).run();
         threads.sync();  // the next matrix takes the same memory
     }
 }

@@ -1,65 +1,46 @@
-// Eigenvalues and eigenvectors by Householder reflections and implicit QL steps, one matrix in each lane. Past a few
-// rows this takes a tenth of the work of Jacobi's rotations. A lane that has converged moves by exactly the identity.
+// Eigenvalues and eigenvectors by reduction to a tridiagonal matrix and implicit QL steps, one matrix in each lane.
+// A lane that has converged moves by exactly the identity.
+#pragma once
 
-template <class Team>
-class Tridiagonal {
+#include "eigen/householder.h"
+
+template <class Team, bool kComplex>
+class Tridiagonal : Householder<Team, kComplex> {
+    using Base = Householder<Team, kComplex>;
+    using Base::all, Base::beside, Base::diagonal, Base::n, Base::phases, Base::row, Base::taus, Base::work;
     using Real = typename Team::Real;
-    struct Complex {
-        Real re, im;
-    };
-    static constexpr int kMaxSteps = 60;  // for one eigenvalue; it takes about two
+    using Scalar = Number<Real, kComplex>;
 
-    const int n, pitch;
-    Real* const packed;      // the matrix as `Solver` holds it, and then the eigenvectors of the tridiagonal one
-    Complex* const vectors;  // null if they are not wanted
-    Complex *const triangle, *const work, *const phases;
-    Real *const diagonal, *const beside, *const taus;
+    const Workspace<Team, kComplex>& space;
 
-    static INLINE Real all(double x) { return Real{} + x; }
-    static INLINE Real magnitude(Real x) { return x < 0.0 ? -x : x; }
-    static INLINE Complex times(Complex x, Complex y) { return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re}; }
-    // total += x y, and total += x conj(y).
-    static INLINE void add(Complex& total, Complex x, Complex y) {
-        total.re += x.re * y.re, total.im += x.re * y.im, total.re -= x.im * y.im, total.im += x.im * y.re;
-    }
-    static INLINE void add_conjugate(Complex& total, Complex x, Complex y) { add(total, x, {y.re, -y.im}); }
-
-    // Row i of the upper triangle, indexed by column. Once it is reduced it holds its reflection's vector.
-    Complex* row(int i) const { return triangle + i * n - i * (i + 1) / 2; }
-
+    // Zeroes column k below its subdiagonal, and row k likewise.
     void reflect(int k, Real negligible) const {
-        Complex* const v = row(k);
-        Real squares = all(0);
-        for (int j = k + 1; j < n; ++j) v[j].im = -v[j].im, squares += v[j].re * v[j].re + v[j].im * v[j].im;
-        const auto active = squares > negligible;
-        const Real norm = active ? Team::sqrt(squares) : all(0),
-                   head_square = v[k + 1].re * v[k + 1].re + v[k + 1].im * v[k + 1].im;
-        const auto has_phase = active & (head_square > 0x1p-900);
-        const Real head = Team::sqrt(head_square);
-        const Complex phase = {has_phase ? v[k + 1].re / head : all(1), has_phase ? v[k + 1].im / head : all(0)};
-        const Real tau = taus[k] = active ? 1.0 / (norm * (norm + head)) : all(0);
-        v[k + 1] = {v[k + 1].re + phase.re * norm, v[k + 1].im + phase.im * norm};
-        beside[k] = norm, phases[k + 1] = times(phases[k], {-phase.re, -phase.im});
-        for (int i = k + 1; i < n; ++i) work[i] = {all(0), all(0)};
+        Scalar* const v = row(k);
+        for (int j = k + 1; j < n; ++j) v[j] = conjugate(v[j]), work[j] = Scalar{};
+        const auto [tau, norm, phase] = Base::reflection_of(v + k + 1, n - k - 1, negligible);
+        taus[k] = tau, beside[k] = norm, phases[k + 1] = phases[k] * phase;
         Real along = all(0);
         for (int i = k + 1; i < n; ++i) {
-            const Complex *const a = row(i), own = v[i];
-            Complex total = {work[i].re + a[i].re * own.re, work[i].im + a[i].re * own.im}, other = {};
+            const Scalar *const a = row(i), own = v[i];
+            // The real and imaginary parts of the row have separate sums, which halves the chain of additions.
+            Scalar total = work[i] + own * a[i].re;
+            [[maybe_unused]] Scalar other = {};
             for (int j = i + 1; j < n; ++j) {
-                total.re += a[j].re * v[j].re, total.im += a[j].re * v[j].im;
-                other.re += a[j].im * v[j].im, other.im += a[j].im * v[j].re;
-                add_conjugate(work[j], own, a[j]);
+                total = total + v[j] * a[j].re;
+                if constexpr (kComplex) other = other + v[j] * a[j].im;
+                add_conjugate_product(work[j], own, a[j]);
             }
-            work[i] = {(total.re - other.re) * tau, (total.im + other.im) * tau};
-            along += own.re * work[i].re + own.im * work[i].im;
+            if constexpr (kComplex) total = total + Scalar{-other.im, other.re};
+            work[i] = total * tau;
+            along += real_dot(own, work[i]);
         }
         along *= tau * 0.5;
-        for (int i = k + 1; i < n; ++i) work[i] = {along * v[i].re - work[i].re, along * v[i].im - work[i].im};
+        for (int i = k + 1; i < n; ++i) work[i] = v[i] * along - work[i];
         for (int i = k + 1; i < n; ++i) {
-            Complex *const a = row(i), own = v[i], image = work[i];
+            Scalar *const a = row(i), own = v[i], image = work[i];
             for (int j = i; j < n; ++j) {
-                Complex entry = a[j];
-                add_conjugate(entry, own, work[j]), add_conjugate(entry, image, v[j]);
+                Scalar entry = a[j];
+                add_conjugate_product(entry, own, work[j]), add_conjugate_product(entry, image, v[j]);
                 a[j] = entry;
             }
         }
@@ -85,66 +66,30 @@ class Tridiagonal {
             p = on ? sine * moved : p;
             d[i + 1] = on ? lower + p : d[i + 1];
             g = cosine * moved - b, s = on ? sine : s, c = on ? cosine : c;
-            Real *const upper = packed + i * pitch, *const under = upper + pitch;
-            for (int k = 0; vectors && k < n; ++k) {
-                const Real x = upper[k], y = under[k];
-                upper[k] = cosine * x - sine * y, under[k] = sine * x + cosine * y;
-            }
+            this->rotate_basis(i, cosine, sine);
         }
         d[l] -= p, e[l] = active ? g : e[l];
     }
 
-    // Takes two eigenvectors of the tridiagonal matrix back through the reflections.
-    void restore(Complex* first, Complex* second) const {
-        for (int k = n - 2; k >= 0; --k) {
-            const Complex* const v = row(k);
-            Complex a = {}, b = {};
-            for (int j = k + 1; j < n; ++j) add_conjugate(a, first[j], v[j]), add_conjugate(b, second[j], v[j]);
-            a = {-a.re * taus[k], -a.im * taus[k]}, b = {-b.re * taus[k], -b.im * taus[k]};
-            for (int j = k + 1; j < n; ++j) {
-                Complex x = first[j], y = second[j];
-                add(x, a, v[j]), add(y, b, v[j]);
-                first[j] = x, second[j] = y;
-            }
-        }
-    }
-
   public:
-    static int reals(int n) { return n * (n + 1) + 7 * n; }
+    // Once the matrix is copied, its memory holds the basis.
+    Tridiagonal(const Workspace<Team, kComplex>& space, Real* memory)
+        : Base(space.n, space.job.matrices.data, memory, space.matrix.data, space.pitch), space(space) {}
 
-    Tridiagonal(int n, int pitch, Real* packed, Real* vectors, Real* spare)
-        : n(n),
-          pitch(pitch),
-          packed(packed),
-          vectors(reinterpret_cast<Complex*>(vectors)),
-          triangle(reinterpret_cast<Complex*>(spare)),
-          work(triangle + n * (n + 1) / 2),
-          phases(work + n),
-          diagonal(reinterpret_cast<Real*>(phases + n)),
-          beside(diagonal + n),
-          taus(beside + n) {}
-
-    // Leaves the eigenvalues on the diagonal, and eigenvector j in row j. An entry is negligible below this square.
+    // Does what `Jacobi::diagonalise` does.
     void run(Real negligible) const {
         for (int i = 0; i < n; ++i) {
-            row(i)[i] = {packed[i * pitch + i], all(0)};
-            for (int j = i + 1; j < n; ++j) row(i)[j] = {packed[i * pitch + j], packed[j * pitch + i]};
+            row(i)[i] = Scalar{space.matrix.diagonal(i)};
+            for (int j = i + 1; j < n; ++j) row(i)[j] = space.matrix.upper(i, j);
         }
-        phases[0] = {all(1), all(0)}, beside[n - 1] = all(0);
         for (int k = 0; k + 1 < n; ++k) reflect(k, negligible);
-        for (int i = 0; i < n; ++i) {
-            diagonal[i] = row(i)[i].re;
-            for (int j = 0; vectors && j < n; ++j) packed[i * pitch + j] = all(i == j);
-        }
+        for (int i = 0; i < n; ++i) diagonal[i] = row(i)[i].re;
+        this->start_basis();
         const Real tolerance = Team::sqrt(negligible);
         for (int l = 0; l + 1 < n; ++l)
-            for (int count = 0; count < kMaxSteps && Team::any(magnitude(beside[l]) > tolerance); ++count)
+            for (int count = 0; count < Base::kMaxSteps && Team::any(magnitude(beside[l]) > tolerance); ++count)
                 step(l, magnitude(beside[l]) > tolerance, tolerance);
-        for (int i = 0; vectors && i < n; ++i)
-            for (int j = 0; j < n; ++j)
-                vectors[i * pitch + j] = {packed[i * pitch + j] * phases[j].re, packed[i * pitch + j] * phases[j].im};
-        for (int i = 0; vectors && i < n; i += 2)
-            restore(vectors + i * pitch, vectors + std::min(i + 1, n - 1) * pitch);
-        for (int i = 0; i < n; ++i) packed[i * pitch + i] = diagonal[i];
+        if (this->wants_vectors) this->restore(space.vectors, space.pitch);
+        for (int i = 0; i < n; ++i) space.matrix.diagonal(i) = diagonal[i];
     }
 };

@@ -1,4 +1,4 @@
-"""What the Jacobi solver of `csrc/eigen/jacobi.h` takes, and its build for CUDA, which is a library of its own."""
+"""What the spectral solver of `csrc/eigen/` takes, and its build for CUDA, which is a library of its own."""
 
 import ctypes
 import functools
@@ -9,15 +9,26 @@ import torch
 
 from qlayers.backends import Call
 
-# For each operation, the buffers that take the solver's values and its matrices.
-OPERATIONS = {
-    "eigh": ("values", "vectors"),
-    **dict.fromkeys(
-        ("entropy", "trace_norm", "root_trace", "entanglement_entropy", "nuclear_norm"), ("result", "slopes")
-    ),
-}
+# In the order of `Kind` and `Rule` in csrc/eigen/jacobi_job.h.
+OPERATIONS = ("eigh", "spectral_sum", "entanglement_entropy", "nuclear_norm")
+_RULES = ("entropy", "absolute", "power", "renyi")
 MAX_SIDE = 32  # on a GPU
 _MAX_SIDE_ON_CPU = 128
+
+
+class Array(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("is_double", ctypes.c_int))
+
+
+class Job(ctypes.Structure):
+    """`jacobi::Job` of csrc/eigen/jacobi_job.h."""
+
+    _fields_ = (
+        *[(name, ctypes.c_int) for name in ("kind", "rule", "is_complex")],
+        ("alpha", ctypes.c_double),
+        *[(name, ctypes.c_longlong) for name in ("batch", "rows", "columns")],
+        *[(name, Array) for name in ("input", "weights", "values", "matrices", "weight_slopes")],
+    )
 
 
 def _shape(sizes: Mapping[str, int]) -> tuple[int, int]:
@@ -25,14 +36,24 @@ def _shape(sizes: Mapping[str, int]) -> tuple[int, int]:
 
 
 def refusal(operation: str, sizes: Mapping[str, int], device: torch.device) -> str | None:
-    rotates = operation == "nuclear_norm"
-    side = (max if rotates else min)(_shape(sizes))
-    limit = MAX_SIDE if device.type == "cuda" else _MAX_SIDE_ON_CPU // (2 if rotates else 1)
+    singular = operation == "nuclear_norm"
+    side = (max if singular else min)(_shape(sizes))
+    limit = MAX_SIDE if device.type == "cuda" else _MAX_SIDE_ON_CPU
     if side > limit:
         return f"its solver takes sides up to {limit}"
-    if side > MAX_SIDE * max(1, sizes["batch"]):
+    # A CPU solves one matrix in the time of a whole vector of them. These are the sides at which torch catches up.
+    if min(_shape(sizes)) > (24 if singular else 32) * (1 + max(1, sizes["batch"])):
         return "so few large matrices would leave most lanes of its solver idle"
     return None
+
+
+def job_of(operation: str, call: Call) -> Job:
+    values = vars(call)
+    outputs = ("values", "vectors") if operation == "eigh" else ("result", "slopes")
+    tensors = [values.get(name) for name in ("matrices", "weights", *outputs, "weight_slopes")]
+    arrays = [Array() if x is None else Array(x.data_ptr(), x.dtype.to_real() == torch.float64) for x in tensors]
+    kind, rule, alpha = OPERATIONS.index(operation), _RULES.index(values.get("rule", "entropy")), values.get("alpha", 1)
+    return Job(kind, rule, call.matrices.is_complex(), alpha, call.batch, *_shape(values), *arrays)
 
 
 @functools.cache
@@ -42,8 +63,8 @@ def cuda_library() -> ctypes.CDLL | None:
     if spec is None or spec.origin is None:
         return None
     library = ctypes.CDLL(spec.origin)
-    text, number, size, address = ctypes.c_char_p, ctypes.c_int, ctypes.c_longlong, ctypes.c_void_p
-    library.qlayers_jacobi.argtypes = [text, number, size, size, size, address, address, address, number, address]
+    text, number = ctypes.c_char_p, ctypes.c_int
+    library.qlayers_jacobi.argtypes = [Job, number, ctypes.c_void_p]
     library.qlayers_jacobi_probe.argtypes = [number]
     library.qlayers_jacobi.restype = library.qlayers_jacobi_probe.restype = library.qlayers_source.restype = text
     return library
@@ -67,12 +88,8 @@ def solve(operation: str, call: Call) -> None:
     assert library is not None
     if matrices.numel() == 0:
         return
-    job = operation.encode(), matrices.dtype == torch.complex128, call.batch, *_shape(vars(call))
-    tensors = matrices, *[getattr(call, name) for name in OPERATIONS[operation]]
-    addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
     with torch.cuda.device(matrices.device):
-        problem = library.qlayers_jacobi(
-            *job, *addresses, matrices.get_device(), torch.cuda.current_stream().cuda_stream
-        )
+        stream = torch.cuda.current_stream().cuda_stream
+        problem = library.qlayers_jacobi(job_of(operation, call), matrices.get_device(), stream)
     if problem is not None:
         raise RuntimeError(f"the Jacobi kernel did not start: {problem.decode()}")

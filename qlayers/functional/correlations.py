@@ -6,11 +6,17 @@ import torch
 from torch import Tensor
 
 from qlayers.functional import factoring
-from qlayers.functional.spectral import entanglement_entropy, entropy, spectral_sum, two_dims, zeros_if_separate
+from qlayers.functional.spectral import (
+    NUCLEAR_NORM,
+    ROOT_TRACE,
+    TRACE_NORM,
+    entanglement_entropy,
+    entropy,
+    spectral_sum,
+    two_dims,
+    zeros_if_separate,
+)
 from qlayers.functional.subsystems import partial_trace
-from qlayers.ops.spectral.nuclear_norm import NUCLEAR_NORM
-from qlayers.ops.spectral.root_trace import ROOT_TRACE
-from qlayers.ops.spectral.trace_norm import TRACE_NORM
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.tensors import known, squared_norm, trace_of

@@ -5,10 +5,9 @@ from torch import Tensor
 
 from qlayers.functional import factoring
 from qlayers.functional.factoring import units
-from qlayers.functional.spectral import spectral_sum
+from qlayers.functional.spectral import ENTROPY, spectral_sum
 from qlayers.ops.spectral.common import EPSILON, Spectrum, spectrum_of
 from qlayers.ops.spectral.eigenvalues import EIGENVALUES
-from qlayers.ops.spectral.entropy import ENTROPY
 from qlayers.ops.spectral.matrix_log import MATRIX_LOG
 from qlayers.runtime.autograd import run
 from qlayers.runtime.entry import entry

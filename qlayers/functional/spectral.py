@@ -1,6 +1,7 @@
 """Entropies and distances. Spectra are taken in float64, of the smallest matrix that has them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +11,10 @@ from qlayers.functional.factoring import Factor, has_few_kets, inner, units
 from qlayers.functional.observables import overlap, product_of_sizes
 from qlayers.functional.subsystems import checked_dims
 from qlayers.ops.measure.clamp_probabilities import confine
+from qlayers.ops.spectral import entanglement_entropy as entanglement_entropy_op
+from qlayers.ops.spectral import nuclear_norm
 from qlayers.ops.spectral.common import EPSILON, spectrum_of
-from qlayers.ops.spectral.entanglement_entropy import ENTANGLEMENT_ENTROPY
-from qlayers.ops.spectral.entropy import ENTROPY
-from qlayers.ops.spectral.nuclear_norm import NUCLEAR_NORM
-from qlayers.ops.spectral.root_trace import ROOT_TRACE
-from qlayers.ops.spectral.trace_norm import TRACE_NORM
+from qlayers.ops.spectral.spectral_sum import SPECTRAL_SUM
 from qlayers.runtime.autograd import run
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
@@ -24,9 +23,17 @@ from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold, tim
 from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
 from qlayers.states.density import as_density, as_matrix_state, check_pair
 
+# An operation, and the arguments that follow its matrices.
+Spectral = tuple[Operation, tuple[Any, ...]]
+ENTROPY: Spectral = SPECTRAL_SUM, ("entropy", 1.0)
+TRACE_NORM: Spectral = SPECTRAL_SUM, ("absolute", 1.0)
+ROOT_TRACE: Spectral = SPECTRAL_SUM, ("power", 0.5)
+ENTANGLEMENT_ENTROPY: Spectral = entanglement_entropy_op.ENTANGLEMENT_ENTROPY, (None, "entropy", 1.0)
+NUCLEAR_NORM: Spectral = nuclear_norm.NUCLEAR_NORM, ()
 
-def spectral_sum(operation: Operation, matrices: Tensor) -> Tensor:
-    return matrices.real.sum((-2, -1)) if matrices.numel() == 0 else run(operation, matrices)
+
+def spectral_sum(kind: Spectral, matrices: Tensor) -> Tensor:
+    return matrices.real.sum((-2, -1)) if matrices.numel() == 0 else run(kind[0], matrices, *kind[1])
 
 
 def _entropy_of_labels(kets: Pure, weights: Tensor) -> Tensor:

@@ -1,15 +1,20 @@
-"""The Jacobi solver against LAPACK: on each SIMD level, as the CUDA kernel's code on host threads, and on a GPU."""
+"""The spectral solver against LAPACK: on each SIMD level, as the CUDA kernel's code on host threads, and on a GPU."""
 
+import contextlib
 import ctypes
+import itertools
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import qlayers
-from qlayers.backends import jacobi, native
+from qlayers.backends import Call, jacobi, native
+from qlayers.runtime import jobs
 from qlayers.runtime.autograd import run
 from qlayers.runtime.library import OPERATIONS
 from tests.contract.harness import evaluate, hermitian, kets
@@ -17,6 +22,8 @@ from tests.native.shapes import threads
 
 HERE = Path(__file__).parent
 SUMS = [name for name in jacobi.OPERATIONS if name != "eigh"]
+RULES = [("entropy", 1.0), ("absolute", 1.0), ("power", 0.5), ("power", 2.0), ("renyi", 0.8), ("renyi", 3.0)]
+DTYPES = [torch.complex64, torch.complex128, torch.float32, torch.float64]
 
 
 @pytest.fixture(params=[*native.LEVELS, "cuda"])
@@ -37,6 +44,8 @@ def eigh(matrices, device):
 def assert_solved(matrices, values, vectors):
     side = matrices.shape[-1]
     peak = matrices.abs().amax((-2, -1), True).clamp_min(1e-305)
+    assert vectors.dtype == matrices.dtype
+    matrices, vectors = matrices.cdouble(), vectors.cdouble()
     matrices, values = torch.view_as_complex(torch.view_as_real(matrices) / peak[..., None]), values / peak[..., 0]
     close = {"rtol": 0, "atol": 4e-15 * side}
     torch.testing.assert_close(values.sort().values, torch.linalg.eigvalsh(matrices), rtol=4e-15, atol=close["atol"])
@@ -59,6 +68,7 @@ def test_every_side(place):
     for side in range(1, jacobi.MAX_SIDE + 1):
         matrices = torch.cat([hermitian(2, side).cdouble(), awkward(side)])
         assert_solved(matrices, *eigh(matrices, place))
+        assert_solved(matrices.real, *eigh(matrices.real, place))
 
 
 @pytest.mark.parametrize("side", [33, 64, 127])
@@ -86,30 +96,76 @@ def test_a_matrix_is_solved_alike_beside_any_others(place):
         assert all(map(torch.equal, eigh(matrices[row], place), (values[row], vectors[row])))
 
 
-def inputs(kind, side, dtype):
+def awkward_factors(rows, columns, dtype):
+    """Matrices that are singular, graded either way, clustered, or already bidiagonal with zeros on the diagonal."""
+    side = min(rows, columns)
+    left, right = (torch.linalg.qr(torch.randn(size, side, dtype=dtype))[0] for size in (rows, columns))
+    steps = torch.arange(side).double()
+    spectra = [steps * 0 + 1, steps == 0, steps % 2, 1 + 1e-13 * steps, 0.1**steps, 0.001**steps]
+    diagonals = [steps * 0, steps % 2, steps % 3 == 1, 0.01**steps, 0.01 ** steps.flip(0), 1e-15 + steps * 0]
+    chains = [torch.diag(d.double()) + torch.diag(e[1:].double(), 1) for d in diagonals for e in (spectra[0], d)]
+    chains = [torch.nn.functional.pad(x, (0, columns - side, 0, rows - side)) for m in chains for x in (m, m.T)]
+    return torch.stack([*[(left * spectrum) @ right.mH for spectrum in spectra], *chains])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_singular_values_of_awkward_matrices(place, dtype):
+    for rows, columns in [(1, 3), (2, 2), (4, 4), (5, 9), (11, 6), (19, 19), (32, 32)]:
+        x = awkward_factors(rows, columns, dtype)
+        (norm, polar), _ = evaluate(lambda x: run(OPERATIONS["nuclear_norm"], x), [x], torch.ones(len(x)), place)
+        values = torch.linalg.svdvals(x)
+        allowed = 2e-15 * rows * values[:, 0]
+        assert ((norm - values.sum(-1)).abs() <= allowed).all()
+        # A subgradient has the norm as its inner product with the matrix, and no singular value above one.
+        assert (((polar.conj() * x).real.sum((1, 2)) - norm).abs() <= 4 * rows * allowed).all()
+        assert torch.linalg.svdvals(polar).max() < 1.2
+        alone = torch.stack([run(OPERATIONS["nuclear_norm"], matrix.to(place)).cpu() for matrix in x])
+        assert torch.equal(alone, norm)
+
+
+def calls(kind, side, dtype):
+    """The arguments of an operation in each of its modes, for five matrices."""
+
+    def draw(rows, columns):
+        return torch.randn(5, rows, columns, dtype=dtype)
+
     if kind == "nuclear_norm":
-        short = (side + 1) // 2
-        low_rank = kets(5, side, short).to(dtype) @ kets(5, short, side).to(dtype)
-        return [kets(5, short, side).to(dtype), kets(5, side, short).to(dtype)] + [low_rank] * (
-            dtype == torch.complex128
-        )
-    if kind == "entanglement_entropy":
-        return [kets(5, side, side + 3).to(dtype), kets(5, side + 3, side).to(dtype).mT.contiguous().mH]
-    x = kets(5, side, 2 * side).to(dtype)
-    return [x @ x.mH if kind in ("entropy", "root_trace") else hermitian(5, side).to(dtype)]
+        short, exact = (side + 1) // 2, dtype.to_real() == torch.float64
+        return [[draw(short, side)], [draw(side, short)]] + [[draw(side, short) @ draw(short, side)]] * exact
+    if kind == "spectral_sum":
+        x = draw(side, 2 * side)
+        return [[draw(side, side) if rule == "absolute" else x @ x.mH / side, rule, alpha] for rule, alpha in RULES]
+    found = []
+    for x in draw(side, side + 3), draw(side + 3, side).mT.contiguous().mH:
+        weights = torch.rand(x.shape[:2], dtype=dtype.to_real())
+        weights[2, -1] = weights[3] = x[4, 0] = 0
+        found += [[x, given, *rule] for given in (None, weights) for rule in RULES]
+    return found
 
 
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", SUMS)
-def test_fused_sums_match_the_formula(place, kind, dtype):
-    tolerance = 1e-6 if dtype == torch.complex64 else 1e-11
-    for x in (x for side in (1, 2, 5, 16, 32) for x in inputs(kind, side, dtype)):
-        x[0] = 0
-        found, upstream = evaluate(lambda x: run(OPERATIONS[kind], x), [x], device=place)
-        assert torch.equal(run(OPERATIONS[kind], x.to(place)).cpu(), found[0])  # with no eigenvectors
-        with qlayers.use_backend("reference"):
-            expected, _ = evaluate(lambda x: run(OPERATIONS[kind], x), [x], upstream)
-        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+def test_fused_sums_match_the_formula_and_torch(place, kind, dtype):
+    record, tolerance = OPERATIONS[kind], 1e-6 if dtype.to_real() == torch.float32 else 1e-11
+    close = {"rtol": tolerance, "atol": tolerance}
+    for side in (1, 2, 5, 16, 32):
+        for arguments in calls(kind, side, dtype)[:: 1 if side < 16 else 5]:
+            arguments[0][0] = 0
+            found, upstream = evaluate(partial(run, record), arguments, device=place)
+            moved = [x.to(place) if torch.is_tensor(x) else x for x in arguments]
+            assert torch.equal(run(record, *moved).cpu(), found[0])  # with no eigenvectors
+            with qlayers.use_backend("reference"):
+                torch.testing.assert_close(found, evaluate(partial(run, record), arguments, upstream)[0], **close)
+            if place == "cpu" and native.level == 0:
+                with too_large_for_the_solver():
+                    torch.testing.assert_close(found, evaluate(partial(run, record), arguments, upstream)[0], **close)
+                    torch.testing.assert_close(found[0], run(record, *arguments), **close)
+
+
+@contextlib.contextmanager
+def too_large_for_the_solver():
+    with mock.patch.object(jacobi, "refusal", lambda *_: "too large"), mock.patch.object(jobs, "remembered", {}):
+        yield
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
@@ -118,7 +174,7 @@ def test_the_cuda_library_was_built_and_answers():
     assert library is not None, "nvcc is here, but the install did not build csrc/eigen/jacobi.cu"
     assert (library.qlayers_jacobi_probe(0) is None) == torch.cuda.is_available()
     too_wide = jacobi.MAX_SIDE + 1
-    assert library.qlayers_jacobi(b"eigh", 1, 1, too_wide, too_wide, None, None, None, 0, None) == b"invalid argument"
+    assert library.qlayers_jacobi(jacobi.Job(batch=1, rows=too_wide, columns=too_wide), 0, None) == b"invalid argument"
 
 
 @pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
@@ -126,19 +182,24 @@ def test_the_cuda_kernel_on_host_threads(tmp_path):
     build = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", f"-I{HERE.parents[1] / 'csrc'}"]
     subprocess.run([*build, HERE / "warp.cpp", "-o", tmp_path / "warp.so"], check=True)
     warp = ctypes.CDLL(str(tmp_path / "warp.so"))
-    warp.solve.argtypes = [ctypes.c_char_p, ctypes.c_int] + [ctypes.c_longlong] * 3 + [ctypes.c_void_p] * 3
+    warp.solve.argtypes = [jacobi.Job]
 
-    def solve(kind, x):
-        values = torch.empty(x.shape[: 2 if kind == "eigh" else 1], dtype=x.real.dtype)
-        tensors = x.resolve_conj().contiguous(), values, torch.empty(x.shape, dtype=x.dtype)
-        warp.solve(kind.encode(), x.dtype == torch.complex128, *x.shape, *[t.data_ptr() for t in tensors])
-        return tensors[1:]
+    def solve(kind, *arguments):
+        record = OPERATIONS[kind]
+        tensors = [x if x is None else x.resolve_conj().contiguous() for x in arguments[: len(record.operands)]]
+        buffers = {
+            name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in record.buffers(tensors, True).items()
+        }
+        named = zip([*record.operands, *record.options], [*tensors, *arguments[len(tensors) :]], strict=True)
+        warp.solve(jacobi.job_of(kind, Call(**dict(named), **record.sizes(tensors)[1], **buffers)))
+        return list(buffers.values())
 
     for batch, side in ((19, 1), (19, 3), (3, 10), (1, 17)):
-        matrices = hermitian(batch, side).cdouble()
-        assert_solved(matrices, *solve("eigh", matrices))
-    for kind in SUMS:
-        for x in inputs(kind, 5, torch.complex64):
-            x[1, 0, 0] = torch.nan
-            expected = getattr(torch.ops.qlayers, f"{kind}_forward")(x, None, "native", True)
-            torch.testing.assert_close(list(solve(kind, x)), expected, equal_nan=True)
+        for matrices in hermitian(batch, side).cdouble(), hermitian(batch, side).real.double():
+            assert_solved(matrices, *solve("eigh", matrices))
+    for kind, dtype in itertools.product(SUMS, (torch.complex64, torch.float64)):
+        for arguments in calls(kind, 5, dtype)[:: 5 if kind == "entanglement_entropy" else 1]:
+            arguments[0][1, 0, 0] = torch.nan
+            expected = getattr(torch.ops.qlayers, f"{kind}_forward")(*arguments, None, "native", True)
+            filled = 1 + sum(map(torch.is_tensor, arguments))
+            torch.testing.assert_close(solve(kind, *arguments)[:filled], expected[:filled], equal_nan=True)

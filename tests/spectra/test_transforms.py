@@ -1,7 +1,5 @@
 """The spectral functions under second derivatives, torch.func, tracing and `use_backend`."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
@@ -12,7 +10,7 @@ from qlayers import functional as F
 from qlayers.runtime.autograd import run
 from qlayers.runtime.library import OPERATIONS
 from tests.contract.harness import kets
-from tests.spectra.test_jacobi import SUMS
+from tests.spectra.test_jacobi import SUMS, calls
 
 
 def gram(x):
@@ -103,7 +101,11 @@ def test_with_no_extension_torch_solves_unless_native_is_forced(lose_extension):
     with pytest.warns(RuntimeWarning, match="not built"):
         torch.testing.assert_close(with_gradient(everything, x), expected)
     for kind in SUMS:
-        sum_of, matrix = partial(run, OPERATIONS[kind]), kets(4, 4)
+        matrix, *rest = calls(kind, 4, torch.complex64)[0]
+
+        def sum_of(x, kind=kind, rest=rest):
+            return run(OPERATIONS[kind], x, *rest)
+
         with FlopCounterMode(display=False):  # any dispatch mode
             found = with_gradient(sum_of, matrix)
         torch.testing.assert_close(found, with_gradient(sum_of, matrix))

@@ -1,4 +1,6 @@
 // Runs the CUDA kernel's code on the host, with one real thread for each lane of a warp.
+#include <math.h>
+
 #include <barrier>
 #include <map>
 #include <thread>
@@ -16,9 +18,7 @@ struct Warp {
 
 }  // namespace
 
-extern "C" void solve(const char* operation, int is_double, long long batch, long long rows, long long columns, const void* input,
-                      void* values, void* matrices) {
-    const jacobi::Job job = {jacobi::kind_of(operation), is_double != 0, batch, rows, columns, input, values, matrices};
+extern "C" void solve(jacobi::Job job) {
     jacobi::Launch launch(job);
     launch.blocks = 1;  // so that a team takes several matrices in turn, as it does in a very large batch
     barriers.clear();
@@ -26,8 +26,9 @@ extern "C" void solve(const char* operation, int is_double, long long batch, lon
         barriers.try_emplace(unsigned(((1ull << launch.team_size) - 1) << first), launch.team_size);
     }
     std::vector<double> shared(launch.shared_bytes / sizeof(double), NAN);
+    const auto run = job.is_complex ? jacobi::run_thread<Warp, true> : jacobi::run_thread<Warp, false>;
     std::vector<std::jthread> lanes;
     for (int lane = 0; lane < jacobi::kWarp; ++lane) {
-        lanes.emplace_back([&, lane] { jacobi::run_thread<Warp>(job, launch, 0, lane, shared.data()); });
+        lanes.emplace_back([&, lane] { run(job, launch, 0, lane, shared.data()); });
     }
 }

@@ -1,1 +1,3 @@
-inline void forward(const Call& call) { solve_in_lanes(call, "eigh", "dim", "dim", "values", "vectors"); }
+#pragma once
+
+inline void forward(const Call& call) { solve_in_lanes(call, jacobi::kEigen); }

@@ -1,1 +1,3 @@
-inline void forward(const Call& call) { solve_in_lanes(call, "entanglement_entropy", "rows", "columns", "result", "slopes"); }
+#pragma once
+
+inline void forward(const Call& call) { solve_in_lanes(call, jacobi::kEntanglement); }

@@ -1,1 +1,3 @@
-inline void forward(const Call& call) { solve_in_lanes(call, "nuclear_norm", "rows", "columns", "result", "slopes"); }
+#pragma once
+
+inline void forward(const Call& call) { solve_in_lanes(call, jacobi::kNuclearNorm); }

@@ -5,30 +5,29 @@ no derivative passes through a solver here. With A₀ = V diag(λ) V† held fix
 derivatives of A, and each function is written as its series in E to second order. Third derivatives are NaN.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qlayers.backends import Call
-from qlayers.ops.spectral.eigh import EIGH, eigh
+from qlayers.ops.spectral.eigh import ANY_MATRICES, EIGH, eigh, finite_only, widened
+from qlayers.ops.spectral.rules import Terms, terms_of
 from qlayers.runtime.autograd import run
 from qlayers.runtime.library import register
-from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.record import Buffer, Operand, Operation, Work
 from qlayers.runtime.tensors import hermitian_part, parts, squared_modulus
 
 EPSILON = 2.0**-52
 
-# From eigenvalues [..., n] and the floor below which they are rounding noise: the eigenvalues with noise set to zero,
-# and a function's value, slope and curvature at each.
-Rule = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor, Tensor]]
-
-# The operands of a function of matrices whose spectrum is given. Only the matrices get a gradient.
+# The operands of a function of matrices whose spectrum is given. Only the matrices get a gradient. The vectors are
+# complex if the matrices are.
 SOLVED = {
-    "matrices": Operand("... dim dim", (torch.complex64, torch.complex128)),
+    "matrices": Operand("... dim dim", ANY_MATRICES),
     "values": Operand("... dim", (torch.float64,)),
-    "vectors": Operand("... dim dim", (torch.complex128,)),
+    "vectors": Operand("... dim dim", (torch.complex128, torch.float64)),
 }
 
 
@@ -43,65 +42,95 @@ def solver_floor(values: Tensor) -> Tensor:
 
 
 def spectrum_of(matrices: Tensor) -> Spectrum:
-    """Of the Hermitian part, detached."""
-    values, vectors = run(EIGH, matrices.detach().to(torch.complex128))
+    """Of the Hermitian part, detached. Real matrices have real eigenvectors."""
+    values, vectors = run(EIGH, matrices.detach())
     return Spectrum(values, vectors, solver_floor(values))
 
 
 def change(matrices: Tensor, vectors: Tensor) -> Tensor:
-    """E."""
-    matrices = hermitian_part(matrices.to(torch.complex128))
+    """The change of the matrices in their eigenbasis, E: zero, but with their derivatives."""
+    matrices = hermitian_part(matrices.to(vectors.dtype))
     return vectors.mH @ (matrices - matrices.detach()) @ vectors
 
 
-def series(rule: Rule, matrices: Tensor) -> Tensor:
-    """tr f(A) = Σ f(λ_i) + Σ f'(λ_i) E_ii + ½ Σ f'[λ_i, λ_j] |E_ij|², where f'[·, ·] is the divided difference."""
+def function_of(vectors: Tensor, values: Tensor) -> Tensor:
+    """V diag(values) V†."""
+    return (vectors * values.unsqueeze(-2)) @ vectors.mH
+
+
+def series(matrices: Tensor, rule: str, alpha: float, border: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """tr f(A) = Σ f(λ_i) + Σ f'(λ_i) E_ii + ½ Σ f'[λ_i, λ_j] |E_ij|², where f'[·, ·] is the divided difference.
+
+    With a border (B, tr C), the matrix is [[A, B], [B†, C]], where B and C are zero but carry derivatives.
+    """
     values, vectors, floor = spectrum_of(matrices)
-    values, value, slope, curvature = rule(values, floor)
+    values, value, slope, curvature = terms_of(pad(values, (0, 1)), floor, rule, alpha)  # the last is the border's
     gap = values.unsqueeze(-1) - values.unsqueeze(-2)
     close = gap.abs() <= 1e-5 * values.abs().unsqueeze(-1)  # where the two forms err alike, by 1e-10
     mean_curvature = (curvature.unsqueeze(-1) + curvature.unsqueeze(-2)) / 2
     divided = torch.where(close, mean_curvature, (slope.unsqueeze(-1) - slope.unsqueeze(-2)) / gap).clamp(-1e290, 1e290)
     moved = change(matrices, vectors)
-    diagonal = moved.real.diagonal(dim1=-2, dim2=-1)
+    diagonal, second = moved.real.diagonal(dim1=-2, dim2=-1), (divided[..., :-1, :-1] * squared_modulus(moved)).sum(-1)
     # The last term and its first two derivatives are zero. Its third is NaN, where the series would be quietly wrong.
-    terms = value + slope * diagonal + (divided * squared_modulus(moved)).sum(-1) / 2 + diagonal.abs() ** 2.5
-    return terms.sum(-1)
+    rest = (slope[..., :-1] * diagonal + second / 2 + diagonal.abs() ** 2.5).sum(-1)
+    if border is not None:
+        across = (divided[..., :-1, -1:] * squared_modulus(vectors.mH @ border[0])).sum((-2, -1))
+        rest = rest + across + slope[..., -1] * border[1]
+    if rule == "renyi":  # its terms are those of the argument of the logarithm
+        rest = rest - (1 - alpha) / 2 * rest.square()
+    return value.sum(-1) + rest
 
 
-def value_and_slopes(rule: Rule, matrices: Tensor, train: bool) -> tuple[Tensor, Tensor | None]:
-    """tr f(A) and, for training, its gradient, which costs little while the eigenvectors are at hand."""
-    values, vectors = eigh(matrices.to(torch.complex128))
-    _, value, slope, _ = rule(values, solver_floor(values))
-    return value.sum(-1), (vectors * slope.unsqueeze(-2)) @ vectors.mH if train else None
+def solve(matrices: Tensor, rule: str, alpha: float, train: bool) -> tuple[Terms, Tensor | None]:
+    """By torch's solver: the terms of the eigenvalues and of one more that is zero, and for training the vectors."""
+    if train:
+        values, vectors = eigh(matrices)
+    else:
+        matrices, factor = finite_only(hermitian_part(widened(matrices)))
+        values, vectors = torch.linalg.eigvalsh(matrices) * factor, None
+    return terms_of(pad(values, (0, 1)), solver_floor(values), rule, alpha), vectors
 
 
-def spectral_sum(
+def solver_work(batch: int, side: int, length: int, real: bool) -> Work:
+    """Of matrices that are the products of `side` rows of this length. A float64 multiply-add counts as two."""
+    multiply_adds = side * side * (3 * side + 1.5 * length) * (2 if real else 8)
+    return Work(batch * multiply_adds, batch * side * max(side, length) * (0.5 if real else 1), 0, batch * side * side)
+
+
+def _backward(call: Call) -> list[Tensor | None]:
+    upstream = call.result_gradient.unsqueeze(-1)
+    if call.slopes.is_complex():
+        gradient = torch.view_as_complex(upstream[..., None, None] * parts(call.slopes))
+    else:
+        gradient = upstream.unsqueeze(-1) * call.slopes
+    if not hasattr(call, "weights"):
+        return [gradient]
+    return [gradient, None if call.weights is None else (upstream * call.weight_slopes).to(call.weights.dtype)]
+
+
+def with_slopes(
     name: str,
-    axes: str,
-    formula: Callable[[Tensor], Tensor],
-    solve: Callable[[Tensor, bool], tuple[Tensor, Tensor | None]],
+    formula: Callable[..., Tensor],
+    forward: Callable[[Call], None],
+    operands: Mapping[str, Operand],
+    options: Mapping[str, tuple[Any, ...]],
+    work: Callable[..., Work],
 ) -> Operation:
-    """The record of a real function of complex matrices, whose forward pass also finds its gradient."""
-
-    def forward(call: Call) -> None:
-        value, slopes = solve(call.matrices, call.slopes is not None)
-        call.result.copy_(value)
-        if slopes is not None:
-            call.slopes.copy_(slopes)
-
-    def backward(call: Call) -> list[Tensor]:
-        return [torch.view_as_complex(call.result_gradient[..., None, None, None] * parts(call.slopes))]
-
+    """The record of a real function of matrices, whose forward pass also finds its gradient."""
+    kept = {"slopes": Buffer(operands["matrices"].axes, lambda dtype: dtype, for_backward=True)}
+    if "weights" in operands:
+        kept["weight_slopes"] = Buffer(operands["weights"].axes, lambda dtype: dtype.to_real(), for_backward=True)
     return register(
         Operation(
             name,
-            lambda matrices: formula(matrices).to(matrices.real.dtype),
-            operands={"matrices": Operand(axes, (torch.complex64, torch.complex128))},
+            formula,
+            operands=operands,
             results={"result": Buffer("...", lambda dtype: dtype.to_real())},
-            kept={"slopes": Buffer(axes, lambda dtype: dtype, for_backward=True)},
+            options=options,
+            kept=kept,
+            work=work,
             forward=forward,
-            backward=backward,
+            backward=_backward,
             follows_precision=False,
         )
     )

@@ -1,4 +1,4 @@
-"""Give the eigenvalues of Hermitian matrices, which are already found, their derivatives. See `spectra`.
+"""Give the eigenvalues of Hermitian matrices, which are already found, their derivatives. See `common`.
 
 Eigenvalues that meet have no derivatives of their own, so each gets those of their mean. A symmetric function of them
 then has its true gradient, whichever eigenvectors the solver chose.

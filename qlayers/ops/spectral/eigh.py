@@ -5,17 +5,29 @@ from torch import Tensor
 
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation
-from qlayers.runtime.tensors import hermitian_part
+from qlayers.runtime.tensors import hermitian_part, may_hold
+
+ANY_MATRICES = (torch.complex64, torch.complex128, torch.float32, torch.float64)
+
+
+def in_double(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64
+
+
+def widened(matrices: Tensor) -> Tensor:
+    return matrices.to(in_double(matrices.dtype))
 
 
 def finite_only(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """torch's solvers raise for the whole batch if one matrix holds a NaN. Zero those, with a factor of NaN."""
+    if matrices.is_cpu and not may_hold(~matrices.sum().isfinite()):  # far quicker than a look at each entry
+        return matrices, torch.ones(1, device=matrices.device)
     finite = matrices.isfinite().flatten(-2).all(-1, keepdim=True)
     return torch.where(finite.unsqueeze(-1), matrices, 0), torch.where(finite, 1, torch.nan)
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    matrices, factor = finite_only(hermitian_part(matrices))
+    matrices, factor = finite_only(hermitian_part(widened(matrices)))
     values, vectors = torch.linalg.eigh(matrices)
     return values * factor, vectors * factor.unsqueeze(-1)
 
@@ -24,8 +36,8 @@ EIGH = register(
     Operation(
         "eigh",
         eigh,
-        operands={"matrices": Operand("... dim dim", (torch.complex128,))},
-        results={"values": Buffer("... dim", torch.float64), "vectors": Buffer("... dim dim", torch.complex128)},
+        operands={"matrices": Operand("... dim dim", ANY_MATRICES)},
+        results={"values": Buffer("... dim", torch.float64), "vectors": Buffer("... dim dim", in_double)},
         invariant=lambda values, vectors: (vectors * values.unsqueeze(-2)) @ vectors.mH,
         follows_precision=False,
     )

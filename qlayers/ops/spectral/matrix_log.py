@@ -1,4 +1,4 @@
-"""ln A of Hermitian matrices whose spectra are already found, with two derivatives. See `spectra`.
+"""ln A of Hermitian matrices whose spectra are already found, with two derivatives. See `common`.
 
 An eigenvalue that is not positive lies outside the support. There the logarithm stays at that of the solver's floor.
 """
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.ops.spectral.common import SOLVED, change, solver_floor
+from qlayers.ops.spectral.common import SOLVED, change, function_of, solver_floor
+from qlayers.ops.spectral.eigh import in_double
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operation
 from qlayers.runtime.tensors import hermitian_part
@@ -44,7 +45,7 @@ def logarithm(matrices: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
 
 
 def _forward(call: Call) -> None:
-    call.result.copy_((call.vectors * _logarithms(call.values).unsqueeze(-2)) @ call.vectors.mH)
+    call.result.copy_(function_of(call.vectors, _logarithms(call.values)))
 
 
 def _backward(call: Call) -> list[Tensor | None]:
@@ -59,7 +60,7 @@ MATRIX_LOG = register(
         "matrix_log",
         logarithm,
         operands=SOLVED,
-        results={"result": Buffer("... dim dim", torch.complex128)},
+        results={"result": Buffer("... dim dim", in_double)},
         forward=_forward,
         backward=_backward,
         follows_precision=False,

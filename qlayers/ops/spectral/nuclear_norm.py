@@ -4,23 +4,32 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qlayers.ops.spectral.common import series, solver_floor, spectral_sum
-from qlayers.ops.spectral.eigh import finite_only
-from qlayers.ops.spectral.trace_norm import magnitude_rule
+from qlayers.backends import Call
+from qlayers.ops.spectral.common import series, solver_floor, solver_work, with_slopes
+from qlayers.ops.spectral.eigh import ANY_MATRICES, finite_only, widened
+from qlayers.runtime.record import Operand, Work
 
 
 def nuclear_norm(matrices: Tensor) -> Tensor:
     """The Hermitian part of [[0, M], [0, 0]] has the eigenvalues ±σ / 2."""
     rows, columns = matrices.shape[-2:]
-    return series(magnitude_rule, pad(matrices, (rows, 0, 0, columns)))
+    return series(pad(matrices, (rows, 0, 0, columns)), "absolute", 1.0).to(matrices.real.dtype)
 
 
-def _solve(matrices: Tensor, train: bool) -> tuple[Tensor, Tensor | None]:
-    matrices, factor = finite_only(matrices.to(torch.complex128))
-    if not train:
-        return (torch.linalg.svdvals(matrices) * factor).sum(-1), None
-    left, values, right = torch.linalg.svd(matrices, full_matrices=False)
-    return (values * factor).sum(-1), (left * ((values > solver_floor(values)) * factor).unsqueeze(-2)) @ right
+def _forward(call: Call) -> None:
+    matrices, factor = finite_only(widened(call.matrices))
+    if call.slopes is None:
+        values = torch.linalg.svdvals(matrices)
+    else:
+        left, values, right = torch.linalg.svd(matrices, full_matrices=False)
+        call.slopes.copy_((left * ((values > solver_floor(values)) * factor).unsqueeze(-2)) @ right)
+    call.result.copy_((values * factor).sum(-1))
 
 
-NUCLEAR_NORM = spectral_sum("nuclear_norm", "... rows columns", nuclear_norm, _solve)
+def work(batch: int, rows: int, columns: int, real: bool = False) -> Work:
+    return solver_work(batch, min(rows, columns), 2 * max(rows, columns), real)
+
+
+NUCLEAR_NORM = with_slopes(
+    "nuclear_norm", nuclear_norm, _forward, {"matrices": Operand("... rows columns", ANY_MATRICES)}, {}, work
+)

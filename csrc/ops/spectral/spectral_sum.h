@@ -1,0 +1,3 @@
+#pragma once
+
+inline void forward(const Call& call) { solve_in_lanes(call, jacobi::kSpectralSum); }
