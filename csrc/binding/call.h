@@ -7,7 +7,7 @@
 
 namespace qlayers {
 
-enum class Dtype { other, float32, bfloat16, float16, complex64, complex128, float64, int64, boolean };
+enum class Dtype { other, float32, bfloat16, float16, float64, int64, boolean, complex64, complex128 };
 
 struct MissingName {
     const char *name, *suffix;
@@ -41,7 +41,8 @@ struct Call {
     const char* text(const char* name) const { return at(name).text; }
     bool is(const char* name, const char* value) const { return !std::strcmp(text(name), value); }
     Dtype dtype(const char* name) const { return at(name).dtype; }
-    Index floats_in_an_entry(const char* name) const { return dtype(name) == Dtype::complex64 ? 2 : 1; }
+    Index floats_in_an_entry(const char* name) const { return is_complex(name) ? 2 : 1; }
+    bool is_complex(const char* name) const { return dtype(name) >= Dtype::complex64; }
 
     template <class T = float>
     const T* operand(const char* name) const {

@@ -66,8 +66,9 @@ Dtype dtype_of(PyObject* object) {
     static const std::map<std::string, Dtype> named = {{"torch.float32", Dtype::float32},
                                                        {"torch.bfloat16", Dtype::bfloat16},
                                                        {"torch.float16", Dtype::float16},
+                                                       {"torch.float64", Dtype::float64},
                                                        {"torch.complex64", Dtype::complex64},
-                                                       {"torch.complex128", Dtype::complex128}, {"torch.float64", Dtype::float64}, {"torch.int64", Dtype::int64}, {"torch.bool", Dtype::boolean}};
+                                                       {"torch.complex128", Dtype::complex128}, {"torch.int64", Dtype::int64}, {"torch.bool", Dtype::boolean}};
     PyObject* const name = PyObject_Str(object);
     if (!name) throw PythonError{};
     const auto found = named.find(text_of(name));

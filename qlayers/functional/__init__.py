@@ -1,19 +1,19 @@
 """The functions behind the layers. Each takes any number of leading batch axes; vectors are rows."""
 
 from qlayers.functional.attending import attention
+from qlayers.functional.comparing import overlap, product, purity
 from qlayers.functional.composite import entangle, tensor_product
 from qlayers.functional.correlations import mutual_information, negativity
+from qlayers.functional.eigenbasis import cross_entropy, eigenvalues, relative_entropy
 from qlayers.functional.evolution import apply_channel, evolve, lindblad_step
-from qlayers.functional.eigenbasis import eigenvalues, relative_entropy
 from qlayers.functional.interference import interfere
 from qlayers.functional.kets import polar, superpose, unit
 from qlayers.functional.masking import masked_max, masked_softmax
 from qlayers.functional.measuring import expectation, measure
 from qlayers.functional.mixing import mix
-from qlayers.functional.stacking import cat, stack
-from qlayers.functional.comparing import overlap, product, purity
 from qlayers.functional.recurrence import observe, recur
 from qlayers.functional.spectral import bures_distance, entanglement_entropy, entropy, fidelity, trace_distance
+from qlayers.functional.stacking import cat, stack
 from qlayers.functional.subsystems import condition, partial_trace
 from qlayers.functional.tomography import estimate_state
 
@@ -23,6 +23,7 @@ __all__ = [
     "bures_distance",
     "cat",
     "condition",
+    "cross_entropy",
     "eigenvalues",
     "entangle",
     "entanglement_entropy",

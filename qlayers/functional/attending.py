@@ -1,7 +1,7 @@
 """Attention whose scores are overlaps of states."""
 
 import numbers
-from typing import Any, NamedTuple, TypeVar, cast, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from qlayers.functional.comparing import overlap
 from qlayers.ops.formulas import under_mask
 from qlayers.ops.sequence.attention import ATTENTION, weights_of
 from qlayers.planning import readers
-from qlayers.planning.chain.bases import Dense
 from qlayers.planning.chain.link import POSITIVE, TRUE
 from qlayers.planning.chain.pools import Mix
 from qlayers.planning.chain.views import Index, NewAxes
@@ -23,7 +22,6 @@ from qlayers.states import DensityMatrix, State, links, pure
 from qlayers.states.aliasing import Shared
 from qlayers.states.base import in_precision_of
 from qlayers.states.density_matrix import as_density, read, state_of
-
 
 
 class Rule(NamedTuple):
@@ -41,7 +39,9 @@ class Rule(NamedTuple):
 
 def overlaps_of_kets(query: Tensor, key: Tensor) -> Tensor:
     """`[..., L, S]`, stored."""
-    return readers.overlap(NewAxes(links.kets_link(query), (query.ndim - 1,)), NewAxes(links.kets_link(key), (key.ndim - 2,)))
+    return readers.overlap(
+        NewAxes(links.kets_link(query), (query.ndim - 1,)), NewAxes(links.kets_link(key), (key.ndim - 2,))
+    )
 
 
 def weighted_sum(weights: Tensor, value: Tensor) -> Tensor:

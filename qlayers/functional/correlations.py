@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 from qlayers.functional import factoring
-from qlayers.functional.spectral import entanglement_entropy, entropy, spectral_sum, two_dims, zeros_if_separate
+from qlayers.functional.spectral import entanglement_entropy, entropy, solved, two_dims, zeros_if_separate
 from qlayers.functional.subsystems import partial_trace
+from qlayers.ops.spectral.eigh import in_double
 from qlayers.ops.spectral.nuclear_norm import NUCLEAR_NORM
-from qlayers.ops.spectral.root_trace import ROOT_TRACE
-from qlayers.ops.spectral.trace_norm import TRACE_NORM
+from qlayers.ops.spectral.spectral_sum import SPECTRAL_SUM
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
+from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.tensors import known, squared_norm, trace_of
-from qlayers.states import DensityMatrix, Pure, State, pure
-from qlayers.states.density import as_state
+from qlayers.states import DensityMatrix, EntangledState, Pure, State, pure
+from qlayers.states.density_matrix import as_state
 
 
 @entry
@@ -43,17 +44,19 @@ def mutual_information(state: State, dims: Sequence[int] | None = None) -> Tenso
     found = entropy(partial_trace(state, dims, 0)) + entropy(partial_trace(state, dims, 1)) - entropy(state)
     below = found.detach().clamp_max(0)
     # The logarithms magnify the rounding of small eigenvalues. With a trace above one, it can be truly negative.
-    return found - torch.where(state._is_true | (below >= -32 * rounding_of(found)), below, 0)
+    return found - torch.where(factoring.Source(state).is_true | (below >= -32 * rounding_of(found)), below, 0)
 
 
 def _of_kets(kets: Pure, dims: tuple[int, int]) -> Tensor:
     """With the Schmidt coefficients σ, the partial transpose has the negative eigenvalues −σ_i σ_j for i < j."""
-    unit = pure.written_out(factoring.units(kets))
+    unit = factoring.whole(factoring.units(kets.to_dense() if isinstance(kets, EntangledState) else kets))
     matrices = unit.unflatten(-1, dims)
-    if pure.held(kets).dtype == torch.complex128 or max(dims) <= 16:
-        total = spectral_sum(NUCLEAR_NORM, matrices)
+    if pure.held(kets).dtype in DOUBLE or max(dims) <= 16:
+        total = solved(NUCLEAR_NORM, matrices)
     else:  # a quicker solver, whose squares lose only what single precision does not hold
-        total = spectral_sum(ROOT_TRACE, matrices @ matrices.mH if dims[0] <= dims[1] else matrices.mH @ matrices)
+        total = solved(
+            SPECTRAL_SUM, matrices @ matrices.mH if dims[0] <= dims[1] else matrices.mH @ matrices, "power", 0.5
+        )
     return (total.square() - squared_norm(unit)) / 2
 
 
@@ -82,13 +85,13 @@ def negativity(state: State, dims: Sequence[int] | None = None) -> Tensor:
     if not isinstance(state, DensityMatrix):
         zeros = zeros_if_separate(state, dims)
         found = _of_kets(state, dims) if zeros is None else zeros
-    elif state._is_true and state.num_kets is not None and known(state.num_kets == 1):
-        kets, weights = state._terms()
+    elif (source := factoring.Source(state)).is_true and source.num_kets is not None and known(source.num_kets == 1):
+        kets, weights = source.terms()
         found = (_of_kets(kets, dims) * weights).squeeze(-1)
     else:
-        blocks = factoring.matrices(state).to(torch.complex128).unflatten(-1, dims).unflatten(-3, dims)
+        blocks = in_double(factoring.matrices(source)).unflatten(-1, dims).unflatten(-3, dims)
         transposed = blocks.transpose(-1, -3).flatten(-2).flatten(-3, -2)
-        found = (spectral_sum(TRACE_NORM, transposed) - trace_of(transposed)) / 2
+        found = (solved(SPECTRAL_SUM, transposed, "absolute", 1.0) - trace_of(transposed)) / 2
     plain, most = found.detach(), (min(dims) - 1) / 2
     inside = plain.clamp(0, most)
     rounded = (plain < 0) | (plain <= most * (1 + 4 * rounding_of(pure.held(state))))

@@ -4,25 +4,26 @@ import torch
 from torch import Tensor
 
 from qlayers.functional import factoring
-from qlayers.functional.factoring import units
-from qlayers.functional.spectral import spectral_sum
+from qlayers.functional.factoring import Source, sources, units
+from qlayers.functional.spectral import solved
 from qlayers.ops.spectral.common import EPSILON, Spectrum, spectrum_of
 from qlayers.ops.spectral.eigenvalues import EIGENVALUES
-from qlayers.ops.spectral.entropy import ENTROPY
+from qlayers.ops.spectral.eigh import in_double
 from qlayers.ops.spectral.matrix_log import MATRIX_LOG
-from qlayers.runtime.programs import run
+from qlayers.ops.spectral.spectral_sum import SPECTRAL_SUM
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
-from qlayers.runtime.tensors import contract, known, may_hold, parts, trace_of
-from qlayers.states import DensityMatrix, State
-from qlayers.states.density import as_density, as_matrix_state, check_pair
+from qlayers.runtime.programs import run
+from qlayers.runtime.tensors import contract, known, may_hold, parts, squared_modulus, trace_of
+from qlayers.states import State
+from qlayers.states.density_matrix import as_matrix_state
 
 
-def _smallest_matrix(rho: DensityMatrix) -> Tensor:
+def _smallest_matrix(rho: Source) -> Tensor:
     """One with the state's eigenvalues, less some zeros."""
-    if rho.num_kets is None or not known(rho.num_kets < rho._dim):
+    if rho.num_kets is None or not known(rho.num_kets < rho.dim):
         return factoring.matrices(rho)
-    kets, weights = rho._terms()
+    kets, weights = rho.terms()
     gram = factoring.unit_gram(kets)
     if (
         may_hold(weights < 0) or factoring.may_return(kets, weights) is not None
@@ -30,6 +31,18 @@ def _smallest_matrix(rho: DensityMatrix) -> Tensor:
         return factoring.outer_sum(factoring.in_span(gram)[0], weights)
     roots = factoring.roots(weights.double())
     return gram * (roots.unsqueeze(-1) * roots.unsqueeze(-2))
+
+
+def _rounding_scale(matrices: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
+    """For each eigenvalue v†ρv: the size of its own terms, and of the rounding that a state's entries carry."""
+    terms = (matrices.detach().diagonal(0, -2, -1).real.abs().unsqueeze(-1) * squared_modulus(vectors)).sum(-2)
+    return terms + values.abs().sum(-1, True).clamp_max(1)
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    """Re tr(A†B)."""
+    entries = [parts(x).flatten(-3) if x.is_complex() else x.flatten(-2) for x in (first, second)]
+    return contract("...k,...k->...", *entries)
 
 
 @entry
@@ -49,28 +62,29 @@ def eigenvalues(rho: State) -> Tensor:
         >>> eigenvalues(mix(torch.eye(3)[:2], torch.tensor([3.0, 1.0])))
         tensor([0.0000, 0.2500, 0.7500])
     """
-    rho = as_matrix_state("rho", rho)
-    matrices, dtype = _smallest_matrix(rho), rho._held.real.dtype
+    source = Source(as_matrix_state("rho", rho))
+    matrices, dtype = _smallest_matrix(source), source.real_dtype
     if known(matrices.shape[-1] == 0):
-        values = matrices.real.sum(-1)
+        values, vectors = matrices.real.sum(-1), matrices
     else:
-        values = run(EIGENVALUES, matrices, *spectrum_of(matrices)[:2])
-    plain, rounding = values.detach(), rounding_of(rho._held)
+        values, vectors, _ = spectrum_of(matrices)
+        values = run(EIGENVALUES, matrices, values, vectors)
+    plain, rounding = values.detach(), rounding_of(source.held)
     excess = plain.clamp(0, 1) - plain
-    rounded = (excess <= rounding * plain.abs().sum(-1, True)) & (excess >= -4 * rounding)
+    rounded = (excess <= rounding * _rounding_scale(matrices, plain, vectors)) & (excess >= -4 * rounding)
     values = (values + torch.where(rounded, excess, 0)).to(dtype)
-    if not known(values.shape[-1] == rho._dim):
+    if not known(values.shape[-1] == source.dim):
         zeros = (values.detach() * 0).sum(-1, True).abs()  # which keep a NaN
-        values = torch.cat([zeros.expand(*values.shape[:-1], rho._dim - values.shape[-1]), values], -1)
+        values = torch.cat([zeros.expand(*values.shape[:-1], source.dim - values.shape[-1]), values], -1)
     return values.sort(stable=True).values
 
 
-def _matrices_of_both(rho: DensityMatrix, sigma: DensityMatrix, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def _matrices_of_both(rho: Source, sigma: Source, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """In the space that their kets span, if that is smaller."""
     ours, theirs = rho.num_kets, sigma.num_kets
-    if ours is None or theirs is None or not (known(ours + theirs < rho._dim) and known(ours + theirs > 0)):
+    if ours is None or theirs is None or not (known(ours + theirs < rho.dim) and known(ours + theirs > 0)):
         return factoring.matrices(rho), factoring.matrices(sigma)
-    (first, weights), (second, other_weights) = rho._terms(), sigma._terms()
+    (first, weights), (second, other_weights) = rho.terms(), sigma.terms()
     kets = factoring.in_common_span(units(first), units(second), batch)[0]
     return factoring.outer_sum(kets[..., :ours, :], weights), factoring.outer_sum(kets[..., ours:, :], other_weights)
 
@@ -79,12 +93,37 @@ def _leaves_support(rho: Tensor, spectrum: Spectrum, outside: Tensor, precision:
     """Whether ρ has more weight outside σ's support than rounding gives: that of σ, of ρ's kets, or of its entries."""
     values, vectors, floor = spectrum
     projector = (vectors * outside.unsqueeze(-2)) @ vectors.mH
-    weight = contract("...k,...k->...", parts(rho.to(torch.complex128)).flatten(-3), parts(projector).flatten(-3))
+    weight = _dot(in_double(rho), projector)
     total = values.clamp_min(0).sum(-1)
     share = 4 * (floor * outside).sum(-1) / torch.where(total == 0, 1, total)
     share = share + (16 * torch.finfo(precision).eps) ** 2 + 4 * rho.shape[-1] * EPSILON
     entries = contract("...ij,...ij->...", rho.abs().double(), projector.abs()) * (2 * torch.finfo(rho.dtype).eps)
     return weight > share * trace_of(rho).abs() + entries
+
+
+def _cross_entropy(a: State, b: State, relative: bool) -> Tensor:
+    """−tr ρ ln σ, less the entropy of ρ if it is `relative`."""
+    rho, sigma, batch = sources(a, b)
+    dtype, rounding = rho.real_dtype, rounding_of(rho.held)
+    ours, theirs = _matrices_of_both(rho, sigma, batch)
+    if known(ours.shape[-1] == 0):
+        return (ours + theirs).real.sum((-2, -1)).to(dtype)
+    spectrum = spectrum_of(theirs)
+    singular = may_hold(
+        spectrum.values <= 4 * torch.finfo(theirs.dtype).eps * spectrum.values.sum(-1, True) + spectrum.floor
+    )
+    spectrum = factoring.above_noise(spectrum, theirs) if singular else spectrum
+    outside, wide = spectrum.values <= spectrum.floor, in_double(ours)
+    found = -_dot(wide, run(MATRIX_LOG, theirs, torch.where(outside, 0, spectrum.values), spectrum.vectors))
+    if relative:  # Klein's inequality: it is not negative unless σ has the larger trace
+        found, ceiling = found - solved(SPECTRAL_SUM, wide, "entropy", 1.0), trace_of(ours.detach())
+    else:
+        ceiling = trace_of(ours.detach()).sign() * rho.is_positive
+    bounded = trace_of(theirs.detach()) <= ceiling * (1 + 8 * rounding)
+    found = found - torch.where(bounded, found.detach().clamp_max(0), 0)
+    if singular:
+        found = torch.where(_leaves_support(ours.detach(), spectrum, outside, dtype), torch.inf, found)
+    return found.to(dtype)
 
 
 @entry
@@ -107,23 +146,23 @@ def relative_entropy(a: State, b: State) -> Tensor:
         >>> relative_entropy(ket, even), relative_entropy(even, ket)
         (tensor(0.6931), tensor(inf))
     """
-    rho, sigma = as_density("a", a), as_density("b", b)
-    batch, dtype, rounding = check_pair("a", rho, "b", sigma), rho._held.real.dtype, rounding_of(rho._held)
-    ours, theirs = _matrices_of_both(rho, sigma, batch)
-    if known(ours.shape[-1] == 0):
-        return (ours + theirs).real.sum((-2, -1)).to(dtype)
-    spectrum = spectrum_of(theirs)
-    singular = may_hold(
-        spectrum.values <= 4 * torch.finfo(theirs.dtype).eps * spectrum.values.sum(-1, True) + spectrum.floor
-    )
-    spectrum = factoring.above_noise(spectrum, theirs) if singular else spectrum
-    outside, wide = spectrum.values <= spectrum.floor, ours.to(torch.complex128)
-    logarithm = run(MATRIX_LOG, theirs, torch.where(outside, 0, spectrum.values), spectrum.vectors)
-    crossed = contract("...k,...k->...", parts(wide).flatten(-3), parts(logarithm).flatten(-3))
-    found = -spectral_sum(ENTROPY, wide) - crossed
-    # Klein's inequality: it is not negative unless σ has the larger trace.
-    bounded = trace_of(theirs.detach()) <= trace_of(ours.detach()) * (1 + 8 * rounding)
-    found = found - torch.where(bounded, found.detach().clamp_max(0), 0)
-    if singular:
-        found = torch.where(_leaves_support(ours.detach(), spectrum, outside, dtype), torch.inf, found)
-    return found.to(dtype)
+    return _cross_entropy(a, b, relative=True)
+
+
+@entry
+def cross_entropy(a: State, b: State) -> Tensor:
+    """The cross entropy −tr ρ ln σ, which is +∞ where ρ has weight outside σ's support, as for `relative_entropy`.
+
+    Args:
+        a: ρ, any kind of state. A bare tensor means kets.
+        b: σ, of the same dimension; the batch axes broadcast.
+
+    Returns:
+        Real `[...]`, in nats.
+
+    Example:
+        >>> from qlayers.functional import mix
+        >>> cross_entropy(torch.eye(2), mix(torch.eye(2), torch.tensor([3.0, 1.0])))
+        tensor([0.2877, 1.3863])
+    """
+    return _cross_entropy(a, b, relative=False)

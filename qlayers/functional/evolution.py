@@ -10,7 +10,7 @@ from torch import Tensor
 from qlayers.functional.subsystems import checked_dims, checked_positions
 from qlayers.ops.linalg.orthonormalize import orthonormal
 from qlayers.planning import operations, readers, subsystems
-from qlayers.planning.chain.link import CARRIED, POSITIVE, RESCALED, Link
+from qlayers.planning.chain.link import CARRIED, RESCALED, Link
 from qlayers.planning.chain.maps import Channel, LindbladStep
 from qlayers.planning.chain.pools import Scale
 from qlayers.runtime import checks
@@ -20,7 +20,6 @@ from qlayers.runtime.tensors import broadcast
 from qlayers.states import DensityMatrix, ProductState, Pure, State, links, pure
 from qlayers.states.aliasing import keep
 from qlayers.states.density_matrix import as_state, magnitude, parent_link, state_of
-from qlayers.states.pure import as_complex
 
 _STEPS_BETWEEN_RESCALINGS = 64
 Dims = Sequence[int] | None
@@ -85,7 +84,9 @@ def _evolved_kets(state: Pure, unitary: Tensor, place: Place | None) -> Tensor |
     (dims, on), factors = place, pure.kept(state).factors
     ours, theirs = subsystems.touched_factors(state.dims, dims, on)
     before, after, on = factors[: ours.start], factors[ours.stop :], tuple([i - theirs.start for i in on])
-    image = operations.evolve_kets(pure.written_out(pure.product_of(factors[ours])), unitary, dims[theirs], on, not before + after)
+    image = operations.evolve_kets(
+        pure.written_out(pure.product_of(factors[ours])), unitary, dims[theirs], on, not before + after
+    )
     aligned = [x[(None,) * (image.ndim - x.ndim)] if x.ndim < image.ndim else x for x in (*before, image, *after)]
     return pure.product_of(aligned)
 

@@ -4,35 +4,91 @@ A root has no finite slope at zero, so the derivatives of a factor are those tha
 gain outside its support is carried apart, as a term that is zero but has the missing slope.
 """
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qlayers.ops.linalg.hermitian import HERMITIAN
-from qlayers.ops.linalg.matmul import matmul
 from qlayers.ops.spectral.common import EPSILON, Spectrum, change, spectrum_of
+from qlayers.ops.spectral.eigh import in_double
+from qlayers.planning import readers
+from qlayers.planning.chain.link import POSITIVE, TRUE
+from qlayers.planning.operations import einsum
+from qlayers.planning.spectral import kets_for_spectra
 from qlayers.runtime import checks
-from qlayers.runtime.programs import run_in_any_precision
+from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.tensors import (
     carries_derivatives,
     contract,
     expand,
+    hermitian_part,
     known,
+    kron,
     may_hold,
-    parts,
     runs_eagerly,
     squared_modulus,
     squared_norm,
 )
 from qlayers.states import DensityMatrix, ProductState, Pure, pure
+from qlayers.states.density_matrix import as_density, check_pair, magnitude, read
 
 _NEGATIVE = (
     "the state holds kets of negative weight, from a subtraction or a negative factor; "
     "if it is positive all the same, pass DensityMatrix.from_dense(rho.to_dense())"
 )
 _PRODUCT = "...ij,...jr->...ir"
+
+
+class Source:
+    """A state whose spectrum is wanted, as kets if `num_kets` is not None. They are real if the state is `real`."""
+
+    def __init__(self, state: DensityMatrix, real: bool = True) -> None:
+        link = state._chain
+        self.state, self.link, self.real = state, link, real and link.is_real
+        self.num_kets, self.dim, self.held = kets_for_spectra(link), link.dim, link.held
+        self.is_true, self.is_positive, self.real_dtype = (
+            link.kind == TRUE,
+            link.kind >= POSITIVE,
+            link.held.dtype.to_real(),
+        )
+
+    def _in_its_field(self, tensor: Tensor) -> Tensor:
+        return tensor if self.real else pure.as_complex(tensor)
+
+    def terms(self) -> tuple[Pure, Tensor]:
+        """Unit kets `[..., R, D]` and their weights `[..., R]`."""
+        *factors, weights = read(readers.terms, self.state, False)
+        return pure.product_of([self._in_its_field(factor) for factor in factors]), weights
+
+    def matrices(self) -> Tensor:
+        """Matrices whose Hermitian parts are the state."""
+        return self._in_its_field(read(readers.matrices, self.state, "any"))
+
+    def magnitude(self) -> Tensor:
+        return magnitude(self.state)
+
+    def in_double(self) -> Source:
+        return Source(self.state.to(torch.float64), self.real)
+
+    def may_learn_a_zero_weight(self) -> bool:
+        """A root has no slope there, so such a weight needs care if it is to come back."""
+        return any([carries_derivatives(x) and may_hold(x == 0) for x in self.link.weightings()])
+
+
+def sources(a: object, b: object) -> tuple[Source, Source, tuple[int, ...]]:
+    """Two checked states, both real or both complex, and their common batch shape."""
+    rho, sigma = as_density("a", a), as_density("b", b)
+    ours, theirs = rho._chain, sigma._chain
+    return Source(rho, theirs.is_real), Source(sigma, ours.is_real), check_pair("a", ours, "b", theirs)
+
+
+def whole(kets: Pure) -> Tensor:
+    """Unit kets, written out."""
+    return kets if isinstance(kets, Tensor) else functools.reduce(kron, kets.factors)
 
 
 class Factor(NamedTuple):
@@ -44,13 +100,13 @@ class Factor(NamedTuple):
     gain: Callable[[Tensor], Tensor] | None  # P → tr P†EP, for the change Σ E_rs n_r n_s† that ρ makes in those
 
 
-def has_few_kets(rho: DensityMatrix) -> bool:
+def has_few_kets(rho: Source) -> bool:
     count = rho.num_kets
-    return count is not None and known(count <= rho.shape[-1])
+    return count is not None and known(count <= rho.dim)
 
 
 def units(kets: Pure) -> Pure:
-    return pure.unit_factors(kets.to(torch.complex128))
+    return pure.map_factors(kets, lambda factor: pure.normalised(in_double(factor)))
 
 
 def inner(first: Pure, second: Pure) -> Tensor:
@@ -60,7 +116,7 @@ def inner(first: Pure, second: Pure) -> Tensor:
         for left, right in zip(first.factors[1:], second.factors[1:], strict=True):
             product = product * inner(left, right)
         return product
-    return matmul(pure.written_out(first).conj(), pure.written_out(second).mT)
+    return einsum("...rd*,...sd->...rs", whole(first), whole(second))
 
 
 def _inverse_lengths(squares: Tensor) -> Tensor:
@@ -69,25 +125,25 @@ def _inverse_lengths(squares: Tensor) -> Tensor:
 
 def unit_gram(kets: Pure) -> Tensor:
     """`inner` of unit kets with themselves. No square of a float32 overflows a float64, so those are scaled last."""
-    if not isinstance(kets, Tensor) or kets.dtype == torch.complex128:
+    if not isinstance(kets, Tensor) or kets.dtype in DOUBLE:
         rows = units(kets)
         return inner(rows, rows)
-    rows = kets.to(torch.complex128)
+    rows = in_double(kets)
     gram = (rows @ rows.mH).mT
     scales = _inverse_lengths(gram.diagonal(0, -2, -1).real)
     return gram * (scales.unsqueeze(-1) * scales.unsqueeze(-2))
 
 
 def outer_sum(rows: Pure, weights: Tensor) -> Tensor:
-    rows = pure.written_out(rows)
+    rows = whole(rows)
     return (weights.unsqueeze(-1) * rows).mT @ rows.conj()
 
 
-def matrices(rho: DensityMatrix) -> Tensor:
+def matrices(rho: Source) -> Tensor:
     """Those made of kets are made in double precision, so that rounding adds nothing to their rank."""
     if rho.num_kets is None:
-        return rho._matrices()
-    kets, weights = rho._terms()
+        return rho.matrices()
+    kets, weights = rho.terms()
     return outer_sum(units(kets), weights)
 
 
@@ -108,7 +164,9 @@ def may_return(kets: Pure, weights: Tensor) -> Tensor | None:
     """Which weights of zero are learned and belong to a ket, or None if surely none."""
     if not (carries_derivatives(weights) and may_hold(weights == 0)):
         return None
-    idle = (weights == 0) & ~pure.is_zero(kets)
+    idle = weights == 0
+    for factor in (kets,) if isinstance(kets, Tensor) else kets.factors:
+        idle = idle & (factor != 0).any(-1)
     return idle if may_hold(idle) else None
 
 
@@ -126,15 +184,15 @@ def of_both_kets(first: tuple[Pure, Tensor], second: tuple[Pure, Tensor]) -> tup
     """Their overlaps are never squared, so the kets keep their precision unless a weight of zero needs its slope."""
     if may_return(*first) is not None or may_return(*second) is not None:
         return of_kets(*first), of_kets(*second)
-    ours, theirs = pure.unit_factors(first[0]), pure.unit_factors(second[0])
+    ours, theirs = first[0], second[0]
     return Factor(ours, roots(first[1]), ours, None), Factor(theirs, roots(second[1]), theirs, None)
 
 
 def of_kets_in_double(kets: Pure, weights: Tensor) -> Factor:
     """`of_kets` for a reader of overlaps alone. Kets in single precision keep their lengths, which the roots undo."""
-    if not isinstance(kets, Tensor) or kets.dtype == torch.complex128 or may_return(kets, weights) is not None:
+    if not isinstance(kets, Tensor) or kets.dtype in DOUBLE or may_return(kets, weights) is not None:
         return of_kets(kets, weights)
-    rows = kets.to(torch.complex128)
+    rows = in_double(kets)
     return Factor(rows, roots(weights.double()) * _inverse_lengths(squared_norm(rows)), rows, None)
 
 
@@ -144,7 +202,7 @@ def above_noise(spectrum: Spectrum, entries: Tensor, basis: Tensor | None = None
     The entries err at random, by what their size suggests or a negative eigenvalue shows. No eigenvalue can err by more
     than if all were against it, so a small one that the entries do fix, as in a diagonal matrix, is kept.
     """
-    if entries.dtype == torch.complex128:
+    if entries.dtype in DOUBLE:
         return spectrum
     values, vectors, floor = spectrum
     reach = (vectors if basis is None else basis.detach().mT @ vectors).abs()
@@ -167,7 +225,7 @@ def _root_and_gain(matrix: Tensor, spectrum: Spectrum) -> tuple[Tensor, Tensor, 
 
 def of_matrices(rho: Tensor, basis: Tensor | None = None) -> Factor:
     """Of positive semidefinite ρ `[..., D, D]`, or of ⟨b_r|ρ|b_s⟩ for the rows of a complex128 basis `[..., R, D]`."""
-    matrix = rho if basis is None else basis.conj() @ contract(_PRODUCT, rho.to(torch.complex128), basis.mT)
+    matrix = rho if basis is None else basis.conj() @ contract(_PRODUCT, in_double(rho), basis.mT)
     spectrum = above_noise(spectrum_of(matrix), rho, basis)
     root, gained, outside = _root_and_gain(matrix, spectrum)
 
@@ -197,14 +255,14 @@ def in_common_span(ours: Pure, theirs: Pure, batch: tuple[int, ...]) -> tuple[Te
 
 
 def _coarser(first: Tensor, second: Tensor) -> torch.dtype:
-    return first.dtype if first.dtype == second.dtype else torch.complex64
+    return first.dtype if first.dtype == second.dtype else torch.float32 if not first.is_complex() else torch.complex64
 
 
 def may_gain_rank(first: Tensor, second: Tensor) -> bool:
     """Whether two states are learned and may both lack some direction, by a test far cheaper than a spectrum."""
     if not (carries_derivatives(first) or carries_derivatives(second)):
         return False
-    total = first.detach().to(torch.complex128) + second.detach()
+    total = in_double(first.detach()) + second.detach()
     return not _above(total, 4 * max(torch.finfo(_coarser(first, second)).eps, total.shape[-1] * EPSILON))
 
 
@@ -212,8 +270,8 @@ def _above(matrices: Tensor, share: float) -> bool:
     """Whether every eigenvalue surely passes this share of its matrix's trace."""
     if not (matrices.is_cpu and runs_eagerly(matrices)):
         return False
-    shifted = run_in_any_precision(HERMITIAN, matrices.detach())
-    diagonal = parts(shifted).diagonal(0, -3, -2)[..., 0, :]
+    shifted = hermitian_part(matrices.detach())
+    diagonal = shifted.diagonal(0, -2, -1).real
     diagonal -= share * diagonal.sum(-1, True).abs()
     return not torch.linalg.cholesky_ex(shifted).info.any()
 
@@ -227,7 +285,7 @@ def outside_support(first: Tensor, second: Tensor, difference: Tensor) -> tuple[
 
     Return the difference, cleared of rounding in those directions, and a zero that has this slope.
     """
-    total = first.to(torch.complex128) + second
+    total = in_double(first) + second
     values, vectors, floor = above_noise(spectrum_of(total), total.to(_coarser(first, second)))
     turned = vectors.mH @ ((difference + difference.mH) / 2).detach() @ vectors
     # The second test fails only for matrices that are not positive.

@@ -8,15 +8,14 @@ from torch import Tensor
 from qlayers.functional import sets
 from qlayers.ops import formulas
 from qlayers.ops.embedding.polar import POLAR
+from qlayers.ops.kets.normalize import NORMALIZE
 from qlayers.ops.kets.superpose import SUPERPOSE
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
-from qlayers.runtime import checks
-from qlayers.runtime.programs import run
-from qlayers.runtime.entry import entry
-from qlayers.runtime.programs import planned
-from qlayers.runtime.stages import Slot, emit
 from qlayers.planning.slots import linear_in_rows
-from qlayers.ops.kets.normalize import NORMALIZE
+from qlayers.runtime import checks
+from qlayers.runtime.entry import entry
+from qlayers.runtime.programs import planned, run
+from qlayers.runtime.stages import Slot, emit
 from qlayers.states import Pure, pure
 from qlayers.states.pure import as_complex
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qlayers.ops.tensor.log import log as logarithm
+from qlayers.ops.tensor.elementwise import elementwise
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Observables
 from qlayers.planning.chain.link import POSITIVE, Link
@@ -60,7 +60,7 @@ def _log_of_sum(logs: Tensor, weights: Tensor) -> Tensor:
     if logs.shape[-2] == 0:
         return logs.sum(-2) - torch.inf
     largest = logs.detach().amax(-2).clamp_min(torch.finfo(logs.dtype).min)
-    return logarithm((weights.unsqueeze(-1) * (logs - largest.unsqueeze(-2)).exp()).sum(-2)) + largest
+    return elementwise((weights.unsqueeze(-1) * (logs - largest.unsqueeze(-2)).exp()).sum(-2), "log") + largest
 
 
 def _largest_log(logs: Tensor, over: Tensor) -> Tensor:

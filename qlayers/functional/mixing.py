@@ -57,7 +57,9 @@ def pooled(
         offsets, longest = sets.checked_offsets(offsets, "the tokens", tokens.batch, tokens.held)
         link: Link = Segments(tokens, weights, mask, keep(offsets, shared), longest, *options)
     else:
-        link = Mix(tokens, weights, mask, *options) if window is None else Windows(tokens, weights, mask, *options, window)
+        link = (
+            Mix(tokens, weights, mask, *options) if window is None else Windows(tokens, weights, mask, *options, window)
+        )
     link = link if tokens.kind == TRUE else Normalize(link)
     state = state_of(link, shared)
     if table is not None and state._link is link:
@@ -112,7 +114,9 @@ def mix(
     if isinstance(source, DensityMatrix):
         table = None if torch.compiler.is_dynamo_compiling() else source._table
         if not tokens.batch:
-            raise ValueError(f"states must have the shape [..., L, D, D], got {list(source.shape)}; join several with stack")
+            raise ValueError(
+                f"states must have the shape [..., L, D, D], got {list(source.shape)}; join several with stack"
+            )
         if isinstance(weights, str) and weights == "norm":
             raise ValueError("weights='norm' reads the lengths of kets, which a DensityMatrix lacks; pass a tensor")
     weighing = None, None, "trace"

@@ -13,7 +13,7 @@ from qlayers.planning.chain.recurrence import Recurrence, may_pay_to_pull_back
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.programs import run_in_any_precision
-from qlayers.runtime.tensors import broadcast, divide, expand, parts, runs_eagerly, trace_of
+from qlayers.runtime.tensors import broadcast, divide, expand, runs_eagerly, trace_of
 from qlayers.states import DensityMatrix, State, links, pure
 from qlayers.states.aliasing import keep
 from qlayers.states.density_matrix import as_density, as_state, state_of
@@ -63,10 +63,14 @@ def _steps_that_count(mask: Tensor) -> tuple[Tensor, Tensor]:
     """The picks `counting` and `taken` of `Recurrence`."""
     length, order = mask.shape[-1], (~mask).to(torch.uint8).argsort(dim=-1, stable=True)
     sequences = torch.arange(mask.shape[:-1].numel(), device=mask.device).view(*mask.shape[:-1], 1)
-    return torch.where(mask.gather(-1, order), order + sequences * length, -1), mask.cumsum(-1) + sequences * (length + 1)
+    return torch.where(mask.gather(-1, order), order + sequences * length, -1), mask.cumsum(-1) + sequences * (
+        length + 1
+    )
 
 
-def recurred(start: State, kraus: Tensor, inputs: State, mask: Tensor | None, share: Tensor | None = None) -> DensityMatrix:
+def recurred(
+    start: State, kraus: Tensor, inputs: State, mask: Tensor | None, share: Tensor | None = None
+) -> DensityMatrix:
     """`recur`. A layer also gives the `share` of the inputs, and so promises that its operators shrink every state."""
     first, news = [parent_of_a_map(as_state(*x), False) for x in (("start", start), ("inputs", inputs))]
     if not news.batch:
@@ -81,7 +85,9 @@ def recurred(start: State, kraus: Tensor, inputs: State, mask: Tensor | None, sh
     if share is not None:
         news = Scale(news, share, POSITIVE, True)
     length = tokens[-1]
-    bounded = _is_static(length) and _is_static(first.dim) and may_pay_to_pull_back(length, first.dim) and kraus.shape[0] == 1
+    bounded = (
+        _is_static(length) and _is_static(first.dim) and may_pay_to_pull_back(length, first.dim) and kraus.shape[0] == 1
+    )
     bounded = bounded and (share is not None or _has_bounded_powers(kraus, length))
     picks = _steps_that_count(mask) if bounded and mask is not None else (None, None)
     return state_of(Recurrence(first, news, keep(kraus, None), keep(mask, None), *picks, bounded), None)
@@ -181,5 +187,7 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
     outcomes = outcomes.long().expand(tokens)
     message = "outcomes must be at least 0 and below the number of symbols, len(kraus); mask any padding"
     checks.forbid_outside(outcomes, mask, kraus.shape[0], message)
-    found, last = run_in_any_precision(HMM_FILTER, as_complex(kraus), expand(_widened(first), tokens[:-1], 2), outcomes, mask)
+    found, last = run_in_any_precision(
+        HMM_FILTER, as_complex(kraus), expand(_widened(first), tokens[:-1], 2), outcomes, mask
+    )
     return found, DensityMatrix(Precise(Dense(last, "packed", TRUE), found.new_empty(0).detach()))

@@ -1,41 +1,74 @@
 """Entropies and distances. Spectra are taken in float64, of the smallest matrix that has them."""
 
+import math
+import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qlayers.functional import factoring
-from qlayers.functional.factoring import Factor, has_few_kets, inner, units
-from qlayers.functional.observables import overlap, product_of_sizes
+from qlayers.functional.comparing import overlap
+from qlayers.functional.factoring import Factor, Source, has_few_kets, inner, sources, units, whole
 from qlayers.functional.subsystems import checked_dims
-from qlayers.ops.measure.clamp_probabilities import confine
+from qlayers.ops.measure.clamp_probabilities import CLAMP_PROBABILITIES
 from qlayers.ops.spectral.common import EPSILON, spectrum_of
+from qlayers.ops.spectral.eigenvalues import EIGENVALUES
+from qlayers.ops.spectral.eigh import in_double
 from qlayers.ops.spectral.entanglement_entropy import ENTANGLEMENT_ENTROPY
-from qlayers.ops.spectral.entropy import ENTROPY
 from qlayers.ops.spectral.nuclear_norm import NUCLEAR_NORM
-from qlayers.ops.spectral.root_trace import ROOT_TRACE
-from qlayers.ops.spectral.trace_norm import TRACE_NORM
-from qlayers.runtime.programs import run
+from qlayers.ops.spectral.spectral_sum import SPECTRAL_SUM
+from qlayers.planning import spectral
+from qlayers.planning.forms import common_blocks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
-from qlayers.runtime.record import Operation
-from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold, times
+from qlayers.runtime.programs import run, run_in_any_precision
+from qlayers.runtime.record import DOUBLE, Operation
+from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold
 from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
-from qlayers.states.density import as_density, as_matrix_state, check_pair
+from qlayers.states.density_matrix import as_matrix_state, read
 
 
-def spectral_sum(operation: Operation, matrices: Tensor) -> Tensor:
-    return matrices.real.sum((-2, -1)) if matrices.numel() == 0 else run(operation, matrices)
+def solved(operation: Operation, matrices: Tensor, *others: Any) -> Tensor:
+    """Run a spectral operation. The solvers take no empty matrices, whose sums are zero."""
+    return matrices.real.sum((-2, -1)) if matrices.numel() == 0 else run(operation, matrices, *others)
 
 
-def _entropy_of_labels(kets: Pure, weights: Tensor) -> Tensor:
-    """That of their mixture at trace one: the entanglement between the kets and their labels."""
-    return spectral_sum(ENTANGLEMENT_ENTROPY, times(pure.unit_kets(kets), factoring.roots(weights).unsqueeze(-1)))
+def _without_rounding_below_zero(found: Tensor) -> Tensor:
+    """An eigenvalue just above one gives such a value."""
+    if not may_hold(found < 0):
+        return found
+    below = found.detach().clamp_max(0)
+    return found - torch.where(below >= -4 * rounding_of(found), below, 0)
+
+
+def _renyi_of_matrices(matrices: Tensor, alpha: float) -> Tensor:
+    """For α < 1, where a power would magnify the eigenvalues that are only the rounding of the entries."""
+    values, vectors, floor = factoring.above_noise(spectrum_of(matrices), matrices)
+    inside = values > floor
+    total = (torch.where(inside, run(EIGENVALUES, matrices, values, vectors), 1) ** alpha * inside).sum(-1)
+    return (torch.where(total == 0, 1, total).log() / (1 - alpha)).to(matrices.dtype.to_real())
+
+
+def _entropy_of_terms(kets: Pure, weights: Tensor, rule: str, alpha: float) -> Tensor:
+    """At trace one, from the Gram matrix of kets that may be products."""
+    kets, total = units(kets), weights.double().sum(-1, True)
+    shares = weights / torch.where(total <= 0, 1, total)
+    if isinstance(kets, Tensor) and not (known(kets.shape[-2] > kets.shape[-1]) and may_hold(weights < 0)):
+        factoring.forbid_negative(weights)
+        return solved(ENTANGLEMENT_ENTROPY, kets, shares, rule, alpha)
+    if known(weights.shape[-1] > pure.dim_of(kets)):
+        return solved(SPECTRAL_SUM, factoring.outer_sum(kets, shares), rule, alpha)
+    if factoring.may_return(kets, weights) is not None:  # a root would hide a zero weight's slope
+        factoring.forbid_negative(weights)
+        return solved(SPECTRAL_SUM, factoring.outer_sum(factoring.in_span(inner(kets, kets))[0], shares), rule, alpha)
+    roots = factoring.roots(shares)
+    return solved(SPECTRAL_SUM, roots.unsqueeze(-1) * inner(kets, kets) * roots.unsqueeze(-2), rule, alpha)
 
 
 @entry
-def entropy(rho: State) -> Tensor:
+def entropy(rho: State, *, alpha: float = 1) -> Tensor:
     """The von Neumann entropy −tr ρ ln ρ, from 0 for a pure state to ln D for the maximally mixed one.
 
     A mixture of at most D kets is read from their Gram matrix. ρ is not rescaled to trace one, and an eigenvalue
@@ -43,6 +76,7 @@ def entropy(rho: State) -> Tensor:
 
     Args:
         rho: a `DensityMatrix` `[..., D, D]` or a composite pure state. A bare tensor is refused.
+        alpha: any other number above zero gives Rényi's entropy ln tr ρ^α / (1 − α), and zero for the zero state.
 
     Returns:
         Real `[...]`, in nats.
@@ -51,36 +85,38 @@ def entropy(rho: State) -> Tensor:
         >>> from qlayers.functional import mix
         >>> entropy(mix(torch.eye(2)))
         tensor(0.6931)
+        >>> entropy(mix(torch.eye(2), torch.tensor([3.0, 1.0])), alpha=2)
+        tensor(0.4700)
     """
-    rho = as_matrix_state("rho", rho)
-    if rho.num_kets is None:
-        found = spectral_sum(ENTROPY, rho._matrices())
-        below = found.detach().clamp_max(0)  # an eigenvalue just above one gives this
-        return found - torch.where(below >= -4 * rounding_of(found), below, 0)
-    kets, weights = rho._terms()
-    positive = rho._is_true or not may_hold(weights < 0)
-    plain = isinstance(kets, Tensor) and positive and factoring.may_return(kets, weights) is None
-    if plain and rho._is_true:
-        found = _entropy_of_labels(kets, weights)
-        return (found - found.detach().clamp_max(0)).to(weights.dtype)
-    trace = weights.double().sum(-1)
-    divisor = torch.where(trace <= 0, 1, trace)
-    shares = weights / divisor.unsqueeze(-1)
-    if not (plain or has_few_kets(rho)):
-        normalised = spectral_sum(ENTROPY, factoring.outer_sum(units(kets), shares))
-    elif not plain and factoring.may_return(kets, weights) is not None:  # a root would hide a zero weight's slope
-        factoring.forbid_negative(weights)
-        kets = units(kets)
-        normalised = spectral_sum(ENTROPY, factoring.outer_sum(factoring.in_span(inner(kets, kets))[0], shares))
-    elif isinstance(kets, ProductState):
-        roots, kets = factoring.roots(shares), units(kets)
-        normalised = spectral_sum(ENTROPY, roots.unsqueeze(-1) * inner(kets, kets) * roots.unsqueeze(-2))
+    if isinstance(alpha, bool) or not isinstance(alpha, (int, float, numbers.Real)):
+        raise TypeError(f"alpha must be a number, got {type(alpha).__name__}")
+    if not 0 < alpha < math.inf:
+        raise ValueError(f"alpha must be finite and above zero, got {alpha}")
+    source, options = Source(as_matrix_state("rho", rho)), ("entropy" if alpha == 1 else "renyi", float(alpha))
+    state, count = source.state, source.num_kets
+    if known(source.dim == 0) or (count is not None and known(count == 0)):
+        return state.trace() * 0
+    if count is None:
+        found = (
+            _renyi_of_matrices(source.matrices(), alpha) if alpha < 1 else read(spectral.spectral_sum, state, *options)
+        )
+        return _without_rounding_below_zero(found)
+    if source.is_positive and source.link.factor_dims is None:
+        found = read(spectral.entropy_of_kets, state, *options)
+        if source.is_true:
+            return found
+        trace = state.trace().double()
     else:
-        normalised = _entropy_of_labels(kets, weights)
+        kets, weights = source.terms()
+        found, trace = _entropy_of_terms(kets, weights, *options), weights.double().sum(-1)
+        found = found - found.detach().clamp_max(0)
     # Weights that sum to one but for rounding must not give a pure state an entropy of ±1e-7.
-    excess, rounding = (divisor - 1).detach(), rounding_of(weights)
-    logarithm = (divisor - torch.where((excess >= -rounding) & (excess <= 4 * rounding), excess, 0)).log()
-    return (divisor * (normalised - normalised.detach().clamp_max(0) - logarithm)).to(weights.dtype)
+    trace = torch.where(trace <= 0, 1, trace)
+    excess, rounding = (trace - 1).detach(), rounding_of(source.held)
+    logarithm = (trace - torch.where((excess >= -rounding) & (excess <= 4 * rounding), excess, 0)).log()
+    return (trace * (found - logarithm) if alpha == 1 else found + logarithm * (alpha / (1 - alpha))).to(
+        source.real_dtype
+    )
 
 
 def two_dims(state: State, dims: Sequence[int] | None) -> tuple[int, int]:
@@ -88,13 +124,13 @@ def two_dims(state: State, dims: Sequence[int] | None) -> tuple[int, int]:
         dims = state.dims
     if not isinstance(dims, (tuple, list)) or len(dims) != 2:
         raise ValueError(f"dims must be the dimensions (D1, D2) of two subsystems, got {dims!r}")
-    first, second = checked_dims(dims, state.shape[-1])
+    first, second = checked_dims(dims, pure.dim_of(state))
     return first, second
 
 
 def zeros_if_separate(state: Pure, dims: tuple[int, int]) -> Tensor | None:
     """For a product whose factors do not straddle the cut: zeros that keep a NaN and a graph."""
-    if not (isinstance(state, ProductState) and len(pure.common_blocks(state.dims, dims)) == 2):
+    if not (isinstance(state, ProductState) and len(common_blocks(state.dims, dims)) == 2):
         return None
     first, *others = [(factor * 0).real.sum(-1) for factor in state.factors]
     return sum(others, first)
@@ -122,25 +158,51 @@ def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tens
     if (zeros := zeros_if_separate(state, dims)) is not None:
         return zeros
     kets = state if isinstance(state, Tensor) else pure.unit_kets(state)
-    return spectral_sum(ENTANGLEMENT_ENTROPY, kets.unflatten(-1, dims))
+    return solved(ENTANGLEMENT_ENTROPY, kets.unflatten(-1, dims), None, "entropy", 1.0)
 
 
-def _factors(narrow: DensityMatrix, wide: DensityMatrix, in_double: bool) -> tuple[Factor, Factor]:
+def _is_plain(rho: Source) -> bool:
+    """Whether it is a positive sum of kets that are in one piece, and none of whose learned weights is zero."""
+    return (
+        rho.num_kets is not None
+        and rho.is_positive
+        and rho.link.factor_dims is None
+        and not rho.may_learn_a_zero_weight()
+    )
+
+
+def _meet_as_kets(narrow: Source, wide: Source) -> bool:
+    """Whether the matrix of their kets' overlaps is about as small as any that has the fidelity."""
+    ours, theirs = narrow.num_kets, wide.num_kets
+    if ours is None or theirs is None:
+        return False
+    return known(theirs <= 16) or (has_few_kets(narrow) and known(theirs <= 4 * ours))
+
+
+def _bounded(found: Tensor, rho: Source, sigma: Source) -> Tensor:
+    """A value that is not negative, in the states' precision and without the rounding that lifts it above one."""
+    options = "true" if rho.is_true and sigma.is_true else "any", False, 1.0
+    return run_in_any_precision(
+        CLAMP_PROBABILITIES, found.to(rho.real_dtype).unsqueeze(-1), None, None, *options
+    ).squeeze(-1)
+
+
+def _factors(narrow: Source, wide: Source, precise: bool) -> tuple[Factor, Factor]:
     """Factors of two states, of which the first has few kets, or of two smaller ones with the same fidelity."""
     ours, theirs = narrow.num_kets, wide.num_kets
     assert ours is not None
-    if theirs is not None and (known(theirs <= 4 * ours) or known(theirs <= 16)):
-        if in_double:
-            return factoring.of_kets_in_double(*narrow._terms()), factoring.of_kets_in_double(*wide._terms())
-        return factoring.of_both_kets(narrow._terms(), wide._terms())
-    first = factoring.of_kets(*narrow._terms())
+    if _meet_as_kets(narrow, wide):
+        if precise:
+            return factoring.of_kets_in_double(*narrow.terms()), factoring.of_kets_in_double(*wide.terms())
+        return factoring.of_both_kets(narrow.terms(), wide.terms())
+    first = factoring.of_kets(*narrow.terms())
     # With K the matrix of the few kets, ρ = K W K† meets σ as W meets K†σK.
     if theirs is None:
-        second = factoring.of_matrices(wide._matrices(), pure.written_out(first.kets))
+        second = factoring.of_matrices(wide.matrices(), whole(first.kets))
     else:
-        kets, weights = wide._terms()
+        kets, weights = wide.terms()
         second = factoring.of_matrices(factoring.outer_sum(inner(first.kets, units(kets)).mT, weights))
-    basis = torch.eye(ours, dtype=torch.complex128, device=narrow.device)
+    basis = torch.eye(ours, dtype=pure.held(first.kets).dtype, device=narrow.held.device)
     return first._replace(kets=basis, returning=basis), second
 
 
@@ -154,23 +216,23 @@ def _returning_slope(side: Factor, other: Factor, overlaps: Tensor) -> Tensor | 
     return side.gain(reach.detach() @ vectors * scales.unsqueeze(-2)) / 2
 
 
-def _narrow_first(a: DensityMatrix, b: DensityMatrix) -> tuple[DensityMatrix, DensityMatrix]:
+def _narrow_first(a: Source, b: Source) -> tuple[Source, Source]:
     ours, theirs = a.num_kets, b.num_kets
     return (b, a) if theirs is not None and (ours is None or known(theirs < ours)) else (a, b)
 
 
-def _root_of_fidelity(narrow: DensityMatrix, wide: DensityMatrix, in_double: bool = False) -> Tensor:
+def _root_of_fidelity(narrow: Source, wide: Source, precise: bool = False) -> Tensor:
     """With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B."""
     if has_few_kets(narrow):
-        first, second = _factors(narrow, wide, in_double)
+        first, second = _factors(narrow, wide, precise)
     else:
         ours, theirs = factoring.matrices(narrow), factoring.matrices(wide)
         if factoring.far_from_singular(ours) and factoring.far_from_singular(theirs):  # so squares lose nothing
-            factor = torch.linalg.cholesky(hermitian_part(ours.to(torch.complex128)))
-            return spectral_sum(ROOT_TRACE, factor.mH @ theirs.to(torch.complex128) @ factor)
+            factor = torch.linalg.cholesky(hermitian_part(in_double(ours)))
+            return solved(SPECTRAL_SUM, factor.mH @ in_double(theirs) @ factor, "power", 0.5)
         first, second = factoring.of_matrices(ours), factoring.of_matrices(theirs)
     overlaps = inner(first.kets, second.kets) * (first.roots.unsqueeze(-1) * second.roots.unsqueeze(-2))
-    root = spectral_sum(NUCLEAR_NORM, overlaps)
+    root = solved(NUCLEAR_NORM, overlaps)
     return root + _returning_slope(first, second, overlaps) + _returning_slope(second, first, overlaps.mH)
 
 
@@ -192,20 +254,18 @@ def fidelity(a: State, b: State) -> Tensor:
         >>> fidelity(mix(torch.eye(2), torch.tensor([0.9, 0.1])), mix(torch.eye(2)))
         tensor(0.8000)
     """
-    narrow, wide = as_density("a", a), as_density("b", b)
-    check_pair("a", narrow, "b", wide)
-    narrow, wide = _narrow_first(narrow, wide)
-    if narrow.shape[-1] == 0 or (narrow.num_kets is not None and known(narrow.num_kets <= 1)):
-        found = overlap(narrow, wide)  # with no root, the gradient is exact at zero too
+    narrow, wide = _narrow_first(*sources(a, b)[:2])
+    if narrow.dim == 0 or (narrow.num_kets is not None and known(narrow.num_kets <= 1)):
+        found = overlap(narrow.state, wide.state)  # with no root, the gradient is exact at zero too
         return found - found.detach().clamp_max(0)
-    found = _root_of_fidelity(narrow, wide).square().to(narrow._held.real.dtype)
-    return confine(found.unsqueeze(-1), lambda: product_of_sizes(narrow._size(), wide._size())).squeeze(-1)
+    if _is_plain(narrow) and _is_plain(wide) and _meet_as_kets(narrow, wide):
+        return read(spectral.fidelity_of_kets, narrow.state, wide.state)
+    return _bounded(_root_of_fidelity(narrow, wide).square(), narrow, wide)
 
 
-def _trace_off_one(rho: DensityMatrix) -> Tensor:
+def _trace_off_one(rho: Source) -> Tensor:
     """By how much rounding has moved a trace of one, and zero for any other trace."""
-    held = rho.detach()
-    terms = held._matrices().diagonal(0, -2, -1).real if rho.num_kets is None else held._terms()[1]
+    terms = (rho.matrices().diagonal(0, -2, -1).real if rho.num_kets is None else rho.terms()[1]).detach()
     excess = terms.sum(-1, dtype=torch.float64) - 1
     return torch.where(excess.abs() <= 4 * rounding_of(terms), excess, 0)
 
@@ -228,34 +288,33 @@ def bures_distance(a: State, b: State) -> Tensor:
         >>> bures_distance(torch.tensor([1.0, 0.0]), torch.tensor([[0.6, 0.8], [0.0, 1.0], [2.0, 0.0]]))
         tensor([0.8944, 1.4142, 0.0000])
     """
-    rho, sigma = as_density("a", a), as_density("b", b)
-    check_pair("a", rho, "b", sigma)
-    if rho._dim == 0:
-        return overlap(rho, sigma)
-    narrow, wide = _narrow_first(rho._unpooled(), sigma._unpooled())
+    rho, sigma, _ = sources(a, b)
+    if rho.dim == 0:
+        return overlap(rho.state, sigma.state)
+    narrow, wide = _narrow_first(rho, sigma)
     if narrow.num_kets is not None and known(narrow.num_kets == 0):
-        root = overlap(rho, sigma).double()
+        root = overlap(rho.state, sigma.state).double()
     else:  # the last root would turn an error of 1e-7 in the fidelity or a trace into 3e-4
-        root = _root_of_fidelity(narrow, wide, in_double=True)
+        root = _root_of_fidelity(narrow, wide, precise=True)
     squared = 2 - 2 * root + (_trace_off_one(narrow) + _trace_off_one(wide))
-    coarse = wide.num_kets is None and wide.dtype == torch.complex64
+    coarse = wide.num_kets is None and wide.real_dtype == torch.float32
     equal = squared <= (2.0**-22 if coarse else 2.0**-43)
     if may_hold(root == 0):
-        equal = equal | ((rho._magnitude() == 0) & (sigma._magnitude() == 0))
+        equal = equal | ((rho.magnitude() == 0) & (sigma.magnitude() == 0))
     found = torch.where(equal, 0, torch.where(equal, 1, squared).sqrt())
-    return (found - (found.detach() - 2**0.5).clamp_min(0)).to(rho._held.real.dtype)
+    return (found - (found.detach() - 2**0.5).clamp_min(0)).to(rho.real_dtype)
 
 
 def _trace_distance(ours: Tensor, theirs: Tensor, may_return: bool) -> Tensor:
-    difference, slope = ours.to(torch.complex128) - theirs, None
+    difference, slope = in_double(ours) - theirs, None
     if may_return and difference.numel() > 0:
         difference, slope = factoring.outside_support(ours, theirs, difference)
-    norm = spectral_sum(TRACE_NORM, difference)
+    norm = solved(SPECTRAL_SUM, difference, "absolute", 1.0)
     return (norm if slope is None else norm + slope) / 2
 
 
-def _distance_in_span(rho: DensityMatrix, sigma: DensityMatrix, batch: tuple[int, ...]) -> Tensor:
-    (ours, added), (theirs, subtracted) = rho.to(torch.float64)._terms(), sigma.to(torch.float64)._terms()
+def _distance_in_span(rho: Source, sigma: Source, batch: tuple[int, ...]) -> Tensor:
+    (ours, added), (theirs, subtracted) = rho.in_double().terms(), sigma.in_double().terms()
     may_return = factoring.may_return(ours, added) is not None or factoring.may_return(theirs, subtracted) is not None
     ours, theirs, count = units(ours), units(theirs), added.shape[-1]
     kets, dependent = factoring.in_common_span(ours, theirs, batch)
@@ -271,12 +330,7 @@ def _distance_in_span(rho: DensityMatrix, sigma: DensityMatrix, batch: tuple[int
         return torch.where(found <= noise.detach(), 0, found)
 
     found = distance(kets, may_return)
-    if (
-        rho.dtype == torch.complex128
-        and isinstance(ours, Tensor)
-        and isinstance(theirs, Tensor)
-        and may_hold(dependent)
-    ):
+    if rho.real_dtype in DOUBLE and isinstance(ours, Tensor) and isinstance(theirs, Tensor) and may_hold(dependent):
         # A Gram matrix cannot tell kets apart that differ by under 1e-7, which matters in double precision alone.
         both = torch.cat([expand(ours, batch, 2), expand(theirs, batch, 2)], -2).detach()
         found = found + (distance(torch.linalg.qr(both.mT, "r").R.mT, False) - found).detach()
@@ -300,13 +354,13 @@ def trace_distance(a: State, b: State) -> Tensor:
         >>> trace_distance(torch.tensor([1.0, 0.0]), torch.tensor([0.8, 0.6]))
         tensor(0.6000)
     """
-    rho, sigma = as_density("a", a), as_density("b", b)
-    batch = check_pair("a", rho, "b", sigma)
+    rho, sigma, batch = sources(a, b)
     ours, theirs = rho.num_kets, sigma.num_kets
-    if ours is not None and theirs is not None and known(ours + theirs < rho.shape[-1]) and known(ours + theirs > 0):
-        found = _distance_in_span(rho, sigma, batch)
-    else:
-        first, second = factoring.matrices(rho), factoring.matrices(sigma)
-        found = _trace_distance(first, second, factoring.may_gain_rank(first, second))
-    found = found.to(rho._held.real.dtype).unsqueeze(-1)
-    return confine(found, lambda: None if rho._is_true and sigma._is_true else found.new_zeros(())).squeeze(-1)
+    if ours is not None and theirs is not None and known(ours + theirs < rho.dim) and known(ours + theirs > 0):
+        return _bounded(_distance_in_span(rho, sigma, batch), rho, sigma)
+    if rho.held.is_cpu and _is_plain(rho) and _is_plain(sigma) and known(rho.dim > 0):
+        found = read(spectral.trace_distance, rho.state, sigma.state)
+        if not may_hold((found > 0) & (found < 1e-3)):  # the matrices' rounding would show in so small a distance
+            return found
+    first, second = factoring.matrices(rho), factoring.matrices(sigma)
+    return _bounded(_trace_distance(first, second, factoring.may_gain_rank(first, second)), rho, sigma)

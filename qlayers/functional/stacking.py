@@ -12,7 +12,7 @@ from qlayers.planning.chain.bases import Dense
 from qlayers.planning.chain.link import Link
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import broadcast, certain, expand, known
+from qlayers.runtime.tensors import broadcast, certain, expand
 from qlayers.states import DensityMatrix, ProductState, State, links, pure
 from qlayers.states.base import Batched, over_batch
 from qlayers.states.density_matrix import as_state
@@ -58,7 +58,9 @@ def _joined(states: list[State], join: Joiner) -> State:
     chains = [state._chain if isinstance(state, DensityMatrix) else links.kets_link(state) for state in states]
     first, kind, counts = chains[0], min([chain.kind for chain in chains]), [chain.num_kets for chain in chains]
     if _are_alike(chains):
-        columns = zip(*[[x if x is None else over_batch(x, chain.batch) for x in chain.tensors] for chain in chains], strict=True)
+        columns = zip(
+            *[[x if x is None else over_batch(x, chain.batch) for x in chain.tensors] for chain in chains], strict=True
+        )
         tensors = [None if xs[0] is None else join(list(xs), xs[0].ndim - len(first.batch)) for xs in columns]
         return DensityMatrix(links.rebuilt(first, tensors))
     if not all([links.is_smaller_as_kets(chain) for chain in chains]):
@@ -71,7 +73,9 @@ def _joined(states: list[State], join: Joiner) -> State:
         factors.append(pure.product_of([pad(x, (0, 0, 0, most - x.shape[-2])) for x in own]))
         weights.append(pad(shares, (0, most - shares.shape[-1])))
     kets = pure.join(factors, lambda tensors: join(tensors, 2))
-    return DensityMatrix(links.from_rows([*(kets.factors if isinstance(kets, ProductState) else [kets]), join(weights, 1)], kind))
+    return DensityMatrix(
+        links.from_rows([*(kets.factors if isinstance(kets, ProductState) else [kets]), join(weights, 1)], kind)
+    )
 
 
 @entry
@@ -119,8 +123,13 @@ def cat(states: Sequence[State], dim: int = 0) -> State:
         raise IndexError(f"dim must be one of the batch axes {batches[0]}, got {dim}")
     axis = dim % len(batches[0])
     for batch in batches[1:]:
-        if len(batch) != len(batches[0]) or batch[:axis] + batch[axis + 1 :] != batches[0][:axis] + batches[0][axis + 1 :]:
-            raise ValueError(f"the batch axes of states must be equal but for axis {axis}, got {batches[0]} and {batch}")
+        if (
+            len(batch) != len(batches[0])
+            or batch[:axis] + batch[axis + 1 :] != batches[0][:axis] + batches[0][axis + 1 :]
+        ):
+            raise ValueError(
+                f"the batch axes of states must be equal but for axis {axis}, got {batches[0]} and {batch}"
+            )
     return _joined(checked, lambda tensors, _: torch.cat(tensors, axis))
 
 

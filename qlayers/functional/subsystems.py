@@ -6,7 +6,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from qlayers.planning import operations
@@ -99,7 +98,9 @@ def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[i
         )
     broadcast("state and ket", link.batch, found.batch)
     count, kind = link.num_kets, ANY if link.kind == ANY else TRUE
-    as_kets = count is not None and (link.factor_dims is not None or not known(count > size_of(sizes, others(sizes, positions))))
+    as_kets = count is not None and (
+        link.factor_dims is not None or not known(count > size_of(sizes, others(sizes, positions)))
+    )
     probability, *left = read(operations.condition, source, found, sizes, positions, as_kets)
     if as_kets:
         return DensityMatrix(links.from_rows(left, kind)), probability

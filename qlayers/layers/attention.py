@@ -6,17 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
-from qlayers.functional.attending import Rule, attend, overlaps_of_kets
+from qlayers.functional.attending import Rule, attend, overlaps_of_kets, weighted_sum
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import Device
 from qlayers.ops.formulas import under_mask
-from qlayers.ops.linalg.matmul import matmul
 from qlayers.ops.sequence.attention import counting, weights_of
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import autocast_dtype
 from qlayers.runtime.tensors import compiling, may_hold, runs_eagerly
-from qlayers.states.batched import in_precision_of
+from qlayers.states.base import in_precision_of
 
 
 class Projection(NamedTuple):
@@ -216,7 +215,9 @@ class OverlapAttention(Learned):
         scores = overlaps_of_kets(query, key)
         weights = weights_of(scores, rule.scale, _joined(bias, pair_bias), _joined(mask, pair_mask), rule.causal)
         weights = dropout(weights, self.dropout) if drops else weights
-        return matmul(weights, under_mask(value, counting(rule.mask, rule.bias))), weights if need_weights else None
+        return weighted_sum(
+            weights, under_mask(value, counting(rule.mask, rule.bias))
+        ), weights if need_weights else None
 
     def _nested(
         self, query: Tensor, key: Tensor, value: Tensor, need_weights: bool, average: bool, is_causal: bool

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from qlayers.functional import mix, superpose
 from qlayers.functional.kets import Weights
-from qlayers.functional.windows import Window, checked_window
+from qlayers.functional.mixing import Window, checked_window
 from qlayers.runtime.entry import entry
 from qlayers.states import DensityMatrix, Pure, State
 

@@ -7,21 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from qlayers import _torch
-from qlayers.functional import sets, tables
+from qlayers.functional import sets
 from qlayers.functional.kets import Weights, superpose_sets
-from qlayers.functional.mixing import checked_weighing
-from qlayers.functional.windows import Window, checked_window
+from qlayers.functional.mixing import Window, checked_weighing, checked_window, pooled
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import shortest_row
 from qlayers.ops.embedding.embedding import EMBEDDING
 from qlayers.ops.embedding.embedding_bag import EMBEDDING_BAG
 from qlayers.ops.embedding.unique_ids import distinct
-from qlayers.ops.measure.measure_kets import MEASURE_KETS
-from qlayers.runtime import checks, plan
-from qlayers.runtime.programs import run
+from qlayers.planning import lookups
+from qlayers.planning.chain.bases import Kets
+from qlayers.planning.chain.link import Link
+from qlayers.planning.chain.views import Index
+from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
+from qlayers.runtime.programs import run
 from qlayers.runtime.tensors import runs_eagerly
-from qlayers.states import DensityMatrix, WeightedKets, pure
+from qlayers.states import DensityMatrix, pure, tables
+from qlayers.states.aliasing import Shared, keep
 
 Layer = TypeVar("Layer", bound="_ComplexTable")
 Vectors = Tensor | np.ndarray
@@ -145,26 +148,11 @@ class _ComplexTable(Learned):
         return run(EMBEDDING, *self._operands(ids, mask), mask, shortest_row(self, self.amplitude))
 
     def _distinct_kets(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The kets `[U, 1, D]` of the distinct ids that count, and each token's place among them."""
-        rows, places = distinct(ids, self._counting(ids, mask), self.amplitude.shape[0])
-        rows = rows.unsqueeze(-1)
-        return self._kets(rows, rows >= 0), places
+        """The kets `[U, D]` of the distinct ids that count, and each token's place among them."""
+        rows, places, padded = distinct(ids, self._counting(ids, mask), self.amplitude.shape[0])
+        return self._kets(rows, rows >= 0 if padded else None), places
 
-    def _every_slot_is_cheaper(self, ids: Tensor) -> bool:
-        """On a GPU, sorting out the distinct ids may cost the host more than it saves the device.
-
-        Neither their number nor the reader is known, so this supposes half the slots, and a measurement in a basis.
-        """
-        if not plan.counts_calls(ids):
-            return False
-        (rows, dim), slots, device = self.amplitude.shape, ids.numel(), ids.device
-        every, few = [
-            plan.cost_of([(MEASURE_KETS, {"batch": count, "tokens": 1, "dim": dim, "operators": dim})], device)
-            for count in (slots, min(rows, slots // 2))
-        ]
-        return every - few < plan.cost_of_calls(device, fused=2, launches=20)
-
-    def _whole_table(self) -> tables.Table:
+    def _whole_table(self) -> DensityMatrix:
         ids = torch.arange(self.amplitude.shape[0], device=self.amplitude.device)
         return tables.table_of(self._kets(ids, self._counting(ids, None)))
 
@@ -233,9 +221,9 @@ class ComplexEmbeddingBag(_ComplexTable):
         checked, weighting = checks.weights(weights, ids.shape, amplitude, "given")
         mask = checks.mask(mask, ids.shape, ids)
         if offsets is not None:
-            offsets = sets.checked_offsets(offsets, "ids", ids.shape, ids)
+            offsets = sets.checked_offsets(offsets, "ids", ids.shape, ids)[0]
             kets, places = self._distinct_kets(ids, mask)
-            return superpose_sets(kets.squeeze(1), places, checked, weighting, offsets)
+            return superpose_sets(kets, places, checked, weighting, offsets)
         mask = self._counting(ids, mask)
         return run(EMBEDDING_BAG, *self._operands(ids, mask), checked, mask, weighting, shortest_row(self, amplitude))
 
@@ -276,25 +264,22 @@ class ComplexEmbeddingMixture(_ComplexTable):
             offsets, ids, weights, mask = sets.unjagged(offsets, ids=ids, weights=weights, mask=mask)
         amplitude = self.amplitude
         ids = self._checked_tokens(ids, weights, amplitude, offsets)
-        tokens, checked, mask, weighting = checked_weighing(weights, mask, ids.shape, amplitude)
-        if offsets is not None:
-            offsets = sets.checked_offsets(offsets, "ids", tokens, ids)
+        checked, weighting = None, "trace"
+        if weights is not None or mask is not None:
+            checked, mask, weighting = checked_weighing(weights, mask, ids.shape, amplitude)
+            ids, mask = (ids, None) if mask is None else torch.broadcast_tensors(ids, mask)
         table = self._if_frozen(self.padding_idx, self._whole_table)
+        shared: Shared = []
         if table is not None:
             checks.forbid_outside(ids, mask, amplitude.shape[0])
-            return tables.mix_rows(table, ids, tokens, checked, mask, weighting, self.window, offsets)
-        ids = ids.expand(tokens)
-        if self._every_slot_is_cheaper(ids):
-            mask = self._counting(ids, mask)
-            kets, slots = self._kets(ids, mask), ids.numel()
-            if self.window is None and offsets is None:
-                return WeightedKets(kets, checked, mask, weighting)
-            kets, places = kets.view(slots, 1, kets.shape[-1]), torch.arange(slots, device=ids.device).view(tokens)
-            places = places if mask is None else torch.where(mask, places, -1)
-        else:
+            picks = keep(ids, shared) if mask is None else torch.where(mask, ids, -1)
+            tokens: Link = Index(table._chain, picks, True)
+        elif lookups.distinct_ids_pay(ids, amplitude.shape[-1]):
             kets, places = self._distinct_kets(ids, mask)
-        sizes = pure.token_sizes(kets.squeeze(1), None, weighting)
-        return sets.pooled(WeightedKets(kets), sizes, places, checked, weighting, self.window, offsets)
+            tokens = Index(Kets(kets, None, 1), places, True)
+        else:
+            tokens = Kets(self._kets(ids, self._counting(ids, mask)), None, 1)
+        return pooled(tokens, shared, (checked, None, weighting), self.window, offsets, table)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.window is None else f", window={self.window}")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qlayers.functional import apply_channel, evolve, lindblad_step
-from qlayers.functional.dynamics import check_steps, step_operators, take_steps
+from qlayers.functional import lindblad_step
+from qlayers.functional.evolution import check_steps, mapped, step_operators, take_steps
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,
@@ -14,7 +14,6 @@ from qlayers.layers.parameters import (
     isometry,
     offset_of,
     pairs,
-    stacked_isometry,
     start_gaussian,
     start_offset,
     to_pairs,
@@ -23,7 +22,7 @@ from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import hermitian_part
 from qlayers.states import DensityMatrix, State
-from qlayers.states.density import as_density
+from qlayers.states.density_matrix import as_state
 
 
 class Unitary(Learned):
@@ -59,11 +58,11 @@ class Unitary(Learned):
     @property
     def matrix(self) -> Tensor:
         """The complex unitary, `[D, D]`."""
-        return self._once("matrix", lambda: isometry(from_pairs(self.offset)))
+        return self._once("matrix", lambda: isometry(self.offset))
 
     @entry
     def forward(self, state: State) -> Tensor | DensityMatrix:
-        return evolve(state, self.matrix)
+        return mapped(as_state("state", state), self.matrix, True, learned=True)
 
     def extra_repr(self) -> str:
         return f"{self.dim}"
@@ -113,11 +112,11 @@ class Channel(Learned):
     @property
     def kraus(self) -> Tensor:
         """The complex Kraus operators, `[K, D_out, D]`."""
-        return self._once("kraus", lambda: stacked_isometry(self.offset))
+        return self._once("kraus", lambda: isometry(self.offset))
 
     @entry
     def forward(self, state: State) -> DensityMatrix:
-        return apply_channel(state, self.kraus)
+        return mapped(as_state("state", state), self.kraus, False, learned=True)
 
     def extra_repr(self) -> str:
         return f"{self.dim_in}, {self.dim_out}, {self.num_kraus}"
@@ -176,7 +175,7 @@ class Lindblad(Learned):
     def forward(self, state: State) -> DensityMatrix:
         frozen = self._if_frozen(self.step_size, lambda: step_operators(self.hamiltonian, self.jumps, self.step_size))
         if frozen is not None and self.steps:
-            return take_steps(as_density("state", state), *frozen, self.steps)
+            return take_steps(as_state("state", state), *frozen, self.steps)
         return lindblad_step(state, from_pairs(self.hamiltonian_weight), self.jumps, self.step_size, self.steps)
 
     def extra_repr(self) -> str:

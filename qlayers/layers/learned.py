@@ -10,7 +10,7 @@ from qlayers import _torch
 from qlayers.layers.memo import Memo, Value
 from qlayers.runtime.tensors import compiling
 from qlayers.states import DensityMatrix
-from qlayers.states.batched import versions_of
+from qlayers.states.aliasing import versions_of
 
 
 def _filled(parameter: nn.Parameter) -> bool:

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qlayers.functional import expectation, measure
-from qlayers.functional.measuring import checked_max_over
-from qlayers.functional.observables import reads_observables_as_kets
+from qlayers.functional import expectation
+from qlayers.functional.measuring import checked_max_over, measured, vectors_link
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,
@@ -19,24 +18,25 @@ from qlayers.layers.parameters import (
     lifted,
     offset_of,
     pairs,
-    stacked_isometry,
+    shortest_row,
     start_gaussian,
     start_offset,
     to_pairs,
 )
-from qlayers.ops.linalg.matmul import matmul
-from qlayers.runtime import checks, plan
+from qlayers.planning import readers
+from qlayers.planning.chain.bases import KetSum, LearnedKets, Outcomes
+from qlayers.planning.chain.link import POSITIVE, TRUE, Link
+from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import expand, parts
-from qlayers.states import Dense, DensityMatrix, ProductState, State, WeightedKets, pure
-from qlayers.states.packed import Packed
-from qlayers.states.pure import unit_kets
+from qlayers.runtime.tensors import expand
+from qlayers.states import DensityMatrix, ProductState, State, pure
+from qlayers.states.pure import unit_kets, widened
 
 
 class Measurement(Learned):
     """Measure states along G learned vectors: p_g = ⟨v_g|ρ|v_g⟩, `[..., G]`.
 
-    `forward` takes a state and, as a keyword, the `max_over` of `functional.measure`.
+    `forward` takes a state and, as keywords, the `max_over` and `log` of `functional.measure`.
 
     Args:
         dim: D, or a tuple (D1, D2, ...) for product vectors v_g = a_g ⊗ b_g ⊗ ..., which measure a `ProductState`
@@ -126,13 +126,15 @@ class Measurement(Learned):
             weight = self.weight
             pieces = [weight] if len(self.dims) == 1 else weight.split(self.dims, 1)
             return pure.product_of([from_pairs(lifted(self, piece, 2)) for piece in pieces])
-        offset = from_pairs(self.offset)
+        offset = self.offset
         if len(self.dims) == 1:
-            return isometry(offset.mT).mT
+            return isometry(offset, transposed=True)
         rows, factors = torch.arange(self.num_operators, device=offset.device), []
         for position, block in enumerate(offset.split([size**2 for size in self.dims])):
             size, stride = self.dims[position], math.prod(self.dims[position + 1 :])
-            factors.append(isometry(block.view(size, size).mT).mT.index_select(0, rows // stride % size))
+            factors.append(
+                isometry(block.view(size, size, 2), transposed=True).index_select(0, rows // min(stride, 2**62) % size)
+            )
         return ProductState(tuple(factors))
 
     @property
@@ -146,22 +148,27 @@ class Measurement(Learned):
         raw = self._raw_vectors()
         return tuple([unit_kets(factor) for factor in (raw.factors if isinstance(raw, ProductState) else (raw,))])
 
-    def _probabilities(self, state: State, max_over: Tensor | None = None) -> Tensor:
-        return measure(state, self._raw_vectors(), max_over=max_over)
+    def _operators(self, parameter: Tensor) -> Link:
+        if self.orthonormal or self._memo is not None:
+            return vectors_link(self._raw_vectors())
+        if parameter.ndim != 3 or parameter.shape[1:] != (sum(self.dims), 2):
+            raise ValueError(f"weight must have the shape [G, {sum(self.dims)}, 2], got {list(parameter.shape)}")
+        return LearnedKets(widened(parameter), self.dims, shortest_row(self, parameter))
+
+    def _probabilities(self, state: State) -> Tensor:
+        return measured(state, vectors_link(self._raw_vectors()), None, False, False)
 
     @entry
-    def forward(self, state: State, *, max_over: Tensor | None = None) -> Tensor:
+    def forward(self, state: State, *, max_over: Tensor | None = None, log: bool = False) -> Tensor:
+        parameter = self.offset if self.orthonormal else self.weight
         outcomes = self._outcomes(state, self.num_operators, self._probabilities)
         if outcomes is None or not isinstance(state, DensityMatrix):
-            probabilities = self._probabilities(state, max_over)
-        elif max_over is None:
-            probabilities = state._pool_outcomes(outcomes)
+            found = measured(state, self._operators(parameter), max_over, self.scaled, log)
         else:
-            probabilities = state._pool_largest(outcomes, checked_max_over(max_over, state))
-        if self.scaled:
-            probabilities = probabilities * math.prod(self.dims)
-        dtype = (self.offset if self.orthonormal else self.weight).dtype
-        return probabilities if probabilities.dtype is dtype else probabilities.to(dtype)
+            link = state._chain
+            over = None if max_over is None else checked_max_over(max_over, link)
+            found = readers.read(link, Outcomes(outcomes, TRUE), over, self.scaled, log)
+        return found if found.dtype is parameter.dtype else found.to(parameter.dtype)
 
     def extra_repr(self) -> str:
         options = "".join(f", {name}=True" for name in ("orthonormal", "scaled") if getattr(self, name))
@@ -209,21 +216,10 @@ class POVM(Learned):
         start_offset(self.offset, self.num_effects * self.rank)
 
     def _effects(self) -> DensityMatrix:
-        return WeightedKets(stacked_isometry(self.offset).conj(), weighting="length")
-
-    def _ready_effects(self) -> DensityMatrix:
-        effects = self._effects()
-        return effects if reads_observables_as_kets(effects) else Dense(effects.to_dense())
-
-    def _effects_to_read_once(self) -> DensityMatrix:
-        effects = self._effects()
-        if reads_observables_as_kets(effects) or not plan.counts_calls(self.offset):
-            return effects
-        rows = effects._held
-        return Packed(parts(matmul(rows.mT, rows.conj())).sum(-1))  # in fewer calls than a fused operation makes
+        return DensityMatrix(KetSum(isometry(self.offset).conj(), None, 1, POSITIVE, False))
 
     def _probabilities(self, state: State) -> Tensor:
-        return expectation(state, self._if_frozen("effects", self._ready_effects) or self._effects_to_read_once())
+        return expectation(state, self._if_frozen("effects", lambda: self._effects().materialize()) or self._effects())
 
     @property
     def effects(self) -> Tensor:
@@ -235,7 +231,7 @@ class POVM(Learned):
         outcomes = self._outcomes(state, self.num_effects, self._probabilities)
         if outcomes is None or not isinstance(state, DensityMatrix):
             return self._probabilities(state).to(self.offset.dtype)
-        return state._pool_outcomes(outcomes).to(self.offset.dtype)
+        return readers.read(state._chain, Outcomes(outcomes, POSITIVE), None, False, False).to(self.offset.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.num_effects}{'' if self.rank == self.dim else f', rank={self.rank}'}"

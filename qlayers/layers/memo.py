@@ -13,7 +13,8 @@ from qlayers import _torch
 from qlayers.runtime.precision import precision
 from qlayers.runtime.tensors import ORDINARY, FrozenParameter, runs_eagerly
 from qlayers.states import DensityMatrix
-from qlayers.states.batched import Versions, versions_of
+from qlayers.states.aliasing import Shared as Versions
+from qlayers.states.aliasing import versions_of
 
 Value = TypeVar("Value")
 

@@ -10,8 +10,8 @@ from qlayers.layers.embedding import Vectors, _ComplexTable
 from qlayers.layers.parameters import Device, shortest_row
 from qlayers.ops.embedding.waves import WAVES, waves
 from qlayers.runtime import checks
-from qlayers.runtime.programs import run
 from qlayers.runtime.entry import entry
+from qlayers.runtime.programs import run
 
 
 class ComplexOrderEmbedding(_ComplexTable):

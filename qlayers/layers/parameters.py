@@ -4,11 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from qlayers.ops.embedding.lift import LIFT, SHORTEST, lift
-from qlayers.ops.linalg.orthonormalize import orthonormalised
-from qlayers.runtime import checks, plan
+from qlayers.ops.tensor.constant import constant
+from qlayers.planning import operations
+from qlayers.runtime import checks
 from qlayers.runtime.programs import run
-from qlayers.runtime.tensors import compiling, parts, plus
-from qlayers.states.pure import as_complex
+from qlayers.runtime.record import name_of
+from qlayers.runtime.tensors import compiling, parts
+from qlayers.states.pure import as_complex, widened
 
 Device = torch.device | str | None
 
@@ -54,34 +56,19 @@ def start_gaussian(parameter: Tensor, dim: int, norm: float = 1.0) -> None:
     nn.init.normal_(parameter, std=norm * max(2 * dim, 1) ** -0.5)
 
 
-def _origin(like: Tensor) -> Tensor:
-    """The isometry that an offset of zero stands for: identity matrices, one under another."""
-    rows, columns = like.shape
-    if rows == columns or columns == 0:
-        return torch.eye(rows, columns, dtype=like.dtype, device=like.device)
-    if plan.counts_calls(like) and rows and rows % columns == 0:
-        blocks = rows // columns
-        return torch.eye(columns, dtype=like.dtype, device=like.device).mul_(blocks**-0.5).repeat(blocks, 1)
-    ones = torch.eye(columns, dtype=like.real.dtype, device=like.device).repeat(-(-rows // columns), 1)[:rows]
-    return (ones * ones.sum(0).rsqrt()).to(like.dtype)
-
-
 def start_offset(offset: Tensor, rows: int) -> None:
     """Start an isometry of so many rows far enough from the origin to be complex, and near enough to be stable."""
     start_gaussian(offset, rows, 0.5)
 
 
-def isometry(offset: Tensor) -> Tensor:
-    """Orthonormal columns `[M, N]` from any complex offset `[M, N]`.
+def isometry(offset: Tensor, transposed: bool = False) -> Tensor:
+    """Complex blocks M_k `[..., R, D]` with Σ_k M_k† M_k = I from a parameter `[..., R, D, 2]`.
 
+    They are Gram-Schmidt on the columns of origin + offset, where the origin is identity matrices, one under another.
     Gram-Schmidt has no gradient at a singular matrix. Measured from the origin, weight decay does not lead to one.
+    With `transposed`, it is the rows of one matrix that are made orthonormal.
     """
-    return orthonormalised(plus(offset, _origin(offset)))
-
-
-def stacked_isometry(offset: Tensor) -> Tensor:
-    """Complex blocks M_k `[..., R, D]` with Σ_k M_k† M_k = I from a parameter `[..., R, D, 2]`."""
-    return isometry(from_pairs(offset).flatten(0, -2)).unflatten(0, offset.shape[:-2])
+    return operations.isometry(widened(offset), transposed)
 
 
 def offset_of(matrix: Tensor, message: str) -> Tensor:
@@ -89,4 +76,4 @@ def offset_of(matrix: Tensor, message: str) -> Tensor:
     matrix = as_complex(matrix.detach())
     identity = torch.eye(matrix.shape[1], dtype=matrix.dtype, device=matrix.device)
     checks.forbid(~((matrix.mH @ matrix - identity).abs() < 1e-2), message)
-    return matrix - _origin(matrix)
+    return matrix - constant(matrix, "identities", *matrix.shape, name_of(matrix.dtype))

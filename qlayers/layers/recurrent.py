@@ -9,17 +9,26 @@ import torch
 from torch import Tensor, nn
 
 from qlayers.functional import expectation, observe
-from qlayers.functional.recurrence import checked_recurrence
+from qlayers.functional.recurrence import recurred
 from qlayers.layers.learned import Learned
-from qlayers.layers.parameters import Device, from_pairs, lifted, pairs, stacked_isometry, start_gaussian, start_offset
-from qlayers.ops.linalg.matmul import matmul
+from qlayers.layers.parameters import (
+    Device,
+    from_pairs,
+    isometry,
+    lifted,
+    offset_of,
+    pairs,
+    start_gaussian,
+    start_offset,
+    to_pairs,
+)
+from qlayers.planning.operations import einsum
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast
 from qlayers.states import DensityMatrix, State
-from qlayers.states.batched import in_precision_of
-from qlayers.states.density import as_density
-from qlayers.states.recurred import recurred
+from qlayers.states.base import in_precision_of
+from qlayers.states.density_matrix import as_density
 
 
 def _positive(name: str, value: int) -> int:
@@ -45,7 +54,7 @@ class _Recurrent(Learned):
     @property
     def kraus(self) -> Tensor:
         """The complex Kraus operators, whose K†K sum to the identity."""
-        return self._once("kraus", lambda: stacked_isometry(self.offset))
+        return self._once("kraus", lambda: isometry(self.offset))
 
     @property
     def start(self) -> Tensor:
@@ -104,8 +113,7 @@ class DensityRNN(_Recurrent):
     def forward(self, inputs: State, mask: Tensor | None = None, start: State | None = None) -> DensityMatrix:
         """Every h_t, `[..., T, D, D]`, for states over `[..., T]`. To go on, pass the last of them as `start`."""
         fading, share = self._once("terms", self._terms)
-        first, fading, news, mask = checked_recurrence(self.start if start is None else start, fading, inputs, mask)
-        return recurred(first, fading, news._scaled(share), mask)
+        return recurred(self.start if start is None else start, fading, inputs, mask, share.clone())
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.num_kraus}, memory={self.first_memory}"
@@ -137,6 +145,23 @@ class HiddenMarkov(_Recurrent):
         self.num_symbols, self.num_kraus = self.offset.shape[:2]
         self.reset_parameters()
 
+    @classmethod
+    def from_kraus(cls, kraus: Tensor) -> HiddenMarkov:
+        """Start at a copy of operators `[A, K, D, D]` with Σ_ak K_ak† K_ak = I. The first ket gets its usual start.
+
+        Example:
+            >>> HiddenMarkov.from_kraus(torch.eye(2).diag_embed()[:, None]).predict(torch.tensor([0.6, 0.8])).detach()
+            tensor([0.3600, 0.6400])
+        """
+        if checks.numbers("kraus", kraus, "[A, K, D, D]", 4).ndim != 4 or kraus.shape[2] != kraus.shape[3]:
+            raise ValueError(f"kraus must have the shape [A, K, D, D], got {list(kraus.shape)}")
+        layer = cls(kraus.shape[0], kraus.shape[2], kraus.shape[1], device="meta")
+        offset = offset_of(kraus.flatten(0, 2), "kraus must satisfy Σ K†K = I; for other operators use observe")
+        layer.offset = to_pairs(offset.reshape(kraus.shape))
+        layer.start_weight = pairs(layer.dim, device=kraus.device, dtype=layer.offset.dtype)
+        start_gaussian(layer.start_weight, layer.dim)
+        return layer
+
     @entry
     def forward(self, outcomes: Tensor, mask: Tensor | None = None, start: State | None = None) -> Tensor:
         """The log-probability of each of the symbols `[..., T]` given those before it; zero under a false mask."""
@@ -151,7 +176,7 @@ class HiddenMarkov(_Recurrent):
 
     def _effects(self, kraus: Tensor) -> Tensor:
         stacked = kraus.flatten(1, 2)
-        return self._once("effects", lambda: matmul(stacked.mH, stacked))
+        return self._once("effects", lambda: einsum("aki*,akj->aij", stacked, stacked))
 
     def _checked(self, name: str, state: State | None) -> State:
         if state is None:
@@ -176,7 +201,7 @@ class HiddenMarkov(_Recurrent):
         batch, effects = broadcast("shape and start", sizes[:-1], state.batch_shape), self._effects(kraus)
         found = torch.empty((*batch, sizes[-1]), dtype=torch.int64, device=kraus.device)
         state = observe(state, kraus, found[..., :0])[1]
-        checks.forbid(~(state._trace() > 0), "start must have a positive trace; an impossible outcome leaves none")
+        checks.forbid(~(state.trace() > 0), "start must have a positive trace; an impossible outcome leaves none")
         for time in range(sizes[-1]):
             chances = expectation(state, effects)
             # The first of exponential clocks to ring. Unlike `multinomial`, this waits for no device.

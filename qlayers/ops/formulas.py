@@ -5,7 +5,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.tensors import may_hold, runs_eagerly, squared_modulus, squared_norm, times
 

@@ -69,7 +69,9 @@ def _on_parts(terms: list[_Term], result: str, sizes: dict[str, Any]) -> tuple[l
     last = first.labels[-1:]
     if not (first.slot.is_complex() and second.slot.is_complex() and first.conjugated != second.conjugated):
         return terms, sizes
-    if not (last and last not in result and second.labels.endswith(last) and (first.labels + second.labels).count(last) == 2):
+    if not (
+        last and last not in result and second.labels.endswith(last) and (first.labels + second.labels).count(last) == 2
+    ):
         return terms, sizes
     return [_Term(x.slot.flatten().as_real(), x.labels, False) for x in terms], sizes | {last: 2 * sizes[last]}
 
@@ -113,8 +115,12 @@ def _groupings(first: str, second: str, result: str) -> Iterator[tuple[str, str,
     common = "".join([label for label in result if label in first and label in second])
     # Leading axes that only one operand has may count as the batch, which the other then shares.
     leads = [result[:count] for count in range(len(result)) if not set(result[:count]) & set(first)]
-    for batch, order, summing in itertools.product([common] if common else leads, (first + second, result), (first, second)):
-        rows, columns = ["".join([x for x in order if x in word and x in result and x not in batch]) for word in (first, second)]
+    for batch, order, summing in itertools.product(
+        [common] if common else leads, (first + second, result), (first, second)
+    ):
+        rows, columns = [
+            "".join([x for x in order if x in word and x in result and x not in batch]) for word in (first, second)
+        ]
         yield batch, rows, columns, "".join([label for label in summing if label not in result])
 
 
@@ -136,8 +142,14 @@ def _multiplied(terms: list[_Term], result: str, sizes: Mapping[str, Any], dtype
     operands, words = [], []
     for term, free, letter in zip(pair, (rows, columns), "bc", strict=True):
         usual, transposed = layouts(term, batch, free, summed)
-        word = "a" * (bool(batch) and usual.startswith(batch)) + (f"d{letter}" if term.labels == transposed else f"{letter}d")
-        slot = term.slot if term.labels == transposed else _looped([term._replace(conjugated=False)], usual, sizes, term.slot.dtype, 1)
+        word = "a" * (bool(batch) and usual.startswith(batch)) + (
+            f"d{letter}" if term.labels == transposed else f"{letter}d"
+        )
+        slot = (
+            term.slot
+            if term.labels == transposed
+            else _looped([term._replace(conjugated=False)], usual, sizes, term.slot.dtype, 1)
+        )
         operands.append(slot.reshape(*[groups["abcd".index(x)] for x in word]))
         words.append(word + "*" * term.conjugated)
     found = emit(MATMUL, *operands, f"{','.join(words)}->abc", tuple(groups), name_of(dtype))

@@ -52,7 +52,9 @@ RATES = {
     "CPU without kernels": _CPU_WITHOUT_KERNELS,
     "data-centre GPU": _DATA_CENTRE,
     # Not measured: such a card has about a quarter of the tensor cores' rate and of the bandwidth.
-    "consumer GPU": {name: Work._make([*[4 * x for x in work[:-1]], work.calls]) for name, work in _DATA_CENTRE.items()},
+    "consumer GPU": {
+        name: Work._make([*[4 * x for x in work[:-1]], work.calls]) for name, work in _DATA_CENTRE.items()
+    },
     "GPU without kernels": {"": Work(1e-3, 0.1, 0.1, 0, 4e5), "einsum": Work(0.02, 0.02, 0, 0, 6e4)},
 }
 _ENORMOUS = 2**200  # sizes are cut off here, so that a cost stays within a float's range

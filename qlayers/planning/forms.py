@@ -114,7 +114,9 @@ class Rows(NamedTuple):
         if self.sites == 1:
             return self
         dim = self.dims[0]
-        return self._replace(factors=tuple([narrow(self.factors[0], -1, i * dim, dim) for i in range(self.sites)]), sites=1)
+        return self._replace(
+            factors=tuple([narrow(self.factors[0], -1, i * dim, dim) for i in range(self.sites)]), sites=1
+        )
 
     def _each_site(self, function: Callable[[Slot, Slot | None], Slot]) -> tuple[Slot, ...]:
         """function(factor, mask) of each factor, in one stage for those that lie side by side."""

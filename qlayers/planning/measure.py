@@ -15,11 +15,22 @@ from qlayers.ops.measure.measure_sites import MEASURE_SITES
 from qlayers.ops.pool.pool import POOL
 from qlayers.ops.pool.pool_max import POOL_MAX
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
-from qlayers.ops.tensor.log import LOG
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.cost_model import cheapest
 from qlayers.planning.forms import Matrices, Rows, common_blocks, kron, product, unit
-from qlayers.planning.slots import add, alike, as_complex, expand, joint, reciprocal, select, squared_modulus, squared_norm, times
+from qlayers.planning.slots import (
+    add,
+    alike,
+    as_complex,
+    elementwise,
+    expand,
+    joint,
+    reciprocal,
+    select,
+    squared_modulus,
+    squared_norm,
+    times,
+)
 from qlayers.runtime.record import Operation
 from qlayers.runtime.stages import Slot, emit
 
@@ -60,7 +71,9 @@ def _halves(rows: Rows) -> tuple[Slot, Slot]:
     """A product of several factors as one of two, of about equal dimensions. Their lengths do not count."""
     dims, factors = rows.dims, rows.separate().factors
     cut = min(range(1, len(dims)), key=lambda cut: max(math.prod(dims[:cut]), math.prod(dims[cut:])))
-    first, second = [part[0] if len(part) == 1 else kron([unit(x) for x in part]) for part in (factors[:cut], factors[cut:])]
+    first, second = [
+        part[0] if len(part) == 1 else kron([unit(x) for x in part]) for part in (factors[:cut], factors[cut:])
+    ]
     return first, second
 
 
@@ -98,15 +111,11 @@ def _by_blocks(kets: Rows, vectors: Rows, log: bool, scaled: bool) -> Slot:
     found = [cheapest(_of_unit_kets(*pair)) for pair in pairs]
     if scaled:
         found = [contract("...->...", x, scale=math.prod(y.dims)) for x, (_, y) in zip(found, pairs, strict=True)]
-    return _total([logarithm(x) for x in found]) if log else product(found)
+    return _total([elementwise(x, "log") for x in found]) if log else product(found)
 
 
 def _total(slots: Sequence[Slot]) -> Slot:
     return slots[0] if len(slots) == 1 else add(_total(slots[: len(slots) // 2]), _total(slots[len(slots) // 2 :]))
-
-
-def logarithm(values: Slot) -> Slot:
-    return emit(LOG, values.flatten()).reshape(*values.shape)
 
 
 def of_each_ket(rows: Rows, vectors: Rows, log: bool = False, scaled: bool = False) -> Slot:

@@ -9,12 +9,12 @@ from qlayers.ops.overlap.matrix_product_diagonal import MATRIX_PRODUCT_DIAGONAL
 from qlayers.ops.overlap.mixture_product_diagonal import MIXTURE_PRODUCT_DIAGONAL
 from qlayers.ops.tensor.reciprocal import RECIPROCAL
 from qlayers.planning import readers, subsystems, traces
-from qlayers.planning.chain.bases import Basis, Kets
+from qlayers.planning.chain.bases import Basis
 from qlayers.planning.chain.link import Link
 from qlayers.planning.chain.maps import Channel, PartialTrace
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.cost_model import cheapest
-from qlayers.planning.forms import Matrices, Rows, kron
+from qlayers.planning.forms import Matrices, Rows
 from qlayers.planning.planner import Planner
 from qlayers.planning.slots import add, as_complex, constant, expand, joint, ranked, squared_modulus, times
 from qlayers.planning.subsystems import Dims
@@ -43,7 +43,9 @@ def _condition(state: Link, ket: Link, dims: Dims, on: Dims, as_kets: bool) -> t
         traces_ = contract("...k->...", form.coefficients() if isinstance(form, Rows) else form.diagonal())
         shape = joint(traces_.shape, terms.shape)
         floors = expand(contract("...->...", terms, scale=floor), *shape)
-        inverse, kept = [x.reshape(*shape) for x in emit(RECIPROCAL, expand(traces_, *shape).flatten(), floors.flatten(), 0.0)]
+        inverse, kept = [
+            x.reshape(*shape) for x in emit(RECIPROCAL, expand(traces_, *shape).flatten(), floors.flatten(), 0.0)
+        ]
         probability = expand(readers.finished(kept, state, ket), *left.batch)
         if isinstance(form, Matrices):
             return probability, expand(form.weighed(inverse).entries, *left.batch)
@@ -67,7 +69,9 @@ def _products(planner: Planner, first: Link, second: Link, diagonal: bool) -> It
         yield emit(MATRIX_PRODUCT_DIAGONAL, *[expand(ranked(x.entries, len(batch) + 2), *batch) for x in (left, right)])
     if diagonal and ours is not None and theirs is not None:
         pair = [x.map(lambda slot, own: ranked(slot, len(batch) + own)) for x in traces.in_one_weighting(ours, theirs)]
-        yield emit(MIXTURE_PRODUCT_DIAGONAL, *pair[0].operands(batch)[:3], *pair[1].operands(batch)[:3], pair[0].weighting)
+        yield emit(
+            MIXTURE_PRODUCT_DIAGONAL, *pair[0].operands(batch)[:3], *pair[1].operands(batch)[:3], pair[0].weighting
+        )
     x, y = [rows and rows.written_out().scaled() for rows in (ours, theirs)]
     if x is not None:  # ρσ = Σ_r w_r x_r (x_r† σ)
         images = [contract("...rj*,...jk->...rk", x.factors[0], sigma)]

@@ -65,7 +65,11 @@ class Planner:
         def answer() -> Slot:
             choice = Choice(link.pull_back(self, operators))
             if not isinstance(operators, Outcomes):
-                choice.offer(self._diagonals(link, operators, choice) if isinstance(operators, Basis) else self._meetings(link, operators, choice))
+                choice.offer(
+                    self._diagonals(link, operators, choice)
+                    if isinstance(operators, Basis)
+                    else self._meetings(link, operators, choice)
+                )
             found = ranked(choice.made(), len(link.batch) + 1)
             return expand(found, *found.shape[:-1], *operators.batch)
 
@@ -131,7 +135,11 @@ class Planner:
         def finished(states: Form, theirs: Form, values: Slot, scale: float) -> Slot:
             if not (self._positive or (isinstance(states, Rows) and isinstance(theirs, Rows))):
                 values = ranked(values, len(link.batch) + 1)
-                values = traces.clamped(values, "positive") if positive else traces.clamped_against(values, states, theirs, self._rounded)
+                values = (
+                    traces.clamped(values, "positive")
+                    if positive
+                    else traces.clamped_against(values, states, theirs, self._rounded)
+                )
             return contract("...->...", values, scale=scale)
 
         if (theirs := self.rows(operators)) is not None:
@@ -140,13 +148,17 @@ class Planner:
             def summed(values: Slot) -> Slot:
                 if weights is None:
                     return values
-                return contract("...gr,gr->...g", values.reshape(*values.shape[:-1], *operators.batch, weights.shape[-1]), weights)
+                return contract(
+                    "...gr,gr->...g", values.reshape(*values.shape[:-1], *operators.batch, weights.shape[-1]), weights
+                )
 
             scaled = self._scale != 1 and not vectors.is_plain
             if choice.can_win(rows := self.rows(link), vectors):
                 assert rows is not None
                 for values in measure.of_rows(rows, vectors, link.kind >= POSITIVE and self._positive, scaled):
-                    yield finished(rows, theirs, summed(values), self._scale / math.prod(vectors.dims) if scaled else self._scale)
+                    yield finished(
+                        rows, theirs, summed(values), self._scale / math.prod(vectors.dims) if scaled else self._scale
+                    )
                 if scaled:
                     return
             if choice.can_win(matrices := self.matrices(link, False), vectors):

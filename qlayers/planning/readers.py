@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 from qlayers.planning import measure, traces
-from qlayers.planning.chain.bases import Basis, Outcomes
-from qlayers.planning.chain.link import POSITIVE, TRUE, Link
+from qlayers.planning.chain.bases import Basis
+from qlayers.planning.chain.link import Link
 from qlayers.planning.chain.views import Reshape
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.cost_model import cheapest
 from qlayers.planning.forms import Rows
 from qlayers.planning.planner import Planner, planner_for
-from qlayers.planning.slots import as_complex, expand, joint, ranked
+from qlayers.planning.slots import as_complex, elementwise, expand, joint, ranked
 from qlayers.runtime.programs import planned
 from qlayers.runtime.sizes import fixed, sharpen
 from qlayers.runtime.stages import Slot
@@ -41,7 +41,7 @@ def _read(state: Link, operators: Link | None, over: Slot | None, scaled: bool, 
         found, batch = planner.read_largest(state, operators, over), (*over.shape[:-1], *state.batch[over.ndim :])
     if not early:
         found = finished(found, state, operators, float(scale))
-    return expand(measure.logarithm(found) if log else found, *batch)
+    return expand(elementwise(found, "log") if log else found, *batch)
 
 
 def _log_terms(state: Link, vectors: Link, scaled: bool) -> tuple[Slot, Slot]:

@@ -11,6 +11,7 @@ from qlayers.ops.tensor.add import ADD
 from qlayers.ops.tensor.cast import CAST
 from qlayers.ops.tensor.concat import CONCAT
 from qlayers.ops.tensor.constant import CONSTANT
+from qlayers.ops.tensor.elementwise import ELEMENTWISE
 from qlayers.ops.tensor.reciprocal import RECIPROCAL
 from qlayers.ops.tensor.select import SELECT
 from qlayers.ops.tensor.shift import SHIFT
@@ -100,6 +101,10 @@ def squared_modulus(values: Slot) -> Slot:
 
 def reciprocal(values: Slot, at_zero: float = 0.0) -> Slot:
     return emit(RECIPROCAL, values.flatten(), None, at_zero)[0].reshape(*values.shape)
+
+
+def elementwise(values: Slot, function: str) -> Slot:
+    return emit(ELEMENTWISE, values.flatten(), function).reshape(*values.shape)
 
 
 def select(values: Slot, mask: Slot | None, own: int = 0) -> Slot:

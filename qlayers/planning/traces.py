@@ -7,7 +7,7 @@ from typing import Any
 from qlayers.ops.measure.clamp_probabilities import CLAMP_PROBABILITIES
 from qlayers.ops.overlap.mixture_overlap import MIXTURE_OVERLAP
 from qlayers.planning.contraction import contract
-from qlayers.planning.forms import Matrices, Rows, common_blocks, kron, product, unit
+from qlayers.planning.forms import Matrices, Rows, common_blocks, kron, product
 from qlayers.planning.slots import add, alike, expand, joint, ranked, squared_modulus, times
 from qlayers.runtime.sizes import estimate
 from qlayers.runtime.stages import Slot, emit

@@ -185,7 +185,9 @@ def widened(tokens: tuple[int, ...], value: object) -> tuple[int, ...]:
     return (*[given if size == 1 else size for size, given in zip(tokens[:-1], value.shape, strict=False)], tokens[-1])
 
 
-def mask(value: object, tokens: tuple[int, ...], owner: Tensor, name: str = "mask", expanded: bool = True) -> Tensor | None:
+def mask(
+    value: object, tokens: tuple[int, ...], owner: Tensor, name: str = "mask", expanded: bool = True
+) -> Tensor | None:
     """Return the mask as a bool tensor [..., L]."""
     if value is None:
         return None
@@ -200,7 +202,9 @@ def mask(value: object, tokens: tuple[int, ...], owner: Tensor, name: str = "mas
     return value != 0
 
 
-def weights(value: object, tokens: tuple[int, ...], owner: Tensor, weighting: str, expanded: bool = True) -> tuple[Tensor | None, str]:
+def weights(
+    value: object, tokens: tuple[int, ...], owner: Tensor, weighting: str, expanded: bool = True
+) -> tuple[Tensor | None, str]:
     """Return the weights as a real tensor [..., L] in the owner's precision, or the rule that stands for them."""
     if value is None:
         return None, weighting

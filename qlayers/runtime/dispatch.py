@@ -93,7 +93,9 @@ def choose(
     return in_torch(operation, refusals or [f"no kernel runs on {device.type}"])
 
 
-def retire(backend: str, operation: Operation, device: torch.device, failure: KernelFailure, wanted: str | None) -> None:
+def retire(
+    backend: str, operation: Operation, device: torch.device, failure: KernelFailure, wanted: str | None
+) -> None:
     """Stop using a kernel that has failed, unless it was asked for."""
     reason = f"the {backend} kernel of {operation.name} {failure}"
     if wanted == backend:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from qlayers import _torch
 from qlayers.backends import KernelFailure
@@ -17,7 +16,7 @@ from qlayers.runtime import dispatch, plans, self_check
 from qlayers.runtime.interpreters import Compiled, Stepwise, passes_of, server_of, walk
 from qlayers.runtime.plans import PROGRAMS, TENSOR, TREE, Plan, Program, Request, Tree
 from qlayers.runtime.precision import Precision, autocast_dtype, precision
-from qlayers.runtime.record import DOUBLE, OPERATIONS, Operation
+from qlayers.runtime.record import DOUBLE, OPERATIONS
 from qlayers.runtime.sizes import value_of
 from qlayers.runtime.stages import Slot, Stage, emit
 from qlayers.runtime.tensors import ORDINARY, has_memory, plain
@@ -166,7 +165,9 @@ class PlanFunction(torch.autograd.Function):
         ctx.bound, count = bound, len(plan.outputs)
         ctx.save_for_backward(*tensors, *map(found.__getitem__, plan.outputs_read), *found[count:])
         if count > 1:
-            ctx.mark_non_differentiable(*[x for x, slot in zip(found, plan.outputs, strict=False) if not slot.needs_grad])
+            ctx.mark_non_differentiable(
+                *[x for x, slot in zip(found, plan.outputs, strict=False) if not slot.needs_grad]
+            )
         return tuple(found[:count])
 
     @staticmethod

@@ -77,7 +77,9 @@ def _viewed(tensor: Tensor, shape: tuple[Any, ...], dtype: torch.dtype) -> Tenso
 
 def _is(shape: Sequence[Any], other: Sequence[Any]) -> bool:
     """Whether two shapes are the same, asked in a way that puts no guard on a traced size."""
-    return len(shape) == len(other) and all([type(a) is type(b) is int and a == b for a, b in zip(shape, other, strict=True)])
+    return len(shape) == len(other) and all(
+        [type(a) is type(b) is int and a == b for a, b in zip(shape, other, strict=True)]
+    )
 
 
 def walk(
@@ -89,7 +91,9 @@ def walk(
     """
     memory = dict(zip([slot.block for slot in plan.inputs], tensors, strict=True))
     last_reader = {slot.block: stage for stage in plan.forward for slot in stage.reads.values() if slot is not None}
-    last_reader = {block: stage for block, stage in last_reader.items() if all([block is not x.block for x in plan.outputs])}
+    last_reader = {
+        block: stage for block, stage in last_reader.items() if all([block is not x.block for x in plan.outputs])
+    }
 
     def read(slot: Slot | None) -> Tensor | None:
         return None if slot is None else _viewed(memory[slot.block], evaluated(slot.shape, values), slot.dtype)
@@ -170,7 +174,9 @@ class Stepwise:
             names = vars(call)
             for name, block, shape, dtype in reads:
                 tensor = memory[block]
-                names[name] = tensor if tensor.dtype is dtype and tensor.shape == shape else _viewed(tensor, shape, dtype)
+                names[name] = (
+                    tensor if tensor.dtype is dtype and tensor.shape == shape else _viewed(tensor, shape, dtype)
+                )
             run = None if server.kernel is None else server.kernel[stage.backward]
             if run is None:
                 names |= _by_formula(stage, call)
@@ -201,7 +207,11 @@ def _by_formula(stage: Stage, call: Call) -> dict[str, Tensor]:
             return dict(zip(operation.results, map(plain, results), strict=True))
         gradients = [f"{name}_gradient" for name in operation.operands]
         with torch.inference_mode(False), torch.enable_grad():
-            leaves = {name: x.detach().requires_grad_() for name, x in zip(gradients, operands, strict=True) if name in stage.writes}
+            leaves = {
+                name: x.detach().requires_grad_()
+                for name, x in zip(gradients, operands, strict=True)
+                if name in stage.writes
+            }
             results = as_tuple(operation.formula(*map(leaves.get, gradients, operands), *options))
             upstream = [names[f"{name}_gradient"] for name in operation.results]
             found = torch.autograd.grad(results, list(leaves.values()), upstream, materialize_grads=True)
@@ -257,7 +267,12 @@ class Compiled:
         forward, backward = [[(evaluated(x.shape, values), x.dtype) for x in half.returned] for half in self.passes]
         if self.packed:
             forward[-1] = (sum([value_of(_bytes(block), values) + 128 for block in self.packed]),), torch.uint8
-        return tuple([functools.partial(native.execute, *each, sizes) for each in zip(self.programs, (forward, backward), strict=True)])
+        return tuple(
+            [
+                functools.partial(native.execute, *each, sizes)
+                for each in zip(self.programs, (forward, backward), strict=True)
+            ]
+        )
 
 
 def _bytes(block: Block) -> Any:

@@ -13,9 +13,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from qlayers.backends import Call
+from qlayers.runtime.record import OPERATIONS, name_of
 from qlayers.runtime.sizes import Symbols, bucket
 from qlayers.runtime.stages import Block, Draft, Slot, Stage, emit
-from qlayers.runtime.record import OPERATIONS, name_of
 
 TENSOR, TREE = "<tensor>", "<tree>"  # what stands for these among a program's arguments
 _MOST_BUCKETS, _MOST_IN_A_BUCKET = 512, 8

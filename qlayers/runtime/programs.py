@@ -10,7 +10,7 @@ from qlayers import _torch
 from qlayers.runtime import dispatch, torch_ops
 from qlayers.runtime.executor import LENIENT, STRICT, bound_for, flattened, run_eagerly
 from qlayers.runtime.plans import PROGRAMS, Plan, Program
-from qlayers.runtime.record import DOUBLE, Operation
+from qlayers.runtime.record import Operation
 
 
 def execute(program: str, *given: Any) -> Any:

@@ -99,7 +99,9 @@ class Operation:
     def sizes(self, operands: Sequence[Any], options: Sequence[Any]) -> tuple[tuple[int, ...], dict[str, int]]:
         """The batch axes and every named size, from the first operand that has each. Operands are tensors or slots."""
         batch = None
-        sizes = {name: x for (name, samples), x in zip(self.options.items(), options, strict=True) if type(samples[0]) is int}
+        sizes = {
+            name: x for (name, samples), x in zip(self.options.items(), options, strict=True) if type(samples[0]) is int
+        }
         for name, (batched, count, named), operand in zip(self.operands, self._layouts, operands, strict=True):
             if operand is None:
                 continue
@@ -121,7 +123,11 @@ class Operation:
         """The shape that each operand must have, going by the first that has each size."""
         batch, sizes = self.sizes(operands, options)
         return [
-            () if x is None else x.shape if operand is ANCHOR else self._shape(name, operand.axes, batch, sizes, options)
+            ()
+            if x is None
+            else x.shape
+            if operand is ANCHOR
+            else self._shape(name, operand.axes, batch, sizes, options)
             for (name, operand), x in zip(self.operands.items(), operands, strict=True)
         ]
 
@@ -130,7 +136,8 @@ class Operation:
         given = dict(zip(self.operands, dtypes, strict=True))
         return all(
             [
-                dtype is None or (dtype in (operand.dtypes or [dtype]) and dtype == given.get(operand.like or "", dtype))
+                dtype is None
+                or (dtype in (operand.dtypes or [dtype]) and dtype == given.get(operand.like or "", dtype))
                 for operand, dtype in zip(self.operands.values(), dtypes, strict=True)
             ]
         )

@@ -88,7 +88,9 @@ def error(trial: Trial, sizes: Sizes) -> float:
     wide = [_widened(x).requires_grad_() if number else x for x, number in zip(sample, numbers, strict=True)]
     batch, named = operation.sizes(sample, options)
     precision = trial.settings["precision"]
-    call = Call(**named | dict(zip(operation.options, options, strict=True)), precision=precision, rounding=ROUNDING[precision])
+    call = Call(
+        **named | dict(zip(operation.options, options, strict=True)), precision=precision, rounding=ROUNDING[precision]
+    )
     names = vars(call)
     names |= {name: None if x is None else x.to(device) for name, x in zip(operation.operands, sample, strict=True)}
     for name, (shape, dtype) in operation.buffers(batch, named, sample[0].dtype, options).items():

@@ -40,7 +40,12 @@ def _as_constants(value: Any) -> Any:
 
 
 def _wants_formulas(wanted: str | None) -> bool:
-    return wanted == "reference" or _torch.transforms_active() or _torch.forward_mode_active() or _torch.exporting_to_onnx()
+    return (
+        wanted == "reference"
+        or _torch.transforms_active()
+        or _torch.forward_mode_active()
+        or _torch.exporting_to_onnx()
+    )
 
 
 def trace(program: str, arguments: tuple[Any, ...], operands: Sequence[Any], wanted: str | None) -> Sequence[Tensor]:
@@ -87,7 +92,11 @@ def _run(description: str, given: Sequence[Tensor], autocast: torch.dtype | None
         return list(walk(plan, values, tensors))
     exactness = precision(device.type, autocast or autocast_dtype(device.type))
     pin = repr((tuple(request), [(shape, name_of(dtype), need) for shape, dtype, need in layouts], exactness, wanted))
-    forward = torch.ops.qlayers.plan_forward_outside_graphs if _waits(plan, tensors, wanted) else torch.ops.qlayers.plan_forward
+    forward = (
+        torch.ops.qlayers.plan_forward_outside_graphs
+        if _waits(plan, tensors, wanted)
+        else torch.ops.qlayers.plan_forward
+    )
     return forward(pin, tensors)[: len(plan.outputs)]
 
 
@@ -129,7 +138,9 @@ def _pinned(pin: str) -> Pinned:
 def _bind(pin: str, inputs: tuple[tuple[torch.Size, torch.dtype, torch.device], ...]) -> Bound:
     plan, exactness, wanted = _pinned(pin)
     for slot, (shape, dtype, device) in zip(plan.inputs, inputs, strict=True):
-        same = len(shape) == slot.ndim and all([type(a) is not int or a == b for a, b in zip(slot.shape, shape, strict=True)])
+        same = len(shape) == slot.ndim and all(
+            [type(a) is not int or a == b for a, b in zip(slot.shape, shape, strict=True)]
+        )
         if not same or dtype != slot.dtype or device != inputs[0][2]:
             raise ValueError(
                 f"qlayers needs {slot.dtype} {list(slot.shape)} on {inputs[0][2]}, got {dtype} {list(shape)} on {device}; "
@@ -177,7 +188,10 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[None, list
     ]
     if any([need and not slot.needs_grad for need, slot in zip(needed, plan.inputs, strict=True)]):
         # A program that was lowered for inference is trained after all.
-        request, layouts = plan.request, [(shape, x.dtype, True) for (shape, _, _), x in zip(_parse(ctx.pin)[1], held, strict=False)]
+        request, layouts = (
+            plan.request,
+            [(shape, x.dtype, True) for (shape, _, _), x in zip(_parse(ctx.pin)[1], held, strict=False)],
+        )
         plan = plans.plan_for(request, layouts)
     elif not executor.needs_formulas(upstream):
         found = iter(torch.ops.qlayers.plan_backward(ctx.pin, [*held, *upstream]) if plan.trains else ())
@@ -197,7 +211,9 @@ def _define() -> None:
         _library.impl(name, functools.partial(_run_pass, backward), "CompositeExplicitAutograd")
         torch.library.register_fake(f"qlayers::{name}", functools.partial(_fake_pass, backward), lib=_library)
         if not backward:
-            torch.library.register_autograd(f"qlayers::{name}", _differentiate, setup_context=_setup_context, lib=_library)
+            torch.library.register_autograd(
+                f"qlayers::{name}", _differentiate, setup_context=_setup_context, lib=_library
+            )
 
 
 _define()

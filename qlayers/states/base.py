@@ -146,7 +146,9 @@ class Batched:
         try:
             return self._held.new_empty(()).expand(self.batch_shape).reshape(batch).shape
         except RuntimeError as error:
-            raise ValueError(f"the batch axes {list(self.batch_shape)} of a {self._NAME} cannot become {list(batch)}") from error
+            raise ValueError(
+                f"the batch axes {list(self.batch_shape)} of a {self._NAME} cannot become {list(batch)}"
+            ) from error
 
     def unbind(self: Self, dim: int = 0) -> tuple[Self, ...]:
         raise NotImplementedError

@@ -112,7 +112,9 @@ class DensityMatrix(Batched):
         rows, shared = pure.as_vectors("rows", rows, "[..., R, D]", 2), []  # a root may look like a state itself
         if isinstance(rows, pure.ProductState):
             return DensityMatrix(KetSum(*[keep(x, shared) for x in rows.factors], None, 1, POSITIVE, False), shared)
-        link = links.over_repeats(pure.written_out(rows), 2, lambda x: KetSum(keep(x, shared), None, 1, POSITIVE, False))
+        link = links.over_repeats(
+            pure.written_out(rows), 2, lambda x: KetSum(keep(x, shared), None, 1, POSITIVE, False)
+        )
         return DensityMatrix(link, shared)
 
     @property
@@ -193,7 +195,9 @@ class DensityMatrix(Batched):
         return DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link, 1 if link.is_real else 2)))
 
     def _converted(self, function: Callable[[Tensor], Tensor]) -> DensityMatrix:
-        return DensityMatrix(signature=self.signature, tensors=[x if x is None else function(x) for x in self._intact().tensors])
+        return DensityMatrix(
+            signature=self.signature, tensors=[x if x is None else function(x) for x in self._intact().tensors]
+        )
 
     def _compact(self) -> DensityMatrix:
         """A state that picks a few of a table's kets would otherwise be saved or moved with all of them."""
@@ -217,7 +221,11 @@ class DensityMatrix(Batched):
         """The chain, to be made part of a state that outlives the call. With no list, it copies what it shares."""
         link = self._intact()._chain
         if is_dynamo_compiling():
-            return link if tracks_gradients() else links.rebuilt(link, [x if x is None else x.detach() for x in link.tensors])
+            return (
+                link
+                if tracks_gradients()
+                else links.rebuilt(link, [x if x is None else x.detach() for x in link.tensors])
+            )
         if self._kept is not None and self._may_keep():
             return self._kept._parent(shared)
         copied = {id(tensor) for tensor, _ in self._shared} if shared is None else ()
@@ -226,7 +234,9 @@ class DensityMatrix(Batched):
         tracks = tracks_gradients()
         if not copied and (tracks or not any([x is not None and x.requires_grad for x in link.tensors])):
             return link
-        tensors = [x if x is None else keep(x, None) if id(x) in copied else x if tracks else x.detach() for x in link.tensors]
+        tensors = [
+            x if x is None else keep(x, None) if id(x) in copied else x if tracks else x.detach() for x in link.tensors
+        ]
         return links.rebuilt(link, tensors)
 
     def _extended(self, link: Link, shared: Shared | None) -> DensityMatrix:
@@ -252,7 +262,9 @@ class DensityMatrix(Batched):
         self._spent += 1 if self._spent < 0 else cost()
         if self._spent > 0:
             link = self._chain
-            program = (readers.balanced_rows, link) if links.is_smaller_as_kets(link) else (readers.matrices, link, "packed")
+            program = (
+                (readers.balanced_rows, link) if links.is_smaller_as_kets(link) else (readers.matrices, link, "packed")
+            )
             if self._spent >= _cost_of(*program):
                 self._keep()
 
@@ -268,7 +280,10 @@ class DensityMatrix(Batched):
         batched = link.batched()
         views = all([item is None or isinstance(item, (int, slice, torch.SymInt)) for item in index])
         if batched is not None and (views or not batched[0]):  # no ket or matrix is copied
-            tensors = [over_batch(x, link.batch)[index] if own and x is not None else x for x, own in zip(link.tensors, batched, strict=True)]
+            tensors = [
+                over_batch(x, link.batch)[index] if own and x is not None else x
+                for x, own in zip(link.tensors, batched, strict=True)
+            ]
             return self._extended(links.rebuilt(link, tensors), shared)
         return self._extended(Index(link, links.numbering(link)[index]), shared)
 
@@ -339,9 +354,15 @@ class DensityMatrix(Batched):
     @entry
     def __mul__(self, factor: Tensor | float) -> DensityMatrix:
         is_number = not is_dynamo_compiling() and isinstance(factor, (int, float))
-        kind, mild, shared = POSITIVE if is_number and factor >= 0 else ANY, is_number and _MILD[0] <= abs(factor) <= _MILD[1], []
+        kind, mild, shared = (
+            POSITIVE if is_number and factor >= 0 else ANY,
+            is_number and _MILD[0] <= abs(factor) <= _MILD[1],
+            [],
+        )
         checked = self._checked_factor(factor)
-        return self._extended(Scale(self._parent(shared), checked if is_number else keep(checked, shared), kind, bool(mild)), shared)
+        return self._extended(
+            Scale(self._parent(shared), checked if is_number else keep(checked, shared), kind, bool(mild)), shared
+        )
 
     def __rmul__(self, factor: Tensor | float) -> DensityMatrix:
         return self.__mul__(factor)
@@ -425,7 +446,12 @@ def read(program: Any, *arguments: Any) -> Any:
         if type(state) is DensityMatrix:
             given[place] = state._intact()._chain
     for place, state in enumerate(arguments):
-        if type(state) is DensityMatrix and given[place].flags & MAPPED and not is_dynamo_compiling() and state._may_keep():
+        if (
+            type(state) is DensityMatrix
+            and given[place].flags & MAPPED
+            and not is_dynamo_compiling()
+            and state._may_keep()
+        ):
             if state._kept is None:
                 state._note_read(lambda: _cost_of(program, *given))
             if state._kept is not None:
@@ -463,7 +489,11 @@ def readable(name: str, state: object) -> tuple[DensityMatrix | Link, Link]:
 
 def as_density(name: str, state: object) -> DensityMatrix:
     """Check for a state of any kind, and hold it as a `DensityMatrix` for the length of a call."""
-    return state._intact() if isinstance(state, DensityMatrix) else DensityMatrix(links.kets_link(pure.as_pure(name, state)))
+    return (
+        state._intact()
+        if isinstance(state, DensityMatrix)
+        else DensityMatrix(links.kets_link(pure.as_pure(name, state)))
+    )
 
 
 def as_matrix_state(name: str, state: object) -> DensityMatrix:
@@ -480,7 +510,9 @@ def check_pair(name: str, first: Link, other_name: str, second: Link) -> tuple[i
     """Check that two states share a dimension, device and precision, and return their common batch shape."""
     checks.compatible(other_name, second.held, name, first.held)
     if first.dim != second.dim:
-        raise ValueError(f"{name} has the dimension {first.dim} but {other_name} has {second.dim}; both must be states of one space")
+        raise ValueError(
+            f"{name} has the dimension {first.dim} but {other_name} has {second.dim}; both must be states of one space"
+        )
     return broadcast(f"{name} and {other_name}", first.batch, second.batch)
 
 
@@ -496,7 +528,9 @@ def _flatten(state: DensityMatrix) -> tuple[list[Any], list[Any]]:
 
 def _unflatten(children: Any, context: Sequence[Any]) -> DensityMatrix:
     remaining = iter(next(iter(children)))
-    return DensityMatrix(signature=_nested(context[1], tuple), tensors=[next(remaining) if x else None for x in context[2]])
+    return DensityMatrix(
+        signature=_nested(context[1], tuple), tensors=[next(remaining) if x else None for x in context[2]]
+    )
 
 
 _torch.register_pytree(DensityMatrix, "qlayers.DensityMatrix", _flatten, _unflatten)

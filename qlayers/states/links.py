@@ -56,7 +56,9 @@ def _side_by_side(state: Any) -> Tensor | None:
     if not is_dynamo_compiling() and state._stacked is not None and state._stacked[0] is factors:
         return state._stacked[1].flatten(-2)
     first = factors[0]
-    if not are_sites(state.dims) or any([x.ndim != first.ndim or not all(map(certain, map(_same, x.shape, first.shape))) for x in factors]):
+    if not are_sites(state.dims) or any(
+        [x.ndim != first.ndim or not all(map(certain, map(_same, x.shape, first.shape))) for x in factors]
+    ):
         return None
     return torch.cat(list(factors), -1)
 

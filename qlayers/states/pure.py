@@ -186,7 +186,11 @@ Pure = Tensor | ProductState | EntangledState
 
 def as_pure(name: str, state: object, shape: str = "[..., D]", axes: int = 1) -> Pure:
     """Check for a pure state with at least `axes` axes. Real kets stay real."""
-    return widened(checks.kets(name, state, shape, axes)) if isinstance(state, Tensor) else as_vectors(name, state, shape, axes)
+    return (
+        widened(checks.kets(name, state, shape, axes))
+        if isinstance(state, Tensor)
+        else as_vectors(name, state, shape, axes)
+    )
 
 
 def as_vectors(name: str, state: object, shape: str, axes: int) -> Pure:

@@ -7,7 +7,7 @@ import torch
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.states.batched import register_state
+from qlayers.states.base import register_state
 from tests.contract.harness import agree, kets
 from tests.contract.kinds import BATCH, DIM
 from tests.contract.test_toolbox import FUNCTIONS, VARIANTS

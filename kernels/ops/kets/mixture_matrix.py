@@ -2,9 +2,9 @@
 
 import torch
 
-from qlayers.kernels.matrix.hermitian import convert
 from qlayers.backends import Call
 from qlayers.kernels.matrix import mixture_matrix
+from qlayers.kernels.matrix.hermitian import convert
 
 
 def forward(call: Call) -> None:

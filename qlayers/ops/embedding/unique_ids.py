@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qlayers.ops import operands
-from qlayers.runtime.programs import run
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.programs import planned
+from qlayers.runtime.record import Buffer, Operand, Operation, register
+from qlayers.runtime.stages import Slot, emit
 from qlayers.runtime.tensors import runs_eagerly
 
 
@@ -43,8 +43,16 @@ UNIQUE_IDS = register(
 )
 
 
-def distinct(ids: Tensor, mask: Tensor | None, limit: int) -> tuple[Tensor, Tensor]:
-    """The distinct ones of ids `[...]` below a limit, which may be followed by −1, and each token's place `[...]`."""
-    rows, places, count = run(UNIQUE_IDS, ids.reshape(-1), None if mask is None else mask.reshape(-1))
-    size = int(count) if rows.is_cpu and runs_eagerly(rows) else min(rows.shape[0], limit)
-    return rows.narrow(0, 0, size), places.view(ids.shape)
+def _of_any_shape(ids: Slot, mask: Slot | None) -> tuple[Slot, Slot, Slot]:
+    rows, places, count = emit(UNIQUE_IDS, ids.flatten(), mask and mask.flatten())
+    return rows, places.reshape(*ids.shape), count
+
+
+_find = planned(_of_any_shape)
+
+
+def distinct(ids: Tensor, mask: Tensor | None, limit: int) -> tuple[Tensor, Tensor, bool]:
+    """The distinct ones of ids `[...]` below a limit, each token's place `[...]`, and whether −1 may follow them."""
+    rows, places, count = _find(ids, mask)
+    exact = rows.is_cpu and runs_eagerly(rows)
+    return rows.narrow(0, 0, int(count) if exact else min(rows.shape[0], limit)), places, not exact

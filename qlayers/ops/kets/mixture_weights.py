@@ -4,8 +4,7 @@ import torch
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import coefficients
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.record import Buffer, Operand, Operation, register
 
 MIXTURE_WEIGHTS = register(
     Operation(

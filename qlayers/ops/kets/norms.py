@@ -5,8 +5,7 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import direction_and_norm, under_mask
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.record import Buffer, Operand, Operation, register
 
 
 def norms(kets: Tensor, mask: Tensor | None) -> Tensor:

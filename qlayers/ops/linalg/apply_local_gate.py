@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.record import Buffer, Operand, Operation, register
 from qlayers.runtime.tensors import contract
 
 _KETS = "batch tokens first_dim positions second_dim inner"

@@ -38,7 +38,9 @@ def _gradient(call: Call, position: int, own: Slot, other: Slot) -> Slot:
     rows, columns = result[-2:]
     (summed,) = set("bcd") - {rows, columns}
     renaming = str.maketrans(rows + columns + summed, "bcd")
-    factors = [(term.translate(renaming), slot) for term, slot in zip(terms, (call.result_gradient, other), strict=True)]
+    factors = [
+        (term.translate(renaming), slot) for term, slot in zip(terms, (call.result_gradient, other), strict=True)
+    ]
     (first_term, first), (second_term, second) = factors if "b" in factors[0][0] else factors[::-1]
     sizes = tuple([call.sizes["abcd".index(letter)] for letter in "a" + rows + columns + summed])
     found = emit(MATMUL, first, second, f"{first_term},{second_term}->abc", sizes, name_of(own.dtype))

@@ -39,7 +39,11 @@ def orthonormal(matrix: Tensor) -> Tensor:
 
 def _product(first: Slot, second: Slot, equation: str) -> Slot:
     """Of two matrices. The equation gives their terms for `matmul`."""
-    sizes = {x: size for term, slot in zip(equation.split(","), (first, second), strict=True) for x, size in zip(term, slot.shape, strict=False)}
+    sizes = {
+        x: size
+        for term, slot in zip(equation.split(","), (first, second), strict=True)
+        for x, size in zip(term, slot.shape, strict=False)
+    }
     options = f"{equation}->abc", (1, sizes["b"], sizes["c"], sizes["d"]), name_of(first.dtype)
     return emit(MATMUL, first, second, *options).reshape(sizes["b"], sizes["c"])
 
@@ -53,7 +57,10 @@ def _by_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
     identity = torch.eye(gram.shape[0], dtype=gram.dtype, device=gram.device)
     for _ in range(2):
         step = run(CHOLESKY_INVERSE, gram)
-        columns, inverse = _multiply(columns, step, "bd,cd*"), step if inverse is None else _multiply(step, inverse, "bd,dc")
+        columns, inverse = (
+            _multiply(columns, step, "bd,cd*"),
+            step if inverse is None else _multiply(step, inverse, "bd,dc"),
+        )
         gram = _multiply(columns, columns, "db*,dc")
         error = float(torch.linalg.vector_norm(parts(gram) - parts(identity), dim=(1, 2)).max())
         if error <= 2e-6:
@@ -118,5 +125,3 @@ ORTHONORMALIZE = register(
         follows_precision=False,
     )
 )
-
-

@@ -7,9 +7,8 @@ from qlayers.ops import operands
 from qlayers.ops.embedding.polar import polar
 from qlayers.ops.formulas import confined_if_true, unit, weighted_rows
 from qlayers.ops.operands import padded
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operation, Work
-from qlayers.runtime.tensors import squared_modulus, squared_norm
+from qlayers.runtime.record import Buffer, Operation, Work, register
+from qlayers.runtime.tensors import squared_modulus
 
 
 def factored(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors: Tensor, weighting: str) -> Tensor:

@@ -8,12 +8,13 @@ from qlayers.ops.formulas import confined_if_true
 from qlayers.ops.kets import mixture_matrix
 from qlayers.ops.measure import measure_matrix_projectors
 from qlayers.ops.measure.measure_kets import MEASURE_KETS
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operation, Work
+from qlayers.runtime.record import Buffer, Operation, Work, register
 
 
 def packed(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors: Tensor, weighting: str) -> Tensor:
-    result = measure_matrix_projectors.dense(mixture_matrix.mixture_matrix(kets, weights, mask, weighting, "complex"), vectors)
+    result = measure_matrix_projectors.dense(
+        mixture_matrix.mixture_matrix(kets, weights, mask, weighting, "complex"), vectors
+    )
     return confined_if_true(result, weighting)
 
 

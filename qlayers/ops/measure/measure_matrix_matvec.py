@@ -4,11 +4,9 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.ops.formulas import confined, unit
+from qlayers.ops.formulas import unit
 from qlayers.ops.operands import padded
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operation, Work
-from qlayers.runtime.tensors import trace_of
+from qlayers.runtime.record import Buffer, Operation, Work, register
 
 
 def applied(matrices: Tensor, vectors: Tensor) -> Tensor:

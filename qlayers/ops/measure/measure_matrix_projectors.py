@@ -1,15 +1,11 @@
 """Measure the Hermitian part of matrices by dot products with the projectors v_g v_g†."""
 
-import math
-
 from torch import Tensor
 
-from qlayers.ops.formulas import confined, unit
-from qlayers.ops.measure.measure_matrix_matvec import MEASURE_MATRIX_MATVEC, applied
+from qlayers.ops.formulas import unit
+from qlayers.ops.measure.measure_matrix_matvec import MEASURE_MATRIX_MATVEC
 from qlayers.ops.operands import padded
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Operation, Work
-from qlayers.runtime.tensors import known, trace_of
+from qlayers.runtime.record import Operation, Work, register
 
 
 def dense(matrices: Tensor, vectors: Tensor) -> Tensor:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operation
+from qlayers.runtime.record import Buffer, Operation, register
 from qlayers.runtime.tensors import hermitian_part
 
 

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import weighted_rows
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operand, Operation
+from qlayers.runtime.record import Buffer, Operand, Operation, register
 from qlayers.runtime.tensors import contract, squared_modulus
 
 OPTIONS = {"weighting": ("trace", "length")}

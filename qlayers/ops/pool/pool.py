@@ -4,16 +4,13 @@ A negative pick, or a row of size zero, is padding. The coefficients come from t
 sizes of the rows. `bounded` says that the result is a mean of probabilities, which rounding must not lift above one.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import coefficients
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, Work
+from qlayers.runtime.record import Buffer, Operand, Operation, Work, register
 from qlayers.runtime.tensors import certain
 
 _LARGEST_GATHER = 2**21

@@ -1,7 +1,6 @@
 """Every h_t = Σ_k K_k h_{t−1} K_k† + ρ_t of a sequence. The states are packed, as Re + Im."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,12 +8,9 @@ from torch import Tensor
 from qlayers.ops import operands
 from qlayers.ops.linalg.convert_hermitian import pack, unpack
 from qlayers.ops.operands import padded
-from qlayers.runtime.programs import run_in_any_precision
-from qlayers.runtime.record import register
 from qlayers.runtime.loops import fold
-from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, Work
-from qlayers.runtime.tensors import certain, runs_eagerly
-
+from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, Work, register
+from qlayers.runtime.tensors import certain
 
 
 def step(state: Tensor, wide: Tensor) -> Tensor:
@@ -73,5 +69,3 @@ CHANNEL_SCAN = register(
         follows_precision=False,
     )
 )
-
-

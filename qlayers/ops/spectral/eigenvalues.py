@@ -1,4 +1,4 @@
-"""Give the eigenvalues of Hermitian matrices, which are already found, their derivatives. See `spectra`.
+"""Give the eigenvalues of Hermitian matrices, which are already found, their derivatives. See `common`.
 
 Eigenvalues that meet have no derivatives of their own, so each gets those of their mean. A symmetric function of them
 then has its true gradient, whichever eigenvectors the solver chose.
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.ops.spectral.common import SOLVED, change, solver_floor
-from qlayers.runtime.record import register
-from qlayers.runtime.record import Buffer, Operation
+from qlayers.runtime.record import Buffer, Operation, register
 from qlayers.runtime.tensors import squared_modulus, times
 
 

@@ -9,7 +9,10 @@ ADD = register(
     Operation(
         "add",
         torch.add,
-        operands={"first": Operand("entries", operands.KETS), "second": Operand("entries", operands.KETS, like="first")},
+        operands={
+            "first": Operand("entries", operands.KETS),
+            "second": Operand("entries", operands.KETS, like="first"),
+        },
         results={"result": Buffer("entries", lambda dtype: dtype)},
         adjoint=lambda call: [call.result_gradient, call.result_gradient],
         follows_precision=False,

@@ -45,7 +45,9 @@ def _arranged(tensor: Tensor, term: str, order: str) -> Tensor:
     return tensor.conj() if term.endswith("*") else tensor
 
 
-def einsum(first: Tensor, second: Tensor | None, equation: str, sizes: Sequence[int], scale: float, dtype: str) -> Tensor:
+def einsum(
+    first: Tensor, second: Tensor | None, equation: str, sizes: Sequence[int], scale: float, dtype: str
+) -> Tensor:
     *terms, result = terms_of(equation)
     kept = "".join(dict.fromkeys(result))
     order, target = "".join(dict.fromkeys(kept + "".join(terms).replace("*", ""))), getattr(torch, dtype)

@@ -12,8 +12,7 @@ from qlayers.ops.embedding.lift import LIFT
 from qlayers.planning import measure
 from qlayers.planning.chain.link import ANY, CARRIED, POSITIVE, TRUE, Derived, Link, Planner
 from qlayers.planning.forms import Matrices, Rows
-from qlayers.planning.slots import any_to, as_dtype, constant, narrow
-from qlayers.runtime.plans import grow
+from qlayers.planning.slots import as_dtype, constant, narrow
 from qlayers.runtime.sizes import fixed, sharpen
 from qlayers.runtime.stages import Slot, emit
 from qlayers.runtime.tensors import broadcast
@@ -46,7 +45,9 @@ class Kets(Link):
 
     def __init__(self, *arguments: Any) -> None:
         factors, self.gate, self.sites = arguments[:-2], arguments[-2], arguments[-1]
-        batch = factors[0].shape[:-1] if len(factors) == 1 else broadcast("the factors", *[x.shape[:-1] for x in factors])
+        batch = (
+            factors[0].shape[:-1] if len(factors) == 1 else broadcast("the factors", *[x.shape[:-1] for x in factors])
+        )
         super().__init__((), arguments[:-1], arguments[-1:], batch, _dim_of(factors, self.sites), TRUE)
 
     @property
@@ -121,7 +122,9 @@ class KetSum(Link):
         own, (self.sites, kind, carried) = arguments[:-3], arguments[-3:]
         shapes = [factor.shape[:-1] for factor in own[:-1]] + ([] if own[-1] is None else [own[-1].shape])
         self.tokens = shapes[0] if len(shapes) == 1 else broadcast("the kets and their weights", *shapes)
-        super().__init__((), own, arguments[-3:], self.tokens[:-1], _dim_of(own[:-1], self.sites), kind, CARRIED * carried)
+        super().__init__(
+            (), own, arguments[-3:], self.tokens[:-1], _dim_of(own[:-1], self.sites), kind, CARRIED * carried
+        )
 
     @property
     def num_kets(self) -> Any:
@@ -130,6 +133,9 @@ class KetSum(Link):
     @property
     def factor_dims(self) -> tuple[int, ...] | None:
         return _factor_dims(self.own[:-1], self.sites)
+
+    def weightings(self) -> list[Any]:
+        return [self.own[-1]] * (self.own[-1] is not None)
 
     def batched(self) -> list[bool] | None:
         return [True] * len(self.own)

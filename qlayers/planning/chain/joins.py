@@ -54,7 +54,9 @@ class Sum(Link):
 class TensorProduct(Link):
     def __init__(self, first: Link, second: Link) -> None:
         batch = broadcast("the states", first.batch, second.batch)
-        super().__init__((first, second), (), (), batch, fixed(first.dim) * fixed(second.dim), min(first.kind, second.kind))
+        super().__init__(
+            (first, second), (), (), batch, fixed(first.dim) * fixed(second.dim), min(first.kind, second.kind)
+        )
 
     @property
     def num_kets(self) -> Any:
@@ -72,12 +74,18 @@ class TensorProduct(Link):
         pair = [planner.rows(parent) for parent in self.parents]
         if pair[0] is None or pair[1] is None:
             return
-        first, second = [x.scaled().separate().map(lambda slot, own: ranked(slot, len(self.batch) + own)) for x in pair if x]
+        first, second = [
+            x.scaled().separate().map(lambda slot, own: ranked(slot, len(self.batch) + own)) for x in pair if x
+        ]
         factors = (*[x.unsqueeze(-2) for x in first.factors], *[x.unsqueeze(-3) for x in second.factors])
-        yield Rows(factors, contract("...r,...s->...rs", first.whole_weights(), second.whole_weights()), None, "length").joined()
+        yield Rows(
+            factors, contract("...r,...s->...rs", first.whole_weights(), second.whole_weights()), None, "length"
+        ).joined()
 
     def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
-        entries = contract("...ij,...kl->...ikjl", *[planner.matrices(x, False).hermitian().entries for x in self.parents])
+        entries = contract(
+            "...ij,...kl->...ikjl", *[planner.matrices(x, False).hermitian().entries for x in self.parents]
+        )
         yield Matrices(entries.reshape(*entries.shape[:-4], self.dim, self.dim), "hermitian")
 
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:

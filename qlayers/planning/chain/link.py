@@ -85,6 +85,10 @@ class Link(Tree):
     def is_real(self) -> bool:
         return not any([x is not None and x.is_complex() for x in self.own]) and all([x.is_real for x in self.parents])
 
+    def weightings(self) -> list[Any]:
+        """The real tensors of the chain that weigh its kets."""
+        return [weights for parent in self.parents for weights in parent.weightings()]
+
     def few(self, count: Any) -> Any:
         """The count, or None if matrices would be smaller than so many kets."""
         return None if count is None or known(count > self.dim) else count

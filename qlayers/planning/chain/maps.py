@@ -8,9 +8,9 @@ from typing import Any
 
 from qlayers.ops.kets.reduced_matrix import REDUCED_MATRIX
 from qlayers.planning import subsystems
-from qlayers.planning.chain.bases import Basis, Form
+from qlayers.planning.chain.bases import Basis
 from qlayers.planning.chain.joins import Sum, TensorProduct
-from qlayers.planning.chain.link import MAPPED, POSITIVE, TRUE, UNBOUNDED, Derived, Link, Planner
+from qlayers.planning.chain.link import MAPPED, POSITIVE, UNBOUNDED, Derived, Link, Planner
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.forms import Matrices, Rows, common_blocks, kron, product
 from qlayers.planning.slots import add, expand, narrow, ranked, squared_norm, times
@@ -46,7 +46,9 @@ class Channel(Map):
     With `dims`, they act on the subsystems `on`. `keeps_trace` promises that Σ_k K_k† K_k is the identity.
     """
 
-    def __init__(self, parent: Link, kraus: Any, single: bool, keeps_trace: bool, dims: Dims | None = None, on: Dims = ()) -> None:
+    def __init__(
+        self, parent: Link, kraus: Any, single: bool, keeps_trace: bool, dims: Dims | None = None, on: Dims = ()
+    ) -> None:
         self.single, self.keeps_trace, self.dims, self.on = single, keeps_trace, dims, on
         own = kraus.shape[: -2 if single else -3]
         batch = broadcast("the state and the operators", parent.batch, own) if own else parent.batch
@@ -94,7 +96,9 @@ class Channel(Map):
         if self.dims is None:
             factors: tuple[Slot, ...] = (contract("...ri,...koi->...rko", rows.factors[0], kraus),)
         else:
-            factors = subsystems.on_factors([x.unsqueeze(-2) for x in rows.factors], kraus.unsqueeze(-4), self.dims, self.on)
+            factors = subsystems.on_factors(
+                [x.unsqueeze(-2) for x in rows.factors], kraus.unsqueeze(-4), self.dims, self.on
+            )
         yield _with_joined_kets(factors, rows.weights and rows.weights.unsqueeze(-1))
 
     def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
@@ -106,8 +110,12 @@ class Channel(Map):
         yield Matrices(contract("...kpi,...iko->...po", kraus, half))
         if all([size == 1 for size in kraus.shape[:-3]]):
             matrices, dim = planner.matrices(self.parent, True), kraus.shape[-2]
-            entries = contract("...m,mn->...n", matrices.entries.flatten(-2), _superoperator(kraus.reshape(*kraus.shape[-3:])))
-            yield Matrices(split(entries, (dim, dim)), "packed" if matrices.is_complex or kraus.is_complex() else "hermitian")
+            entries = contract(
+                "...m,mn->...n", matrices.entries.flatten(-2), _superoperator(kraus.reshape(*kraus.shape[-3:]))
+            )
+            yield Matrices(
+                split(entries, (dim, dim)), "packed" if matrices.is_complex or kraus.is_complex() else "hermitian"
+            )
 
 
 def _superoperator(kraus: Slot) -> Slot:
@@ -149,7 +157,9 @@ class PartialTrace(Map):
 
     def _keeps_whole_factors(self, factor_dims: Dims) -> bool:
         blocks = common_blocks(factor_dims, self.dims)
-        return bool(self.keep) and all([b.stop - b.start == 1 for _, b in blocks if set(range(b.start, b.stop)) & set(self.keep)])
+        return bool(self.keep) and all(
+            [b.stop - b.start == 1 for _, b in blocks if set(range(b.start, b.stop)) & set(self.keep)]
+        )
 
     def _split(self, factor_dims: Dims | None) -> tuple[list[int], list[int], list[int]]:
         """Of a product: the factors that are traced out whole, the others, and the traced subsystems among those."""
@@ -184,7 +194,9 @@ class PartialTrace(Map):
         if len(blocks) == len(present) > 0:  # each subsystem is made of whole factors
             yield rows._replace(factors=tuple([kron(rows.factors[blocks[present.index(i)][0]]) for i in self.keep]))
             return
-        kets = contract(f"...{word(names, present)}->...{word(names, [*traced, *self.keep])}", split(kron(rows.factors), sizes))
+        kets = contract(
+            f"...{word(names, present)}->...{word(names, [*traced, *self.keep])}", split(kron(rows.factors), sizes)
+        )
         kets = kets.reshape(*kets.shape[: kets.ndim - len(present)], size_of(self.dims, traced), self.dim)
         yield _with_joined_kets((kets,), rows.weights and rows.weights.unsqueeze(-1))
 
@@ -205,7 +217,9 @@ class PartialTrace(Map):
         order = (*self.keep, *self.traced)
         sizes = tuple([self.dims[position] for position in order])
         # Keeping all subsystems only puts them in another order.
-        return PartialTrace(TensorProduct(operators, identity), sizes, tuple([order.index(i) for i in range(len(order))]))
+        return PartialTrace(
+            TensorProduct(operators, identity), sizes, tuple([order.index(i) for i in range(len(order))])
+        )
 
 
 class LindbladStep(Derived, Map):

@@ -11,16 +11,27 @@ from qlayers.ops.pool.cut_segments import CUT_SEGMENTS
 from qlayers.ops.pool.pool import POOL
 from qlayers.ops.pool.pool_max import POOL_MAX
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
+from qlayers.ops.pool.segment_weights import SEGMENT_WEIGHTS
 from qlayers.ops.pool.window_picks import WINDOW_PICKS
 from qlayers.planning import forms
 from qlayers.planning.chain.link import ANY, POSITIVE, RAGGED, RESCALED, TRUE, UNBOUNDED, Derived, Link, Planner
 from qlayers.planning.chain.views import Index, flat
 from qlayers.planning.contraction import contract
 from qlayers.planning.forms import Mapper, Matrices, Rows
-from qlayers.runtime.record import Operation
-from qlayers.ops.pool.segment_weights import SEGMENT_WEIGHTS
 from qlayers.planning.measure import is_bounded
-from qlayers.planning.slots import any_to, both, expand, joint, linear_in_rows, numbering, ones, reciprocal, select, take, times
+from qlayers.planning.slots import (
+    any_to,
+    both,
+    expand,
+    linear_in_rows,
+    numbering,
+    ones,
+    reciprocal,
+    select,
+    take,
+    times,
+)
+from qlayers.runtime.record import Operation
 from qlayers.runtime.sizes import at_most
 from qlayers.runtime.stages import Slot, emit
 from qlayers.runtime.tensors import broadcast, known
@@ -57,7 +68,9 @@ class Pool(Link):
 
     passes_tables = True
 
-    def __init__(self, parent: Link, own: tuple[Any, ...], weighting: str, kind: int, options: tuple[Any, ...] = ()) -> None:
+    def __init__(
+        self, parent: Link, own: tuple[Any, ...], weighting: str, kind: int, options: tuple[Any, ...] = ()
+    ) -> None:
         self.weights, self.mask, self.weighting = own[0], own[1], weighting
         self.tokens = parent.batch
         for tensor in own[:2]:
@@ -68,6 +81,9 @@ class Pool(Link):
 
     def _batch(self, own: tuple[Any, ...]) -> tuple[Any, ...]:
         raise NotImplementedError
+
+    def weightings(self) -> list[Any]:
+        return super().weightings() + [self.weights] * (self.weights is not None)
 
     def _parents_skipping(self) -> tuple[Link, ...]:
         return self.parents
@@ -211,7 +227,9 @@ class Segments(Pool):
     `longest` is an empty tensor `[n, 0]`, where n is the size of the largest set, or None if that is not known.
     """
 
-    def __init__(self, parent: Link, weights: Any, mask: Any, offsets: Any, longest: Any, weighting: str, kind: int) -> None:
+    def __init__(
+        self, parent: Link, weights: Any, mask: Any, offsets: Any, longest: Any, weighting: str, kind: int
+    ) -> None:
         self.offsets, self.longest = offsets, None if longest is None else longest.shape[0]
         super().__init__(parent, (weights, mask, offsets, longest), weighting, kind)
         self.flags |= RAGGED
@@ -288,9 +306,14 @@ class Scale(Link):
         flags = RESCALED if parent.flags & UNBOUNDED and not mild else 0
         super().__init__((parent,), (factor,), (kind, mild), batch, parent.dim, min(kind, parent.kind), flags)
 
+    def weightings(self) -> list[Any]:
+        return [*super().weightings(), self.own[0]]
+
     def batched(self) -> list[bool] | None:
         inner, shape = self.parent.batched(), tuple(self.own[0].shape)
-        return inner and [*inner, bool(shape)] if self.parent.batch == self.batch and shape in ((), self.batch) else None
+        return (
+            inner and [*inner, bool(shape)] if self.parent.batch == self.batch and shape in ((), self.batch) else None
+        )
 
     def as_rows(self, planner: Planner) -> Iterator[Rows]:
         if (rows := planner.rows(self.parent)) is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from qlayers.ops.sequence.channel_scan import CHANNEL_SCAN
 from qlayers.ops.sequence.delay import DELAY
 from qlayers.planning import measure
-from qlayers.planning.chain.bases import Basis, Form, Kets
+from qlayers.planning.chain.bases import Form, Kets
 from qlayers.planning.chain.link import MAPPED, POSITIVE, UNBOUNDED, Link, Planner
 from qlayers.planning.chain.views import Expand, Index, flat
 from qlayers.planning.contraction import contract
@@ -34,10 +34,14 @@ class Recurrence(Link):
     steps that count and then −1, and `taken` says how many have been taken, among T + 1 entries for each sequence.
     """
 
-    def __init__(self, start: Link, inputs: Link, kraus: Any, mask: Any, counting: Any, taken: Any, bounded: bool) -> None:
+    def __init__(
+        self, start: Link, inputs: Link, kraus: Any, mask: Any, counting: Any, taken: Any, bounded: bool
+    ) -> None:
         batch = broadcast("start and inputs", (*start.batch, 1), inputs.batch, *[] if mask is None else [mask.shape])
         kind, self.bounded = min(start.kind, inputs.kind, POSITIVE), bounded
-        super().__init__((start, inputs), (kraus, mask, counting, taken), (bounded,), batch, start.dim, kind, MAPPED | UNBOUNDED)
+        super().__init__(
+            (start, inputs), (kraus, mask, counting, taken), (bounded,), batch, start.dim, kind, MAPPED | UNBOUNDED
+        )
 
     @property
     def num_kets(self) -> Any:
@@ -94,5 +98,7 @@ class Recurrence(Link):
             else:
                 total = take(flat(ranked(total, len(self.batch) + 1), (*self.batch[:-1], length + 1)), taken)
             if weights is not None:
-                total = contract("...gr,gr->...g", total.reshape(*total.shape[:-1], *operators.batch, weights.shape[-1]), weights)
+                total = contract(
+                    "...gr,gr->...g", total.reshape(*total.shape[:-1], *operators.batch, weights.shape[-1]), weights
+                )
             yield total

@@ -1,0 +1,13 @@
+"""Whether a table should look each distinct id up once, or every token by itself."""
+
+from torch import Tensor
+
+from qlayers.runtime.tensors import runs_eagerly
+
+# Of measuring every token in a basis, in multiply-adds: what the calls that find the distinct ids cost the host.
+_ON_A_CPU, _ON_A_GPU = 2**18, 2**32
+
+
+def distinct_ids_pay(ids: Tensor, dim: int) -> bool:
+    """The reader is not known yet, so this supposes a measurement in a basis. A traced size is never looked at."""
+    return not runs_eagerly(ids) or ids.numel() * dim * dim > (_ON_A_CPU if ids.is_cpu else _ON_A_GPU)
