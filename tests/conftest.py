@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, settings
 
 import qlayers
 from qlayers.backends import native
-from qlayers.runtime import dispatch, jobs, library
-from tests.overrule import overruled
+from qlayers.runtime import dispatch, executor
+from tests.overrule import favouring
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
@@ -54,16 +54,18 @@ def device(backend):
 @pytest.fixture
 def algebra(request):
     """Overrule the cost model with the operation that the test names by indirect parametrisation."""
-    with overruled(lambda chosen, names: request.param if request.param in names else chosen):
+    with favouring(request.param):
         yield request.param
 
 
 @pytest.fixture
 def forgetful(monkeypatch):
     """What the test teaches the runtime about its back ends is forgotten after it."""
-    for module, name in [(jobs, "remembered"), (dispatch, "retired"), (dispatch, "_warned")]:
-        monkeypatch.setattr(module, name, type(getattr(module, name))())
-    monkeypatch.setattr(library, "_served_by_formula", set())
+    monkeypatch.setattr(dispatch, "retired", {})
+    monkeypatch.setattr(dispatch, "_warned", set())
+    executor.forget()
+    yield
+    executor.forget()
 
 
 @pytest.fixture
@@ -71,6 +73,6 @@ def lose_extension(monkeypatch, forgetful):
     def lose():
         monkeypatch.setattr(native, "extension", None)
         monkeypatch.setattr(native, "_missing", "it is not built")
-        jobs.remembered.clear()
+        executor.forget()
 
     return lose

@@ -114,7 +114,7 @@ inline void multiply(Engine engine, const Matrix& a, const Matrix& b, const Matr
     if (terms <= SMALL_TERMS && (entries * terms <= 32 * 32 * 32 || (c.rows <= 4 && engine.threads == 1)))
         return (a.real ? multiply_small<true> : multiply_small<false>)(a, b, c);
     const Matrix left = a.by_rows() ? a : a.transposed(), right = b.by_rows() ? b : b.transposed();
-    const bool real = (a.real && b.real) || (c.real && (a.real || b.real));
+    const bool real = c.real && (a.real || b.real);
     Product(engine, real ? Field::real : Field::complex, c.rows, c.columns, terms)
         .run({left, a.by_rows()}, {right, !b.by_rows()}, c.writer());
 }

@@ -53,7 +53,8 @@ struct LoopNest {
     Loop inner;          // it runs along the lanes of a vector
     bool conjugated[2] = {};
     Index result_entries = 1;
-    bool leaves_gaps = false;  // as when it fills a diagonal, or sums nothing
+    bool leaves_gaps = false;  // as when it fills a diagonal
+    bool empty = false;        // some loop has no turn, so the result is zero or has no entries
 
     explicit LoopNest(const Call& call) {
         const char *const equation = call.text("equation"), *const result = std::strchr(equation, '>') + 1;
@@ -71,7 +72,7 @@ struct LoopNest {
             while (end-- > begin) {
                 Loop& loop = loops[number(*end)];
                 loop.size = sizes[number(*end)];
-                leaves_gaps |= loop.size == 0 || (party == RESULT && loop.steps[RESULT]);
+                empty |= loop.size == 0, leaves_gaps |= party == RESULT && loop.steps[RESULT];
                 loop.steps[party] += step, step *= loop.size;
             }
             return step;

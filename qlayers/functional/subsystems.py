@@ -55,6 +55,7 @@ def partial_trace(state: State, dims: Sequence[int], keep: int | Sequence[int]) 
         A `DensityMatrix` of the kept subsystems.
 
     Example:
+        >>> import torch
         >>> bell = torch.tensor([1.0, 0.0, 0.0, 1.0])
         >>> partial_trace(bell, dims=(2, 2), keep=[0]).to_dense().real
         tensor([[0.5000, 0.0000],

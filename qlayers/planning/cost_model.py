@@ -23,6 +23,8 @@ _CPU = {
     "measure_matrix_projectors": Work(0.028, 1.4, 0.5, 40, 8e3),
     "measure_matrix_matvec": Work(0.06, 0.6, 0, 25, 6e3),
     "mixture_matrix": Work(0.028, 1.0, 0, 30, 4e3),
+    "mixture_overlap": Work(0.04, 1.0, 1.0, 30, 5e3),
+    "mixture_product_diagonal": Work(0.08, 1.5, 1.5, 40, 5e3),
     "pool": Work(0.15, 0.4, 0, 12, 3e3),
     "channel_scan": Work(0.034, 0.5, 2, 60, 1e4),
 }
@@ -136,7 +138,7 @@ class Choice(Generic[Option]):
 
     def made(self) -> Option:
         assert self.best is not None
-        if isinstance(self.best, Slot) and len(self._costs) > 1:
+        if isinstance(self.best, Slot) and self.best.stages and len(self._costs) > 1:
             _dearest(self.best).rivals = self._costs  # for `explain`
         return self.best
 

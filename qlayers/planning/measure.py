@@ -64,7 +64,7 @@ def _plain(vectors: Rows) -> Slot:
 def _fused(operation: Operation, rows: Rows, vectors: Rows) -> Slot:
     kets, weights, mask, weighting = rows.operands()
     plain = _plain(vectors)
-    return emit(operation, kets, weights, mask, as_complex(plain) if kets.is_complex() else plain, weighting)
+    return emit(operation, kets, weights, mask, as_complex(plain), weighting)  # TEMP
 
 
 def _halves(rows: Rows) -> tuple[Slot, Slot]:
@@ -156,5 +156,5 @@ def largest(kets: Rows, vectors: Rows, over: Slot, batch: Sequence[Any]) -> Iter
     factors = kets.factors if kets.is_plain or kets.gate is not None else _halves(kets)
     mask = moved(over.reshape(*over.shape, *[1] * len(rest), 1), "")
     operands = moved(factors[0], "d"), moved(factors[1], "d") if len(factors) > 1 else None, kets.gate
-    *states, plain = alike(*operands, _plain(as_vectors(vectors, 1)[0]))
+    *states, plain = alike(*operands, _plain(vectors))
     yield emit(MEASURE_MAX, *states, mask, plain)

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+from qlayers.ops.measure.clamp_probabilities import CLAMP_PROBABILITIES
 from qlayers.planning import measure, traces
 from qlayers.planning.chain.bases import Basis
-from qlayers.planning.chain.link import Link
+from qlayers.planning.chain.link import ANY, Link
 from qlayers.planning.chain.views import Reshape
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.cost_model import cheapest
@@ -22,7 +23,9 @@ _LARGEST_LATE_SCALE = 2**30
 def finished(values: Slot, first: Link, second: Link, scale: float = 1.0) -> Slot:
     """Values of tr(ρσ), within the bounds that the two states' kinds give them."""
     kind = min(first.kind, second.kind)
-    if scale == 1 and measure.is_bounded(values):
+    stage = values.block.stage
+    has_been_clamped = kind == ANY and stage is not None and stage.operation is CLAMP_PROBABILITIES
+    if scale == 1 and (has_been_clamped or measure.is_bounded(values)):
         return values
     return traces.clamped(values, ("any", "positive", "true")[kind], scale)
 

@@ -1,9 +1,10 @@
+import functools
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
-from qlayers.backends import native
-from qlayers.runtime.record import OPERATIONS
+from qlayers.runtime.executor import Bound
 from tests.dropin.cases import CASES, Model, make_inputs, step
 
 
@@ -23,19 +24,25 @@ def inputs(name, model):
 
 
 class Kernels:
-    """Counts the passes that reach the C++ kernels."""
+    """Counts the passes of plans that run kernels."""
 
     def __init__(self):
         self.passes = []
 
-    def watching(self, run):
-        def watched(operation, backward, call):
-            # These two also serve checks and backward formulas, and some others have only a forward kernel.
-            if operation not in ("hermitian", "norms") and OPERATIONS[operation].backward is None:
-                self.passes.append(("backward" if backward else "forward", call))
-            run(operation, backward, call)
+    def watching(self, initialise):
+        def watched(bound, plan, sizes, device, precision, wanted, *others):
+            initialise(bound, plan, sizes, device, precision, wanted, *others)
+            # Checks and backward formulas run operations too, but none that has a backward kernel.
+            names = {stage.operation.name for stage in plan.forward if stage.operation.backward is None}
+            if bound.in_one_node and wanted != "reference" and names - {"convert_hermitian", "norms"}:
+                bound.forward = functools.partial(self.note, "forward", plan, precision, bound.forward)
+                bound.backward = functools.partial(self.note, "backward", plan, precision, bound.backward)
 
         return watched
+
+    def note(self, direction, plan, precision, run, tensors):
+        self.passes.append((direction, SimpleNamespace(plan=plan, precision=precision)))
+        return run(tensors)
 
     def taken(self):
         """The numbers of forward and backward passes since the last look."""
@@ -47,7 +54,7 @@ class Kernels:
 @pytest.fixture
 def kernels(monkeypatch, forgetful):
     spy = Kernels()
-    monkeypatch.setattr(native, "run", spy.watching(native.run))
+    monkeypatch.setattr(Bound, "__init__", spy.watching(Bound.__init__))
     return spy
 
 

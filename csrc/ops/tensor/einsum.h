@@ -58,7 +58,8 @@ void multiply_and_sum(const Call& call, const LoopNest& nest) {
     const float first_sign = nest.conjugated[FIRST] ? -1 : 1, second_sign = nest.conjugated[SECOND] ? -1 : 1;
     const Loop inner = nest.inner;
     const Index terms = nest.summed.iterations();
-    if (nest.leaves_gaps) fill_zero(result, nest.result_entries * (complex_result ? 2 : 1));
+    if (nest.leaves_gaps || nest.empty) fill_zero(result, nest.result_entries * (complex_result ? 2 : 1));
+    if (nest.empty) return;
 
     // The entries of the inner loop from i on. Real factors are not widened, or an infinity would turn into NaN.
     const auto product = [=](Index at_first, Index at_second, Index i) __attribute__((always_inline)) {
@@ -123,6 +124,7 @@ void convert_and_sum(const Call& call, const LoopNest& nest) {
     To* const result = call.buffer<To>("result");
     const Loop inner = nest.inner;
     std::fill_n(result, nest.result_entries, To{});
+    if (nest.empty) return;
     nest.kept.run(0, nest.kept.iterations(), [&](const Index* at) {
         nest.summed.run(0, nest.summed.iterations(), [&](const Index* more) {
             for (Index i = 0; i < inner.size; ++i) {

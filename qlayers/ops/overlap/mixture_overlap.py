@@ -5,10 +5,10 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import weighted_rows
-from qlayers.runtime.record import Buffer, Operand, Operation, register
+from qlayers.runtime.record import Buffer, Operand, Operation, Work, register
 from qlayers.runtime.tensors import contract, squared_modulus
 
-OPTIONS = {"weighting": ("trace", "length")}
+OPTIONS = {"weighting": ("trace", "length", "given")}
 
 
 def two_mixtures(others: str) -> dict[str, Operand]:
@@ -44,6 +44,13 @@ def overlaps(
     return ((transitions * ours[..., None, None, :]).sum(-1) * theirs).sum(-1)
 
 
+def work(batch: int, tokens: int, positions: int, other_tokens: int, dim: int, real: bool) -> Work:
+    """Each ket is copied, and each pair of kets has one product in the forward pass and two in the backward pass."""
+    parts, ours, theirs = 1 if real else 2, batch * tokens, batch * positions * other_tokens
+    pairs = parts * tokens * theirs
+    return Work(3 * parts * pairs * dim, parts * (ours + theirs) * dim, pairs, ours + theirs)
+
+
 MIXTURE_OVERLAP = register(
     Operation(
         "mixture_overlap",
@@ -52,6 +59,7 @@ MIXTURE_OVERLAP = register(
         options=OPTIONS,
         results={"result": Buffer("... positions", torch.float32)},
         kept=kept_of_both("positions other_tokens"),
+        work=work,
         follows_precision=False,
     )
 )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qlayers.ops.embedding.polar import polar
 from qlayers.ops.formulas import weighted_rows
-from qlayers.ops.overlap.mixture_overlap import OPTIONS, kept_of_both, two_mixtures
+from qlayers.ops.overlap.mixture_overlap import OPTIONS, kept_of_both, two_mixtures, work
 from qlayers.runtime.record import Buffer, Operation, register
 from qlayers.runtime.tensors import contract
 
@@ -34,6 +34,7 @@ MIXTURE_PRODUCT_DIAGONAL = register(
         options=OPTIONS,
         results={"result": Buffer("... dim", torch.complex64)},
         kept=kept_of_both("other_tokens"),
+        work=work,
         follows_precision=False,
     )
 )

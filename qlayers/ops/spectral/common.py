@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qlayers.backends import Call
-from qlayers.ops.spectral.eigh import ANY_MATRICES, EIGH, eigh, finite_only, widened
+from qlayers.ops.spectral.eigh import ANY_MATRICES, EIGH, eigh, finite_only, in_double
 from qlayers.ops.spectral.rules import Terms, terms_of
 from qlayers.ops.tensor.einsum import EINSUM
 from qlayers.runtime.programs import run
@@ -87,7 +87,7 @@ def solve(matrices: Tensor, rule: str, alpha: float, train: bool) -> tuple[Terms
     if train:
         values, vectors = eigh(matrices)
     else:
-        matrices, factor = finite_only(hermitian_part(widened(matrices)))
+        matrices, factor = finite_only(hermitian_part(in_double(matrices)))
         values, vectors = torch.linalg.eigvalsh(matrices) * factor, None
     return terms_of(pad(values, (0, 1)), solver_floor(values), rule, alpha), vectors
 

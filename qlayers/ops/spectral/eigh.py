@@ -9,12 +9,12 @@ from qlayers.runtime.tensors import hermitian_part, may_hold
 ANY_MATRICES = (torch.complex64, torch.complex128, torch.float32, torch.float64)
 
 
-def in_double(dtype: torch.dtype) -> torch.dtype:
+def double_of(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64
 
 
-def widened(matrices: Tensor) -> Tensor:
-    return matrices.to(in_double(matrices.dtype))
+def in_double(matrices: Tensor) -> Tensor:
+    return matrices.to(double_of(matrices.dtype))
 
 
 def finite_only(matrices: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,7 +26,7 @@ def finite_only(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    matrices, factor = finite_only(hermitian_part(widened(matrices)))
+    matrices, factor = finite_only(hermitian_part(in_double(matrices)))
     values, vectors = torch.linalg.eigh(matrices)
     return values * factor, vectors * factor.unsqueeze(-1)
 
@@ -36,7 +36,7 @@ EIGH = register(
         "eigh",
         eigh,
         operands={"matrices": Operand("... dim dim", ANY_MATRICES)},
-        results={"values": Buffer("... dim", torch.float64), "vectors": Buffer("... dim dim", in_double)},
+        results={"values": Buffer("... dim", torch.float64), "vectors": Buffer("... dim dim", double_of)},
         invariant=lambda values, vectors: (vectors * values.unsqueeze(-2)) @ vectors.mH,
         follows_precision=False,
     )

@@ -12,7 +12,7 @@ from qlayers.backends import Call
 from qlayers.ops.formulas import direction_and_norm
 from qlayers.ops.operands import positive
 from qlayers.ops.spectral.common import function_of, series, solve, solver_work, with_slopes
-from qlayers.ops.spectral.eigh import ANY_MATRICES, widened
+from qlayers.ops.spectral.eigh import ANY_MATRICES, in_double
 from qlayers.ops.spectral.rules import OPTIONS
 from qlayers.runtime.record import Operand, Work
 from qlayers.runtime.tensors import known, squared_modulus
@@ -20,7 +20,7 @@ from qlayers.runtime.tensors import known, squared_modulus
 
 def _unit_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """The rows at unit length in double precision, and their norms `[..., 1]`: infinite where a row counts as zero."""
-    direction, norm = direction_and_norm(widened(x))
+    direction, norm = direction_and_norm(in_double(x))
     zero = norm.unsqueeze(-1) < torch.finfo(x.dtype).tiny
     return torch.where(zero, 0, direction), torch.where(zero, torch.inf, norm.unsqueeze(-1))
 

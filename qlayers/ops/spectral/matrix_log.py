@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.ops.spectral.common import SOLVED, change, function_of, solver_floor
-from qlayers.ops.spectral.eigh import in_double
+from qlayers.ops.spectral.eigh import double_of
 from qlayers.runtime.record import Buffer, Operation, register
 from qlayers.runtime.tensors import hermitian_part
 
@@ -59,7 +59,7 @@ MATRIX_LOG = register(
         "matrix_log",
         logarithm,
         operands=SOLVED,
-        results={"result": Buffer("... dim dim", in_double)},
+        results={"result": Buffer("... dim dim", double_of)},
         forward=_forward,
         backward=_backward,
         follows_precision=False,

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from qlayers.backends import Call
 from qlayers.ops.spectral.common import series, solver_floor, solver_work, with_slopes
-from qlayers.ops.spectral.eigh import ANY_MATRICES, finite_only, widened
+from qlayers.ops.spectral.eigh import ANY_MATRICES, finite_only, in_double
 from qlayers.runtime.record import Operand, Work
 
 
@@ -17,7 +17,7 @@ def nuclear_norm(matrices: Tensor) -> Tensor:
 
 
 def _forward(call: Call) -> None:
-    matrices, factor = finite_only(widened(call.matrices))
+    matrices, factor = finite_only(in_double(call.matrices))
     if call.slopes is None:
         values = torch.linalg.svdvals(matrices)
     else:

@@ -75,6 +75,7 @@ class Kets(Link):
         vectors = planner.rows(operators)
         assert vectors is not None
         factors = tuple([factor.unsqueeze(-2) for factor in self.own[:-1]])  # the kernel reads only those that count
+        vectors = measure.as_vectors(vectors, *operators.batch)[0]
         return measure.largest(Rows(factors, gate=self.gate, sites=self.sites), vectors, over, self.batch)
 
     def sizes(self, planner: Planner, by_norm: bool) -> Slot:

@@ -55,7 +55,7 @@ class Recurrence(Link):
     def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
         (kraus, mask, *_), batch = self.own, self.batch
         start, inputs = planner.matrices(self.parents[0], True), planner.matrices(self.parents[1].skipping(mask), True)
-        real = not (start.is_complex or inputs.is_complex or kraus.is_complex())
+        real = not (start.is_complex or inputs.is_complex or kraus.is_complex()) and False  # TEMP
         first, news = [expand(ranked(x.entries, len(y) + 2), *y) for x, y in ((start, batch[:-1]), (inputs, batch))]
         found = emit(CHANNEL_SCAN, first, kraus if real else as_complex(kraus), news, mask and expand(mask, *batch))
         yield Matrices(found, "hermitian" if real else "packed")
