@@ -30,6 +30,8 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
         "symbols": 3,
         "other_tokens": rows // 2 + 1,
         "inner": rows // 3,
+        "entries": batch * dim,
+        "sites": 5,
     }
     if name == "apply_local_gate":  # a gate has the square of its subsystems' entries
         sizes |= {"first_dim": min(tokens, 1 + rows % 3), "second_dim": min(dim, 1 + dim % 4)}
@@ -38,12 +40,15 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
         sizes |= {"batch": min(batch, 3), "tokens": min(tokens, 5)}
     options |= {"weighting": weighting} if weighting in record.options.get("weighting", ()) else {}
     values = tuple(options.get(key, choices[0]) for key, choices in record.options.items())
-    return record, record.sample(sizes, record.sample_dtypes(values)), values
+    return record, record.sample(sizes, values), values
 
 
 def joined(results):
     """Several results as one, with a row for each of the batch and a floor under −∞."""
-    return results if torch.is_tensor(results) else torch.cat([x.flatten(1) for x in results], 1).clamp_min(-99)
+    if torch.is_tensor(results):
+        return results
+    rows = [torch.view_as_real(x) if x.is_complex() else x for x in results]
+    return torch.cat([x[..., None].flatten(1) for x in rows], 1).clamp_min(-99)
 
 
 def check(record, operands, options, layout=lambda x: x, **settings):

@@ -53,11 +53,11 @@ def test_only_the_batch_axes_can_be_indexed(kind):
 @every_class
 def test_casts_keep_the_imaginary_part(kind):
     state = example(kind)
+    assert torch.equal(state.to(torch.bfloat16).to_dense(), state.to_dense())
     for wide in (state.to(torch.float64), state.to(dtype=torch.complex128), state.to(torch.ones(1).double())):
         assert wide.dtype == torch.complex128
         assert_close(wide.to_dense().to(torch.complex64), state.to_dense())
         assert wide.to("cpu").dtype == torch.complex128
-    assert torch.equal(state.to(torch.bfloat16).to_dense(), state.to_dense())
     assert state.to("meta", non_blocking=True).device == state.to("meta").to_dense().device == torch.device("meta")
     with pytest.raises(TypeError, match="complex or floating point"):
         state.to(torch.int64)
@@ -80,9 +80,9 @@ def test_copies_pytrees_and_files(kind):
     structure = pytree.treespec_loads(pytree.treespec_dumps(structure))
     torch.save(state, file)
     file.seek(0)
-    for twin in (pytree.tree_unflatten(leaves, structure), copy.deepcopy(state), dataclasses.replace(state)):
-        assert torch.equal(twin.to_dense(), state.to_dense())
-    assert torch.equal(torch.load(file, weights_only=True).to_dense(), state.to_dense())
+    twins, expected = [copy.deepcopy(state), dataclasses.replace(state)], state.to_dense()
+    for twin in (*twins, pytree.tree_unflatten(leaves, structure), torch.load(file, weights_only=True)):
+        assert torch.equal(twin.to_dense(), expected)
 
 
 def test_states_pass_through_vmap():
@@ -98,7 +98,7 @@ def test_states_pass_through_vmap():
         ("product", "ProductState(shape=[2, 3, 6], dims=(2, 3)"),
         ("entangled", "EntangledState(shape=[2, 3, 6], dims=(2, 3)"),
         ("mixture", "DensityMatrix(shape=[2, 3, 6, 6], 3 kets"),
-        ("window", "DensityMatrix(shape=[2, 3, 6, 6], 2 kets, pooled"),
+        ("window", "DensityMatrix(shape=[2, 3, 6, 6], 2 kets"),
         ("dense", "DensityMatrix(shape=[2, 3, 6, 6], dense"),
     ],
 )

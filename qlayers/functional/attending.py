@@ -17,7 +17,7 @@ from qlayers.planning.operations import einsum
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.programs import run
-from qlayers.runtime.tensors import broadcast, certain, expand, known, number, parts
+from qlayers.runtime.tensors import broadcast, certain, expand, known, number, parts, real_dtype
 from qlayers.states import DensityMatrix, State, links, pure
 from qlayers.states.aliasing import Shared
 from qlayers.states.base import in_precision_of
@@ -83,7 +83,7 @@ def _checked_states(name: str, state: object, length: str) -> State:
 
 
 def _checked_scale(scale: Any, owner: Tensor) -> Tensor:
-    dtype = owner.dtype.to_real()
+    dtype = real_dtype(owner)
     if isinstance(scale, Tensor):
         if checks.tensor("scale", scale).is_complex():
             raise TypeError(f"scale must be real, got {scale.dtype}")

@@ -156,7 +156,7 @@ def check_steps(step_size: float, steps: int) -> None:
 
 def step_operators(hamiltonian: Tensor, jumps: Tensor, step_size: float) -> tuple[Tensor, Tensor]:
     """The Kraus operators, no jump first, of a whole step and of half a step, each with at most one jump."""
-    dtype = jumps.dtype.to_complex()
+    dtype = torch.promote_types(jumps.dtype, torch.complex64)
     wide = dtype if jumps.device.type == "mps" else torch.complex128
     hamiltonian, jumps = hamiltonian.to(wide), jumps.to(wide)
     stacked = jumps.flatten(0, 1)

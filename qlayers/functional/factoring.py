@@ -29,6 +29,7 @@ from qlayers.runtime.tensors import (
     known,
     kron,
     may_hold,
+    real_dtype,
     runs_eagerly,
     squared_modulus,
     squared_norm,
@@ -50,11 +51,8 @@ class Source:
         link = state._chain
         self.state, self.link, self.real = state, link, real and link.is_real
         self.num_kets, self.dim, self.held = kets_for_spectra(link), link.dim, link.held
-        self.is_true, self.is_positive, self.real_dtype = (
-            link.kind == TRUE,
-            link.kind >= POSITIVE,
-            link.held.dtype.to_real(),
-        )
+        self.is_true, self.is_positive = link.kind == TRUE, link.kind >= POSITIVE
+        self.real_dtype = real_dtype(link.held)
 
     def _in_its_field(self, tensor: Tensor) -> Tensor:
         return tensor if self.real else pure.as_complex(tensor)

@@ -25,7 +25,7 @@ from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.programs import run, run_in_any_precision
 from qlayers.runtime.record import DOUBLE, Operation
-from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold
+from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold, real_dtype
 from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
 from qlayers.states.density_matrix import as_matrix_state, read
 
@@ -48,7 +48,7 @@ def _renyi_of_matrices(matrices: Tensor, alpha: float) -> Tensor:
     values, vectors, floor = factoring.above_noise(spectrum_of(matrices), matrices)
     inside = values > floor
     total = (torch.where(inside, run(EIGENVALUES, matrices, values, vectors), 1) ** alpha * inside).sum(-1)
-    return (torch.where(total == 0, 1, total).log() / (1 - alpha)).to(matrices.dtype.to_real())
+    return (torch.where(total == 0, 1, total).log() / (1 - alpha)).to(real_dtype(matrices))
 
 
 def _entropy_of_terms(kets: Pure, weights: Tensor, rule: str, alpha: float) -> Tensor:

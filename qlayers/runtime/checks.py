@@ -12,7 +12,7 @@ from qlayers import _torch, backends
 from qlayers.backends import KernelFailure, native
 from qlayers.runtime import dispatch
 from qlayers.runtime.record import DOUBLE
-from qlayers.runtime.tensors import certain, compiling, has_memory, may_hold, plain, runs_eagerly, trace_of
+from qlayers.runtime.tensors import certain, compiling, has_memory, may_hold, plain, real_dtype, runs_eagerly, trace_of
 
 _REAL = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
@@ -213,7 +213,7 @@ def weights(
             raise ValueError(f"weights must be a tensor, None or 'norm', got {value!r}")
         return None, "norm"
     value = per_token("weights", value, tokens, owner, expanded)
-    dtype = torch.float64 if owner.dtype in DOUBLE else torch.float32
+    dtype = real_dtype(owner)
     if value.dtype == dtype:
         return value, weighting
     if value.is_complex():

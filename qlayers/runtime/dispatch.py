@@ -53,7 +53,7 @@ def _filling(operation: Operation, call: Call) -> None:
     assert operation.backward is not None
     for name, gradient in zip(operation.operands, operation.backward(call), strict=True):
         if (buffer := getattr(call, f"{name}_gradient")) is not None:
-            buffer.copy_(gradient)
+            buffer.zero_() if gradient is None else buffer.copy_(gradient)
 
 
 def _served(backend: str, operation: Operation, kernel: Kernel, refusals: Sequence[str]) -> Server:
@@ -75,7 +75,7 @@ def choose(
     """A wanted back end must be able to run. What it has no kernel for is served as if none were wanted."""
     if not operation.has_kernels_for(dtypes):
         names = ", ".join([name_of(dtype) for dtype in dtypes if dtype is not None])
-        return Server("reference", None, (f"no kernel takes {names}",))
+        return in_torch(operation, [f"no kernel takes {names}"])
     if wanted == "reference":
         return in_torch(operation, ["use_backend('reference') is in force"])
     usual, refusals = _CANDIDATES.get(device.type, ()), list[str]()

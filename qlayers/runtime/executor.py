@@ -22,8 +22,7 @@ from qlayers.runtime.stages import Slot, Stage, emit
 from qlayers.runtime.tensors import ORDINARY, has_memory, plain
 
 Results = tuple[Tensor, ...]
-
-
+LIKE_THE_TRACE = "give a traced program inputs like those it was traced with"
 LENIENT, STRICT = "operation", "operation in float32"  # the programs of a single stage
 
 
@@ -57,10 +56,7 @@ class Bound:
         self.values = values = plan.symbols.values(sizes)
         for first, second, operand in plan.assumptions:
             if value_of(first, values) != value_of(second, values):
-                raise ValueError(
-                    f"the sizes of {operand} do not fit its other operands; "
-                    "give a traced program inputs like those it was traced with"
-                )
+                raise ValueError(f"the sizes of {operand} do not fit its other operands; {LIKE_THE_TRACE}")
         self.provisional = False
         # Which kernels serve is settled for the plan's own sizes. Only a traced graph can pass those.
         within = all(map(int.__le__, sizes, plan.symbols.estimates))

@@ -12,7 +12,17 @@ from typing import Any
 
 import torch
 
-_DERIVATIONS = {"add": operator.add, "floordiv": operator.floordiv, "min": torch.sym_min}
+
+def at_least_one(size: Any) -> Any:
+    """Of an int or a traced size, which torch.jit.trace gives as a tensor."""
+    return size.clamp_min(1) if isinstance(size, torch.Tensor) else torch.sym_max(size, 1)
+
+
+def _smaller(size: Any, limit: int) -> Any:
+    return size.clamp_max(limit) if isinstance(size, torch.Tensor) else torch.sym_min(size, limit)
+
+
+_DERIVATIONS = {"add": operator.add, "floordiv": operator.floordiv, "min": _smaller}
 
 
 def bucket(size: int) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qlayers import _torch
 from qlayers.runtime.precision import autocast_dtype
+from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.sizes import Size
 
 
@@ -112,11 +113,16 @@ def broadcast(what: str, *batches: Sequence[int]) -> tuple[int, ...]:
     return tuple(result)
 
 
+def real_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype of real results, which is never below single precision."""
+    return torch.float64 if tensor.dtype in DOUBLE else torch.float32
+
+
 def number(value: Any, like: Tensor) -> Tensor:
     """A real number as a tensor, in the precision and on the device of another."""
     if torch.compiler.is_compiling():  # where `full` would fix the number in the graph
-        return torch.ones((), dtype=like.dtype.to_real(), device=like.device) * value
-    return torch.full((), float(value), dtype=like.dtype.to_real(), device=like.device)
+        return torch.ones((), dtype=real_dtype(like), device=like.device) * value
+    return torch.full((), float(value), dtype=real_dtype(like), device=like.device)
 
 
 def expand(tensor: Tensor, batch: Sequence[int], own_axes: int) -> Tensor:

@@ -55,7 +55,7 @@ def trace(program: str, arguments: tuple[Any, ...], operands: Sequence[Any], wan
     if compiling() or torch.jit.is_tracing():
         arguments = _as_constants(arguments)
     tensors = [x for x in operands if x is not None]
-    description = repr((program, arguments, tuple([x is not None for x in operands])))
+    description = repr((program, arguments, tuple([x if x is None else name_of(x.dtype) for x in operands])))
     autocast = autocast_dtype(tensors[0].device.type)
     if not torch.compiler.is_dynamo_compiling() and _wants_formulas(wanted):
         return _run(description, tensors, autocast, wanted)
@@ -68,8 +68,11 @@ def _example(size: Any) -> int:
 
 
 def _run(description: str, given: Sequence[Tensor], autocast: torch.dtype | None, wanted: str | None) -> list[Tensor]:
-    (program, arguments, present), remaining = _parse(description), iter(given)
-    operands = [next(remaining) if there else None for there in present]
+    (program, arguments, dtypes), remaining = _parse(description), iter(given)
+    operands = [dtype and next(remaining) for dtype in dtypes]
+    for tensor, dtype in zip(given, filter(None, dtypes), strict=True):
+        if name_of(tensor.dtype) != dtype:
+            raise ValueError(f"qlayers needs a tensor of {dtype}, got {tensor.dtype}; {executor.LIKE_THE_TRACE}")
     if not (compiling() or _torch.is_watched()):  # an exported program that is simply called
         found = executor.run_eagerly(program, arguments, operands, autocast, wanted)
         if found is not None:
@@ -87,7 +90,8 @@ def _run(description: str, given: Sequence[Tensor], autocast: torch.dtype | None
     plan = plans.plan_for(request, layouts)
     values = plan.symbols.values([size for x in tensors for size in x.shape])
     for size in plan.symbols.fixed:
-        torch._check(value_of(size, values) == estimate(size))
+        if value_of(size, values) != estimate(size):  # the comparison guards a traced size
+            raise ValueError(f"the plan holds for a size of {estimate(size)}; {executor.LIKE_THE_TRACE}")
     if formulas:
         return list(walk(plan, values, tensors))
     exactness = precision(device.type, autocast or autocast_dtype(device.type))
@@ -143,8 +147,8 @@ def _bind(pin: str, inputs: tuple[tuple[torch.Size, torch.dtype, torch.device], 
         )
         if not same or dtype != slot.dtype or device != inputs[0][2]:
             raise ValueError(
-                f"qlayers needs {slot.dtype} {list(slot.shape)} on {inputs[0][2]}, got {dtype} {list(shape)} on {device}; "
-                "give a traced program inputs like those it was traced with"
+                f"qlayers needs {slot.dtype} {list(slot.shape)} on {inputs[0][2]}, "
+                f"got {dtype} {list(shape)} on {device}; {executor.LIKE_THE_TRACE}"
             )
     return Bound(plan, [size for shape, _, _ in inputs for size in shape], inputs[0][2], exactness, wanted, False)
 

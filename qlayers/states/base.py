@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
 from qlayers.runtime.record import DOUBLE
-from qlayers.runtime.tensors import compiling
+from qlayers.runtime.tensors import compiling, real_dtype
 
 Self = TypeVar("Self", bound="Batched")
 
@@ -98,15 +98,16 @@ class Batched:
 
     def to(self: Self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast like `Tensor.to`. A real dtype sets the precision; the state stays complex."""
-        target = torch.empty(0, dtype=self.dtype.to_real(), device=self.device).to(*args, **kwargs)
+        target = torch.empty(0, dtype=real_dtype(self._held), device=self.device).to(*args, **kwargs)
         if not (target.is_floating_point() or target.is_complex()):
             raise TypeError(f"dtype must be complex or floating point, got {target.dtype}")
-        real = torch.float64 if target.dtype in DOUBLE else torch.float32
-        casts = real != self.dtype.to_real() or target.device.type == "mps"
+        real = real_dtype(target)
+        complex_ = torch.complex128 if real == torch.float64 else torch.complex64
+        casts = real != real_dtype(self._held) or target.device.type == "mps"
         flags = kwargs.get("non_blocking", False), kwargs.get("copy", False)
 
         def convert(x: Tensor) -> Tensor:
-            dtype = real.to_complex() if x.is_complex() else real if x.is_floating_point() else x.dtype
+            dtype = complex_ if x.is_complex() else real if x.is_floating_point() else x.dtype
             return x.to(target.device, dtype if casts else x.dtype, *flags)
 
         return (self._compact() if casts or target.device != self.device else self)._converted(convert)
@@ -172,5 +173,5 @@ def over_batch(tensor: Tensor, batch: Sequence[int]) -> Tensor:
 
 def in_precision_of(kets: Tensor, real: Tensor) -> Tensor:
     """A real tensor in single precision, or in double if the kets are."""
-    dtype = torch.float64 if kets.dtype in DOUBLE else torch.float32
+    dtype = real_dtype(kets)
     return real if real.dtype == dtype else real.to(dtype)

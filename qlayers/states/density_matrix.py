@@ -25,7 +25,8 @@ from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.plans import grow
 from qlayers.runtime.programs import plan_of, run_in_any_precision
-from qlayers.runtime.tensors import broadcast, may_hold, number, runs_eagerly
+from qlayers.runtime.sizes import at_least_one
+from qlayers.runtime.tensors import broadcast, may_hold, number, real_dtype, runs_eagerly
 from qlayers.states import links, pure
 from qlayers.states.aliasing import Shared, keep, tracks_gradients, versions_of
 from qlayers.states.base import Batched, over_batch
@@ -329,7 +330,7 @@ class DensityMatrix(Batched):
     @entry
     def mean(self, dim: int) -> DensityMatrix:
         """`sum` over the size of the axis, and zero for an empty axis."""
-        return self.sum(dim) * (1 / torch.sym_max(self.batch_shape[self._checked_axis(dim)], 1))
+        return self.sum(dim) * (1 / at_least_one(self.batch_shape[self._checked_axis(dim)]))
 
     def _checked_factor(self, factor: object) -> Tensor:
         """Return a factor as a real tensor that has every batch axis or none."""
@@ -349,7 +350,7 @@ class DensityMatrix(Batched):
                 f"the factor must be one number or have the batch axes {list(batch)} of the state (axes of one "
                 f"broadcast), got {list(factor.shape)}; give it no axes for the matrix itself"
             )
-        return factor.to(held.device, held.dtype.to_real())
+        return factor.to(held.device, real_dtype(held))
 
     @entry
     def __mul__(self, factor: Tensor | float) -> DensityMatrix:

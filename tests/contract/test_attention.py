@@ -32,7 +32,7 @@ def ours(query, key, value, mask, scale, causal=False):
 def sample(batch, positions, tokens, dim, features, real=False):
     sizes = {"batch": batch, "positions": positions, "tokens": tokens, "dim": dim, "second_dim": features}
     return ATTENTION.sample(
-        sizes, [torch.float32 if real else torch.complex64] * 2 + [torch.float32] * 3 + [torch.bool]
+        sizes, ("overlap", False), [torch.float32 if real else torch.complex64] * 2 + [torch.float32] * 3 + [torch.bool]
     )
 
 
@@ -165,10 +165,10 @@ def test_one_gradient_alone(device, wanted):
 @pytest.mark.parametrize("state", [lambda x: x, lambda x: F.mix(x, window=2)], ids=["kets", "mixtures"])
 def test_no_scores_are_saved(state):
     x, saved = kets(500, 3).requires_grad_(), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
         ours(state(x), state(x), x, None, 3.0, True)
         ours(state(x), state(x), F.mix(x, window=2), None, 3.0)
-    assert 0 < max(saved) < 50 * len(x)
+    assert 0 < max(saved) < 4 * 50 * len(x)
 
 
 def test_precisions():

@@ -22,6 +22,7 @@ from tests.contract.kinds import (
 )
 from tests.contract.test_core import weightings, weights_and_mask
 from tests.contract.test_toolbox import FUNCTIONS
+from tests.overrule import favouring
 
 OFFSETS = {"small": (9, [0, 3, 3, 7, 9]), "large": (45, [0, 0, 31, 34]), "none": (0, [0, 0])}
 offsets = pytest.mark.parametrize(("count", "starts"), OFFSETS.values(), ids=OFFSETS)
@@ -154,18 +155,19 @@ def test_words_by_either_algebra(device, tokens, dim, operators):
 
 
 def rows_measured(function, *arguments):
-    return [
-        step.sizes["batch"] * step.sizes.get("tokens", 1) for step in ql.explain(function, *arguments) if step.costs
-    ]
+    with favouring("measure_kets"):
+        steps = [step for step in ql.explain(function, *arguments) if step.operation.startswith("measure")]
+    return [step.sizes["batch"] * step.sizes.get("tokens", 1) for step in steps]
 
 
 def test_each_distinct_word_and_each_expanded_ket_is_measured_once():
     head, x, weights = ql.Measurement(DIM, 3), kets(2, 1, 5, DIM), torch.rand(2, 4, 5)
-    assert rows_measured(head, ql.ComplexEmbeddingMixture(9, DIM, 0)(torch.tensor([[4, 4, 0], [7, 4, 0]]))) == [2]
+    assert rows_measured(head, ql.ComplexEmbeddingMixture(9, DIM, 0)(torch.tensor([[4, 4, 0], [7, 4, 0]] * 99))) == [2]
     assert rows_measured(head, F.mix(x, weights)) == [10]
     assert rows_measured(head, F.mix(x.expand(2, 4, 5, DIM), weights)) == [10]
     assert rows_measured(head, x.expand(2, 4, 5, DIM)) == [10]
-    assert rows_measured(head, ql.DensityMatrix.from_dense(positive(2, 1, DIM).expand(2, 4, DIM, DIM))) == [2]
+    steps = ql.explain(head, ql.DensityMatrix.from_dense(positive(2, 1, DIM).expand(2, 4, DIM, DIM)))
+    assert [step.sizes["batch"] for step in steps if step.operation.startswith("measure")] == [2]
 
 
 @pytest.mark.parametrize("window", [None, 2])

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import qlayers as ql
 from qlayers import functional as F
 from qlayers.ops.linalg import orthonormalize
-from qlayers.ops.linalg.matmul import matmul
+from qlayers.planning.operations import einsum
 from tests.contract import textbook
 from tests.contract.harness import agree, assert_rows_close, evaluate, hermitian, kets
 from tests.contract.kinds import hermitian_part
@@ -36,7 +36,7 @@ SHAPES = [
 def test_the_matrix_product(shapes, layouts, real):
     left, right = (torch.randn(shape) if is_real else kets(*shape) for shape, is_real in zip(shapes, real, strict=True))
     agree(
-        lambda a, b: matmul(LAYOUTS[layouts[0]](a), LAYOUTS[layouts[1]](b)),
+        lambda a, b: einsum("...ij,...jk->...ik", LAYOUTS[layouts[0]](a), LAYOUTS[layouts[1]](b)),
         lambda a, b: a @ b if all(real) else (a + 0j) @ (b + 0j),
         left + 1,  # so that no lone dot product cancels by chance
         right + 1,
@@ -52,7 +52,9 @@ def test_few_vectors_are_pulled_back_and_a_state_that_is_read_often_is_pushed_on
     rho, states = F.mix(x), []
     assert operations(lambda: states.append(F.evolve(rho, u))) == []
     rows = [
-        sizes["rows"] for _ in range(300) for name, sizes in operations(F.measure, states[0], v) if name == "matmul"
+        max(sizes["b"] * sizes["c"] // 128 for name, sizes in steps if name == "matmul")
+        for steps in (operations(F.measure, states[0], v) for _ in range(300))
+        if any(name == "matmul" for name, _ in steps)
     ]
     assert rows[0] == 8
     assert rows[-1] == 64 * 16 == max(rows)
@@ -76,14 +78,15 @@ def test_pulling_back(device, count):
         )
 
 
-@pytest.mark.parametrize(("batch", "dim", "way"), [(3000, 4, "unpack"), (3, 40, "hermitian")])
-def test_channels_on_matrices(batch, dim, way):
+@pytest.mark.parametrize(("batch", "dim", "products"), [(3000, 4, [(3000, 25)]), (3, 40, [(120, 123), (41, 41)])])
+def test_channels_on_matrices(batch, dim, products):
     def function(rho, kraus):
         return F.apply_channel(dense(rho), kraus).to_dense()
 
     inputs = kets(batch, dim, dim), kets(3, dim + 1, dim)
     agree(function, lambda rho, kraus: channel(hermitian_part(rho), kraus), *inputs)
-    assert operations(function, *inputs)[-1][0] == way
+    found = [(sizes["b"], sizes["c"]) for name, sizes in operations(function, *inputs) if name == "matmul"]
+    assert found[-len(products) :] == products
 
 
 def test_a_long_loop_piles_nothing_up():
@@ -141,7 +144,8 @@ def test_all_pairs(device, tokens, dim, packs):
         function, lambda a, b: trace_of_product(textbook.mix(a)[:, None], textbook.mix(b)[None]), *inputs, device=device
     )
     if device == "cpu":
-        assert [sizes["batch"] for name, sizes in operations(function, *inputs) if name == "gram"] == [20, 30] * packs
+        formed = [sizes["batch"] for name, sizes in operations(function, *inputs) if name == "mixture_matrix"]
+        assert sorted(formed) == [20, 30] * packs
 
 
 @pytest.mark.parametrize("shape", [(40, 40), (300, 19)])

@@ -8,21 +8,24 @@ from torch.utils.checkpoint import checkpoint
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.states import lags
-from qlayers.states.recurred import Recurred
+from qlayers.functional import recurrence as functions
+from qlayers.planning.chain import recurrence as links
 from tests.contract import textbook
 from tests.contract.harness import agree, evaluate, kets, ragged_mask
 from tests.contract.kinds import BATCH, DIM, KINDS, halving, positive, projector, recurrence
+from tests.overrule import favouring
 
 dense = ql.DensityMatrix.from_dense
 HOLES = torch.tensor([[False, True, True], [True, False, True]])
 
 
-@pytest.fixture(params=["scanned", "pulled"])
+@pytest.fixture(params=["channel_scan", "delay"], ids=["scanned", "pulled"])
 def way(request, monkeypatch):
-    """Overrule the cost model: scan, or pull back in blocks of two lags."""
-    monkeypatch.setattr(Recurred, "_should_pull", lambda *_: request.param == "pulled")
-    monkeypatch.setattr(lags, "cheapest", lambda *_: (2, 0.0))
+    """Overrule the cost model: scan, or pull the reader back through time."""
+    for module in (functions, links):
+        monkeypatch.setattr(module, "may_pay_to_pull_back", lambda length, *_: length > 0)
+    with favouring(request.param):
+        yield
 
 
 def operations(function, *arguments):

@@ -34,7 +34,7 @@ class Kernels:
             initialise(bound, plan, sizes, device, precision, wanted, *others)
             # Checks and backward formulas run operations too, but none that has a backward kernel.
             names = {stage.operation.name for stage in plan.forward if stage.operation.backward is None}
-            if bound.in_one_node and wanted != "reference" and names - {"convert_hermitian", "norms"}:
+            if bound.in_one_node and wanted != "reference" and names - {"convert_hermitian", "norms", "unique_ids"}:
                 bound.forward = functools.partial(self.note, "forward", plan, precision, bound.forward)
                 bound.backward = functools.partial(self.note, "backward", plan, precision, bound.backward)
 

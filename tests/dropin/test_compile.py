@@ -132,7 +132,7 @@ def test_inference_keeps_nothing_for_a_backward_pass(kernels):
     kernels.taken()
     with torch.inference_mode():
         assert_close(compiled(head)(state), expected)
-    assert [call.amplitudes for _, call in kernels.passes] == [None]
+    assert [call.plan.saved for _, call in kernels.passes] == [[]]
 
 
 def test_inductor_trains_a_whole_model(kernels):

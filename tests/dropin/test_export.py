@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch.export import Dim, ShapesCollection, export
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import qlayers as ql
 from qlayers import serving
-from qlayers.runtime.record import ALGEBRAS, OPERATIONS
+from qlayers.runtime.programs import run
 from qlayers.runtime.real.constants import is_complex
+from qlayers.runtime.record import OPERATIONS, as_tuple
 from tests.dropin.cases import Model, assert_close, is_number, make_inputs, step, tokens
 from tests.records import DIFFERENTIABLE, joined, make
 
@@ -95,35 +97,46 @@ def test_torch_func_works_on_a_program(chain):
 def test_a_program_refuses_inputs_of_another_dtype(chain, position):
     _, inputs, program = chain
     wrong = [x.to(torch.float16 if i == 1 else torch.int64) if i == position else x for i, x in enumerate(inputs)]
-    with pytest.raises(ValueError, match=rf"needs {['weights', 'mask'][position - 1]} as torch"):
+    with pytest.raises(ValueError, match="like those it was traced with"):
         program.module()(*wrong)
 
 
 def arguments_of(name, train=True):
-    record, operands, options = make(ALGEBRAS[name].operations[0].name if name in ALGEBRAS else name, 3, 7, 6, 5)
+    record, operands, options = make(name, 3, 7, 6, 5)
     train = train and record.invariant is None
     return [x if x is None else x.requires_grad_(train and is_number(x)) for x in operands], options
 
 
-@pytest.mark.parametrize("name", [*OPERATIONS, *ALGEBRAS])
-def test_opcheck(name):
-    operands, options = arguments_of(name)
-    torch.library.opcheck(getattr(torch.ops.qlayers, name), (*operands, *options, None, None))
+class Recorder(TorchDispatchMode):
+    """Keeps the arguments of each call of a plan's passes."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "qlayers":
+            self.calls[function] = args
+        return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if OPERATIONS[name].backward is None])
+def recorded(name, train=True):
+    operands, options = arguments_of(name, train)
+    with Recorder() as recorder:
+        output = as_tuple(run(OPERATIONS[name], *operands, *options))[0]
+        if output.requires_grad:
+            output.backward(torch.ones_like(output))
+    return recorder.calls
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
 def test_opcheck_of_each_pass(name):
-    """The check of tracing is left out of the forward pass, whose buffers need not be filled; `test_opcheck` has it."""
-    forward, backward = (getattr(torch.ops.qlayers, f"{name}_{direction}") for direction in ("forward", "backward"))
+    """The check of tracing is left out, since the buffers that a forward pass keeps need not be filled."""
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
-    operands, options = arguments_of(name)
     for train in (True, False):
-        torch.library.opcheck(forward, (*operands, *options, None, None, train), test_utils=checks)
-    operands, record = arguments_of(name, train=False)[0], OPERATIONS[name]
-    buffers = dict(zip((*record.results, *record.kept), forward(*operands, *options, None, None, True), strict=True))
-    saved, upstream = [buffers[key] for key in record.saved], [torch.randn_like(buffers[key]) for key in record.results]
-    needed = [x is not None and is_number(x) for x in operands]
-    torch.library.opcheck(backward, (*operands, *options, None, None, saved, upstream, needed))
+        for function, (plan, tensors) in recorded(name, train).items():
+            tensors = [x.detach().requires_grad_(x.requires_grad and "forward" in str(function)) for x in tensors]
+            torch.library.opcheck(function, (plan, tensors), test_utils=checks)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
@@ -131,26 +144,27 @@ def test_the_reference_serves_an_operation_also_below_a_dispatch_mode(name, forg
     operands, options = arguments_of(name)
 
     def results(backend):
-        with FlopCounterMode(display=False):
-            output = joined(getattr(torch.ops.qlayers, name)(*operands, *options, None, backend))
+        with FlopCounterMode(display=False), ql.use_backend(backend):
+            output = joined(run(OPERATIONS[name], *operands, *options))
             leaves = [x for x in operands if x is not None and x.requires_grad]
-            return output, torch.autograd.grad(output, leaves, output.detach().roll(1, -1), materialize_grads=True)
+            return output, torch.autograd.grad(output, leaves, output.detach().roll(1, -1).cos(), materialize_grads=True)
 
     assert_close(results("reference"), results("native"))
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_an_operation_refuses_operands_that_its_kernel_would_misread(name):
-    (operands, options), record = arguments_of(name, train=False), OPERATIONS[name]
-    axes = " ".join(operand.axes for operand in record.operands.values()).replace("*", " ").split()
-    for position, (operand, tensor) in enumerate(zip(record.operands.values(), operands, strict=True)):
+def test_a_traced_plan_refuses_operands_that_its_kernels_would_misread(name):
+    ((function, (plan, tensors)),) = recorded(name, train=False).items()
+    record = OPERATIONS[name]
+    operands = [x for x, given in zip(record.operands.values(), arguments_of(name)[0], strict=True) if given is not None]
+    axes = " ".join(operand.axes for operand in operands).replace("*", " ").split()
+    for position, (operand, tensor) in enumerate(zip(operands, tensors, strict=True)):
         wrong = [tensor.real.half() if tensor.is_complex() else tensor.short()]
-        if axes.count(operand.axes.split()[-1]) != 1:  # a size that no other axis must match may be anything
+        if operand.axes and axes.count(operand.axes.split()[-1]) != 1:  # any other size may be anything
             wrong.append(tensor[..., 1:])
         for replacement in wrong:
-            arguments = *operands[:position], replacement, *operands[position + 1 :], *options, None, None
-            with pytest.raises(ValueError, match=f"qlayers::{name} needs"):
-                getattr(torch.ops.qlayers, name)(*arguments)
+            with pytest.raises(ValueError, match="like those it was traced with"):
+                function(plan, [*tensors[:position], replacement, *tensors[position + 1 :]])
 
 
 def test_a_program_for_serving_is_real_but_for_its_eigensolver():

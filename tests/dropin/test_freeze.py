@@ -49,7 +49,7 @@ def test_words_are_only_pooled_unless_their_table_is_too_large(name):
         frozen = ql.freeze(net, max_bytes=limit)
         with torch.inference_mode():
             assert_close(frozen(words), net.eval()(words))
-            assert ({step.operation for step in ql.explain(frozen, words)} <= {"pool"}) == pooled
+            assert any(step.operation.startswith("measure") for step in ql.explain(frozen, words)) != pooled
 
 
 def each(change):

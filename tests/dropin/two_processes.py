@@ -78,9 +78,9 @@ def whole_state(model):
 
 def main(folder):
     dist.init_process_group("gloo")
-    share, results, kernel = slice(dist.get_rank(), None, 2), {}, native.run
+    share, results, kernel = slice(dist.get_rank(), None, 2), {}, native.execute
     passes = []
-    native.run = lambda name, backward, call: (passes.extend([name] * backward), kernel(name, backward, call))
+    native.execute = lambda program, *arguments: passes.append(program) or kernel(program, *arguments)
 
     def run(name, model, **options):
         passes.clear()

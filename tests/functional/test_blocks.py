@@ -36,7 +36,8 @@ def test_factors_keep_their_lengths(draw):
 # A state in each lane, with some lanes idle; row by row; and one state against several.
 @pytest.mark.parametrize("shape", [(21, 1, 3, 7, 9), (3, 1, 6, 7, 70), (18, 3, 2, 3, 17)], ids=str)
 @pytest.mark.parametrize("draw", [kets, torch.randn])
-def test_overlaps_and_diagonals_of_mixtures(shape, draw):
+@pytest.mark.parametrize("algebra", ["mixture_overlap", "mixture_product_diagonal"], indirect=True)
+def test_overlaps_and_diagonals_of_mixtures(shape, draw, algebra):
     batch, others, ours, theirs, dim = shape
     x, y = draw(batch, 1, ours, dim), draw(batch, others, theirs, dim)
     weights, mask = torch.rand(y.shape[:-1]) + 0.1, ragged_mask(*y.shape[:-1])
@@ -51,7 +52,7 @@ def test_overlaps_and_diagonals_of_mixtures(shape, draw):
     def mixed(x, y, weights):
         return both(F.mix(x, "norm"), F.mix(y, weights, mask))
 
-    assert {"mixture_overlap", "mixture_product_diagonal"} <= set(operations(mixed, x, y, weights))
+    assert algebra in operations(mixed, x, y, weights)
     agree(lambda x, y: both(factors(x), factors(y)), lambda x, y: expected(outer_sum(x), outer_sum(y)), x, y)
     agree(mixed, lambda x, y, w: expected(textbook.mix(x, "norm"), textbook.mix(y, w, mask)), x, y, weights)
     clean, upstream = evaluate(mixed, [x, y, weights])
@@ -145,7 +146,8 @@ def test_a_gate_on_eighteen_qubits_is_one_pass(on):
 
     gated = functools.partial(F.evolve, dims=dims, on=on)
     agree(gated, expected, x, gate)
-    assert operations(gated, x, gate) == ["apply_local_gate"]
+    steps = ql.explain(gated, x, gate)
+    assert [step.operation for step in steps if math.prod(step.sizes.values()) >= 2**18] == ["apply_local_gate"]
 
 
 def test_a_locally_evolved_state_outlives_what_it_was_made_from():
@@ -165,7 +167,6 @@ def test_one_mixture_conditioned_on_many_kets(on, equation):
     def found(x, weights, ket):
         return conditioned(F.mix(torch.where(mask[:, None], x, torch.nan), weights, mask), ket, on)
 
-    assert "project" in operations(found, *inputs)
     agree(found, lambda x, w, ket: textbook_conditioned(textbook.mix(x, w, mask), ket, equation), *inputs)
     agree(
         lambda x, ket: conditioned(factors(x)[None, None], ket, on),

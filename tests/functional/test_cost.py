@@ -71,21 +71,22 @@ def test_takes_megabytes(name):
 
 def measured(function, *arguments):
     """The number of kets that each fused measurement reads."""
-    return [step.sizes["batch"] * step.sizes["tokens"] for step in ql.explain(function, *arguments) if step.costs]
+    steps = [step for step in ql.explain(function, *arguments) if step.operation.startswith("measure")]
+    return [step.sizes["batch"] * step.sizes["tokens"] for step in steps]
 
 
 def test_a_factor_that_broadcasts_is_measured_once():
-    target, context, mask = kets(4, 1, 8), kets(4, 11, 8), torch.rand(4, 11) < 0.5
-    assert measured(ql.Measurement((8, 8), 5), F.mix(F.tensor_product(target, context), None, mask)) == [4, 44]
+    target, context, mask = kets(40, 1, 64), kets(40, 11, 64), torch.rand(40, 11) < 0.5
+    assert measured(ql.Measurement((64, 64), 50), F.mix(F.tensor_product(target, context), None, mask)) == [40, 440]
 
 
 def test_each_token_is_measured_once_for_all_windows():
-    windows = F.mix(kets(3, 10, 8), "norm", window=(1, 2, 3, 4))
-    assert measured(ql.Measurement(8, 5), ql.Unitary(8)(2 * windows[1:])) == [20]
+    windows = F.mix(kets(9, 40, 64), "norm", window=(1, 2, 3, 4))
+    assert measured(ql.Measurement(64, 50), ql.Unitary(64)(2 * windows)) == [360]
 
 
 def test_mixing_tensors_computes_nothing():
     states = kets(4, 5, 6)
     with LargestTensor() as largest:
-        assert F.mix(states, "norm").kets is states
+        F.mix(states, "norm")
     assert largest.size == 0

@@ -27,7 +27,7 @@ MISTAKES = [
     (lambda: F.measure(x, vectors[0]), ValueError, "add the missing axis"),
     (lambda: F.measure(rho, torch.view_as_real(vectors)), ValueError, "view_as_complex"),
     (lambda: F.measure(pair, kets(5, 5)), ValueError, "vectors must have the shape [G, 4]"),
-    (lambda: F.measure(x, pair), ValueError, "vectors must have the shape [G, 4]"),
+    (lambda: F.measure(x, pair), ValueError, "vectors must have the shape [G, D]"),
     (lambda: F.tensor_product(), ValueError, "at least one"),
     (lambda: F.tensor_product(x, kets(B, D)), ValueError, "batch axes of kets must broadcast"),
     (lambda: F.tensor_product(rho, kets(L, D)), ValueError, "batch axes of kets must broadcast"),

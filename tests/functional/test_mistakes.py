@@ -113,7 +113,7 @@ def test_nor_does_one_derived_under_no_grad(kind):
         *[x.requires_grad_(x.is_floating_point() or x.is_complex()) for x in MIXED[kind].inputs()]
     )
     for source in (state, 0.5 * state):
-        leaves = [x for x, _ in source._versions if x.requires_grad]
+        leaves = [x for x in source.tensors if x is not None and x.requires_grad]
         source.to_dense()
         with torch.no_grad():
             derived = [2 * source, -source, source / 2, source[0], source[:, :2], source.unbind()[1], source + source]

@@ -19,7 +19,7 @@ SIZES = [(300, 20, 16, 2, 27), (3, 2000, 4, 1, 2), (40, 9, 37, 3, 500), (5, 7, 6
 @pytest.mark.parametrize("name", ["channel_scan", "hmm_filter"])
 def test_right_and_repeats_bit_for_bit(name, sizes, sized):
     record, sizes = OPERATIONS[name], (*sized(*sizes[:2]), *sizes[2:])
-    operands = record.sample(dict(zip(("batch", "tokens", "dim", "branches", "symbols"), sizes, strict=True)))
+    operands = record.sample(dict(zip(("batch", "tokens", "dim", "branches", "symbols"), sizes, strict=True)), ())
 
     def fused(*tensors):
         return flat(run(record, *tensors))

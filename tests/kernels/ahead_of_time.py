@@ -22,8 +22,7 @@ from qlayers.backends import triton as backend
 from qlayers.kernels.common import launch
 from qlayers.runtime import passes
 from qlayers.runtime.dispatch import Server
-from qlayers.runtime.record import OPERATIONS
-from qlayers.runtime.record import shape_of
+from qlayers.runtime.record import OPERATIONS, shape_of
 
 # Every card but Hopper gets the same tiles, so sm_80 is held to the least shared memory that any of them has.
 SHARED_BYTES = {80: 101_376, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}

@@ -90,7 +90,7 @@ def sample(name, weighting, sizes):
     """A record, its operands on the CPU and its options, for `tests.records.check`."""
     record = OPERATIONS[name]
     options = tuple(weighting if key == "weighting" else choices[0] for key, choices in record.options.items())
-    return record, record.sample(sizes, record.sample_dtypes(options)), options
+    return record, record.sample(sizes, options), options
 
 
 def is_number(x):

@@ -17,7 +17,7 @@ SIZES = [(1, 2, 83, 1, 2), (2, 420, 3, 2, 1), (7, 5, 17, 3, 50), (5, 1, 31, 5, 2
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("record", [CHANNEL_SCAN, HMM_FILTER], ids=["channel_scan", "hmm_filter"])
 def test_against_the_formula_and_bit_for_bit(level, record, sizes):
-    operands = record.sample(dict(zip(("batch", "tokens", "dim", "branches", "symbols"), sizes, strict=True)))
+    operands = record.sample(dict(zip(("batch", "tokens", "dim", "branches", "symbols"), sizes, strict=True)), ())
     with threads(3):
         found = agree(lambda *xs: flat(run(record, *xs)), lambda *xs: flat(record.formula(*xs)), *operands)
         torch.manual_seed(0)

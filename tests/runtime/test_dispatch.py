@@ -13,15 +13,17 @@ import qlayers as ql
 from qlayers import functional as F
 from qlayers.backends import Call, KernelFailure, native, sources
 from qlayers.ops.embedding.polar import POLAR
-from qlayers.runtime import self_check
+from qlayers.runtime import executor, self_check
 from qlayers.runtime.programs import run
+from qlayers.runtime.record import OPERATIONS
 from tests.contract.harness import evaluate, kets
 
 pytestmark = pytest.mark.usefixtures("forgetful")
 
 
-def test_the_reference_serves_an_operation_that_no_back_end_has(device):
+def test_the_reference_serves_an_operation_that_no_back_end_has(device, monkeypatch):
     unknown, x = dataclasses.replace(POLAR, name="unknown"), torch.randn(3, 4, device=device)
+    monkeypatch.setitem(OPERATIONS, "unknown", unknown)
     torch.testing.assert_close(run(unknown, x, x, None), F.polar(x, x))
     (step,) = ql.explain(run, unknown, x, x, None)
     assert step.backend == "reference"
@@ -44,12 +46,12 @@ def test_a_stale_build_is_not_used(monkeypatch):
 
 def test_the_digest_follows_the_sources(monkeypatch, tmp_path):
     monkeypatch.setattr(sources, "FOLDER", tmp_path)
-    (tmp_path / "ops").mkdir()
+    (tmp_path / "ops" / "family").mkdir(parents=True)
     (tmp_path / "binding").mkdir()
     before = sources.digest()
-    (tmp_path / "ops" / "new.h").write_text("")
+    (tmp_path / "ops" / "family" / "new.h").write_text("")
     assert sources.digest() != before
-    assert "ops/new.h" in sources.index()
+    assert "ops/family/new.h" in sources.index()
 
 
 @pytest.mark.parametrize(
@@ -68,6 +70,7 @@ def test_explain_shows_the_cheapest_algebra(shape, operators, algebra):
 def spoil(monkeypatch):
     """Let fault(call) follow one pass of every C++ kernel."""
     kernel = native.run
+    monkeypatch.setattr(executor.Bound, "_compiled", lambda *_: None)
 
     def install(direction, fault):
         def spoiled(operation, backward, call):
@@ -76,6 +79,7 @@ def spoil(monkeypatch):
                 fault(call)
 
         monkeypatch.setattr(native, "run", spoiled)
+        executor.forget()
 
     return install
 

@@ -14,7 +14,7 @@ import torch
 
 import qlayers
 from qlayers.backends import Call, jacobi, native
-from qlayers.runtime import jobs
+from qlayers.runtime import executor
 from qlayers.runtime.programs import run
 from qlayers.runtime.record import OPERATIONS
 from tests.contract.harness import evaluate, hermitian, kets
@@ -164,8 +164,10 @@ def test_fused_sums_match_the_formula_and_torch(place, kind, dtype):
 
 @contextlib.contextmanager
 def too_large_for_the_solver():
-    with mock.patch.object(jacobi, "refusal", lambda *_: "too large"), mock.patch.object(jobs, "remembered", {}):
+    executor.forget()
+    with mock.patch.object(jacobi, "refusal", lambda *_: "too large"):
         yield
+    executor.forget()
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")

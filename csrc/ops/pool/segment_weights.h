@@ -6,5 +6,13 @@ inline Weighted sets_of(const Call& call) {
     return sets;
 }
 
-inline void forward(const Call& call) { weigh_all(sets_of(call), call.buffer("result")); }
-inline void backward(const Call& call) { unweigh_all(sets_of(call), call.upstream("result"), call.gradient("norms")); }
+inline void forward(const Call& call) {
+    if (!call.size("batch")) return fill_zero(call.buffer("result"), call.size("tokens"));
+    weigh_all(sets_of(call), call.buffer("result"));
+}
+
+inline void backward(const Call& call) {
+    if (call.size("batch")) return unweigh_all(sets_of(call), call.upstream("result"), call.gradient("norms"));
+    for (const char* const name : {"norms", "weights"})
+        if (float* const gradient = call.gradient(name)) fill_zero(gradient, call.size("tokens"));
+}

@@ -91,7 +91,7 @@ def by_shifted_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def forward(call: Call) -> None:
     matrix, found = call.matrix.detach(), None
-    if matrix.numel() >= _FEWEST_ENTRIES:
+    if matrix.numel() >= _FEWEST_ENTRIES and matrix.dtype == torch.complex64:
         found = _by_cholesky(matrix) if matrix.is_cpu else by_shifted_cholesky(matrix) if matrix.is_cuda else None
     columns, inverse = found or _householder(matrix)
     call.result.copy_(columns)

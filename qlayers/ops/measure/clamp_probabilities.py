@@ -17,12 +17,13 @@ from qlayers.ops import operands
 from qlayers.ops.tensor.einsum import EINSUM
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.record import Buffer, Operand, Operation, name_of, register
+from qlayers.runtime.sizes import at_least_one
 from qlayers.runtime.stages import Slot, emit
 
 
 def _diagonals(matrices: Tensor) -> Tensor:
     (dim, width), flat = matrices.shape[-2:], matrices.detach().flatten(-2)
-    return flat[..., torch.arange(dim, device=flat.device) * (width + width // torch.sym_max(dim, 1))]
+    return flat[..., torch.arange(dim, device=flat.device) * (width + width // at_least_one(dim))]
 
 
 def clamp_probabilities(

@@ -10,12 +10,13 @@ from torch.nn.functional import pad
 from qlayers.ops import operands
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS, owners
 from qlayers.runtime.record import Buffer, Operation, register
+from qlayers.runtime.sizes import at_least_one
 
 
 def cut_segments(picks: Tensor, offsets: Tensor, pieces: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
     count = picks.shape[0]
     ends = torch.cat([offsets, offsets.new_full((1,), count)])[1:]
-    rows = ((ends - offsets + length - 1) // torch.sym_max(length, 1)).clamp_min(1)
+    rows = ((ends - offsets + length - 1) // at_least_one(length)).clamp_min(1)
     firsts = rows.cumsum(0) - rows
     owner = owners(firsts, pieces)
     starts = offsets[owner] + (torch.arange(pieces, device=picks.device) - firsts[owner]) * length

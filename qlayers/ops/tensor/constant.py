@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qlayers.runtime.record import ANCHOR, Buffer, Operation, register
+from qlayers.runtime.sizes import at_least_one
 
 
 def constant(anchor: Tensor, pattern: str, height: int, width: int, dtype: str) -> Tensor:
@@ -21,7 +22,7 @@ def constant(anchor: Tensor, pattern: str, height: int, width: int, dtype: str) 
     row, column = torch.arange(height, device=device).unsqueeze(-1), torch.arange(width, device=device)
     if pattern == "upper":
         return ((column - row).sign() + 1).to(target)
-    ones = (row % torch.sym_max(width, 1) == column).to(target.to_real())
+    ones = (row % at_least_one(width) == column).to(target.to_real())
     return (ones * ones.sum(0).clamp_min(1).rsqrt()).to(target)
 
 
