@@ -23,7 +23,7 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
     sizes |= {
         "rows": rows + 1 + dim * ("matrix" in record.operands),
         "terms": tokens,
-        "features": dim,
+        "features": dim + 2 * (name == "shift"),
         "positions": 4,
         "windows": 2,
         "branches": 2,

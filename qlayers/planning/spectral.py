@@ -15,7 +15,7 @@ from qlayers.runtime.programs import planned
 from qlayers.runtime.stages import Slot, emit
 from qlayers.runtime.tensors import known
 
-_MOST_GROWTH = 4  # how many times larger than all that a state holds its kets may be, once they are written out
+_MOST_GROWTH = 4  # how many times larger than its matrices, or than all that it holds, the kets of a state may be
 
 
 def kets_for_spectra(link: Link) -> int | None:
@@ -24,7 +24,7 @@ def kets_for_spectra(link: Link) -> int | None:
     Kets give a state's true rank, where rounded matrices do not. Many of them are taken only if they cost little room.
     """
     count, width = link.num_kets, sum(link.factor_dims or (link.dim,))
-    if count is None or not known(count * width > link.dim * link.dim):
+    if count is None or not known(count * width > _MOST_GROWTH * link.dim * link.dim):
         return count
     held = sum([tensor.numel() for tensor in link.tensors if tensor is not None])
     return None if known(math.prod(link.batch) * count * width > _MOST_GROWTH * held) else count

@@ -41,7 +41,7 @@ CASES = {
         lambda a, p, ids, *rest: textbook.superpose(a[ids], p[ids], *rest),
         tables,
     ),
-    "density": (dense_mixture, textbook.mix, tokens),
+    "mixture_matrix": (dense_mixture, textbook.mix, tokens),
     "measure_kets": (measure_mixture, textbook_mixture, lambda: (*tokens(), kets(G, D))),
     "measure_kets_via_matrix": (measure_mixture, textbook_mixture, lambda: (*tokens(), kets(G, D))),
     "measure_matrix_projectors": (measure_matrix, textbook.measure, lambda: (hermitian(B, D), kets(G, D))),
@@ -125,7 +125,7 @@ def test_rows_of_very_different_upstream_gradients(device, algebra):
     agree(scaled(function), scaled(expected), *make(), device=device)
 
 
-@pytest.mark.parametrize("algebra", ["superpose", "density", "measure_kets", "measure_kets_via_matrix"], indirect=True)
+@pytest.mark.parametrize("algebra", ["superpose", "mixture_matrix", "measure_kets", "measure_kets_via_matrix"], indirect=True)
 @pytest.mark.parametrize("by_norm", [False, True])
 def test_nan_under_a_false_mask_reaches_nothing(device, algebra, by_norm):
     function, _, make = CASES[algebra]
@@ -154,7 +154,7 @@ def test_nan_that_counts_shows_in_its_own_row_alone(device, algebra):
 
 @pytest.mark.parametrize(
     "algebra",
-    ["superpose", "unit", "density", "measure_kets", "measure_kets_via_matrix", "measure_product"],
+    ["superpose", "unit", "mixture_matrix", "measure_kets", "measure_kets_via_matrix", "measure_product"],
     indirect=True,
 )
 def test_length_never_matters(device, algebra):
@@ -169,7 +169,7 @@ def test_length_never_matters(device, algebra):
 
 @pytest.mark.parametrize(
     "algebra",
-    ["superpose", "unit", "density", "measure_kets", "measure_kets_via_matrix", "measure_product"],
+    ["superpose", "unit", "mixture_matrix", "measure_kets", "measure_kets_via_matrix", "measure_product"],
     indirect=True,
 )
 def test_zero_kets_and_zero_weights(device, algebra):

@@ -12,8 +12,8 @@ LONG = [
     ("measure_kets", (512, 1024, 64, 64)),
     ("measure_kets", (2, 131072, 64, 64)),
     ("measure_kets_via_matrix", (2, 131072, 64, 64)),
-    ("density", (2, 131072, 64, 0)),
-    ("density", (2, 16, 4096, 0)),
+    ("mixture_matrix", (2, 131072, 64, 0)),
+    ("mixture_matrix", (2, 16, 4096, 0)),
     ("measure_matrix_projectors", (4, 0, 2048, 64)),
     ("measure_matrix_projectors", (4, 0, 64, 32768)),
     ("measure_matrix_projectors", (32768, 0, 64, 64)),
@@ -29,8 +29,8 @@ LONG = [
 BENCHMARKED = [
     ("superpose", (128, 128, 768, 0)),
     ("embedding_bag", (64, 128, 768, 30522)),
-    ("density", (64, 5, 768, 0)),
-    ("density", (64, 128, 768, 0)),
+    ("mixture_matrix", (64, 5, 768, 0)),
+    ("mixture_matrix", (64, 128, 768, 0)),
     ("measure_matrix_projectors", (64, 0, 768, 1400)),
     ("measure_matrix_projectors", (4096, 0, 50, 200)),
     ("measure_kets", (64, 5, 768, 1400)),
@@ -61,7 +61,7 @@ def test_a_full_device_is_right_and_repeats_bit_for_bit(algebra, sizes, sized):
         assert all(map(torch.equal, step(algebra, inputs, lambda _: upstream), first))
 
 
-@pytest.mark.parametrize("algebra", ["density", "measure_kets", "measure_kets_via_matrix"], indirect=True)
+@pytest.mark.parametrize("algebra", ["mixture_matrix", "measure_kets", "measure_kets_via_matrix"], indirect=True)
 @pytest.mark.parametrize("real", [False, True])
 def test_padded_batches(algebra, real, sized):
     inputs = make(algebra, *sized(64, 128, 384, 1400))

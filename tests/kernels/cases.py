@@ -83,7 +83,7 @@ def make(name, batch, tokens, dim, rows, by_norm=False, mean=0.0):
     if name in ("polar", "superpose"):
         waves = [normal(batch, tokens, dim, dtype=torch.float32) for _ in range(2)]
         return Inputs([], [*waves, *weighing] if name == "superpose" else waves, [])
-    return Inputs([], [normal(batch, tokens, dim), *weighing], [] if name == "density" else [normal(rows, dim)])
+    return Inputs([], [normal(batch, tokens, dim), *weighing], [] if name == "mixture_matrix" else [normal(rows, dim)])
 
 
 def sample(name, weighting, sizes):

@@ -31,9 +31,9 @@ SHAPES = {
     "frequent ids, unsummed": ("embedding", 2, (9, 30, 12, 5)),
     "wide tables": ("embedding_bag", 2, (1, 4, 2100, 2)),
     "wide tables, unsummed": ("embedding", 2, (1, 2, 2100, 2)),
-    "odd number of tiles": ("density", 2, (1, 9, 130, 0)),
-    "long sequences": ("density", 2, (1, 300, 9, 0)),
-    "gram in spans": ("density", 2, (1, 530, 9, 0, True)),
+    "odd number of tiles": ("mixture_matrix", 2, (1, 9, 130, 0)),
+    "long sequences": ("mixture_matrix", 2, (1, 300, 9, 0)),
+    "gram in spans": ("mixture_matrix", 2, (1, 530, 9, 0, True)),
     "sequences across tiles, split inner axis": ("measure_kets", -8, (2, 150, 9, 3)),
     "several tiles each way": ("measure_kets", 2, (27, 5, 70, 70)),
     "whole sequences in a tile": ("measure_kets", 2, (7, 40, 5, 3, True)),
@@ -100,7 +100,7 @@ def test_matrices_of_very_different_sizes(algebra):
     check(algebra, inputs, scale=1 / sizes)
 
 
-@pytest.mark.parametrize("algebra", ["density", "measure_matrix_projectors"], indirect=True)
+@pytest.mark.parametrize("algebra", ["mixture_matrix", "measure_matrix_projectors"], indirect=True)
 def test_matrices_are_exactly_hermitian(algebra):
     matrices = step(algebra, make(algebra, 1, 3, 19, 4), torch.randn_like)[algebra == "measure_matrix_projectors"]
     assert torch.equal(matrices, matrices.mH)

@@ -60,7 +60,7 @@ def test_ids_are_checked_before_memory_is_touched(look_up, ids):
     assert tables.grad[1].any(-1).nonzero().flatten().tolist() == ids[inside].unique().tolist()
 
 
-@pytest.mark.parametrize("operation", ["density", "measure_kets", "measure_kets_via_matrix", "norms"])
+@pytest.mark.parametrize("operation", ["mixture_matrix", "measure_kets", "measure_kets_via_matrix", "norms"])
 @settings(max_examples=15)
 @given(shape=st.tuples(sizes(30), sizes(40), sizes(70), sizes(70)), count=st.integers(1, 3))
 def test_real_kets_and_padding(level, operation, shape, count):

@@ -18,15 +18,15 @@ LARGE = [
     ("embedding_bag", 2, 900, 35, 1),
     ("matmul", 1, 700, 131, 300),
     ("matmul", 300, 9, 17, 5),
-    ("gram", 5, 40, 67, 0),
+    ("reduced_matrix", 5, 9, 67, 0),
     ("pool", 40, 300, 131, 50),
     ("pool_segments", 9, 2000, 67, 300),
     ("pool_max", 30, 5, 131, 20),
     ("measure_max", 40, 21, 19, 70),
     ("measure_max", 1, 700, 2, 35),
-    ("density", 1, 140, 601, 0),
-    ("density", 13, 9, 67, 0),
-    ("density", 1, 7, 403, 0),
+    ("mixture_matrix", 1, 140, 601, 0),
+    ("mixture_matrix", 13, 9, 67, 0),
+    ("mixture_matrix", 1, 7, 403, 0),
     ("measure_kets", 3, 450, 35, 530),
     ("measure_kets", 1, 1300, 99, 7),
     ("measure_kets", 101, 1, 531, 19),
@@ -46,7 +46,7 @@ LARGE = [
     ("measure_matrix_matvec", 2, 1, 403, 3),
 ]
 PRODUCTS = (
-    "density",
+    "mixture_matrix",
     "measure_kets",
     "measure_kets_via_matrix",
     "measure_product",
@@ -110,7 +110,7 @@ def test_every_half_value_is_read_and_rounded_as_torch_does(level, dtype):
 
 
 @pytest.mark.parametrize("weighting", ["length", "trace", "norm"])
-@pytest.mark.parametrize("operation", ["density", "measure_kets", "measure_kets_via_matrix"])
+@pytest.mark.parametrize("operation", ["mixture_matrix", "measure_kets", "measure_kets_via_matrix"])
 def test_few_kets_and_few_vectors_with_nan_under_the_mask(level, operation, weighting):
     record, (kets, weights, mask, *vectors), options = make(operation, 3, 4, 37, 1, weighting)
     kets[~mask] = torch.nan

@@ -189,11 +189,12 @@ def test_the_cuda_kernel_on_host_threads(tmp_path):
     def solve(kind, *arguments):
         record = OPERATIONS[kind]
         tensors = [x if x is None else x.resolve_conj().contiguous() for x in arguments[: len(record.operands)]]
-        buffers = {
-            name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in record.buffers(tensors, True).items()
-        }
-        named = zip([*record.operands, *record.options], [*tensors, *arguments[len(tensors) :]], strict=True)
-        warp.solve(jacobi.job_of(kind, Call(**dict(named), **record.sizes(tensors)[1], **buffers)))
+        options = arguments[len(tensors) :]
+        batch, sizes = record.sizes(tensors, options)
+        layouts = record.buffers(batch, sizes, tensors[0].dtype, options)
+        buffers = {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in layouts.items()}
+        named = zip([*record.operands, *record.options], [*tensors, *options], strict=True)
+        warp.solve(jacobi.job_of(kind, Call(**dict(named), **sizes, **buffers)))
         return list(buffers.values())
 
     for batch, side in ((19, 1), (19, 3), (3, 10), (1, 17)):
