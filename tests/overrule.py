@@ -5,20 +5,30 @@ import random
 from unittest import mock
 
 from qlayers.planning import cost_model
-from qlayers.runtime import executor
+from qlayers.runtime import dispatch, executor
 
 
 @contextlib.contextmanager
+def _replanned(*patches):
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        stack.callback(executor.forget)
+        executor.forget()
+        yield
+
+
 def _with_costs(cost_of):
     def can_win(self, *ingredients):
         return all(x is not None for x in ingredients)
 
-    with mock.patch.object(cost_model, "cost_of", cost_of), mock.patch.object(cost_model.Choice, "can_win", can_win):
-        executor.forget()
-        try:
-            yield
-        finally:
-            executor.forget()
+    patches = mock.patch.object(cost_model, "cost_of", cost_of), mock.patch.object(cost_model.Choice, "can_win", can_win)
+    return _replanned(*patches)
+
+
+def planned_for(target):
+    """Plans follow the costs of another kind of device."""
+    return _replanned(mock.patch.object(dispatch, "target_of", lambda *_: target))
 
 
 def favouring(operation, by=1e13):

@@ -43,11 +43,20 @@ def contract(
         dtype: of the result. By default it is complex if an operand is.
         sizes: of the labels that only the result has, or along which it is to be broadcast.
     """
+    known, key = first.block.draft.known, (equation, first, second, dtype, scale, *(sizes or {}).items())
+    if key not in known:
+        known[key] = _contracted(equation, first, second, dtype, scale, sizes or {})
+    return known[key]
+
+
+def _contracted(
+    equation: str, first: Slot, second: Slot | None, dtype: torch.dtype | None, scale: float, sizes: Mapping[str, Any]
+) -> Slot:
     *written, result = equation.replace("->", ",").split(",")
     slots = [first] if second is None else [first, second]
     counts = [slot.ndim - len(term.rstrip("*").replace("...", "")) for term, slot in zip(written, slots, strict=True)]
     batch = "".join([chr(_BATCH_LABELS + axis) for axis in range(max(counts))])
-    known, terms = {label: size for label, size in (sizes or {}).items() if size != 1}, []
+    known, terms = {label: size for label, size in sizes.items() if size != 1}, []
     for term, slot, count in zip(written, slots, counts, strict=True):
         axes = list(zip(term.rstrip("*").replace("...", batch[len(batch) - count :]), slot.shape, strict=True))
         known = {label: size for label, size in axes if size != 1} | known

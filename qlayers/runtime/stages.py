@@ -26,7 +26,7 @@ class Draft:
     def __init__(self, symbols: Symbols, target: str) -> None:
         self.symbols = symbols
         self.target = target  # names the back end and kind of device whose costs count
-        self.stages: dict[tuple[Any, ...], Stage] = {}
+        self.known: dict[tuple[Any, ...], Any] = {}  # what has been emitted, by its arguments
         self.counter = itertools.count()
 
 
@@ -119,7 +119,7 @@ class Stage:
 
 def emit(operation: Operation, *arguments: Any) -> Any:
     """Plan an operation on its operands and then its options, and return the slot of each result."""
-    known = arguments[0].block.draft.stages
+    known = arguments[0].block.draft.known
     stage = known.get((operation, arguments))
     if stage is None:
         operands, options = arguments[: len(operation.operands)], arguments[len(operation.operands) :]

@@ -167,6 +167,28 @@ VARIANTS = {
         lambda: (kets(2, DIM),),
     ),
     "index": (lambda state: dense(state[[1, 0], 1:]), lambda rho: rho[[1, 0], 1:], tuple),
+    "reshape": (
+        lambda state: dense(state.reshape(3, 2, DIM) if torch.is_tensor(state) else state.reshape(3, -1)),
+        lambda rho: rho.reshape(3, 2, DIM, DIM),
+        tuple,
+    ),
+    "cat": (
+        lambda state, x: dense(F.cat([state, F.mix(x), state[:, :1]], -1)),
+        lambda rho, x: torch.cat([rho, textbook.mix(x), rho[:, :1]], 1),
+        lambda: (kets(2, 4, 2, DIM),),
+    ),
+    "sum and mean": (
+        lambda state, v: F.measure(held(state).sum(0)[None] + held(state).mean(-1)[:, None], v),
+        lambda rho, v: textbook.measure(rho.sum(0)[None] + rho.mean(1)[:, None], v),
+        lambda: (kets(4, DIM),),
+    ),
+    "materialize": (lambda state: held(state).materialize().to_dense(), lambda rho: rho, tuple),
+    "the standard basis": (F.measure, lambda rho: rho.diagonal(0, -2, -1).real, tuple),
+    "log": (
+        lambda state, x, v: F.measure(held(state) + 9 * held(x), v, log=True),
+        lambda rho, x, v: textbook.measure(rho + 9 * projector(x), v).log(),
+        lambda: (kets(DIM) + 3, kets(4, DIM) + 3),
+    ),
     "unbind": (lambda state: dense(state.unbind(1)[1]), lambda rho: rho[:, 1], tuple),
     "product": (
         lambda state, x: F.product(state, F.mix(x)) + 2 * F.product(F.mix(x), state),

@@ -126,10 +126,13 @@ class Link(Tree):
         """
         if wanted is None:
             return self
-        twin = copy.copy(self)
-        twin.wanted = both(self.wanted, any_to(wanted, self.batch))
-        twin.parents = twin._parents_skipping()
-        return twin
+        twins = vars(self).setdefault("_twins", {})  # one for each mask, so that the planner answers for it once
+        wanted = both(self.wanted, any_to(wanted, self.batch))
+        if wanted not in twins:
+            twin = twins[wanted] = copy.copy(self)
+            twin.wanted = wanted
+            twin.parents = twin._parents_skipping()
+        return twins[wanted]
 
     def _parents_skipping(self) -> tuple[Link, ...]:
         """This is for parents whose batches broadcast to the link's."""
