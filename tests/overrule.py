@@ -22,7 +22,10 @@ def _with_costs(cost_of):
     def can_win(self, *ingredients):
         return all(x is not None for x in ingredients)
 
-    patches = mock.patch.object(cost_model, "cost_of", cost_of), mock.patch.object(cost_model.Choice, "can_win", can_win)
+    patches = (
+        mock.patch.object(cost_model, "cost_of", cost_of),
+        mock.patch.object(cost_model.Choice, "can_win", can_win),
+    )
     return _replanned(*patches)
 
 

@@ -117,7 +117,8 @@ def _cleared(state: State, mask: Tensor | None) -> DensityMatrix:
     rho = as_density("key", state)
     if mask is None:
         return rho
-    link, shared = rho._chain, []
+    shared: Shared = []
+    link = rho._chain
     counts = mask.sum_to_size(link.batch) != 0  # in any of the sequences that share a token
     return state_of(Index(rho._parent(shared), torch.where(counts, links.numbering(link), -1)), shared)
 

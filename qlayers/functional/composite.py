@@ -76,7 +76,7 @@ def _of_sites(kets: tuple[Any, ...]) -> ProductState | None:
         return None
     stacked = pure.widened(torch.stack([checks.numbers("kets[0]", first, "[..., D]", 1), *kets[1:]], -2))
     state = ProductState(stacked.unbind(-2))
-    state._stacked, state._shared = (state.factors, stacked), state._shared[:1]  # the views share one count
+    vars(state).update(_stacked=(state.factors, stacked), _shared=state._shared[:1])  # the views share one count
     return state
 
 

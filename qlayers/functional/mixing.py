@@ -107,6 +107,7 @@ def mix(
         offsets, states, weights, mask = sets.unjagged(offsets, states=states, weights=weights, mask=mask)
     source, table = as_state("states", states, "[..., L, D]", 2), None
     shared: Shared = []
+    tokens: Link
     if isinstance(source, Tensor) and (rows := tables.rows_behind(source)) is not None:
         table, tokens = rows[0], Index(rows[0]._chain, rows[1])
     else:
@@ -119,7 +120,7 @@ def mix(
             )
         if isinstance(weights, str) and weights == "norm":
             raise ValueError("weights='norm' reads the lengths of kets, which a DensityMatrix lacks; pass a tensor")
-    weighing = None, None, "trace"
+    weighing: tuple[Any, Any, str] = None, None, "trace"
     if weights is not None or mask is not None:
         weighing = checked_weighing(weights, mask, tokens.batch, tokens.held)
     return pooled(tokens, shared, weighing, None if window is None else checked_window(window), offsets, table)

@@ -89,8 +89,8 @@ def recurred(
         _is_static(length) and _is_static(first.dim) and may_pay_to_pull_back(length, first.dim) and kraus.shape[0] == 1
     )
     bounded = bounded and (share is not None or _has_bounded_powers(kraus, length))
-    picks = _steps_that_count(mask) if bounded and mask is not None else (None, None)
-    return state_of(Recurrence(first, news, keep(kraus, None), keep(mask, None), *picks, bounded), None)
+    counting, taken = _steps_that_count(mask) if bounded and mask is not None else (None, None)
+    return state_of(Recurrence(first, news, keep(kraus, None), keep(mask, None), counting, taken, bounded), None)
 
 
 @entry

@@ -76,4 +76,4 @@ def offset_of(matrix: Tensor, message: str) -> Tensor:
     matrix = as_complex(matrix.detach())
     identity = torch.eye(matrix.shape[1], dtype=matrix.dtype, device=matrix.device)
     checks.forbid(~((matrix.mH @ matrix - identity).abs() < 1e-2), message)
-    return matrix - constant(matrix, "identities", *matrix.shape, name_of(matrix.dtype))
+    return matrix - constant(matrix, "identities", matrix.shape[0], matrix.shape[1], name_of(matrix.dtype))

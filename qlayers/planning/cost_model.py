@@ -84,7 +84,7 @@ def work_of(stage: Stage) -> Work:
         known = {name: _size(size) for name, size in sizes.items()}
         known["real"] = not any([slot.is_complex() for slot in operands])
         return operation.work(**{name: known.get(name, 1) for name in _arguments_of(operation)})
-    results = [stage.writes[name] for name in operation.results]
+    results = [stage.writes[name].slot() for name in operation.results]
     entries = sum([floats_in(x.shape, x.dtype.is_complex) for x in (*operands, *results)])
     products = 0
     if operation.name == "einsum" and len(operands) == 2:

@@ -88,7 +88,7 @@ def _of_unit_kets(kets: Rows, vectors: Rows) -> Iterator[Slot]:
     if kets.gate is not None:
         # ⟨v|gate ⊙ x⊗y⟩ = ⟨v ⊙ conj(gate)|x⊗y⟩. The operation scales these vectors to length one, which is undone.
         folded = contract("gd,d*->gd", unit(_plain(vectors)), unit(kets.gate.flatten()))
-        passed = contract("...g,g->...g", _of_pairs(*kets.factors, folded), squared_norm(folded))
+        passed = contract("...g,g->...g", _of_pairs(kets.factors[0], kets.factors[1], folded), squared_norm(folded))
         yield times(passed, reciprocal(kets.transmitted()), 1)
     elif not kets.is_plain:
         yield _of_pairs(*_halves(kets), _plain(vectors))

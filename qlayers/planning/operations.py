@@ -92,19 +92,18 @@ def _product(first: Link, second: Link, diagonal: bool) -> Slot:
 
 
 def _evolve_kets(kets: Slot, unitary: Slot, dims: Dims | None, on: Dims, complex_result: bool) -> Slot:
-    if dims is None:
-        found = contract("...j,...ij->...i", kets, unitary)
-    else:
-        found = subsystems.on_kets(kets, unitary, dims, on)
+    found = subsystems.on_kets(kets, unitary, dims, on) if dims else contract("...j,...ij->...i", kets, unitary)
     return as_complex(found) if complex_result else found
 
 
 def _isometry(offset: Slot, transposed: bool) -> Slot:
-    """Orthonormal columns from a parameter `[..., N, 2]`, whose rows are all its other axes. See `layers.parameters`."""
+    """Orthonormal columns from a parameter `[..., N, 2]`. See `layers.parameters.isometry`."""
     matrix = offset.view(offset.dtype.to_complex(), *offset.shape[:-1])
     shape = matrix.shape
     matrix = contract("ij->ji", matrix) if transposed else matrix.flatten(0, -2)
-    found = emit(ORTHONORMALIZE, add(matrix, constant(matrix, "identities", *matrix.shape, matrix.dtype)))
+    found = emit(
+        ORTHONORMALIZE, add(matrix, constant(matrix, "identities", matrix.shape[0], matrix.shape[1], matrix.dtype))
+    )
     return contract("ij->ji", found) if transposed else found.reshape(*shape)
 
 

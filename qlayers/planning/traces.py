@@ -86,7 +86,7 @@ def clamped_pairs(values: Slot, first: Rows | Matrices, second: Rows | Matrices)
     """The same for values `[...]` of two batches that broadcast."""
     diagonals: list[Any] = [form.diagonal().detach() for form in (first, second)]
     traces = [clamped(contract("...d->...", diagonal), "true") for diagonal in diagonals]
-    terms = add(contract("...d,...d->...", *diagonals), times(*traces))
+    terms = add(contract("...d,...d->...", *diagonals), times(traces[0], traces[1]))
     floors = expand(terms, *values.shape).reshape(*values.shape, 1, 1)
     return emit(CLAMP_PROBABILITIES, values.unsqueeze(-1), floors, None, "any", False, 1.0).reshape(*values.shape)
 

@@ -1,4 +1,4 @@
-"""Three ways to run a plan's stages at given sizes: all in C++, one by one from Python, or as formulas under autograd."""
+"""Three ways to run a plan's stages: all in C++, one by one from Python, or as formulas under autograd."""
 
 from __future__ import annotations
 
@@ -144,7 +144,7 @@ class Stepwise:
             settings |= {name: None for name, slot in stage.reads.items() if slot is None}
             reads = [(name, x.block, evaluated(x.shape, values), x.dtype) for name, x in stage.reads.items() if x]
             writes = [(name, x, evaluated(x.shape, values)) for name, x in plan.writes(stage).items() if x]
-            touched = {entry[1] for entry in (*reads, *writes)}
+            touched = {entry[1] for entry in reads} | {entry[1] for entry in writes}
             server = self._checked(stage, server_of(stage, values, device, wanted), settings)
             self.steps.insert(0, Step(stage, server, settings, reads, writes, list(touched - needed)))
             needed |= touched

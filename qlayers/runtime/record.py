@@ -1,8 +1,8 @@
 """The record of a fused operation. The planner, the executor, the back ends and the tests all read it.
 
 Axes are written as in "... tokens dim". The dots stand for any batch axes, which a back end reads as one, of the size
-`batch`; they are the same in every tensor that has them. An axis is a name, a number, a product such as "2*dim", or a sum.
-An option that is an int also counts as a size. A size that only an absent operand has is one.
+`batch`; they are the same in every tensor that has them. An axis is a name, a number, a product such as "2*dim", or a
+sum. An option that is an int also counts as a size. A size that only an absent operand has is one.
 """
 
 import functools

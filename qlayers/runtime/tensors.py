@@ -102,7 +102,7 @@ def broadcast(what: str, *batches: Sequence[int]) -> tuple[int, ...]:
         for axis, size in enumerate(batch, axes - len(batch)):
             if certain(result[axis] == 1):
                 result[axis] = size
-            # Equality is asked first, so that no traced size is fixed at one. A plan's sizes were checked by the caller.
+            # Equality is asked first, so that no traced size is fixed at one. Callers check a plan's sizes.
             elif certain(size == 1) or type(size) is Size or type(result[axis]) is Size or size == result[axis]:
                 continue
             elif result[axis] == 1:

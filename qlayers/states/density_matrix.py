@@ -84,7 +84,8 @@ class DensityMatrix(Batched):
     @entry
     def from_dense(rho: Tensor) -> DensityMatrix:
         """Hold the Hermitian parts (m + m†) / 2 of real or complex matrices `[..., D, D]`, with no other check."""
-        shape, shared = checks.numbers("rho", rho, "[..., D, D]", 2).shape, []
+        shared: Shared = []
+        shape = checks.numbers("rho", rho, "[..., D, D]", 2).shape
         if shape[-1] != shape[-2]:
             raise ValueError(f"rho must be square, [..., D, D], got {list(shape)}; for kets use mix")
         return DensityMatrix(links.over_repeats(rho, 2, lambda x: Dense(keep(widened(x), shared))), shared)
@@ -110,7 +111,8 @@ class DensityMatrix(Batched):
             tensor([[1., 2.],
                     [2., 5.]])
         """
-        rows, shared = pure.as_vectors("rows", rows, "[..., R, D]", 2), []  # a root may look like a state itself
+        shared: Shared = []
+        rows = pure.as_vectors("rows", rows, "[..., R, D]", 2)  # a root may look like a state itself
         if isinstance(rows, pure.ProductState):
             return DensityMatrix(KetSum(*[keep(x, shared) for x in rows.factors], None, 1, POSITIVE, False), shared)
         link = links.over_repeats(
@@ -271,7 +273,8 @@ class DensityMatrix(Batched):
 
     @entry
     def __getitem__(self, index: Any) -> DensityMatrix:
-        index, shared = self._checked_index(index), []
+        shared: Shared = []
+        index = self._checked_index(index)
         if all([item is None or (isinstance(item, slice) and item == slice(None)) for item in index]):
             places = tuple([place for place, item in enumerate(index) if item is None])
             return self._extended(NewAxes(self._parent(shared), places) if places else self._parent(shared), shared)
@@ -296,16 +299,19 @@ class DensityMatrix(Batched):
             >>> DensityMatrix.from_state(torch.randn(4, 6, 8)).reshape(-1, 3).shape
             torch.Size([8, 3, 8, 8])
         """
-        shaped, shared = links.carrier(self._held, *self._checked_batch(batch)), []
+        shared: Shared = []
+        shaped = links.carrier(self._held, *self._checked_batch(batch))
         return self._extended(Reshape(self._parent(shared), shaped), shared)
 
     @entry
     def unbind(self, dim: int = 0) -> tuple[DensityMatrix, ...]:
         """Split along a batch axis. In a loop over time its backward pass is cheaper than that of indexing."""
-        axis, shared = self._checked_axis(dim), []
+        shared: Shared = []
+        axis = self._checked_axis(dim)
         link = self._parent(shared)
         if link.batched() is None or not link.batched()[0]:  # type: ignore[index]
-            link, shared = links.materialised(link, links.is_smaller_as_kets(link)), []
+            shared: Shared = []
+            link = links.materialised(link, links.is_smaller_as_kets(link))
         count, batched = link.batch[axis], link.batched() or ()
         columns = [
             over_batch(x, link.batch).unbind(axis) if own and x is not None else [x] * count
@@ -321,7 +327,8 @@ class DensityMatrix(Batched):
             >>> DensityMatrix.from_state(torch.eye(3)[:2] * 2).sum(0).to_dense().real.diagonal()
             tensor([1., 1., 0.])
         """
-        axis, shared = self._checked_axis(dim), []
+        shared: Shared = []
+        axis = self._checked_axis(dim)
         link = self._parent(shared)
         if axis != len(link.batch) - 1:
             link = Index(link, links.numbering(link).movedim(axis, -1).contiguous(), True)
@@ -354,16 +361,12 @@ class DensityMatrix(Batched):
 
     @entry
     def __mul__(self, factor: Tensor | float) -> DensityMatrix:
-        is_number = not is_dynamo_compiling() and isinstance(factor, (int, float))
-        kind, mild, shared = (
-            POSITIVE if is_number and factor >= 0 else ANY,
-            is_number and _MILD[0] <= abs(factor) <= _MILD[1],
-            [],
-        )
+        shared: Shared = []
         checked = self._checked_factor(factor)
-        return self._extended(
-            Scale(self._parent(shared), checked if is_number else keep(checked, shared), kind, bool(mild)), shared
-        )
+        if is_dynamo_compiling() or not isinstance(factor, (int, float)):
+            return self._extended(Scale(self._parent(shared), keep(checked, shared), ANY, False), shared)
+        kind, mild = POSITIVE if factor >= 0 else ANY, bool(_MILD[0] <= abs(factor) <= _MILD[1])
+        return self._extended(Scale(self._parent(shared), checked, kind, mild), shared)
 
     def __rmul__(self, factor: Tensor | float) -> DensityMatrix:
         return self.__mul__(factor)
@@ -412,7 +415,8 @@ class DensityMatrix(Batched):
     def __repr__(self) -> str:
         count, link = self.num_kets, self._chain
         label = "dense" if count is None else f"{count} ket{'' if count == 1 else 's'}"
-        return f"DensityMatrix(shape={[*link.batch, link.dim, link.dim]}, {label}, dtype={self.dtype}, device={self.device})"
+        shape = [*link.batch, link.dim, link.dim]
+        return f"DensityMatrix(shape={shape}, {label}, dtype={self.dtype}, device={self.device})"
 
 
 def _picks(link: Link) -> bool:

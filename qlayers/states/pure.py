@@ -254,8 +254,8 @@ def written_out(state: Pure) -> Tensor:
     if not isinstance(state, ProductState):
         return state if isinstance(state, Tensor) else state.to_dense()
     sizes = [run_in_any_precision(NORMS, factor.detach(), None) for factor in state.factors]
-    exponents = [torch.where(size > 0, size, 1).log2() for size in torch.broadcast_tensors(*sizes)]
-    exponents, count = torch.stack(exponents), len(sizes)
+    lengths, count = torch.stack(torch.broadcast_tensors(*sizes)), len(sizes)
+    exponents = torch.where(lengths > 0, lengths, 1).log2()
     if not may_hold(exponents.abs().sum(0) > _LONGEST):
         return _kron_of(state.factors)
     # Powers of two move length between the factors, and drop what is too much, without any rounding.

@@ -10,7 +10,7 @@ import qlayers
 from tests.benchmarks import accuracy, estimates, meters
 from tests.benchmarks.meters import DEVICE
 from tests.benchmarks.names import BOTH, FORWARD, GRAPH, ONE_THREAD, OTHER_ALGEBRA, OURS
-from tests.overrule import overruled
+from tests.overrule import favouring
 
 TOLERANCE = {"float32": 1e-5, "high": 5e-3, "autocast": 5e-2}
 RIVAL_TOLERANCE = 1e-3  # enough to show that a rival computes the same thing
@@ -107,14 +107,14 @@ def _restoring(setter, value, previous):
 
 
 @contextlib.contextmanager
-def _conditions(case, contender):
+def _conditions(case, contender, function, inputs):
     with contextlib.ExitStack() as stack:
         if case.setting == "high":
             stack.enter_context(_restoring(torch.set_float32_matmul_precision, "high", "highest"))
         if contender == ONE_THREAD:
             stack.enter_context(_restoring(torch.set_num_threads, 1, torch.get_num_threads()))
         if contender == OTHER_ALGEBRA:
-            stack.enter_context(overruled(lambda chosen, names: names[names.index(chosen) - 1]))
+            stack.enter_context(favouring(_algebra(function, inputs), by=-1e13))
         yield
 
 
@@ -175,7 +175,7 @@ def run(timer, case, contender, pass_):
     def inspect(results):
         return arena.judge.errors(results, rival), meters.size_of(results), results[0].dtype
 
-    with _conditions(case, contender):
+    with _conditions(case, contender, function, inputs):
         if not rival and pass_ == BOTH and case.workload.shared == "vectors":
             record["algebra"] = _algebra(function, inputs)
         if pass_ == BOTH or contender not in arena.seconds:

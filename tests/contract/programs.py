@@ -228,7 +228,9 @@ def _overlap(draw, shape):
 
 
 def _purity(draw, shape):
-    return Step("purity", [], F.purity, lambda rho: squares(rho).sum((-2, -1)), lambda x: squares(x @ x.mH).sum((-2, -1)))
+    return Step(
+        "purity", [], F.purity, lambda rho: squares(rho).sum((-2, -1)), lambda x: squares(x @ x.mH).sum((-2, -1))
+    )
 
 
 def _to_dense(draw, shape):

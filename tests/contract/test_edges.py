@@ -125,7 +125,9 @@ def test_rows_of_very_different_upstream_gradients(device, algebra):
     agree(scaled(function), scaled(expected), *make(), device=device)
 
 
-@pytest.mark.parametrize("algebra", ["superpose", "mixture_matrix", "measure_kets", "measure_kets_via_matrix"], indirect=True)
+@pytest.mark.parametrize(
+    "algebra", ["superpose", "mixture_matrix", "measure_kets", "measure_kets_via_matrix"], indirect=True
+)
 @pytest.mark.parametrize("by_norm", [False, True])
 def test_nan_under_a_false_mask_reaches_nothing(device, algebra, by_norm):
     function, _, make = CASES[algebra]

@@ -99,7 +99,9 @@ def test_a_state_does_not_follow_a_fused_step(kind):
     inputs = KINDS[kind].inputs()
     leaves = [(torch.view_as_real(x) if x.is_complex() else x).clone() for x in inputs]
     learned = [x.requires_grad_() for x in leaves if x.is_floating_point()]
-    state = KINDS[kind].build(*[torch.view_as_complex(x) if y.is_complex() else x for x, y in zip(leaves, inputs, strict=True)])
+    state = KINDS[kind].build(
+        *[torch.view_as_complex(x) if y.is_complex() else x for x, y in zip(leaves, inputs, strict=True)]
+    )
     expected = state.to_dense()
     for leaf in learned:
         leaf.grad = torch.randn_like(leaf)

@@ -147,7 +147,9 @@ def test_the_reference_serves_an_operation_also_below_a_dispatch_mode(name, forg
         with FlopCounterMode(display=False), ql.use_backend(backend):
             output = joined(run(OPERATIONS[name], *operands, *options))
             leaves = [x for x in operands if x is not None and x.requires_grad]
-            return output, torch.autograd.grad(output, leaves, output.detach().roll(1, -1).cos(), materialize_grads=True)
+            return output, torch.autograd.grad(
+                output, leaves, output.detach().roll(1, -1).cos(), materialize_grads=True
+            )
 
     assert_close(results("reference"), results("native"))
 
@@ -156,7 +158,9 @@ def test_the_reference_serves_an_operation_also_below_a_dispatch_mode(name, forg
 def test_a_traced_plan_refuses_operands_that_its_kernels_would_misread(name):
     ((function, (plan, tensors)),) = recorded(name, train=False).items()
     record = OPERATIONS[name]
-    operands = [x for x, given in zip(record.operands.values(), arguments_of(name)[0], strict=True) if given is not None]
+    operands = [
+        x for x, given in zip(record.operands.values(), arguments_of(name)[0], strict=True) if given is not None
+    ]
     axes = " ".join(operand.axes for operand in operands).replace("*", " ").split()
     for position, (operand, tensor) in enumerate(zip(operands, tensors, strict=True)):
         wrong = [tensor.real.half() if tensor.is_complex() else tensor.short()]

@@ -28,7 +28,7 @@ def convert_hermitian(matrices: Tensor, dtype: str) -> Tensor:
     return hermitian_part(matrices) if dtype.startswith("complex") else pack(matrices)
 
 
-CONVERT_HERMITIAN = register(
+CONVERT_HERMITIAN: Operation = register(
     Operation(
         "convert_hermitian",
         convert_hermitian,

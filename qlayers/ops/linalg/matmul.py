@@ -35,7 +35,7 @@ def matmul(first: Tensor, second: Tensor, equation: str, sizes: Sequence[int], d
 
 def _gradient(call: Call, position: int, own: Slot, other: Slot) -> Slot:
     *terms, result = terms_of(gradient_equation(call.equation, position))
-    rows, columns = result[-2:]
+    rows, columns = result[-2], result[-1]
     (summed,) = set("bcd") - {rows, columns}
     renaming = str.maketrans(rows + columns + summed, "bcd")
     factors = [

@@ -6,7 +6,7 @@ from qlayers.ops import operands
 from qlayers.runtime.record import Buffer, Operand, Operation, name_of, register
 from qlayers.runtime.stages import emit
 
-CAST = register(
+CAST: Operation = register(
     Operation(
         "cast",
         lambda values, dtype: values.to(getattr(torch, dtype), copy=True),

@@ -14,7 +14,7 @@ def select(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask.unsqueeze(-1), values, -1 if values.dtype == torch.int64 else 0)
 
 
-SELECT = register(
+SELECT: Operation = register(
     Operation(
         "select",
         select,

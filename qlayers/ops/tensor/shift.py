@@ -16,7 +16,7 @@ def shift(values: Tensor, start: int, length: int, pads: bool) -> Tensor:
     return pad(values, (before, length - before - values.shape[-1]))
 
 
-SHIFT = register(
+SHIFT: Operation = register(
     Operation(
         "shift",
         shift,

@@ -8,8 +8,8 @@ from typing import Any
 from qlayers.planning.chain.bases import Basis
 from qlayers.planning.chain.link import POSITIVE, Link, Planner
 from qlayers.planning.contraction import contract
-from qlayers.planning.forms import Matrices, Rows
-from qlayers.planning.slots import add, concat, expand, ranked, times
+from qlayers.planning.forms import Matrices, Rows, product
+from qlayers.planning.slots import add, concat, expand, ranked
 from qlayers.runtime.sizes import fixed
 from qlayers.runtime.stages import Slot
 from qlayers.runtime.tensors import broadcast, known
@@ -90,4 +90,4 @@ class TensorProduct(Link):
 
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
         if isinstance(operators, Basis) and operators.summed:
-            yield times(*[planner.trace(parent) for parent in self.parents]).unsqueeze(-1)
+            yield product([planner.trace(parent) for parent in self.parents]).unsqueeze(-1)

@@ -41,6 +41,7 @@ class Planner(Protocol):
 class Link(Tree):
     """A batch of states. A subclass gives `as_rows` or `as_matrices`, and `pull_back` if a reader can pass it."""
 
+    flags: int
     wanted: Slot | None = None  # in a plan, a mask of the states that anything reads; see `skipping`
     passes_tables = False  # whether the outcomes of a frozen table's states are enough to read it
 
@@ -94,9 +95,9 @@ class Link(Tree):
         return None if count is None or known(count > self.dim) else count
 
     def batched(self) -> list[bool] | None:
-        """For each of the tensors, whether it starts with axes that broadcast to the batch, or else is shared by the whole batch.
+        """For each of the tensors, whether it starts with batch axes. Otherwise the whole batch shares it.
 
-        It is None unless indexing the former is all that indexing the state takes.
+        It is None unless indexing the tensors with batch axes is all that indexing the state takes.
         """
         return None
 

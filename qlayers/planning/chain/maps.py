@@ -249,7 +249,7 @@ class LindbladStep(Derived, Map):
         return Sum(staying, jumped) if jumps else staying
 
     def adjoint(self, operators: Link) -> Link | None:
-        return LindbladStep(operators, *self.own, not self.backwards)
+        return LindbladStep(operators, self.own[0], self.own[1], not self.backwards)
 
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
         return Map.pull_back(self, planner, operators)

@@ -274,7 +274,7 @@ class Segments(Pool):
     def as_rows(self, planner: Planner) -> Iterator[Rows]:
         if self.longest is not None:
             tokens = self._tokens()
-            rows = planner.rows(self._padded(tokens, tokens.weights, self.weighting, *self.batch, self.longest))
+            rows = planner.rows(self._padded(tokens, tokens.weights, self.weighting, self.batch[0], self.longest))
             yield from [rows] if rows is not None else []
 
     def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
