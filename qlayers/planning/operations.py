@@ -101,9 +101,8 @@ def _isometry(offset: Slot, transposed: bool) -> Slot:
     matrix = offset.view(offset.dtype.to_complex(), *offset.shape[:-1])
     shape = matrix.shape
     matrix = contract("ij->ji", matrix) if transposed else matrix.flatten(0, -2)
-    found = emit(
-        ORTHONORMALIZE, add(matrix, constant(matrix, "identities", matrix.shape[0], matrix.shape[1], matrix.dtype))
-    )
+    origin = constant(matrix, "identities", matrix.shape[0], matrix.shape[1], matrix.dtype)
+    found = emit(ORTHONORMALIZE, add(matrix, origin))
     return contract("ij->ji", found) if transposed else found.reshape(*shape)
 
 

@@ -162,16 +162,21 @@ class Operation:
         usual = [(*operand.dtypes, torch.float32)[0] for operand in self.operands.values()]
         return [None if x.unless in options else dtype for x, dtype in zip(self.operands.values(), usual, strict=True)]
 
+    def sample_shapes(self, sizes: Sizes, options: Sequence[Any]) -> list[tuple[int, ...]]:
+        sizes = {**sizes, **self.sizes([None] * len(self.operands), options)[1], "batch": sizes["batch"]}
+        return [
+            () if operand is ANCHOR else self._shape(name, operand.axes, (sizes["batch"],), sizes, options)
+            for name, operand in self.operands.items()
+        ]
+
     def sample(
         self, sizes: Sizes, options: Sequence[Any], dtypes: Sequence[torch.dtype | None] | None = None
     ) -> list[Tensor | None]:
         """Operands on the CPU, from a generator of their own. A dtype of None leaves one out."""
-        generator, found = torch.Generator().manual_seed(0), list[Tensor | None]()
+        generator, shapes = torch.Generator().manual_seed(0), self.sample_shapes(sizes, options)
         sizes = {**sizes, **self.sizes([None] * len(self.operands), options)[1], "batch": sizes["batch"]}
-        for (name, operand), dtype in zip(self.operands.items(), dtypes or self.sample_dtypes(options), strict=True):
-            shape = () if operand is ANCHOR else self._shape(name, operand.axes, (sizes["batch"],), sizes, options)
-            found.append(None if dtype is None else operand.draw(shape, dtype, sizes, generator))
-        return found
+        layouts = zip(self.operands.values(), shapes, dtypes or self.sample_dtypes(options), strict=True)
+        return [None if dtype is None else x.draw(shape, dtype, sizes, generator) for x, shape, dtype in layouts]
 
 
 OPERATIONS: dict[str, Operation] = {}

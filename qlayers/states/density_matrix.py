@@ -310,8 +310,7 @@ class DensityMatrix(Batched):
         axis = self._checked_axis(dim)
         link = self._parent(shared)
         if link.batched() is None or not link.batched()[0]:  # type: ignore[index]
-            shared: Shared = []
-            link = links.materialised(link, links.is_smaller_as_kets(link))
+            link, shared = links.materialised(link, links.is_smaller_as_kets(link)), []
         count, batched = link.batch[axis], link.batched() or ()
         columns = [
             over_batch(x, link.batch).unbind(axis) if own and x is not None else [x] * count

@@ -1,59 +1,106 @@
-"""Fit the rates of `qlayers/runtime/plan.py` on this device: python -m tests.benchmarks.fit_costs [SHAPES]"""
+"""Fit the rates of `qlayers/planning/cost_model.py` on this device, and print its rows.
 
+python -m tests.benchmarks.fit_costs [--reference] [--shapes N] [OPERATION ...]
+"""
+
+import argparse
+import contextlib
+import functools
+import math
 import random
-import sys
 
 import numpy
 import torch
 from scipy.optimize import nnls
 
-from qlayers.runtime.programs import run
-from qlayers.runtime.record import ALGEBRAS
+import qlayers
+from qlayers.planning.cost_model import RATES, work_of
+from qlayers.runtime import executor, programs
+from qlayers.runtime.record import OPERATIONS, as_tuple
+from qlayers.runtime.sizes import bucket
 from tests.benchmarks.meters import DEVICE, seconds
 
-LARGEST = {"batch": 2048, "tokens": 512, "dim": 768, "operators": 2048}
-MOST_MULTIPLY_ADDS = 3e11 if DEVICE == "cuda" else 4e9
+LARGEST = {"batch": 4096, "tokens": 256, "dim": 512, "operators": 1024, "features": 2048, "rows": 4096}
+LARGEST |= {"positions": 32, "other_tokens": 32, "branches": 4, "windows": 4, "entries": 2**22}
+MOST_WORK = 3e11 if DEVICE == "cuda" else 1e9
+EQUATIONS = ("abc,ac*->ab", "ab,a->ab", "abc->acb", "b->ab", "ab,ac->abc", "abc,ab->ac", "ab,ab*->ab")
 
 
-def shapes(algebras, count):
-    names = algebras.operations[0].work.__code__.co_varnames[: algebras.operations[0].work.__code__.co_argcount]
-    while count:
-        sizes = {name: round(2 * (LARGEST[name] / 2) ** random.random()) for name in names}
-        if DEVICE == "cuda":  # each new kind of size compiles the kernels again
-            sizes |= {"dim": random.choice([64, 256, 768]), "operators": -(-sizes["operators"] // 64) * 64}
-        work = [operation.work(**sizes) for operation in algebras.operations]
-        if max(max(x.multiply_adds, 50 * x.entries) for x in work) < MOST_MULTIPLY_ADDS:
-            count -= 1
-            yield sizes
+def random_size(largest):
+    """One from which plans are made, so that their work is that of the call."""
+    return bucket(round(largest ** random.random()))
 
 
-def nanoseconds(operation, sizes):
-    sample = [x if x is None else x.to(DEVICE) for x in operation.sample(sizes)]
-    operands = [None if x.dtype == torch.bool else x.requires_grad_() for x in sample]
-    leaves, options = [x for x in operands if x is not None], [values[0] for values in operation.options.values()]
+def random_call(operation):
+    """Sizes, options and dtypes. Optional masks are left out, and half of the calls are real where they can be."""
+    axes = {axis for operand in operation.operands.values() for axis in operand.axes.split() if axis.isidentifier()}
+    sizes = {name: random_size(LARGEST.get(name, 64)) for name in ("batch", *sorted(axes))}
+    if DEVICE == "cuda" and "dim" in sizes:  # each new dimension compiles the kernels again
+        sizes["dim"] = random.choice([16, 64, 256])
+    options = {name: values[0] for name, values in operation.options.items()}
+    pairs = zip(operation.sample_dtypes(tuple(options.values())), operation.operands.values(), strict=True)
+    dtypes = [None if dtype == torch.bool and operand.optional else dtype for dtype, operand in pairs]
+    real = [torch.float32 if dtype == torch.complex64 else dtype for dtype in dtypes]
+    if random.random() < 0.5 and operation.has_kernels_for(real):
+        dtypes = real
+        options |= {"dtype": "float32"} if "dtype" in options and operation.name != "convert_hermitian" else {}
+    if operation.shapes is not None:
+        equation = random.choice(EQUATIONS if operation.name == "einsum" else operation.options["equation"])
+        letters = len(set(equation) & set("abcd"))
+        options |= {"equation": equation, "sizes": tuple(random_size(1024) for _ in range(letters))}
+        dtypes = [dtypes[0], dtypes[1] if "," in equation else None]
+    return sizes, tuple(options.values()), dtypes
+
+
+def work_at(operation, sizes, options, dtypes):
+    shapes = operation.sample_shapes(sizes, options)
+    operands = [x and torch.empty(shape, dtype=x, device="meta") for x, shape in zip(dtypes, shapes, strict=True)]
+    program = functools.partial(programs.execute, executor.LENIENT)
+    return work_of(programs.plan_of(program, operation.name, *operands, *options).forward[0])
+
+
+def nanoseconds(operation, sizes, options, dtypes):
+    operands = [x if x is None else x.to(DEVICE) for x in operation.sample(sizes, options, dtypes)]
+    leaves = [x.requires_grad_() for x in operands if x is not None and (x.is_floating_point() or x.is_complex())]
 
     def step():
-        result = run(operation, *operands, *options)
-        torch.autograd.grad(result, leaves, result.detach())
+        result = as_tuple(programs.run(operation, *operands, *options))[0]
+        torch.autograd.grad(result, leaves, result.detach(), allow_unused=True)
 
-    return 1e9 * min(seconds(step) for _ in range(4))
+    return 1e9 * min(seconds(step) for _ in range(5))
 
 
-def main(count):
+def fit(operation, count, overhead):
+    """The rates with the least relative error, and the factor within which nine estimates of ten then lie."""
+    works, times = [], []
+    while len(times) < count:
+        call = random_call(operation)
+        work = work_at(operation, *call)
+        entries = sum(map(math.prod, operation.sample_shapes(*call[:2])))
+        if max(work.multiply_adds, 100 * work.entries, 100 * work.shared_entries, 100 * entries) < MOST_WORK:
+            works.append(work)
+            times.append(nanoseconds(operation, *call))
+    works, times = numpy.array(works, dtype=float), numpy.array(times)
+    scale = works.max(0).clip(1)
+    rates = nnls(works / scale / times[:, None], numpy.ones(count))[0] / scale
+    spread = numpy.exp(numpy.quantile(numpy.abs(numpy.log(works @ rates / times)), 0.9))
+    rates[-1] = max(rates[-1] - overhead, overhead / 50)  # a stage does not pay for entering the plan
+    return rates, spread
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("operations", nargs="*", metavar="OPERATION", default=[x for x in RATES["CPU"] if x])
+    parser.add_argument("--reference", action="store_true", help="fit the formulas, and not the kernels")
+    parser.add_argument("--shapes", type=int, default=100)
+    arguments = parser.parse_args()
     random.seed(0)
-    for algebras in ALGEBRAS.values():
-        cases, measured, estimated = list(shapes(algebras, count)), [], []
-        for operation in algebras.operations:
-            times = numpy.array([nanoseconds(operation, sizes) for sizes in cases])
-            work = numpy.array([operation.work(**sizes) for sizes in cases], dtype=float)
-            scale = work.max(0).clip(1)
-            rates = nnls(work / scale / times[:, None], numpy.ones(count))[0] / scale  # of the relative errors
-            print(f'    "{operation.name}": Work({", ".join(f"{rate:.3g}" for rate in rates)}),')
-            measured.append(times)
-            estimated.append(work @ rates)
-        lost = numpy.choose(numpy.argmin(estimated, 0), measured) / numpy.min(measured, 0)
-        print(f"    # {algebras.name}: the choice takes {lost.mean():.2f} times the best, at worst {lost.max():.2f}")
+    with qlayers.use_backend("reference") if arguments.reference else contextlib.nullcontext():
+        overhead = min(nanoseconds(OPERATIONS["add"], {"batch": 1, "entries": 2}, (), None) for _ in range(50))
+        for name in arguments.operations:
+            rates, spread = fit(OPERATIONS[name], arguments.shapes, overhead)
+            print(f'    "{name}": Work({", ".join(f"{rate:.2g}" for rate in rates)}),  # within {spread:.1f}', flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 200)
+    main()
