@@ -38,13 +38,21 @@ inline float norm_of(const float* x, Index floats) {
     return norm < FLT_MIN ? 0 : norm > FLT_MAX ? NAN : float(norm);
 }
 
-// The row itself, or if it is not zero and is shorter than `shortest`, its copy of that length in `spare`.
-inline const float* lifted(const float* x, Index floats, float shortest, float* spare) {
+// A row of a learned matrix, and the factor of its gradient. qlayers/ops/embedding/damp_short_rows.py defines both.
+struct DampedRow {
+    const float* values;
+    float damping;
+};
+
+// The values are the row itself, or a lengthened copy in `spare`.
+inline DampedRow damped(const float* x, Index floats, float shortest, float* spare) {
+    constexpr float LENGTH_FLOOR = 1e-20f;
     const float norm = shortest == 0 ? 0 : norm_of(x, floats);
-    if (!(norm < shortest) || (norm == 0 && all_zero(x, floats))) return x;
-    const double factor = shortest / (norm == 0 ? wide_norm_of(x, floats) : norm);
+    if (!(norm < shortest) || (norm == 0 && all_zero(x, floats))) return {x, 1};
+    if (norm >= LENGTH_FLOOR) return {x, norm / shortest};
+    const double factor = LENGTH_FLOOR / wide_norm_of(x, floats);
     for (Index i = 0; i < floats; ++i) spare[i] = float(x[i] * factor);
-    return spare;
+    return {spare, LENGTH_FLOOR / shortest};
 }
 
 INLINE float inverse_of(float norm) { return norm == 0 ? 0 : 1 / norm; }

@@ -10,17 +10,19 @@ struct Tokens : Pass {
     void *amplitude_gradient = call.gradient<void>("amplitude"), *phase_gradient = call.gradient<void>("phase");
     const bool* const mask = call.operand<bool>("mask");
     const Index* ids = nullptr;
+    Index padding = -1;
     float shortest = 0;
 
     Tokens(const Call& call, Index each_state) : Pass(call), count(batch * each_state) {}
 
-    bool counts(Index token) const { return !mask || mask[token]; }
+    bool counts(Index token) const { return (!mask || mask[token]) && (padding < 0 || ids[token] != padding); }
 };
 
 struct TableRows : Tokens {
     // Python has checked the ids, except in a traced graph, where its assert may run late or have been dropped.
     TableRows(const Call& call, Index each_state) : Tokens(call, each_state) {
-        rows = call.size("rows"), ids = call.operand<Index>("ids"), shortest = float(call.number("shortest"));
+        rows = call.size("rows"), ids = call.operand<Index>("ids");
+        padding = call.size("padding"), shortest = float(call.number("shortest"));
         for (Index token = 0; token < count; ++token)
             if ((ids[token] < 0 || ids[token] >= rows) && counts(token)) throw IdOutOfRange{ids[token], rows};
     }
@@ -31,6 +33,7 @@ struct Token {
     const float *amplitude, *phase;
     bool complex;
     Index dim;
+    float damping;  // of the amplitude's gradient
 
     float norm() const { return norm_of(amplitude, complex ? 2 * dim : dim); }
 
@@ -66,8 +69,9 @@ class Source {
     Index row_of(Index token) const { return all_.ids ? all_.ids[token] : token; }
 
     Token read(Index row) const {
-        return {lifted(rows(all_.amplitude).read(row, spare_), all_.dim, all_.shortest, spare_),
-                rows(all_.phase).read(row, spare_ + pitch_), all_.dtype == Dtype::complex64, all_.dim};
+        const DampedRow amplitude = damped(rows(all_.amplitude).read(row, spare_), all_.dim, all_.shortest, spare_);
+        const float* const phase = rows(all_.phase).read(row, spare_ + pitch_);
+        return {amplitude.values, phase, all_.dtype == Dtype::complex64, all_.dim, amplitude.damping};
     }
 
     // Rows of a table lie anywhere, so the hardware cannot guess the next.
@@ -115,6 +119,7 @@ class Source {
             const Vec length = load(token.amplitude + i, dim - i) * inverse, across = load(radial + i) - along * length;
             store(of_amplitude + i, across * coefficient * inverse + norm_gradient * length, dim - i);
         }
+        if (of_amplitude && token.damping != 1) scale_floats(of_amplitude, token.damping, dim, of_amplitude);
         amplitudes.commit(row, of_amplitude), phases.commit(row, of_phase);
         return along;
     }

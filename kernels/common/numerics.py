@@ -9,6 +9,7 @@ import triton.language as tl
 UNIT_SCALE = tl.constexpr(2.0**14)
 UNIT_INVERSE = tl.constexpr(2.0**-14)
 LOWEST = tl.constexpr(-3.0e38)
+LENGTH_FLOOR = tl.constexpr(1e-20)  # as in qlayers/ops/embedding/damp_short_rows.py
 
 
 @triton.jit
@@ -99,6 +100,13 @@ def lifted(x: tl.tensor, exponent: tl.tensor, squares: tl.tensor, SHORTEST: tl.c
         tl.where(short, SHORTEST / tl.sqrt_rn(squares), 1.0),
     )
     return x * scale[:, None] * stretch[:, None]
+
+
+@triton.jit
+def damping(exponent: tl.tensor, squares: tl.tensor, SHORTEST: tl.constexpr) -> tl.tensor:
+    """The factor of each row's gradient: length / `SHORTEST` if it is short but not zero, and else one."""
+    length = root(exponent, squares, LENGTH_FLOOR)
+    return tl.where((squares > 0) & (length < SHORTEST), length / SHORTEST, 1.0)
 
 
 @triton.jit

@@ -142,14 +142,16 @@ def load_halves(
 
 
 @triton.jit
-def locate(ids: tl.tensor, mask: tl.tensor, token: tl.tensor, live: tl.tensor, table_rows: tl.tensor) -> Any:
-    """The row that each token reads, and whether it may: not under a false mask, nor with an id out of range."""
+def locate(
+    ids: tl.tensor, mask: tl.tensor, token: tl.tensor, live: tl.tensor, table_rows: tl.tensor, padding: tl.tensor = -1
+) -> Any:
+    """The row that each token reads, and whether it may: not if it is masked, padding, or out of range."""
     if mask is not None:
         live = live & (tl.load(mask + token, live, 0) != 0)
     row = token
     if ids is not None:
         row = tl.load(ids + token, live, 0)
-        live = live & (row >= 0) & (row < table_rows)
+        live = live & (row >= 0) & (row < table_rows) & (row != padding)
     return row, live
 
 

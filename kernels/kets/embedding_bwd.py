@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.kernels.common.launch import Options, cdiv, floats, kernel, launch, row_tile
-from qlayers.kernels.common.numerics import lifted, reciprocal
+from qlayers.kernels.common.numerics import LENGTH_FLOOR, damping, lifted, reciprocal
 from qlayers.kernels.common.tiles import load, locate, program, squares_of_rows, store, there_and_back
 from qlayers.kernels.kets.normalize_bwd import read_frame
 
@@ -26,11 +26,12 @@ def keys_kernel(
     keys: tl.tensor,
     tokens: tl.int64,
     table_rows: tl.int64,
+    padding: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     """The id of each token that counts, and −1, which no row collects, for the others."""
     token = program() * BLOCK + tl.arange(0, BLOCK)
-    row, live = locate(ids, mask, token, token < tokens, table_rows)
+    row, live = locate(ids, mask, token, token < tokens, table_rows, padding)
     if norms is not None:
         live = live & (tl.load(norms + token, live, 0.0) != 0)
     tl.store(keys + token, tl.where(live, row, -1), token < tokens)
@@ -107,7 +108,7 @@ def table_kernel(
             total += load(run_sums, run + one, inside, 2 * start, 2 * dim, 2 * BLOCK)
         ket, along, across = read_frame(amplitude, phase, row, live, start, dim, total, False, 2)
         if SHORTEST > 0:
-            ket = lifted(ket, exponent, squares, SHORTEST)
+            ket = lifted(ket, exponent, squares, LENGTH_FLOOR)
         if norms is not None:
             ket *= inverse
             if step < blocks:
@@ -117,6 +118,8 @@ def table_kernel(
                 along = (along - ket * dot[:, None]) * inverse
             if SOFTMAX:
                 along += ket * dot[:, None]
+            if SHORTEST > 0:
+                along *= damping(exponent, squares, SHORTEST)[:, None]
             if out_amplitude is not None:
                 store(out_amplitude, row, inside, start, dim, along)
             if out_phase is not None:
@@ -127,9 +130,11 @@ def empty_keys(like: Tensor, tokens: int, rows: int) -> Tensor:
     return like.new_empty(tokens, dtype=torch.int32 if rows < 2**31 - 1 else torch.int64)  # a sort takes them bytewise
 
 
-def fill_keys(ids: Tensor, mask: Tensor | None, norms: Tensor | None, tokens: int, rows: int) -> Tensor:
+def fill_keys(
+    ids: Tensor, mask: Tensor | None, norms: Tensor | None, tokens: int, rows: int, padding: int = -1
+) -> Tensor:
     keys = empty_keys(ids, tokens, rows)
-    launch(keys_kernel, cdiv(tokens, 512), Options(), ids, mask, norms, keys, tokens, rows, 512)
+    launch(keys_kernel, cdiv(tokens, 512), Options(), ids, mask, norms, keys, tokens, rows, padding, 512)
     return keys
 
 
@@ -146,7 +151,7 @@ def table_gradients(
     amplitude, phase, ids, mask = call.amplitude, call.phase, call.ids, call.mask
     batch, dim, table_rows = call.batch, call.dim, call.rows
     tokens = batch * share
-    keys, order, bounds = sort_by_row(fill_keys(ids, mask, norms, tokens, table_rows), table_rows)
+    keys, order, bounds = sort_by_row(fill_keys(ids, mask, norms, tokens, table_rows, call.padding), table_rows)
     rows, block, options = row_tile(dim)
     runs = tokens // _RUN.value
     run_sums = floats(amplitude, max(runs, 1), 2 * dim)

@@ -20,6 +20,7 @@ from qlayers.kernels.common.tiles import (
     alternate_columns,
     load,
     locate,
+    only_if,
     program,
     squares_of_rows,
     store,
@@ -47,6 +48,7 @@ def superpose_kernel(
     span: tl.int64,
     tokens: tl.int64,
     table_rows: tl.int64,
+    padding: tl.int64,
     dim: tl.tensor,
     SHORTEST: tl.constexpr,
     COMPLEX: tl.constexpr,
@@ -67,7 +69,7 @@ def superpose_kernel(
     total = tl.full((ROWS,), 0, tl.float32)
     for step in tl.range(span, num_stages=3):
         token = first + step
-        row, live = locate(ids, mask, token, step < count, table_rows)
+        row, live = locate(ids, mask, token, step < count, table_rows, padding)
         if COMPLEX:
             x = load(state, row, live, 2 * start, 2 * dim, 2 * BLOCK)
         else:
@@ -78,6 +80,8 @@ def superpose_kernel(
             weight = tl.load(weights + token, live, 0.0)
         if WIDE:
             norm = tl.load(norms + token, live, 0.0)
+            if ids is not None:  # padding was measured like any other row, and no program reads that norm
+                tl.store(norms + token, 0.0, only_if((step < count) & (row == padding), start == 0))
             if SHORTEST > 0:
                 exponent, squares = squares_of_rows(state, row, live & (norm == SHORTEST), dim, BLOCK)
         else:
@@ -260,11 +264,11 @@ def unsuperpose_kernel(
 def superpose(call: Call, table: Table) -> None:
     """Fill the result, each token's norm, and the length of each sum."""
     state, mask, norms, result = call.amplitude, call.mask, call.norms, call.result
-    batch, tokens, dim, (ids, table_rows, shortest) = call.batch, call.tokens, call.dim, table
+    batch, tokens, dim, (ids, table_rows, padding, floor) = call.batch, call.tokens, call.dim, table
     rows, block, options = row_tile(dim)
     blocks = cdiv(dim, block)
     if blocks > 1:
-        measure_norms(state, ids, mask, norms, batch * tokens, table_rows, dim, shortest)
+        measure_norms(state, ids, mask, norms, batch * tokens, table_rows, dim, floor)
     programs, device = cdiv(batch, rows) * blocks, state.device
     wanted = 1 if is_short_walk(tokens, programs, device) else cdiv(16 * limits(device).processors, programs)
     span = cdiv(tokens, max(min(wanted, math.isqrt(tokens), tokens // 8), 1))
@@ -279,7 +283,7 @@ def superpose(call: Call, table: Table) -> None:
         # that cancel, and normalising would blow it up.
         Options(options.num_warps // 2, enable_fp_fusion=False),
         *(state, call.phase, ids, call.weights, mask, norms, sums, softmax, call.lengths),
-        *(lanes, spans, span, tokens, table_rows, dim, shortest, state.is_complex(), blocks > 1, rows, block),
+        *(lanes, spans, span, tokens, table_rows, padding, dim, floor, state.is_complex(), blocks > 1, rows, block),
     )
     if new or spans * blocks > 1:
         arguments = sums, softmax, result, call.lengths, batch, spans, dim, rows, block
@@ -303,7 +307,7 @@ def unsuperpose(
         options = options._replace(maxnreg=96)  # with one row to a program, more programs then share a processor
     tensors = state, call.phase, table.ids, call.mask, call.norms, call.result, call.lengths, call.result_gradient
     outputs = incoming, coefficients, dots, out_state, out_phase
-    constants = dim, mode, table.shortest, state.is_complex(), rows, block
+    constants = dim, mode, table.floor, state.is_complex(), rows, block
     by_token = (False,) if dots is None and out_state is None and out_phase is None else (False, True)
     for programs, span, stages in schedule(by_token, batch, tokens, rows, state.device):
         launch(unsuperpose_kernel, programs, options, *tensors, *outputs, batch, tokens, span, stages, *constants)

@@ -12,8 +12,8 @@ from qlayers.functional.kets import Weights, superpose_sets
 from qlayers.functional.mixing import checked_weighing
 from qlayers.functional.windows import Window, checked_window
 from qlayers.layers.learned import Learned
-from qlayers.layers.parameters import shortest_row
-from qlayers.ops.embedding.embedding import EMBEDDING
+from qlayers.layers.parameters import Device, shortest_row
+from qlayers.ops.embedding.embedding import EMBEDDING, NO_PADDING, without_padding
 from qlayers.ops.embedding.embedding_bag import EMBEDDING_BAG
 from qlayers.ops.embedding.unique_ids import distinct
 from qlayers.ops.measure.measure_kets import MEASURE_KETS
@@ -34,6 +34,25 @@ def _as_tensor(vectors: np.ndarray) -> Tensor:
     return torch.from_numpy(np.array(vectors, vectors.dtype.newbyteorder("="), order="C"))
 
 
+def _tiny_phases(like: Tensor) -> Tensor:
+    """Random phases of the size of a rounding error. They depend on no seed, and leave torch's generator alone."""
+    precision = torch.promote_types(like.dtype, torch.float32)
+    size = max(torch.finfo(precision).eps, torch.finfo(like.dtype).tiny)
+    phases = torch.empty(like.shape, dtype=precision, device="cpu")
+    return phases.uniform_(-size, size, generator=torch.Generator("cpu").manual_seed(0)).to(like)
+
+
+def _rows_to_gather(ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The rows to take with torch's own look-up, which makes the sparse gradients, and each id's place among them."""
+    if mask is not None and ids.numel() > 0:
+        # Masked ids become one that counts: SparseAdam moves every row that is listed, even with a zero gradient.
+        ids = torch.where(mask, ids, (ids * mask).max())
+    # Counting the distinct rows would sync a GPU, and give a tracer or vmap a size that depends on values.
+    if ids.is_cpu and runs_eagerly(ids):
+        return ids.unique(return_inverse=True)
+    return ids.flatten(), torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+
+
 class _ComplexTable(Learned):
     def __init__(
         self,
@@ -42,7 +61,7 @@ class _ComplexTable(Learned):
         padding_idx: int | None = None,
         *,
         sparse: bool = False,
-        device: torch.device | str | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -59,11 +78,15 @@ class _ComplexTable(Learned):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Start amplitudes at N(0, 0.02²) and phases at zero. Larger starts learn much more slowly."""
+        """Start amplitudes at N(0, 0.02²) and phases at N(0, 0.1²). Larger amplitudes learn much more slowly.
+
+        Phases of zero would never move in a net of overlaps, whose loss stays the same if all of them change sign.
+        """
         nn.init.normal_(self.amplitude, std=0.02)
-        nn.init.zeros_(self.phase)
+        nn.init.normal_(self.phase, std=0.1)
         if self.padding_idx is not None:
             nn.init.zeros_(self.amplitude[self.padding_idx])
+            nn.init.zeros_(self.phase[self.padding_idx])
 
     @classmethod
     def from_pretrained(
@@ -71,13 +94,14 @@ class _ComplexTable(Learned):
     ) -> Layer:
         """Start from a copy of word vectors `[V, D]`, a tensor or a NumPy array, so that each id gives its own row.
 
-        Real vectors become the amplitudes, signs kept, with zero phases; complex ones give their moduli and angles.
+        Real vectors become the amplitudes, signs kept; complex ones give their moduli and angles. A phase that would be
+        zero is a random number of the size of a rounding error instead, because exact zeros may get no gradient.
         `freeze` freezes the amplitudes alone. The row of `padding_idx` becomes zero. Unless `dtype=` is given, a
         tensor keeps its precision, and an array gets torch's default.
 
         Example:
-            >>> ComplexEmbedding.from_pretrained(np.array([[1, 2j]])).phase.detach()
-            tensor([[0.0000, 1.5708]])
+            >>> ComplexEmbedding.from_pretrained(np.array([[1, 2j]])).phase[0, 1].detach()
+            tensor(1.5708)
         """
         dtype, device = checks.parameter_dtype(options.pop("dtype", None)), options.pop("device", None)
         if isinstance(vectors, np.ndarray):
@@ -95,6 +119,7 @@ class _ComplexTable(Learned):
             vectors = pure.as_complex(vectors)
         starts = (vectors.abs(), vectors.angle()) if vectors.is_complex() else (vectors, torch.zeros_like(vectors))
         amplitude, phase = [x.to(device, dtype, copy=True, memory_format=torch.contiguous_format) for x in starts]
+        phase = torch.where(phase == 0, _tiny_phases(phase), phase)
         if layer.padding_idx is not None:
             amplitude[layer.padding_idx] = phase[layer.padding_idx] = 0
         layer.amplitude, layer.phase = nn.Parameter(amplitude, requires_grad=not freeze), nn.Parameter(phase)
@@ -118,15 +143,17 @@ class _ComplexTable(Learned):
             )
         return ids
 
+    @property
+    def _padding(self) -> int:
+        return NO_PADDING if self.padding_idx is None else self.padding_idx
+
     def _counting(self, ids: Tensor, mask: Tensor | None) -> Tensor | None:
         """Check the ids, and leave padding out of the mask."""
         checks.forbid_outside(ids, mask, self.amplitude.shape[0])
-        if self.padding_idx is None:
-            return mask
-        return ids != self.padding_idx if mask is None else mask & (ids != self.padding_idx)
+        return without_padding(ids, mask, self._padding)
 
-    def _operands(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The tables, and the row of them that each id reads."""
+    def _tables(self) -> list[Tensor]:
+        """The amplitudes and the phases. Users may have replaced either, so they are checked."""
         amplitude: Tensor = self.amplitude
         phase: Tensor = self.phase
         if phase.shape != amplitude.shape or phase.ndim != 2 or phase.dtype != amplitude.dtype:
@@ -136,13 +163,22 @@ class _ComplexTable(Learned):
             )
         checks.numbers("amplitude", amplitude, "[V, D]", 2, real=True)
         checks.same_device("phase", phase, "amplitude", amplitude)
+        return [amplitude, phase]
+
+    def _operands(self, ids: Tensor, mask: Tensor | None) -> tuple[list[Tensor], Tensor, Tensor | None, int]:
+        """The tables, the row of them that each token reads, the mask, and the row that stands for padding."""
+        held = self._tables()
         # DDP accepts sparse gradients from torch's own two classes alone.
-        if self.sparse and torch.is_grad_enabled() and not _torch.may_be_inside_ddp():
-            return self._gather(ids, mask)
-        return amplitude, phase, ids
+        if not (self.sparse and torch.is_grad_enabled()) or _torch.may_be_inside_ddp():
+            return held, ids, mask, self._padding
+        mask = without_padding(ids, mask, self._padding)
+        rows, places = _rows_to_gather(ids, mask)
+        return [nn.functional.embedding(rows, table, sparse=True) for table in held], places, mask, NO_PADDING
 
     def _kets(self, ids: Tensor, mask: Tensor | None) -> Tensor:
-        return run(EMBEDDING, *self._operands(ids, mask), mask, shortest_row(self, self.amplitude))
+        """The kets of ids whose range has been checked. Padding gives the zero ket."""
+        (amplitude, phase), ids, mask, padding = self._operands(ids, mask)
+        return run(EMBEDDING, amplitude, phase, None, ids, None, mask, padding, shortest_row(self, amplitude))
 
     def _distinct_kets(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """The kets `[U, 1, D]` of the distinct ids that count, and each token's place among them."""
@@ -166,20 +202,7 @@ class _ComplexTable(Learned):
 
     def _whole_table(self) -> tables.Table:
         ids = torch.arange(self.amplitude.shape[0], device=self.amplitude.device)
-        return tables.table_of(self._kets(ids, self._counting(ids, None)))
-
-    def _gather(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Take rows by torch's own look-up, which makes the sparse gradients, and give each id's place among them."""
-        if mask is not None and ids.numel() > 0:
-            # Masked ids become one that counts: SparseAdam moves every row that is listed, even with a zero gradient.
-            ids = torch.where(mask, ids, (ids * mask).max())
-        # Counting the distinct rows would sync a GPU, and give a tracer or vmap a size that depends on values.
-        if ids.is_cpu and runs_eagerly(ids):
-            rows, places = ids.unique(return_inverse=True)
-        else:
-            rows, places = ids.flatten(), torch.arange(ids.numel(), device=ids.device).view(ids.shape)
-        amplitude, phase = [nn.functional.embedding(rows, table, sparse=True) for table in (self.amplitude, self.phase)]
-        return amplitude, phase, places
+        return tables.table_of(self._kets(ids, None))
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -204,17 +227,53 @@ class ComplexEmbedding(_ComplexTable):
 
     @entry
     def forward(self, ids: Tensor) -> Tensor:
-        ids = self._checked_ids(ids, self.amplitude)
-        mask = self._counting(ids, None)
+        amplitude = self.amplitude
+        ids = self._checked_ids(ids, amplitude)
+        checks.forbid_outside(ids, None, amplitude.shape[0])
         table = self._if_frozen(self.padding_idx, self._whole_table)
-        return self._kets(ids, mask) if table is None else tables.look_up(table, ids)
+        return self._kets(ids, None) if table is None else tables.look_up(table, ids)
 
 
-class ComplexEmbeddingBag(_ComplexTable):
+class _PoolingTable(_ComplexTable):
+    """A table whose ids may be flat, with `offsets` that say where each set starts."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, device=device, dtype=dtype)
+        self.include_last_offset = include_last_offset
+
+    def _without_last_offset(self, ids: Tensor, mask: Tensor | None, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """Turn offsets `[B + 1]` into the starts `[B]`, and a mask that leaves out the tokens after the last set."""
+        if sets.is_jagged(ids):
+            raise ValueError("offsets cannot be given beside jagged ids, which have their own")
+        offsets = sets.checked_offsets(offsets, "ids", checks.tensor("ids", ids).shape, ids)
+        if offsets.shape[0] == 0:
+            raise ValueError("with include_last_offset=True, offsets must be [B + 1] and end where the last set ends")
+        inside = torch.arange(ids.shape[0], device=ids.device) < offsets[-1]
+        mask = checks.mask(mask, ids.shape, ids)
+        return inside if mask is None else mask & inside, offsets[:-1]
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", include_last_offset=True" if self.include_last_offset else "")
+
+
+class ComplexEmbeddingBag(_PoolingTable):
     """Look ids `[..., L]` up and superpose them into one unit ket `[..., D]`, with no `[..., L, D]` in between.
 
     It computes `superpose(amplitude[ids], phase[ids], weights, mask)` and takes the arguments of `ComplexEmbedding`.
     Ids may also be flat, with the keyword `offsets` of `functional.mix`, or a jagged nested tensor.
+
+    Args:
+        include_last_offset: as for `nn.EmbeddingBag`, `offsets` is `[B + 1]`, and ends where the last set ends.
 
     Example:
         >>> bag = ComplexEmbeddingBag(100, 8, padding_idx=0)
@@ -226,6 +285,8 @@ class ComplexEmbeddingBag(_ComplexTable):
     def forward(
         self, ids: Tensor, weights: Weights = None, mask: Tensor | None = None, *, offsets: Tensor | None = None
     ) -> Tensor:
+        if offsets is not None and self.include_last_offset:
+            mask, offsets = self._without_last_offset(ids, mask, offsets)
         if sets.is_jagged(ids):
             offsets, ids, weights, mask = sets.unjagged(offsets, ids=ids, weights=weights, mask=mask)
         amplitude = self.amplitude
@@ -236,11 +297,13 @@ class ComplexEmbeddingBag(_ComplexTable):
             offsets = sets.checked_offsets(offsets, "ids", ids.shape, ids)
             kets, places = self._distinct_kets(ids, mask)
             return superpose_sets(kets.squeeze(1), places, checked, weighting, offsets)
-        mask = self._counting(ids, mask)
-        return run(EMBEDDING_BAG, *self._operands(ids, mask), checked, mask, weighting, shortest_row(self, amplitude))
+        checks.forbid_outside(ids, mask, amplitude.shape[0])
+        (amplitude, phase), ids, mask, padding = self._operands(ids, mask)
+        shortest = shortest_row(self, amplitude)
+        return run(EMBEDDING_BAG, amplitude, phase, ids, checked, mask, weighting, padding, shortest)
 
 
-class ComplexEmbeddingMixture(_ComplexTable):
+class ComplexEmbeddingMixture(_PoolingTable):
     """Look ids `[..., L]` up and mix them into a `DensityMatrix` `[..., D, D]`, whose readers see each word once.
 
     `forward(ids, weights, mask, offsets=...)` is `mix(ComplexEmbedding(ids), weights, mask, window, offsets=...)`. The
@@ -248,6 +311,7 @@ class ComplexEmbeddingMixture(_ComplexTable):
 
     Args:
         window: n for one mixture of n tokens at each position, `[..., L, D, D]`, or W lengths for `[..., L, W, D, D]`.
+        include_last_offset: as for `nn.EmbeddingBag`, `offsets` is `[B + 1]`, and ends where the last set ends.
 
     Example:
         >>> ComplexEmbeddingMixture(100, 8, padding_idx=0)(torch.tensor([[5, 7, 5, 0]])).shape
@@ -262,16 +326,27 @@ class ComplexEmbeddingMixture(_ComplexTable):
         *,
         window: Window = None,
         sparse: bool = False,
-        device: torch.device | str | None = None,
+        include_last_offset: bool = False,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, device=device, dtype=dtype)
+        super().__init__(
+            num_embeddings,
+            embedding_dim,
+            padding_idx,
+            sparse=sparse,
+            include_last_offset=include_last_offset,
+            device=device,
+            dtype=dtype,
+        )
         self.window = None if window is None else checked_window(window)
 
     @entry
     def forward(
         self, ids: Tensor, weights: Weights = None, mask: Tensor | None = None, *, offsets: Tensor | None = None
     ) -> DensityMatrix:
+        if offsets is not None and self.include_last_offset:
+            mask, offsets = self._without_last_offset(ids, mask, offsets)
         if sets.is_jagged(ids):
             offsets, ids, weights, mask = sets.unjagged(offsets, ids=ids, weights=weights, mask=mask)
         amplitude = self.amplitude

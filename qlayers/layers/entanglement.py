@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qlayers.functional import entangle
 from qlayers.layers.learned import Learned
-from qlayers.layers.parameters import Device, from_pairs, lifted, pairs, start_gaussian
+from qlayers.layers.parameters import Device, from_pairs, damped, pairs, start_gaussian
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.states import EntangledState, Pure
@@ -36,7 +36,7 @@ class Entanglement(Learned):
     @property
     def gate(self) -> Tensor:
         """The complex gate, `[D1, D2]`."""
-        return from_pairs(lifted(self, self.weight, 3))
+        return from_pairs(damped(self, self.weight, 3))
 
     @entry
     def forward(self, x: Pure, y: Pure) -> EntangledState:

@@ -16,7 +16,7 @@ from qlayers.layers.parameters import (
     Device,
     from_pairs,
     isometry,
-    lifted,
+    damped,
     offset_of,
     pairs,
     stacked_isometry,
@@ -125,7 +125,7 @@ class Measurement(Learned):
         if not self.orthonormal:
             weight = self.weight
             pieces = [weight] if len(self.dims) == 1 else weight.split(self.dims, 1)
-            return pure.product_of([from_pairs(lifted(self, piece, 2)) for piece in pieces])
+            return pure.product_of([from_pairs(damped(self, piece, 2)) for piece in pieces])
         offset = from_pairs(self.offset)
         if len(self.dims) == 1:
             return isometry(offset.mT).mT

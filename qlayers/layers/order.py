@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qlayers.layers.embedding import Vectors, _ComplexTable
 from qlayers.layers.parameters import Device, shortest_row
-from qlayers.ops.embedding.waves import WAVES, waves
+from qlayers.ops.embedding.embedding import EMBEDDING, embedding
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
 from qlayers.runtime.entry import entry
@@ -24,6 +24,7 @@ class ComplexOrderEmbedding(_ComplexTable):
         num_embeddings: V, the number of rows in the parameters `.amplitude`, `.phase` and `.frequency`, all `[V, D]`.
         embedding_dim: D.
         padding_idx: an id that always gives the zero ket, which carries no weight, and gets no gradient.
+        sparse: give the three tables sparse gradients, as for `ComplexEmbedding`.
 
     Example:
         >>> layer = ComplexOrderEmbedding(100, 8, padding_idx=0)
@@ -38,15 +39,16 @@ class ComplexOrderEmbedding(_ComplexTable):
         embedding_dim: int,
         padding_idx: int | None = None,
         *,
+        sparse: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)
+        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, device=device, dtype=dtype)
         self.frequency = nn.Parameter(torch.empty_like(self.amplitude))
         self._reset_frequency()
 
     def reset_parameters(self) -> None:
-        """Start amplitudes at N(0, 0.02²), phases at zero and frequencies at 10000^(−d / D)."""
+        """Start amplitudes and phases as `ComplexEmbedding` does, and frequencies at 10000^(−d / D)."""
         super().reset_parameters()
         if hasattr(self, "frequency"):  # the base class resets its two tables before there is a third
             self._reset_frequency()
@@ -54,9 +56,8 @@ class ComplexOrderEmbedding(_ComplexTable):
     @torch.no_grad()
     def _reset_frequency(self) -> None:
         # Counted on a tensor like the table, so that a sharded one works too.
-        counts = torch.ones_like(self.frequency, dtype=torch.promote_types(self.frequency.dtype, torch.float32)).cumsum(
-            1
-        )
+        precision = torch.promote_types(self.frequency.dtype, torch.float32)
+        counts = torch.ones_like(self.frequency, dtype=precision).cumsum(1)
         self.frequency.copy_(counts.sub_(1).mul_(-math.log(10000) / max(self.embedding_dim, 1)).exp_())
 
     @classmethod
@@ -76,8 +77,14 @@ class ComplexOrderEmbedding(_ComplexTable):
         Integers take the fused kernel. Real positions, such as times, take plain torch and can be learned.
         """
         ids = self._checked_ids(ids, self.amplitude)
-        mask, positions = self._counting(ids, None), _checked_positions(positions, ids)
-        amplitude, phase, _ = self._operands(ids, mask)
+        checks.forbid_outside(ids, None, self.amplitude.shape[0])
+        positions = _checked_positions(positions, ids)
+        (amplitude, phase, frequency), ids, mask, padding = self._operands(ids, None)
+        arguments = amplitude, phase, frequency, ids, positions, mask, padding, shortest_row(self, amplitude)
+        return embedding(*arguments) if positions.is_floating_point() else run(EMBEDDING, *arguments)
+
+    def _tables(self) -> list[Tensor]:
+        amplitude, phase = super()._tables()
         frequency = self.frequency
         if frequency.shape != amplitude.shape or frequency.dtype != amplitude.dtype:
             raise ValueError(
@@ -85,8 +92,7 @@ class ComplexOrderEmbedding(_ComplexTable):
                 f"({list(amplitude.shape)}, {amplitude.dtype}); replace the tables together"
             )
         checks.same_device("frequency", frequency, "amplitude", amplitude)
-        arguments = amplitude, phase, frequency, ids, positions, mask, shortest_row(self, amplitude)
-        return waves(*arguments) if positions.is_floating_point() else run(WAVES, *arguments)
+        return [amplitude, phase, frequency]
 
 
 def _checked_positions(positions: Tensor | None, ids: Tensor) -> Tensor:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from qlayers.ops.embedding.lift import LIFT, SHORTEST, lift
+from qlayers.ops.embedding.damp_short_rows import DAMP_SHORT_ROWS, SHORTEST
 from qlayers.ops.linalg.orthonormalize import orthonormalised
 from qlayers.runtime import checks, plan
-from qlayers.runtime.autograd import run
+from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.tensors import compiling, parts, plus
 from qlayers.states.pure import as_complex
 
@@ -30,18 +30,18 @@ def from_pairs(parameter: Tensor) -> Tensor:
 
 
 def shortest_row(layer: nn.Module, parameter: Tensor) -> float:
-    """The length to which a layer lifts its learned vectors, so that weight decay cannot blow their gradient up."""
+    """The length below which a learned vector's gradient is damped, so that weight decay cannot blow it up."""
     return SHORTEST if layer.training and parameter.requires_grad else 0.0
 
 
-def lifted(layer: nn.Module, parameter: Tensor, axes: int) -> Tensor:
-    """A parameter whose last `axes` axes make one vector, with those that are too short lifted."""
+def damped(layer: nn.Module, parameter: Tensor, axes: int) -> Tensor:
+    """A parameter whose last `axes` axes make one vector, with the gradients of short vectors damped."""
     shortest = shortest_row(layer, parameter)
     if not shortest:
         return parameter
     rows = parameter.flatten(-axes)
-    rows = lift(rows, shortest) if rows.dtype == torch.float64 else run(LIFT, rows.float(), shortest)
-    return rows.view(parameter.shape)
+    rows = rows if rows.dtype == torch.float64 else rows.float()
+    return run_in_any_precision(DAMP_SHORT_ROWS, rows, shortest).view(parameter.shape)
 
 
 def to_pairs(values: Tensor) -> nn.Parameter:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qlayers.functional import expectation, observe
 from qlayers.functional.recurrence import checked_recurrence
 from qlayers.layers.learned import Learned
-from qlayers.layers.parameters import Device, from_pairs, lifted, pairs, stacked_isometry, start_gaussian, start_offset
+from qlayers.layers.parameters import Device, from_pairs, damped, pairs, stacked_isometry, start_gaussian, start_offset
 from qlayers.ops.linalg.matmul import matmul
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
@@ -50,7 +50,7 @@ class _Recurrent(Learned):
     @property
     def start(self) -> Tensor:
         """The complex ket `[D]` at which a sequence starts. Its length does not matter."""
-        return self._once("start", lambda: from_pairs(lifted(self, self.start_weight, 2)))
+        return self._once("start", lambda: from_pairs(damped(self, self.start_weight, 2)))
 
 
 class DensityRNN(_Recurrent):

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import qlayers as ql
-from tests.dropin.cases import D, Model, assert_close, loss_of, make_inputs, step
+from tests.dropin.cases import CASES, D, Model, assert_close, loss_of, make_inputs, step
 
-pytestmark = pytest.mark.parametrize("name", ["embedding", "bag"])
+pytestmark = pytest.mark.parametrize("name", ["embedding", "bag", "order"])
 
 
 def sparse_twin(model):
@@ -29,12 +29,12 @@ def test_gradients_are_the_dense_ones(name, model, kernels, padding_idx, sizes):
     expected, passes, twin = step(model, inputs), kernels.taken(), sparse_twin(model)
     assert_close(dense(step(twin, inputs)), expected)
     assert kernels.taken() == passes
-    assert twin.layer.amplitude.grad.is_sparse and twin.layer.phase.grad.is_sparse
+    assert all(table.grad.is_sparse for table in twin.layer.parameters())
 
 
 def test_sparse_adam_moves_only_the_rows_that_count(name):
     bag = name == "bag"
-    layer = ql.ComplexEmbeddingBag(9, D, sparse=True) if bag else ql.ComplexEmbedding(9, D, 3, sparse=True)
+    layer = CASES[name][0](9, D, None if bag else 3, sparse=True)
     model, optimiser = nn.Sequential(layer, ql.Measurement(D, 4)), torch.optim.SparseAdam(layer.parameters())
 
     def moved_rows(*inputs):

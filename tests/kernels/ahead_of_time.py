@@ -39,6 +39,7 @@ class Case(NamedTuple):
     weighting: str = "trace"
     precision: str = "float32"
     dtype: torch.dtype | None = None  # of the first operand, and of those like it
+    padding: int = 0
     shortest: float = 1e-3
     bounded: bool = True
     without: tuple[str, ...] = ()  # optional operands
@@ -55,7 +56,7 @@ CASES = {
     "measure_kets": Case("measure_kets", 64, 128, 768, 1400),
     "measure_matrix_projectors": Case("measure_matrix_projectors", 64, 1, 768, 1400),
     "measure_product": Case("measure_product", 6400, 1, 32, 256),
-    "lift": Case("lift", 1400, 1, 1536),
+    "damp_short_rows": Case("damp_short_rows", 1400, 1, 1536),
     "norms": Case("norms", 64, 128, 768),
     "pool": Case("pool", 64, 128, 1400, 8192),
     "measure_max": Case("measure_max", 128, 50, 32, 256),
@@ -68,11 +69,11 @@ CASES = {
     "mixture_overlap": Case("mixture_overlap", 1024, 5, 17, weighting="length", dtype=torch.float32),
     "mixture_product_diagonal": Case("mixture_product_diagonal", 64, 20, 300),
     "apply_local_gate": Case("apply_local_gate", 1, 512, 2),
-    "waves": Case("waves", 64, 128, 300, 30522),
+    "waves": Case("embedding", 64, 128, 300, 30522),
 }
 # The other branches, tiles and alignments.
 MORE = {
-    "embedding": Case("embedding", 64, 128, 300, 1000, "given", dtype=torch.bfloat16),
+    "embedding": Case("embedding", 64, 128, 300, 1000, dtype=torch.bfloat16, without=("frequency", "positions")),
     "softmax": Case("superpose", 64, 128, 50, weighting="norm", dtype=torch.float16),
     "narrow-bag": Case("embedding_bag", 64, 128, 40, 1000, "norm"),
     "wide-bag": Case("embedding_bag", 4, 16, 4096, 100, "norm"),
@@ -107,7 +108,7 @@ MORE = {
     "overlaps-complex": Case("mixture_overlap", 128, 16, 128),
     "diagonal-real": Case("mixture_product_diagonal", 64, 20, 300, dtype=torch.float32),
     "gate-wide": Case("apply_local_gate", 1, 512, 4),
-    "waves-half": Case("waves", 64, 128, 64, 1000, dtype=torch.bfloat16, shortest=0.0),
+    "waves-half": Case("embedding", 64, 128, 64, 1000, dtype=torch.bfloat16, shortest=0.0),
     "attention-plain": Case("attention", 32, 256, 32, without=("bias", "mask")),
     "attention-odd": Case("attention", 3, 5, 7),
     "attention-one": Case("attention", 1, 1, 1),

@@ -16,8 +16,8 @@ from tests.native.shapes import OPERATIONS, threads
 from tests.records import check, make
 
 LOOK_UPS = {
-    "embedding": lambda tables, ids, mask: run(EMBEDDING, *tables, ids, mask, 0.0),
-    "embedding_bag": lambda tables, ids, mask: run(EMBEDDING_BAG, *tables, ids, None, mask, "given", 0.0),
+    "embedding": lambda tables, ids, mask: run(EMBEDDING, *tables, None, ids, None, mask, -1, 0.0),
+    "embedding_bag": lambda tables, ids, mask: run(EMBEDDING_BAG, *tables, ids, None, mask, "given", -1, 0.0),
 }
 
 

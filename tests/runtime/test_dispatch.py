@@ -32,7 +32,7 @@ def test_cpp_names_what_it_lacks():
     with pytest.raises(NotImplementedError, match="unknown"):
         native.run("unknown", False, Call())
     with pytest.raises(KeyError, match="dim"):
-        native.run("lift", False, Call(precision="float32"))
+        native.run("damp_short_rows", False, Call(precision="float32"))
 
 
 def test_a_stale_build_is_not_used(monkeypatch):

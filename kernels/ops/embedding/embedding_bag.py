@@ -2,15 +2,15 @@
 
 from qlayers.backends import Call
 from qlayers.kernels.kets.embedding_bwd import table_gradients
-from qlayers.kernels.kets.polar_rows import Table
+from qlayers.kernels.kets.polar_rows import table_of
 from qlayers.kernels.kets.superpose import superpose, unsuperpose
 
 
 def forward(call: Call) -> None:
-    superpose(call, Table(call.ids, call.rows, call.shortest))
+    superpose(call, table_of(call))
 
 
 def backward(call: Call) -> None:
-    incoming, coefficients = unsuperpose(call, Table(call.ids, call.rows, call.shortest), None, None)
+    incoming, coefficients = unsuperpose(call, table_of(call), None, None)
     if call.amplitude_gradient is not None or call.phase_gradient is not None:
         table_gradients(call, call.tokens, call.norms, incoming, coefficients)

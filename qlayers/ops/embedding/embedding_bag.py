@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.ops.embedding.embedding import EMBEDDING, embedding
+from qlayers.ops.embedding.embedding import EMBEDDING, NO_PADDING, embedding, without_padding
 from qlayers.ops.kets.superpose import SUPERPOSE, superpose
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Operation
@@ -16,9 +16,12 @@ def bag(
     weights: Tensor | None,
     mask: Tensor | None,
     weighting: str,
+    padding: int,
     shortest: float,
 ) -> Tensor:
-    return superpose(embedding(amplitude, phase, ids, mask, shortest), None, weights, mask, weighting)
+    mask = without_padding(ids, mask, padding)
+    kets = embedding(amplitude, phase, None, ids, None, mask, NO_PADDING, shortest)
+    return superpose(kets, None, weights, mask, weighting)
 
 
 EMBEDDING_BAG = register(

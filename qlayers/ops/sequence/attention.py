@@ -33,7 +33,7 @@ def weights_of(scores: Tensor, scale: Tensor, bias: Tensor | None, mask: Tensor 
     if mask is None:
         return logits.softmax(-1)
     empty = ~mask.any(-1, True)
-    weights = torch.where(mask, logits, torch.where(empty, 0, -torch.inf)).softmax(-1)
+    weights = torch.where(mask, logits, torch.where(empty, logits.new_zeros(()), -torch.inf)).softmax(-1)
     return torch.where(empty, 0, weights) if may_hold(empty) else weights
 
 
