@@ -96,6 +96,12 @@ def may_view_a_parameter(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor or not _HAS_BASE or type(tensor._base) not in (Tensor, NoneType)
 
 
+def as_parameter(tensor: Any) -> Any:
+    """Make `isinstance` take a tensor of a subclass for a parameter, as `nn.Parameter` does."""
+    tensor._is_param = True
+    return tensor
+
+
 def may_be_inside_ddp() -> bool:
     if _HAS_ACTIVE_DDP:
         return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None

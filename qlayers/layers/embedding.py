@@ -13,6 +13,7 @@ from qlayers.functional.mixing import checked_weighing
 from qlayers.functional.windows import Window, checked_window
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import Device, shortest_row
+from qlayers.layers.read_only import value_of
 from qlayers.ops.embedding.embedding import EMBEDDING, NO_PADDING, without_padding
 from qlayers.ops.embedding.embedding_bag import EMBEDDING_BAG
 from qlayers.ops.embedding.unique_ids import distinct
@@ -154,8 +155,7 @@ class _ComplexTable(Learned):
 
     def _tables(self) -> list[Tensor]:
         """The amplitudes and the phases. Users may have replaced either, so they are checked."""
-        amplitude: Tensor = self.amplitude
-        phase: Tensor = self.phase
+        amplitude, phase = value_of(self.amplitude), value_of(self.phase)
         if phase.shape != amplitude.shape or phase.ndim != 2 or phase.dtype != amplitude.dtype:
             raise ValueError(
                 f"amplitude ({list(amplitude.shape)}, {amplitude.dtype}) and phase ({list(phase.shape)}, "
@@ -289,7 +289,7 @@ class ComplexEmbeddingBag(_PoolingTable):
             mask, offsets = self._without_last_offset(ids, mask, offsets)
         if sets.is_jagged(ids):
             offsets, ids, weights, mask = sets.unjagged(offsets, ids=ids, weights=weights, mask=mask)
-        amplitude = self.amplitude
+        amplitude: Tensor = self.amplitude
         ids = self._checked_tokens(ids, weights, amplitude, offsets)
         checked, weighting = checks.weights(weights, ids.shape, amplitude, "given")
         mask = checks.mask(mask, ids.shape, ids)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qlayers.functional import entangle
 from qlayers.layers.learned import Learned
-from qlayers.layers.parameters import Device, from_pairs, damped, pairs, start_gaussian
+from qlayers.layers.parameters import Device, damped, from_pairs, pairs, start_gaussian
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.states import EntangledState, Pure
@@ -36,11 +36,14 @@ class Entanglement(Learned):
     @property
     def gate(self) -> Tensor:
         """The complex gate, `[D1, D2]`."""
-        return from_pairs(damped(self, self.weight, 3))
+        return self._for_caller(self._gate())
+
+    def _gate(self) -> Tensor:
+        return self._once("gate", lambda: from_pairs(damped(self, self.weight, 3)))
 
     @entry
     def forward(self, x: Pure, y: Pure) -> EntangledState:
-        return entangle(x, y, self.gate.clone())  # FSDP warns of a view among a layer's outputs
+        return entangle(x, y, self._gate().clone())  # FSDP warns of a view among a layer's outputs
 
     def extra_repr(self) -> str:
         return f"{self.dim_a}, {self.dim_b}"

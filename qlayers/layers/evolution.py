@@ -59,11 +59,14 @@ class Unitary(Learned):
     @property
     def matrix(self) -> Tensor:
         """The complex unitary, `[D, D]`."""
+        return self._for_caller(self._matrix())
+
+    def _matrix(self) -> Tensor:
         return self._once("matrix", lambda: isometry(from_pairs(self.offset)))
 
     @entry
     def forward(self, state: State) -> Tensor | DensityMatrix:
-        return evolve(state, self.matrix)
+        return evolve(state, self._matrix())
 
     def extra_repr(self) -> str:
         return f"{self.dim}"
@@ -113,11 +116,14 @@ class Channel(Learned):
     @property
     def kraus(self) -> Tensor:
         """The complex Kraus operators, `[K, D_out, D]`."""
+        return self._for_caller(self._kraus())
+
+    def _kraus(self) -> Tensor:
         return self._once("kraus", lambda: stacked_isometry(self.offset))
 
     @entry
     def forward(self, state: State) -> DensityMatrix:
-        return apply_channel(state, self.kraus)
+        return apply_channel(state, self._kraus())
 
     def extra_repr(self) -> str:
         return f"{self.dim_in}, {self.dim_out}, {self.num_kraus}"

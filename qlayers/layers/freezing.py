@@ -1,16 +1,125 @@
 """Nets for inference."""
 
+import contextlib
 import copy
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qlayers.layers.learned import Learned
-from qlayers.layers.memo import Budget, Memo, watch
+from qlayers.layers.memo import Budget
+from qlayers.layers.read_only import ReadOnly, read_only_copy, snapshot
 from qlayers.runtime import checks
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+def _stored(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
+    """The module's own tensors that its state dict holds, each with the dictionary and the name that it is under."""
+    holders: list[dict[str, Any]] = [module._parameters, module._buffers]
+    skipped = module._non_persistent_buffers_set
+    return [(held, name, x) for held in holders for name, x in held.items() if x is not None and name not in skipped]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Sharded, quantised, sparse and lazy tensors are left as they are."""
+    plain = type(tensor) in (Tensor, nn.Parameter, ReadOnly) and tensor.layout == torch.strided
+    return plain and not (tensor.is_nested or tensor.is_quantized)
+
+
+class Frozen(nn.Module):
+    """What each module of a frozen net is, besides its own class. Its read-only tensors are replaced, never written."""
+
+    _unfrozen_class: type[nn.Module]
+    _budget: Budget
+    _ties: dict[str, list[tuple["Frozen", str]]] = {}  # noqa: RUF012 (by name, every place that holds a tied tensor)
+
+    def train(self, mode: bool = True) -> Any:
+        """Stay in eval mode, also inside a net that trains."""
+        return super().train(False)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        with self._writable(Tensor.detach):
+            return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        with self._writable(Tensor.clone):
+            super()._load_from_state_dict(*args, **kwargs)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for _, name, tensor in [] if keep_vars else _stored(self):
+            if type(tensor) is ReadOnly and prefix + name in destination:
+                destination[prefix + name] = read_only_copy(tensor)
+
+    @contextlib.contextmanager
+    def _writable(self, plain: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Let torch work on plain tensors, and then take a new snapshot of each one that it has replaced."""
+        slots = [(held, name, x) for held, name, x in _stored(self) if type(x) is ReadOnly]
+        copies = {id(old): plain(old._value) for _, _, old in slots}  # one for a tensor that has two names
+        for held, name, old in slots:
+            held[name] = nn.Parameter(copies[id(old)], False) if held is self._parameters else copies[id(old)]
+        try:
+            yield
+        finally:
+            results = [held[name] for held, name, _ in slots]
+            for held, name, old in slots:
+                held[name] = old
+            for (_, name, old), result in zip(slots, results, strict=True):
+                if not _is_same(result, old._value):
+                    new = snapshot(result, isinstance(old, nn.Parameter))
+                    for module, key in [(self, name), *self._ties.get(name, [])]:
+                        module._replace(key, new)
+
+    def _replace(self, name: str, tensor: ReadOnly) -> None:
+        held: dict[str, Any] = self._parameters if name in self._parameters else self._buffers
+        if type(held.get(name)) is ReadOnly:
+            held[name] = tensor
+            if isinstance(self, Learned):
+                self._start_memo(self._budget)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """pickle finds a class by its name, and this one has the name of its base."""
+        recipe: Any = super().__reduce_ex__(protocol)
+        rebuild, arguments, *state = recipe
+        call = [self._unfrozen_class if x is type(self) else x for x in (rebuild, *arguments)]
+        return _rebuild_frozen, tuple(call), *state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle holds plain tensors. A tied one carries its snapshot along to the next module that holds it."""
+        super().__setstate__(state)
+        for held, name, x in _stored(self):
+            if type(x) is not ReadOnly and _is_plain(x):
+                held[name] = vars(x).setdefault("_snapshot", snapshot(x, isinstance(x, nn.Parameter)))
+        if isinstance(self, Learned):
+            self._start_memo(self._budget)
+
+
+def _is_same(new: Tensor, old: Tensor) -> bool:
+    """As after a `.to()` that had nothing to do."""
+    return new.untyped_storage() is old.untyped_storage() and (new.dtype, new.stride()) == (old.dtype, old.stride())
+
+
+_frozen_classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
+
+
+def _make_frozen(module: Any) -> Frozen:
+    """Give a module a subclass of its class, as `torch.nn.utils.parametrize` does."""
+    if not isinstance(module, Frozen):
+        cls = type(module)
+        if (frozen := _frozen_classes.get(cls)) is None:
+            members = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "_unfrozen_class": cls}
+            bases = (Frozen,) if cls is nn.Module else (Frozen, cls)
+            frozen = _frozen_classes[cls] = type(cls.__name__, bases, members)
+        object.__setattr__(module, "__class__", frozen)
+    return module
+
+
+def _rebuild_frozen(rebuild: Callable[..., nn.Module], *arguments: Any) -> Frozen:
+    return _make_frozen(rebuild(*arguments))
 
 
 class _CopyingResults(torch.overrides.TorchFunctionMode):
@@ -23,15 +132,21 @@ class _CopyingResults(torch.overrides.TorchFunctionMode):
 
 
 def freeze(module: Module, *, max_bytes: int = 2**30) -> Module:
-    """Copy any module for inference. The copy gives the outputs of `module.eval()`, and its parameters do not learn.
+    """Take a read-only snapshot of any module for inference. It gives the outputs of `module.eval()`.
 
     Its layers compute once what depends only on their parameters: kets, unitaries, channels and effects. Where words
     are mixed and then measured, each word's outcomes become one row of a table `[V, G]`, which a call only pools. All
-    of this is made on first use, and again after any change of a parameter. The state dict is the original's.
-    `torch.export` and `torch.onnx.export` store these tables in the program; `torch.compile` reads the parameters.
+    of this is made on first use. `torch.export` and `torch.onnx.export` store these tables in the program, whereas
+    `torch.compile` reads the parameters.
+
+    Its outputs are always those of its state dict, and `load_state_dict` and `.to()` change both. `parameters()`,
+    `buffers()` and `state_dict()` give read-only tensors, for torch's own layers too: writing one raises
+    `RuntimeError`, and so does `requires_grad_(True)`. A write through a raw address changes nothing, because the
+    snapshot computes with a private second copy of each tensor. `.train()` leaves it in eval mode. Gradients still
+    reach its inputs. A tensor that is assigned to a layer, or passed to `functional_call`, is read in every call.
 
     Args:
-        module: it is left as it is.
+        module: it is left as it is. To update the snapshot, train this one and load its state dict.
         max_bytes: the most that the tables of outcomes may take together. Words whose table does not fit are measured.
 
     Example:
@@ -44,10 +159,20 @@ def freeze(module: Module, *, max_bytes: int = 2**30) -> Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
     budget = Budget(checks.size("max_bytes", max_bytes))
-    with torch.inference_mode(False), _CopyingResults():  # so that changes of the parameters are counted
-        frozen = copy.deepcopy(module).eval().requires_grad_(False)
-    for layer in frozen.modules():
-        if isinstance(layer, Learned):
-            layer._memo = Memo(budget)
-            watch(layer.parameters(recurse=False))
+    sources = [x for part in module.modules() if not isinstance(part, torch.jit.ScriptModule) for x in _stored(part)]
+    tensors = {id(x): x for _, _, x in sources if _is_plain(x)}
+    # `deepcopy` then puts each snapshot wherever its tensor was, also in lists of the module's own.
+    copies: dict[int, Any] = {key: snapshot(x, isinstance(x, nn.Parameter)) for key, x in tensors.items()}
+    with torch.inference_mode(False), _CopyingResults():
+        frozen = copy.deepcopy(module, copies).eval().requires_grad_(False)
+    parts = [_make_frozen(part) for part in frozen.modules() if not isinstance(part, torch.jit.ScriptModule)]
+    places: dict[int, list[tuple[Frozen, str]]] = {}
+    for part in parts:
+        for _, name, tensor in _stored(part):
+            places.setdefault(id(tensor), []).append((part, name))
+    for part in parts:
+        ties = {name: places[id(x)] for _, name, x in _stored(part) if len(places[id(x)]) > 1}
+        vars(part).update(_budget=budget, _ties=ties)
+        if isinstance(part, Learned):
+            part._start_memo(budget)
     return frozen

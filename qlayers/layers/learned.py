@@ -5,107 +5,118 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from qlayers import _torch
-from qlayers.layers.memo import Memo, Value
+from qlayers.layers.initialization import Initialized
+from qlayers.layers.memo import Budget, Memo, Value
+from qlayers.layers.read_only import ReadOnly
 from qlayers.runtime.tensors import compiling
 from qlayers.states import DensityMatrix
 from qlayers.states.batched import versions_of
 
 
-def _filled(parameter: nn.Parameter) -> bool:
-    return bool(_torch.version(parameter)) or getattr(parameter, "_is_hf_initialized", False)
-
-
-class Learned(nn.Module):
-    """A module whose parameters all start from `reset_parameters`, also under transformers' `from_pretrained`.
-
-    That loader builds a model on the meta device, gives empty memory to each parameter that the checkpoint lacks, and
-    fills it only for torch's own layers. It reads `_is_hf_initialized` on every module just before the model's own
-    `_init_weights` may write there, which is the cue here.
-    """
+class Learned(Initialized):
+    """A layer that, once it is frozen, computes only once what depends on its parameters alone."""
 
     _memo: Memo | None = None  # `freeze` gives it one
+    _parameter_names: tuple[str, ...] = ()  # all that it ever had, since a user may put something else in their place
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._built_empty = torch.empty(0).is_meta
-        self._marked_initialized = False
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name not in self._parameter_names:
+            self._parameter_names += (name,)
 
-    def reset_parameters(self) -> None:
-        """Give every parameter its starting value."""
-        raise NotImplementedError
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch would register the module as a child, which the property then hides from every call.
+        if isinstance(value, nn.Module) and isinstance(getattr(type(self), name, None), property):
+            raise AttributeError(self._refusal_to_replace(name))
+        super().__setattr__(name, value)
+
+    def _refusal_to_replace(self, name: str) -> str:
+        return (
+            f"{type(self).__name__}.{name} is computed from the parameters, so no module can replace it; to change "
+            "how a parameter is made, use torch.nn.utils.parametrize.register_parametrization"
+        )
+
+    def _start_memo(self, budget: Budget) -> None:
+        parameters: dict[str, Any] = self._parameters
+        held = tuple([(name, x) for name, x in parameters.items() if type(x) is ReadOnly])
+        self._memo = Memo(held, budget) if held else None
+
+    def _valid_memo(self) -> Memo | None:
+        """None unless the layer is frozen, still holds its snapshot, and is not being traced or transformed."""
+        memo = self._memo
+        if memo is None or _torch.is_watched():
+            return None
+        parameters = self._parameters
+        for name, parameter in memo.parameters:
+            if parameters.get(name) is not parameter:  # as after an assignment, or inside `functional_call`
+                return None
+        return memo
+
+    def _reads_only_its_snapshot(self, memo: Memo) -> bool:
+        """False where a parent, pruning or a parametrisation supplies a tensor, which must be read in every call."""
+        held = dict(memo.parameters)
+        return all([name in held or getattr(self, name, None) is None for name in self._parameter_names])
 
     def _if_frozen(self, key: Hashable, compute: Callable[[], Value]) -> Value | None:
-        """A function of the parameters alone, computed once; None unless the layer is frozen."""
+        """A function of the parameters alone, computed once; None unless the layer is frozen.
+
+        Every call gets the same object, so pass it through `_for_caller` before a user can change it.
+        """
         if self._memo is None:
             return None
-        if compiling():
+        if is_compiling():
             found = self._for_export(lambda: self._if_frozen(key, compute))
             # Inductor fails on a constant that has no axis.
             return found if all([tensor.ndim for tensor, _ in versions_of([found])]) else None
-        return self._memo.value(self, key, compute)
-
-    def _for_export(self, look_up: Callable[[], Value | None]) -> Value | None:
-        """Ask the memo with the real parameters, so that the answer is a constant of the exported program.
-
-        torch.compile gets none: its graph must follow a change of the parameters.
-        """
-        if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
+        if (memo := self._valid_memo()) is None:
             return None
-        held: list[dict[str, Any]] = [self._parameters, self._buffers]
-        traced = [dict(tensors) for tensors in held]
-        real = [{name: _torch.real_behind(x) for name, x in tensors.items()} for tensors in held]
-        if not all([isinstance(x, nn.Parameter) for x in real[0].values()]):
-            return None
-        try:
-            for tensors, others in zip(held, real, strict=True):
-                tensors.update(others)
-            return _torch.outside_the_trace(look_up)
-        finally:
-            for tensors, others in zip(held, traced, strict=True):
-                tensors.update(others)
+        found = memo.values.get(key)
+        return memo.add_value(key, compute) if found is None and self._reads_only_its_snapshot(memo) else found
 
     def _once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         found = self._if_frozen(key, compute)
         return compute() if found is None else found
 
+    def _for_caller(self, value: Tensor) -> Tensor:
+        """A value of `_once` that leaves the layer. A frozen layer gives a copy."""
+        return value if self._memo is None else value.clone()
+
     def _outcomes(self, state: object, count: int, read: Callable[[DensityMatrix], Tensor]) -> Tensor | None:
         """If both are frozen, what `read` gives for each row of the table that the state pools."""
-        memo = self._memo
-        if memo is None or not isinstance(state, DensityMatrix) or (table := state._intact()._table) is None:
+        if self._memo is None or not isinstance(state, DensityMatrix) or (table := state._intact()._table) is None:
             return None
-        if torch.compiler.is_compiling():
-            return self._for_export(lambda: memo.outcomes(self, table, count, read))
-        return memo.outcomes(self, table, count, read)
+        if is_compiling():
+            return self._for_export(lambda: self._table_outcomes(table, count, read))
+        return self._table_outcomes(table, count, read)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        if self._memo is not None:
-            self._memo.contents = None  # frees the old device's memory at once
-        return super()._apply(*args, **kwargs)
+    def _table_outcomes(
+        self, table: DensityMatrix, count: int, read: Callable[[DensityMatrix], Tensor]
+    ) -> Tensor | None:
+        if (memo := self._valid_memo()) is None:
+            return None
+        found = memo.outcomes.get(table)
+        if found is not None and found[1] == "float32":
+            return found[0]
+        return memo.add_outcomes(table, count, read) if self._reads_only_its_snapshot(memo) else None
 
-    @property
-    def _is_hf_initialized(self) -> bool:
-        self._reset_unwritten()
-        return self._marked_initialized
+    def _for_export(self, look_up: Callable[[], Value | None]) -> Value | None:
+        """Ask the memo with the real parameters, so that the answer is a constant of the exported program.
 
-    @_is_hf_initialized.setter
-    def _is_hf_initialized(self, initialized: bool) -> None:
-        self._marked_initialized = initialized
-
-    def _reset_unwritten(self) -> None:
-        """Once they have memory, reset the parameters that the checkpoint has not filled."""
-        own = dict(self.named_parameters(recurse=False))
-        if not self._built_empty or any(x.is_meta for x in own.values()):
-            return
-        self._built_empty = False
-        filled = {name: x for name, x in own.items() if _filled(x)}
-        if len(filled) == len(own):
-            return
-        for name, parameter in filled.items():
-            setattr(self, name, nn.Parameter(torch.empty_like(parameter)))
+        torch.compile gets none: its graph must follow `load_state_dict`.
+        """
+        if not compiling() or torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
+            return None
+        held: list[dict[str, Any]] = [self._parameters, self._buffers]
+        traced = [dict(tensors) for tensors in held]
         try:
-            self.reset_parameters()
+            for tensors in held:
+                tensors.update({name: _torch.real_behind(x) for name, x in tensors.items()})
+            if any([x is not None and self._parameters[name] is None for name, x in traced[0].items()]):
+                return None
+            return _torch.outside_the_trace(look_up)
         finally:
-            for name, parameter in filled.items():
-                setattr(self, name, parameter)
+            for tensors, others in zip(held, traced, strict=True):
+                tensors.update(others)

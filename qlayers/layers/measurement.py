@@ -14,9 +14,9 @@ from qlayers.functional.observables import reads_observables_as_kets
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,
+    damped,
     from_pairs,
     isometry,
-    damped,
     offset_of,
     pairs,
     stacked_isometry,
@@ -228,7 +228,7 @@ class POVM(Learned):
     @property
     def effects(self) -> Tensor:
         """The positive complex effects, `[K, D, D]`."""
-        return self._once("matrices", lambda: self._effects().to_dense())
+        return self._for_caller(self._once("matrices", lambda: self._effects().to_dense()))
 
     @entry
     def forward(self, state: State) -> Tensor:

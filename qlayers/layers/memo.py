@@ -1,19 +1,19 @@
-"""What a frozen layer has computed from its parameters, kept for as long as those stay as they were."""
+"""What a frozen layer has computed from its read-only parameters."""
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from qlayers import _torch
+from qlayers.layers.read_only import trusted
 from qlayers.runtime.precision import precision
-from qlayers.runtime.tensors import ORDINARY, FrozenParameter, runs_eagerly
+from qlayers.runtime.tensors import ORDINARY
 from qlayers.states import DensityMatrix
-from qlayers.states.batched import Versions, versions_of
+from qlayers.states.batched import versions_of
 
 Value = TypeVar("Value")
 
@@ -36,13 +36,6 @@ class Budget:
         self._tables.append(weakref.ref(table))
 
 
-class _Contents(NamedTuple):
-    # Each tensor of the layer, with its address and version. The alias keeps that address from being reused.
-    stamps: list[tuple[Tensor, Tensor, int, int | None]]
-    values: dict[Hashable, tuple[Any, Versions]]
-    outcomes: weakref.WeakKeyDictionary[DensityMatrix, tuple[Tensor, str]]
-
-
 @contextlib.contextmanager
 def _lasting(device: torch.device) -> Iterator[None]:
     """What is kept must not depend on the modes of the call that made it."""
@@ -51,76 +44,35 @@ def _lasting(device: torch.device) -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False) if casts else contextlib.nullcontext(),
+        trusted(),
     ):
         yield
 
 
-def watch(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        if type(tensor) is nn.Parameter:
-            tensor.__class__ = FrozenParameter
-
-
 class Memo:
-    """Copies and pickles of it are empty."""
+    """Values that follow from the given parameters, which never change. Copies and pickles of it are empty."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
-        self.contents: _Contents | None = None
+    def __init__(self, parameters: tuple[tuple[str, Tensor], ...], budget: Budget) -> None:
+        self.parameters, self.budget = parameters, budget
+        self.values: dict[Hashable, Any] = {}
+        # For each frozen table, its outcomes and the precision of the products that gave them.
+        self.outcomes: weakref.WeakKeyDictionary[DensityMatrix, tuple[Tensor, str]] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memo, (self.budget,)
+        return Memo, (self.parameters, self.budget)
 
-    def _current(self, layer: nn.Module) -> _Contents | None:
-        """None where the parameters must be read afresh: in a trace, when they learn, or when others compute them."""
-        contents = self.contents
-        tensors: list[Any] = [*layer._parameters.values(), *layer._buffers.values()]
-        if layer._modules or _torch.is_watched():
-            return None
-        if contents is not None and len(tensors) == len(contents.stamps):
-            for x, (known, _, address, version) in zip(tensors, contents.stamps, strict=True):
-                if x is not known or x.requires_grad or x.data_ptr() != address or _torch.version_again(x) != version:
-                    break
-            else:
-                return contents
-        self.contents = None
-        if not tensors or any(
-            [x is None or x.requires_grad or _torch.version(x) is None or not runs_eagerly(x) for x in tensors]
-        ):
-            return None
-        watch(tensors)  # also those that came by unpickling or assignment
-        stamps = [(x, x.detach(), x.data_ptr(), _torch.version(x)) for x in tensors]
-        self.contents = contents = _Contents(stamps, {}, weakref.WeakKeyDictionary())
-        return contents
+    def add_value(self, key: Hashable, compute: Callable[[], Value]) -> Value | None:
+        with _lasting(self.parameters[0][1].device):
+            value = compute()
+        if any([type(tensor) not in ORDINARY for tensor, _ in versions_of([value])]):
+            return None  # `compute` read a tensor of an export
+        return self.values.setdefault(key, value)  # threads that arrive together then share one value
 
-    def value(self, layer: nn.Module, key: Hashable, compute: Callable[[], Value]) -> Value | None:
-        contents = self._current(layer)
-        if contents is None:
-            return None
-        found = contents.values.get(key)
-        # A caller may have changed what it was handed.
-        if found is None or any([_torch.version_again(tensor) != version for tensor, version in found[1]]):
-            with _lasting(contents.stamps[0][0].device):
-                value = compute()
-            found = value, versions_of([value])
-            if any([type(tensor) not in ORDINARY for tensor, _ in found[1]]):  # `compute` read a tensor of an export
-                return None
-            contents.values[key] = found
-        return found[0]
-
-    def outcomes(
-        self, layer: nn.Module, table: DensityMatrix, count: int, read: Callable[[DensityMatrix], Tensor]
-    ) -> Tensor | None:
+    def add_outcomes(self, table: DensityMatrix, count: int, read: Callable[[DensityMatrix], Tensor]) -> Tensor | None:
         """So many outcomes of each state of a frozen table, or None if the budget has no room for them."""
-        contents = self._current(layer)
-        if contents is None:
-            return None
-        found = contents.outcomes.get(table)
-        if found is not None and found[1] == "float32":
-            return found[0]
         exactness = precision(table.device.type, None)
         with self.budget.lock:  # threads that arrive together wait for one of them
-            found = contents.outcomes.get(table)
+            found = self.outcomes.get(table)
             if found is not None and found[1] in ("float32", exactness):
                 return found[0]
             if len(table) * count * table.dtype.to_real().itemsize > self.budget.left():
@@ -128,5 +80,5 @@ class Memo:
             with _lasting(table.device):
                 outcomes = read(table)
             self.budget.spend(outcomes)
-            contents.outcomes[table] = outcomes, exactness
+            self.outcomes[table] = outcomes, exactness
         return outcomes

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qlayers.layers.embedding import Vectors, _ComplexTable
 from qlayers.layers.parameters import Device, shortest_row
+from qlayers.layers.read_only import value_of
 from qlayers.ops.embedding.embedding import EMBEDDING, embedding
 from qlayers.runtime import checks
 from qlayers.runtime.autograd import run
@@ -85,7 +86,7 @@ class ComplexOrderEmbedding(_ComplexTable):
 
     def _tables(self) -> list[Tensor]:
         amplitude, phase = super()._tables()
-        frequency = self.frequency
+        frequency = value_of(self.frequency)
         if frequency.shape != amplitude.shape or frequency.dtype != amplitude.dtype:
             raise ValueError(
                 f"frequency ({list(frequency.shape)}, {frequency.dtype}) must have the shape and dtype of amplitude "

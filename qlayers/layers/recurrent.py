@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qlayers.functional import expectation, observe
 from qlayers.functional.recurrence import checked_recurrence
 from qlayers.layers.learned import Learned
-from qlayers.layers.parameters import Device, from_pairs, damped, pairs, stacked_isometry, start_gaussian, start_offset
+from qlayers.layers.parameters import Device, damped, from_pairs, pairs, stacked_isometry, start_gaussian, start_offset
 from qlayers.ops.linalg.matmul import matmul
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
@@ -45,12 +45,15 @@ class _Recurrent(Learned):
     @property
     def kraus(self) -> Tensor:
         """The complex Kraus operators, whose K†K sum to the identity."""
+        return self._for_caller(self._kraus())
+
+    def _kraus(self) -> Tensor:
         return self._once("kraus", lambda: stacked_isometry(self.offset))
 
     @property
     def start(self) -> Tensor:
         """The complex ket `[D]` at which a sequence starts. Its length does not matter."""
-        return self._once("start", lambda: from_pairs(damped(self, self.start_weight, 2)))
+        return self._for_caller(self._once("start", lambda: from_pairs(damped(self, self.start_weight, 2))))
 
 
 class DensityRNN(_Recurrent):
@@ -146,7 +149,7 @@ class HiddenMarkov(_Recurrent):
         self, outcomes: Tensor, mask: Tensor | None = None, start: State | None = None
     ) -> tuple[Tensor, DensityMatrix]:
         """The same, and the last state, from which `forward`, `predict` or `sample` can go on."""
-        found, last = observe(self._checked("start", start), self.kraus, outcomes, mask)
+        found, last = observe(self._checked("start", start), self._kraus(), outcomes, mask)
         return found.to(self.offset.dtype), last
 
     def _effects(self, kraus: Tensor) -> Tensor:
@@ -162,7 +165,7 @@ class HiddenMarkov(_Recurrent):
 
     def predict(self, state: State | None = None) -> Tensor:
         """The probabilities `[..., A]` of the symbol that follows a state of trace one, or of the first symbol."""
-        return expectation(self._checked("state", state), self._effects(self.kraus)).to(self.offset.dtype)
+        return expectation(self._checked("state", state), self._effects(self._kraus())).to(self.offset.dtype)
 
     @torch.no_grad()
     def sample(

@@ -9,21 +9,7 @@ from torch import Tensor
 from qlayers import _torch
 from qlayers.runtime.precision import autocast_dtype
 
-
-class FrozenParameter(torch.nn.Parameter):
-    """A parameter whose `.data` shares its count of changes in place, so that no write goes unseen."""
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        torch.autograd.graph.increment_version(self)  # the new values may lie where the old ones did
-
-
-ORDINARY = (Tensor, torch.nn.Parameter, FrozenParameter)
+ORDINARY = (Tensor, torch.nn.Parameter)
 _FEW = 4096  # entries, below which more calls cost more than they save
 # Older torch cannot read a gradient as complex if an axis of one has an odd stride, which a view on the way mends.
 _REFUSES_ODD_STRIDES = torch.__version__ < "2.13"

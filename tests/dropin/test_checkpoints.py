@@ -36,6 +36,10 @@ LAYERS = {
     "channel": (lambda: ql.Channel(6, 4, 3), lambda x: (F.mix(x["kets"]),)),
     "lindblad": (lambda: ql.Lindblad(6, 2, 0.1, 2), lambda x: (F.mix(x["kets"]),)),
     "attention": (lambda: ql.OverlapAttention(6, 2), lambda x: (x["kets"].real, x["kets"].imag, x["kets"].real)),
+    "cross_attention": (
+        lambda: ql.OverlapAttention(6, 2, bias=False, kdim=3, vdim=4),
+        lambda x: (x["kets"].real, x["kets"].imag[..., :3], x["kets"].real[..., :4]),
+    ),
     "povm": (lambda: ql.POVM(6, 3, 4), lambda x: (F.mix(x["kets"]),)),
     "rnn": (lambda: ql.DensityRNN(6, 2), lambda x: (x["kets"],)),
     "markov": (lambda: ql.HiddenMarkov(7, 6, 2), lambda x: (x["ids"],)),

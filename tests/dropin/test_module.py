@@ -1,6 +1,7 @@
 """What people do to any `nn.Module`: cast it, copy it, save it, and train it in mixed precision or in threads."""
 
 import copy
+import inspect
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -110,6 +111,50 @@ def test_construction_on_the_meta_device(name):
 def test_shapes_on_the_meta_device(model, inputs, eager):
     found = step(model.to("meta"), pytree.tree_map(lambda x: x.to("meta"), inputs))
     assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in eager[0]]
+
+
+def by_assignment(loaded, state):
+    for key, x in state.items():
+        owner, _, name = key.rpartition(".")
+        setattr(loaded.get_submodule(owner), name, nn.Parameter(x))
+
+
+def through_data(loaded, state):
+    for key, x in loaded.to_empty(device="cpu").named_parameters():
+        x.data.copy_(state[key])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("load", [partial(nn.Module.load_state_dict, assign=True), by_assignment, through_data])
+def test_a_net_that_was_built_on_meta_keeps_what_it_loaded(load):
+    state = Everything().state_dict()
+    with torch.device("meta"):
+        loaded = Everything()
+    load(loaded, safetensors.torch.load(safetensors.torch.save(state)))
+    torch.jit.trace(loaded, ids(3, 7), check_trace=False)
+    for module in loaded.modules():
+        inspect.getmembers(module)
+        module._is_hf_initialized = True  # as when it becomes part of a transformers model
+    assert_equal(loaded.state_dict(), state)
+
+
+@learned
+def test_no_module_can_hide_behind_a_property(name):
+    layer = make_layer(name)
+    for key, _ in inspect.getmembers(type(layer), lambda member: isinstance(member, property)):
+        with pytest.raises(AttributeError, match="register_parametrization"):
+            setattr(layer, key, nn.Identity())
+
+
+def test_the_default_dtype_changes_nothing(model, inputs, eager):
+    torch.set_default_dtype(torch.float64)
+    try:
+        found = step(model, inputs)
+        with ql.use_backend("reference"):
+            assert step(model, inputs)[0].dtype == torch.float32
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_equal(found, eager[0])
 
 
 def through_torch_save(value, **options):

@@ -61,9 +61,16 @@ def test_a_saved_head_comes_back_and_a_missing_part_alone_is_started(encoder, tm
     model.save_pretrained(tmp_path / "part", state_dict={key: x for key, x in state.items() if key not in missing})
     loaded = WithEveryLayer.from_pretrained(tmp_path / "part").state_dict()
     phase, jumps = (loaded.pop(key) for key in missing)
-    assert not phase.any()
+    assert 0.05 < phase.std() < 0.2 and not phase[0].any()
     assert 0.8 < jumps.norm() / D**0.5 < 1.2
     assert_equal(loaded, {key: state[key] for key in loaded})
+
+
+def test_a_model_that_is_built_on_meta_by_hand_is_started(encoder):
+    with torch.device("meta"):
+        model = WithEveryLayer(transformers.AutoConfig.from_pretrained(encoder))
+    model.to_empty(device="cpu").init_weights()
+    assert all(x.isfinite().all() for x in model.head.parameters())
 
 
 def test_a_start_that_the_user_chose_is_kept(encoder):
@@ -74,9 +81,14 @@ def test_a_start_that_the_user_chose_is_kept(encoder):
             super()._init_weights(module)
             if isinstance(module, ql.Entanglement):
                 nn.init.ones_(module.weight)
+            if isinstance(module, ql.Unitary):
+                module.offset.data.zero_()
+            if isinstance(module, ql.ComplexEmbeddingBag):
+                module.amplitude.data[1] = 2
 
     model = Chosen.from_pretrained(encoder)
-    assert (model.head.entanglement.weight == 1).all()
+    assert (model.head.entanglement.weight == 1).all() and not model.head.unitary.offset.any()
+    assert (model.head.bag.amplitude[1] == 2).all() and 0.01 < model.head.bag.amplitude[2:].std() < 0.03
     model.words = copy.deepcopy(ql.ComplexEmbedding.from_pretrained(vectors))
     model.init_weights()
     assert_equal(model.words.amplitude, vectors)
@@ -89,7 +101,7 @@ def test_the_example_trains_with_trainer_and_is_saved(encoder, data_root, kernel
     options = ["--data", data_root / "mustard", "--model", encoder, "--save", folder, "--quick", "--device", "cpu"]
     report = example.main([str(option) for option in options])
     assert report["backend"] == "native"
-    assert kernels.taken()[1] == 2 * 9  # polar and the measurement, in each of three steps of three epochs
+    assert kernels.taken()[1] == 3 * 9  # polar, the damping and the measurement, in each of three steps of three epochs
     model, loading = example.BertWithMeasurement.from_pretrained(folder, output_loading_info=True)
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     transformers.set_seed(0)

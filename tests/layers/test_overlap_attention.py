@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import qlayers as ql
 from tests.dropin.cases import assert_close, step
@@ -70,6 +71,61 @@ def test_masks_and_weights(masks, batch_first):
         return lambda *xs: torch.cat([x.flatten() for x in function(*xs)])
 
     assert_close(step(layer, inputs, both(ours)), step(layer, inputs, both(lambda *xs: textbook(layer, *xs, **masks))))
+
+
+@pytest.mark.parametrize("mask", [LATER[:L].triu(3), LATER[:L] | LATER.T[:L].tril(-2), torch.rand(B * H, L, S)])
+@pytest.mark.parametrize("options", [{}, {"need_weights": False, "key_padding_mask": torch.zeros(B, S)}], ids=list)
+@pytest.mark.filterwarnings("ignore:.*mismatched key_padding_mask")
+def test_a_mask_outranks_the_causal_hint_where_it_does_in_torch(mask, options):
+    query, key = torch.randn(L, B, E), torch.randn(S, B, E)
+    for layer in (nn.MultiheadAttention(E, H), make()):
+        assert_close(*[layer(query, key, key, attn_mask=mask, is_causal=x, **options)[0] for x in (True, False)])
+
+
+@pytest.mark.parametrize("length", [L, S])
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_causal_bias_is_the_mask_that_it_stands_for(bias, length, is_causal):
+    layer, query, key = make(), torch.randn(length, 1, E), torch.randn(S, 1, E)
+    mask = LATER[-length:] if bias is causal_lower_right else LATER[:length]
+    found = layer(query, key, key, need_weights=False, attn_mask=bias(length, S), is_causal=is_causal)[0]
+    assert type(found) is torch.Tensor
+    assert_close(found, layer(query, key, key, attn_mask=mask)[0])
+
+
+def test_the_last_projection_is_parametrised_and_never_replaced():
+    layer, x = make(batch_first=True), torch.randn(B, S, E)
+    with pytest.raises(AttributeError, match=r"register_parametrization.*out_proj_weight"):
+        layer.out_proj = nn.Linear(E, E)
+    adapter = nn.Linear(E, E)
+    nn.utils.parametrize.register_parametrization(layer, "out_proj_weight", adapter)
+    output = layer(x, x, x)[0]
+    assert_close(output, textbook(layer, x, x, x)[0])
+    assert torch.autograd.grad(output.square().sum(), adapter.weight)[0].any()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("kdim", "vdim"), [(E, E), (3, E), (E, 5), (3, 5)])
+def test_other_widths_and_no_bias_equal_zeros_in_their_place(bias, kdim, vdim):
+    layer, whole = make(bias=bias, kdim=kdim, vdim=vdim, batch_first=True), make(batch_first=True)
+    state = {"in_proj_bias": torch.zeros(5 * E), "out_proj_bias": torch.zeros(E)} | layer.state_dict()
+
+    def widened(x):
+        return nn.functional.pad(x, (0, E - x.shape[-1]))
+
+    if layer.in_proj_weight is None:
+        state["in_proj_weight"] = torch.cat([widened(state.pop(f"{part}_proj_weight")) for part in "qkv"])
+    whole.load_state_dict(state)
+    inputs = torch.randn(B, L, E), torch.randn(B, S, kdim), torch.randn(B, S, vdim)
+    expected = textbook(whole, *map(widened, inputs), PADDING)
+    for each in (layer, ql.freeze(layer)):
+        assert_close(each(*inputs, PADDING, average_attn_weights=False), expected)
+    theirs = nn.MultiheadAttention(E, H, 0.0, bias, kdim=kdim, vdim=vdim).state_dict()
+    assert {*layer.state_dict()} == {"log_scale", *[key.replace(".", "_") for key in theirs]}
+
+
+def test_the_stored_keys_keep_their_order():
+    assert [*make().state_dict()] == ["in_proj_weight", "in_proj_bias", "out_proj_weight", "out_proj_bias", "log_scale"]
 
 
 @pytest.mark.parametrize("batch", [(), (B,), (0,)])
@@ -141,6 +197,15 @@ def test_dropout():
     assert not torch.allclose(output, whole[0])
 
 
+def test_stored_weights_are_float32_under_a_default_of_float64():
+    layer, x = make(dropout=0.1, batch_first=True), torch.randn(B, S, E)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert {each.dtype for each in layer(x, x, x, PADDING, attn_mask=LATER.triu(3))} == {torch.float32}
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_padding_that_holds_nan_and_padding_alone(dropout):
     layer, padding = make(dropout=dropout, batch_first=True), PADDING | torch.tensor([[False], [False], [True]])
@@ -160,6 +225,8 @@ def test_padding_that_holds_nan_and_padding_alone(dropout):
         ("key_padding_mask", PADDING.T),
         ("key_padding_mask", PADDING.long()),
         ("attn_mask", LATER),
+        ("attn_mask", causal_lower_right(S, S)),
+        ("key_padding_mask", causal_upper_left(B, S)),
     ],
 )
 def test_an_error_names_the_argument(name, wrong):
