@@ -49,6 +49,7 @@ dispatch_modes: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", 
 is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", _perhaps)
 
 assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async", _assert_on_the_host)
+_jit_is_tracing: Callable[[], bool] = _find("torch:_C._is_tracing", torch.jit.is_tracing)
 _without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
 _exclude_key, _keys = _find("torch:_C._SetExcludeDispatchKeyGuard"), _find("torch:_C.DispatchKey")
 _register_node, _attribute_key = [_find(f"torch.utils._pytree:{x}") for x in ("register_pytree_node", "GetAttrKey")]
@@ -75,7 +76,7 @@ def forward_mode_active() -> bool:
 
 def is_watched() -> bool:
     """Whether a transform or a tracer other than the compiler follows the calls."""
-    return transforms_active() or bool(dispatch_modes()) or forward_mode_active() or torch.jit.is_tracing()
+    return transforms_active() or bool(dispatch_modes()) or forward_mode_active() or _jit_is_tracing()
 
 
 def may_hook_saved_tensors() -> bool:

@@ -26,7 +26,7 @@ def _stored(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
 
 def _is_plain(tensor: Tensor) -> bool:
     """Sharded, quantised, sparse and lazy tensors are left as they are."""
-    plain = type(tensor) in (Tensor, nn.Parameter, ReadOnly) and tensor.layout == torch.strided
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return plain and not (tensor.is_nested or tensor.is_quantized)
 
 
@@ -70,7 +70,7 @@ class Frozen(nn.Module):
                 held[name] = old
             for (_, name, old), result in zip(slots, results, strict=True):
                 if not _is_same(result, old._value):
-                    new = snapshot(result, isinstance(old, nn.Parameter))
+                    new = _successor(old, result)
                     for module, key in [(self, name), *self._ties.get(name, [])]:
                         module._replace(key, new)
 
@@ -89,13 +89,28 @@ class Frozen(nn.Module):
         return _rebuild_frozen, tuple(call), *state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle holds plain tensors. A tied one carries its snapshot along to the next module that holds it."""
         super().__setstate__(state)
+        self._take_snapshots()
+
+    def _take_snapshots(self) -> "Frozen":
+        """For a new copy of a module, whose tensors are plain. A tied one carries its snapshot to its other holders."""
         for held, name, x in _stored(self):
-            if type(x) is not ReadOnly and _is_plain(x):
-                held[name] = vars(x).setdefault("_snapshot", snapshot(x, isinstance(x, nn.Parameter)))
+            if _is_plain(x):
+                if not hasattr(x, "_snapshot"):
+                    vars(x)["_snapshot"] = snapshot(x, isinstance(x, nn.Parameter), weakref.ref(x))
+                held[name] = vars(x)["_snapshot"]
         if isinstance(self, Learned):
             self._start_memo(self._budget)
+        return self
+
+
+def _successor(old: ReadOnly, values: Tensor) -> ReadOnly:
+    """A module may still read the tensor that was first copied, from a list of its own, so that gets the values too."""
+    new = snapshot(values, isinstance(old, nn.Parameter), old._source)
+    if (source := old._source()) is not None and not (source.is_meta or new.is_meta):
+        with torch.inference_mode(False):
+            source.data = new.clone()
+    return new
 
 
 def _is_same(new: Tensor, old: Tensor) -> bool:
@@ -109,9 +124,17 @@ _frozen_classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDict
 def _make_frozen(module: Any) -> Frozen:
     """Give a module a subclass of its class, as `torch.nn.utils.parametrize` does."""
     if not isinstance(module, Frozen):
-        cls = type(module)
+        cls: Any = type(module)
         if (frozen := _frozen_classes.get(cls)) is None:
-            members = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "_unfrozen_class": cls}
+            members: dict[str, Any] = {
+                "__module__": cls.__module__,
+                "__qualname__": cls.__qualname__,
+                "_unfrozen_class": cls,
+            }
+            if hasattr(cls, "__deepcopy__"):  # as a parametrised module has, which skips `__setstate__`
+                members["__deepcopy__"] = lambda self, memo: _make_frozen(
+                    cls.__deepcopy__(self, memo)
+                )._take_snapshots()
             bases = (Frozen,) if cls is nn.Module else (Frozen, cls)
             frozen = _frozen_classes[cls] = type(cls.__name__, bases, members)
         object.__setattr__(module, "__class__", frozen)
@@ -159,13 +182,10 @@ def freeze(module: Module, *, max_bytes: int = 2**30) -> Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
     budget = Budget(checks.size("max_bytes", max_bytes))
-    sources = [x for part in module.modules() if not isinstance(part, torch.jit.ScriptModule) for x in _stored(part)]
-    tensors = {id(x): x for _, _, x in sources if _is_plain(x)}
-    # `deepcopy` then puts each snapshot wherever its tensor was, also in lists of the module's own.
-    copies: dict[int, Any] = {key: snapshot(x, isinstance(x, nn.Parameter)) for key, x in tensors.items()}
-    with torch.inference_mode(False), _CopyingResults():
-        frozen = copy.deepcopy(module, copies).eval().requires_grad_(False)
-    parts = [_make_frozen(part) for part in frozen.modules() if not isinstance(part, torch.jit.ScriptModule)]
+    with torch.inference_mode(False), torch.no_grad(), _CopyingResults():
+        frozen = copy.deepcopy(module).eval().requires_grad_(False)
+    compiled = torch.jit.ScriptModule, torch.fx.GraphModule  # these manage their own classes
+    parts = [_make_frozen(part) for part in frozen.modules() if not isinstance(part, compiled)]
     places: dict[int, list[tuple[Frozen, str]]] = {}
     for part in parts:
         for _, name, tensor in _stored(part):
@@ -173,6 +193,5 @@ def freeze(module: Module, *, max_bytes: int = 2**30) -> Module:
     for part in parts:
         ties = {name: places[id(x)] for _, name, x in _stored(part) if len(places[id(x)]) > 1}
         vars(part).update(_budget=budget, _ties=ties)
-        if isinstance(part, Learned):
-            part._start_memo(budget)
+        part._take_snapshots()
     return frozen

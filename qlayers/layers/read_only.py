@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -49,8 +50,8 @@ class ReadOnly(Tensor):
     """
 
     _value: Tensor
-    # Set on the tensors that a frozen net holds. `torch.utils.swap_tensors` refuses what has a weak reference.
-    _pin: Any = None
+    _source: Callable[[], Tensor | None]  # a weak reference to the tensor in whose place a frozen net holds this one
+    _pin: Any  # a weak reference to itself, for which `torch.utils.swap_tensors` refuses a tensor
 
     # Layers read these in every call, and a property is several times quicker than `__torch_function__`.
     shape = property(lambda self: self._value.shape)
@@ -62,26 +63,38 @@ class ReadOnly(Tensor):
         kwargs = kwargs or {}
         if is_dynamo_compiling():
             # A graph cannot mark its views, so it reads copies. The compiler drops those that nothing writes.
-            return function(*_mapped(args, _copy), **{key: _mapped(x, _copy) for key, x in kwargs.items()})
+            return function(*_copies(args), **{key: _copies(x) for key, x in kwargs.items()})
         return _rule_of(function)(function, args, kwargs)
 
     # torch does not pass these two methods to `__torch_function__`.
     def set_(self, *args: Any, **kwargs: Any) -> Any:
-        _refuse(self)
+        raise RuntimeError(_REFUSAL)
 
     def as_subclass(self, cls: Any) -> Any:
         return self._value.clone().as_subclass(cls)
 
+    # A copy, a file or another process gets a plain tensor, which needs no qlayers.
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return snapshot(self, isinstance(self, nn.Parameter)) if self._pin else self._value.clone()
+        plain = self._value.clone()
+        return nn.Parameter(plain, False) if isinstance(self, nn.Parameter) else plain
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A file or another process gets a plain copy, which needs no qlayers."""
-        plain = self._value.clone()
-        return (nn.Parameter(plain, False) if isinstance(self, nn.Parameter) else plain).__reduce_ex__(protocol)
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
-        return f"ReadOnly({self._value!r})"
+
+def _traceable(name: str) -> Callable[..., Any]:
+    def method(self: ReadOnly, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return getattr(self._value.clone(), name)(*args, **kwargs)
+        return getattr(Tensor, name)(self, *args, **kwargs)
+
+    return method
+
+
+# torch.compile takes a method that torch writes in Python, such as `split`, for an attribute, unless it is overridden.
+for _name, _method in vars(Tensor).items():
+    if inspect.isfunction(_method) and _name == _name.strip("_"):
+        setattr(ReadOnly, _name, _traceable(_name))
 
 
 def value_of(tensor: Any) -> Any:
@@ -100,66 +113,77 @@ def read_only_copy(tensor: ReadOnly) -> ReadOnly:
     return _paired(tensor._value, tensor._value.clone())
 
 
-def snapshot(tensor: Tensor, is_parameter: bool) -> ReadOnly:
+def snapshot(tensor: Tensor, is_parameter: bool, source: Callable[[], Tensor | None]) -> ReadOnly:
     """A read-only copy for a frozen net to hold."""
     with torch.inference_mode(False):  # so that a backward pass to the inputs can save it
         value = value_of(tensor).detach().clone()
         held = _paired(value, value.clone())
-    held._pin = weakref.ref(held)
+    held._source, held._pin = source, weakref.ref(held)
     return _torch.as_parameter(held) if is_parameter else held
 
 
-def _copy(tensor: ReadOnly) -> Tensor:
-    return tensor._value.clone()
-
-
-def _mapped(value: Any, function: Callable[[ReadOnly], Any]) -> Any:
-    if type(value) is ReadOnly:
-        return function(value)
+def _copies(value: Any) -> Any:
     if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
-        items = [_mapped(item, function) for item in value]
+        items = [_copies(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
-    return value
+    return value._value.clone() if type(value) is ReadOnly else value
 
 
-def _refuse(tensor: ReadOnly) -> None:
-    raise RuntimeError(_REFUSAL)
+def _refuse_any(*written: Any) -> None:
+    read_only: list[ReadOnly] = []
+    _values(written, read_only)
+    if read_only:
+        raise RuntimeError(_REFUSAL)
 
 
-def _storage(tensor: Any) -> Any:
-    """None for what has none, such as a sparse tensor or one of vmap."""
+def _viewed(result: Any, read: list[ReadOnly]) -> ReadOnly | None:
+    """The tensor whose private memory a result shares, if any."""
     try:
-        return tensor.untyped_storage() if isinstance(tensor, Tensor) else None
-    except RuntimeError:
+        storage = result.untyped_storage() if isinstance(result, Tensor) else None
+    except RuntimeError:  # a sparse tensor has none, nor has one of vmap
         return None
+    for tensor in read:
+        if storage is tensor._value.untyped_storage():
+            return tensor
+    return None
+
+
+def _values(arguments: Any, read: list[ReadOnly]) -> list[Any]:
+    """The arguments with private tensors in the place of read-only ones, which are added to `read`."""
+    values = []
+    for x in arguments:
+        if type(x) is ReadOnly:
+            read.append(x)
+            x = x._value
+        elif isinstance(x, (list, tuple)):
+            x = _values(x, read) if isinstance(x, list) else tuple(_values(x, read))
+        values.append(x)
+    return values
 
 
 def _read(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     read: list[ReadOnly] = []
-
-    def unwrap(tensor: ReadOnly) -> Tensor:
-        read.append(tensor)
-        return tensor._value
-
-    if kwargs:
-        _mapped([kwargs.get("out"), args[:1] if kwargs.get("inplace") else None], _refuse)
-    result = function(*_mapped(args, unwrap), **{key: _mapped(x, unwrap) for key, x in kwargs.items()})
-    several = isinstance(result, (list, tuple))
-    storage = _storage(result[0] if several and result else result)
-    if storage is None or _thread.trusted:
+    if "out" in kwargs or kwargs.get("inplace"):
+        _refuse_any(args[0] if kwargs.get("inplace") else kwargs["out"])
+    named = dict(zip(kwargs, _values(kwargs.values(), read), strict=True)) if kwargs else kwargs
+    result = function(*_values(args, read), **named)
+    if _thread.trusted:
         return result
-    for tensor in read:
-        if result is tensor._value:
-            return tensor
-        if storage is tensor._value.untyped_storage():  # a view, whose own memory is the same view of the copy
-            memory = _torch.call_as_usual(function, args, kwargs)
-            return type(result)(map(_paired, result, memory)) if several else _paired(result, memory)
-    return result
+    if not isinstance(result, (list, tuple)):
+        if (viewed := _viewed(result, read)) is None:
+            return result
+        # A view's own memory is the same view of the copy.
+        return viewed if result is viewed._value else _paired(result, _torch.call_as_usual(function, args, kwargs))
+    views = [_viewed(x, read) is not None for x in result]
+    if not any(views):
+        return result
+    pieces = zip(result, _torch.call_as_usual(function, args, kwargs), views, strict=True)
+    return type(result)([_paired(x, memory) if is_view else x for x, memory, is_view in pieces])
 
 
 def _write(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A function that writes its first argument may still read a read-only tensor."""
-    _mapped(args[0] if args else list(kwargs.values()), _refuse)
+    _refuse_any(*args[:1] or kwargs.values())
     return _read(function, args, kwargs)
 
 
@@ -167,19 +191,19 @@ def _set(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`grad = None` and `requires_grad_(False)` change nothing."""
     wanted = [*args[1:], *kwargs.values(), True][0]
     if wanted is not None and wanted is not False:
-        _refuse(args[0])
+        raise RuntimeError(_REFUSAL)
     return args[0]
 
 
 def _normalize(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Batch and instance norms write their running statistics when they use those of the input."""
     if kwargs.get("training") or kwargs.get("use_input_stats"):
-        _mapped([args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")], _refuse)
+        _refuse_any(args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
     return _read(function, args, kwargs)
 
 
 def _array(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    array = function(_copy(args[0]), *args[1:], **kwargs)
+    array = function(*_copies(args), **kwargs)
     array.flags.writeable = False
     return array
 
@@ -189,6 +213,9 @@ def _rule_of(function: Any) -> Callable[[Any, Any, dict[str, Any]], Any]:
     name = getattr(function, "__name__", "").partition(".")[0]  # an overload is called "add_.Tensor"
     if name in ("__set__", "requires_grad_"):
         return _set
+    if name == "_has_compatible_shallow_copy_type":
+        # `.to()` on another module that holds this tensor, such as an exported one, then replaces it and sets no data.
+        return lambda *_: False
     if name in ("numpy", "__array__"):
         return _array
     if name in ("batch_norm", "instance_norm"):

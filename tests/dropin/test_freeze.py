@@ -121,6 +121,20 @@ def test_it_compiles_and_exports():
     assert_close(fast(words), other(words))
 
 
+def test_every_layer_compiles_frozen():
+    net, words = Everything().eval(), ids(3, 7)
+    assert_close(torch.compile(ql.freeze(net), backend="eager", fullgraph=True)(words), net(words))
+
+
+def test_methods_that_torch_writes_in_python_compile():
+    weight = ql.freeze(nn.Linear(4, 4)).weight
+
+    def read(x):
+        return x.split(2)[0], x.unflatten(0, (2, 2)), x.norm(), 1 - x, x**2, x.T[len(x) - 1]
+
+    assert_close(torch.compile(read, backend="aot_eager", fullgraph=True)(weight), read(weight.clone()))
+
+
 @pytest.mark.parametrize("name", ["three layers", "evolved"])
 def test_an_exported_program_holds_the_tables_as_they_are_then(name):
     net, words = NETS[name]().eval(), ids(3, 7)

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize, prune
 from torch.optim.swa_utils import AveragedModel
 
@@ -54,6 +55,7 @@ REFUSED = {
     "item": lambda x: operator.setitem(x, 0, 1),
     "view": lambda x: x.view(-1)[:1].fill_(1),
     "piece": lambda x: x.split(1)[0].fill_(1),
+    "second result": lambda x: torch.broadcast_tensors(torch.ones(1), x)[1].fill_(1),
     "row": lambda x: next(iter(x)).fill_(1),
     "conversion that copies nothing": lambda x: x.float().cpu().contiguous().fill_(1),
     "detached": lambda x: x.detach().fill_(1),
@@ -126,13 +128,14 @@ def test_a_compiled_write_changes_nothing():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older collectives do not ask a tensor's class")
-def test_a_collective_raises():
+def test_a_collective_raises_and_a_parent_can_be_distributed():
     net, frozen = pair()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         for write in (lambda x: dist.broadcast(x, 0), lambda x: dist.all_reduce(x.data)):
             with pytest.raises(RuntimeError, match="read-only"):
                 write(frozen[5].weight)
+        DistributedDataParallel(nn.Sequential(frozen, nn.Linear(2, 2)))(WORDS).sum().backward()
     finally:
         dist.destroy_process_group()
     assert_same(frozen, net)
@@ -244,6 +247,23 @@ def test_tied_weights_stay_tied(twin, key):
     assert_same(frozen, net)
 
 
+class Listed(Tied):
+    """Also reads a parameter from a list that torch knows nothing of."""
+
+    def __init__(self):
+        super().__init__()
+        self.biases = [self.decoder.bias]
+
+    def forward(self, words):
+        return super().forward(words) * self.biases[0]
+
+
+def test_a_parameter_in_a_plain_list_is_loaded_too():
+    (_, frozen), other = pair(Listed), Listed().double()
+    frozen.double().load_state_dict(other.state_dict())
+    assert_same(frozen, other)
+
+
 class Tasks(nn.Module):
     """Gives a layer one of several tensors in each call."""
 
@@ -290,7 +310,9 @@ def test_a_parametrised_net_is_frozen_and_loaded():
     (net, frozen), other = pair(parametrised), parametrised()
     assert_same(frozen, net)
     frozen.load_state_dict(other.state_dict())
-    assert_same(copy.deepcopy(frozen), other)
+    assert_same(twin := copy.deepcopy(frozen), other)
+    with pytest.raises(RuntimeError, match="read-only"):
+        twin[5].bias.zero_()
 
 
 def test_a_saved_state_dict_holds_plain_tensors():
@@ -309,6 +331,9 @@ def test_an_exported_program_stays_as_it_was_and_is_saved_without_qlayers():
     torch.export.save(program, file)
     assert b"read_only" not in file.getvalue()
     assert_close([x.module()(WORDS) for x in (program, torch.export.load(file))], [net(WORDS)] * 2)
+    frozen.load_state_dict(net.state_dict())
+    torch.export.export(frozen, (WORDS,)).module().half()
+    assert_same(frozen, net)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")

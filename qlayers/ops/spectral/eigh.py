@@ -11,7 +11,7 @@ from qlayers.runtime.tensors import hermitian_part
 def finite_only(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """torch's solvers raise for the whole batch if one matrix holds a NaN. Zero those, with a factor of NaN."""
     finite = matrices.isfinite().flatten(-2).all(-1, keepdim=True)
-    return torch.where(finite.unsqueeze(-1), matrices, 0), torch.where(finite, 1, torch.nan)
+    return torch.where(finite.unsqueeze(-1), matrices, 0), torch.where(finite, 1, torch.nan).float()
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
