@@ -166,6 +166,13 @@ def argument_names(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
 
 
+def is_mutating_custom_op(function: Any) -> bool:
+    """Whether it is an operator from outside torch, or a packet of such, whose schema says that it writes."""
+    overloads = [getattr(function, name) for name in function.overloads()] if hasattr(function, "overloads") else []
+    schemas = [x._schema for x in (function, *overloads) if hasattr(x, "_schema")]
+    return any([schema.is_mutable and not schema.name.startswith("aten::") for schema in schemas])
+
+
 def real_behind(fake: Tensor) -> Tensor | None:
     """The tensor for which torch.export has put this one into a module, if it can be told."""
     try:

@@ -16,7 +16,7 @@ from qlayers import _torch
 
 _WRITING_OPERATORS = [f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")]
 _WRITING_OPERATORS += [f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift")] + ["__setitem__"]
-_WRITING_COLLECTIVES = ("broadcast", "all_reduce", "all_reduce_coalesced", "reduce", "recv", "irecv", "scatter")
+_SENDING = ("send", "isend", "gather")  # the other collectives write their first argument
 _RAW_MEMORY = ("data_ptr", "const_data_ptr", "storage", "untyped_storage", "_typed_storage", "__dlpack__")
 _REFUSAL = (
     "the parameters and buffers of a frozen net are read-only, and do not learn; change the net that it was made "
@@ -63,7 +63,7 @@ class ReadOnly(Tensor):
         kwargs = kwargs or {}
         if is_dynamo_compiling():
             # A graph cannot mark its views, so it reads copies. The compiler drops those that nothing writes.
-            return function(*_copies(args), **{key: _copies(x) for key, x in kwargs.items()})
+            return _on_copies(function, args, kwargs)
         return _rule_of(function)(function, args, kwargs)
 
     # torch does not pass these two methods to `__torch_function__`.
@@ -129,6 +129,10 @@ def _copies(value: Any) -> Any:
     return value._value.clone() if type(value) is ReadOnly else value
 
 
+def _on_copies(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*_copies(args), **{key: _copies(x) for key, x in kwargs.items()})
+
+
 def _refuse_any(*written: Any) -> None:
     read_only: list[ReadOnly] = []
     _values(written, read_only)
@@ -182,9 +186,9 @@ def _read(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _write(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A function that writes its first argument may still read a read-only tensor."""
+    """Some functions, such as a fused optimiser's, write later arguments too, so those are copies."""
     _refuse_any(*args[:1] or kwargs.values())
-    return _read(function, args, kwargs)
+    return _on_copies(function, args, kwargs)
 
 
 def _set(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -203,7 +207,7 @@ def _normalize(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _array(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    array = function(*_copies(args), **kwargs)
+    array = _on_copies(function, args, kwargs)
     array.flags.writeable = False
     return array
 
@@ -222,6 +226,9 @@ def _rule_of(function: Any) -> Callable[[Any, Any, dict[str, Any]], Any]:
         return _normalize
     if name in _RAW_MEMORY or (name == "__get__" and "__cuda_array_interface__" in repr(function.__self__)):
         return _torch.call_as_usual
-    collective = name in _WRITING_COLLECTIVES and function.__module__.startswith("torch.distributed")
-    in_place = name.endswith("_") and not name.endswith("__")
-    return _write if in_place or collective or name in _WRITING_OPERATORS else _read
+    if (getattr(function, "__module__", None) or "").startswith("torch.distributed"):
+        return _on_copies if name in _SENDING else _write
+    if (name.endswith("_") and not name.endswith("__")) or name in _WRITING_OPERATORS:
+        return _write
+    # A custom operator may write any of its arguments, and often takes a weight first.
+    return _on_copies if _torch.is_mutating_custom_op(function) else _read

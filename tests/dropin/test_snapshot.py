@@ -75,7 +75,16 @@ REFUSED = {
     "numpy": lambda x: x.detach().numpy().fill(1),
     "array": lambda x: np.asarray(x).fill(1),
 }
+
+
+@torch.library.custom_op("test_snapshot::overwrite", mutates_args=["x"])
+def overwrite(x: torch.Tensor) -> None:
+    x.fill_(1)
+
+
 UNSEEN = {
+    "custom operator": overwrite,
+    "its packet": torch.ops.test_snapshot.overwrite,
     "address": lambda x: ctypes.memset(x.data_ptr(), 1, x.nbytes),
     "storage": lambda x: x.untyped_storage().fill_(1),
     "dlpack": lambda x: torch.from_dlpack(x).fill_(1),
