@@ -30,8 +30,9 @@ class Kernels:
 
     def watching(self, run):
         def watched(operation, backward, call):
-            # These two also serve checks and backward formulas, and some others have only a forward kernel.
-            if operation not in ("hermitian", "norms") and OPERATIONS[operation].backward is None:
+            # The first two also serve checks and backward formulas, and the third runs only in training mode. Some
+            # others have only a forward kernel.
+            if operation not in ("hermitian", "norms", "damp_short_rows") and OPERATIONS[operation].backward is None:
                 self.passes.append(("backward" if backward else "forward", call))
             run(operation, backward, call)
 

@@ -101,7 +101,7 @@ def test_the_example_trains_with_trainer_and_is_saved(encoder, data_root, kernel
     options = ["--data", data_root / "mustard", "--model", encoder, "--save", folder, "--quick", "--device", "cpu"]
     report = example.main([str(option) for option in options])
     assert report["backend"] == "native"
-    assert kernels.taken()[1] == 3 * 9  # polar, the damping and the measurement, in each of three steps of three epochs
+    assert kernels.taken()[1] == 2 * 9  # polar and the measurement, in each of three steps of three epochs
     model, loading = example.BertWithMeasurement.from_pretrained(folder, output_loading_info=True)
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     transformers.set_seed(0)
