@@ -49,6 +49,7 @@ is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", 
 
 _forward_grad_enabled: Callable[[], bool] = _find("torch:_C._is_fwd_grad_enabled", lambda: False)
 assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async", _assert_on_the_host)
+_jit_is_tracing: Callable[[], bool] = _find("torch:_C._is_tracing", torch.jit.is_tracing)
 _without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
 _exclude_key, _keys = _find("torch:_C._SetExcludeDispatchKeyGuard"), _find("torch:_C.DispatchKey")
 _register_node, _attribute_key = [_find(f"torch.utils._pytree:{x}") for x in ("register_pytree_node", "GetAttrKey")]
@@ -75,7 +76,7 @@ def forward_mode_active() -> bool:
 
 def is_watched() -> bool:
     """Whether a transform or a tracer other than the compiler follows the calls."""
-    return transforms_active() or bool(dispatch_modes()) or forward_mode_active() or torch.jit.is_tracing()
+    return transforms_active() or bool(dispatch_modes()) or forward_mode_active() or _jit_is_tracing()
 
 
 def may_hook_saved_tensors() -> bool:
@@ -109,6 +110,12 @@ def reentrant_checkpoint() -> Any:
     while frame is not None and frame.f_code.co_varnames[:2] != ("ctx", "run_function"):
         frame = frame.f_back
     return None if frame is None else frame.f_locals["ctx"]
+
+
+def as_parameter(tensor: Any) -> Any:
+    """Make `isinstance` take a tensor of a subclass for a parameter, as `nn.Parameter` does."""
+    tensor._is_param = True
+    return tensor
 
 
 def may_be_inside_ddp() -> bool:
@@ -172,6 +179,13 @@ def run_while_tracing(function: Any) -> Any:
 
 def argument_names(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
+
+
+def is_mutating_custom_op(function: Any) -> bool:
+    """Whether it is an operator from outside torch, or a packet of such, whose schema says that it writes."""
+    overloads = [getattr(function, name) for name in function.overloads()] if hasattr(function, "overloads") else []
+    schemas = [x._schema for x in (function, *overloads) if hasattr(x, "_schema")]
+    return any([schema.is_mutable and not schema.name.startswith("aten::") for schema in schemas])
 
 
 def real_behind(fake: Tensor) -> Tensor | None:

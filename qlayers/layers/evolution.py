@@ -58,11 +58,14 @@ class Unitary(Learned):
     @property
     def matrix(self) -> Tensor:
         """The complex unitary, `[D, D]`."""
+        return self._for_caller(self._matrix())
+
+    def _matrix(self) -> Tensor:
         return self._once("matrix", lambda: isometry(self.offset))
 
     @entry
     def forward(self, state: State) -> Tensor | DensityMatrix:
-        return mapped(as_state("state", state), self.matrix, True, learned=True)
+        return mapped(as_state("state", state), self._matrix(), True, learned=True)
 
     def extra_repr(self) -> str:
         return f"{self.dim}"
@@ -112,11 +115,14 @@ class Channel(Learned):
     @property
     def kraus(self) -> Tensor:
         """The complex Kraus operators, `[K, D_out, D]`."""
+        return self._for_caller(self._kraus())
+
+    def _kraus(self) -> Tensor:
         return self._once("kraus", lambda: isometry(self.offset))
 
     @entry
     def forward(self, state: State) -> DensityMatrix:
-        return mapped(as_state("state", state), self.kraus, False, learned=True)
+        return mapped(as_state("state", state), self._kraus(), False, learned=True)
 
     def extra_repr(self) -> str:
         return f"{self.dim_in}, {self.dim_out}, {self.num_kraus}"

@@ -13,9 +13,9 @@ from qlayers.functional.measuring import checked_max_over, measured, vectors_lin
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,
+    damped,
     from_pairs,
     isometry,
-    lifted,
     offset_of,
     pairs,
     shortest_row,
@@ -125,7 +125,7 @@ class Measurement(Learned):
         if not self.orthonormal:
             weight = self.weight
             pieces = [weight] if len(self.dims) == 1 else weight.split(self.dims, 1)
-            return pure.product_of([from_pairs(lifted(self, piece, 2)) for piece in pieces])
+            return pure.product_of([from_pairs(damped(self, piece, 2)) for piece in pieces])
         offset = self.offset
         if len(self.dims) == 1:
             return isometry(offset, transposed=True)
@@ -224,7 +224,7 @@ class POVM(Learned):
     @property
     def effects(self) -> Tensor:
         """The positive complex effects, `[K, D, D]`."""
-        return self._once("matrices", lambda: self._effects().to_dense())
+        return self._for_caller(self._once("matrices", lambda: self._effects().to_dense()))
 
     @entry
     def forward(self, state: State) -> Tensor:

@@ -13,9 +13,9 @@ from qlayers.functional.recurrence import recurred
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,
+    damped,
     from_pairs,
     isometry,
-    lifted,
     offset_of,
     pairs,
     start_gaussian,
@@ -54,12 +54,15 @@ class _Recurrent(Learned):
     @property
     def kraus(self) -> Tensor:
         """The complex Kraus operators, whose K†K sum to the identity."""
+        return self._for_caller(self._kraus())
+
+    def _kraus(self) -> Tensor:
         return self._once("kraus", lambda: isometry(self.offset))
 
     @property
     def start(self) -> Tensor:
         """The complex ket `[D]` at which a sequence starts. Its length does not matter."""
-        return self._once("start", lambda: from_pairs(lifted(self, self.start_weight, 2)))
+        return self._for_caller(self._once("start", lambda: from_pairs(damped(self, self.start_weight, 2))))
 
 
 class DensityRNN(_Recurrent):
@@ -171,7 +174,7 @@ class HiddenMarkov(_Recurrent):
         self, outcomes: Tensor, mask: Tensor | None = None, start: State | None = None
     ) -> tuple[Tensor, DensityMatrix]:
         """The same, and the last state, from which `forward`, `predict` or `sample` can go on."""
-        found, last = observe(self._checked("start", start), self.kraus, outcomes, mask)
+        found, last = observe(self._checked("start", start), self._kraus(), outcomes, mask)
         return found.to(self.offset.dtype), last
 
     def _effects(self, kraus: Tensor) -> Tensor:
@@ -187,7 +190,7 @@ class HiddenMarkov(_Recurrent):
 
     def predict(self, state: State | None = None) -> Tensor:
         """The probabilities `[..., A]` of the symbol that follows a state of trace one, or of the first symbol."""
-        return expectation(self._checked("state", state), self._effects(self.kraus)).to(self.offset.dtype)
+        return expectation(self._checked("state", state), self._effects(self._kraus())).to(self.offset.dtype)
 
     @torch.no_grad()
     def sample(

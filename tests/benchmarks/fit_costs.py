@@ -99,7 +99,9 @@ def main():
         overhead = min(nanoseconds(OPERATIONS["add"], {"batch": 1, "entries": 2}, (), None) for _ in range(50))
         for name in arguments.operations:
             rates, spread = fit(OPERATIONS[name], arguments.shapes, overhead)
-            print(f'    "{name}": Work({", ".join(f"{rate:.2g}" for rate in rates)}),  # within {spread:.1f}', flush=True)
+            print(
+                f'    "{name}": Work({", ".join(f"{rate:.2g}" for rate in rates)}),  # within {spread:.1f}', flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ import pytest
 from qlayers.runtime.executor import Bound
 from tests.dropin.cases import CASES, Model, make_inputs, step
 
+# These run for checks and backward formulas too, or only in some modes.
+HELPING = {"convert_hermitian", "norms", "unique_ids", "damp_short_rows"}
+
 
 @pytest.fixture(params=CASES)
 def name(request):
@@ -32,9 +35,8 @@ class Kernels:
     def watching(self, initialise):
         def watched(bound, plan, sizes, device, precision, wanted, *others):
             initialise(bound, plan, sizes, device, precision, wanted, *others)
-            # Checks and backward formulas run operations too, but none that has a backward kernel.
             names = {stage.operation.name for stage in plan.forward if stage.operation.backward is None}
-            if bound.in_one_node and wanted != "reference" and names - {"convert_hermitian", "norms", "unique_ids"}:
+            if bound.in_one_node and wanted != "reference" and names - HELPING:
                 bound.forward = functools.partial(self.note, "forward", plan, precision, bound.forward)
                 bound.backward = functools.partial(self.note, "backward", plan, precision, bound.backward)
 

@@ -22,7 +22,7 @@ def finite_only(matrices: Tensor) -> tuple[Tensor, Tensor]:
     if matrices.is_cpu and not may_hold(~matrices.sum().isfinite()):  # far quicker than a look at each entry
         return matrices, torch.ones(1, device=matrices.device)
     finite = matrices.isfinite().flatten(-2).all(-1, keepdim=True)
-    return torch.where(finite.unsqueeze(-1), matrices, 0), torch.where(finite, 1, torch.nan)
+    return torch.where(finite.unsqueeze(-1), matrices, 0), torch.where(finite, 1, torch.nan).float()
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:

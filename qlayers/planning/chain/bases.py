@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from qlayers.ops.embedding.lift import LIFT
+from qlayers.ops.embedding.damp_short_rows import DAMP_SHORT_ROWS
 from qlayers.planning import measure
 from qlayers.planning.chain.link import ANY, CARRIED, POSITIVE, TRUE, Derived, Link, Planner
 from qlayers.planning.forms import Matrices, Rows
@@ -231,7 +231,7 @@ class LearnedKets(Derived):
             pieces = [weight.reshape(count, sites, 2 * dims[0])]
         else:
             pieces = [narrow(weight, 1, sum(dims[:i]), dim).reshape(count, 1, 2 * dim) for i, dim in enumerate(dims)]
-        pieces = [emit(LIFT, piece, self.shortest) if self.shortest else piece for piece in pieces]
+        pieces = [emit(DAMP_SHORT_ROWS, piece, self.shortest) if self.shortest else piece for piece in pieces]
         return Kets(*[x.view(x.dtype.to_complex(), count, sites * x.shape[-1] // 2) for x in pieces], None, sites)
 
 
