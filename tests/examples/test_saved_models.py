@@ -2,6 +2,9 @@
 
 Each was trained on made-up words and written by its example's `--save`, and the `.jsonl` of its name holds that
 release's outputs. To keep them small, the encoder is a random BERT and QPIN has 16 measurements.
+
+Commit 48725fe wrote `qpin-tuned`, which has format 2, and `qpin-two-bobs`, which takes "Bob" and "bob" for two people.
+Commit 1a637ce wrote the others.
 """
 
 import json
@@ -16,17 +19,23 @@ from safetensors.torch import load_file, save_file
 from examples.qpin.command import main
 
 SAVED = Path(__file__).with_name("release-0.1.0")
+INPUTS = {
+    "qpin-mixture": "dialogues.jsonl",
+    "qpin-product": "dialogues.jsonl",
+    "qpin-tuned": "dialogues.jsonl",
+    "qpin-two-bobs": "two-bobs.jsonl",
+}
 
 
 def rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("form", ["NFD", "NFC"])  # the models know a speaker in the first
-@pytest.mark.parametrize("name", ["qpin-mixture", "qpin-product"])
-def test_qpin(name, form, tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", ["NFD", "NFC"])  # the first two models know a speaker in NFD
+@pytest.mark.parametrize(("name", "inputs"), INPUTS.items())
+def test_qpin(name, inputs, form, tmp_path, monkeypatch):
     monkeypatch.setattr("examples.common.features.fast_dtype", lambda device: torch.float32)  # on any hardware
-    lines = (json.dumps(row, ensure_ascii=False) for row in rows(SAVED / "dialogues.jsonl"))
+    lines = (json.dumps(row, ensure_ascii=False) for row in rows(SAVED / inputs))
     (tmp_path / "new.jsonl").write_text(normalize(form, "\n".join(lines)), encoding="utf-8")
     files = {
         "model": SAVED / f"{name}.safetensors",
