@@ -6,7 +6,7 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -20,6 +20,8 @@ from safetensors import SafetensorError
 from examples.common.cli import InputError, composed, refusing
 
 QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"([^"]*(?:""[^"]*)*)"(?![^\t\r\n])')  # of a TSV
+SEPARATOR_HINT = re.compile(r'"?sep=([^"\r\n])(?:\1|[",;\s])*$', re.IGNORECASE)  # a spreadsheet may pad it
+COMMENT = re.compile(r'"?(#|//)(?!"?[,;\t])')  # but a column may be called "#"
 
 
 def cache_folder() -> Path:
@@ -155,12 +157,58 @@ def has_quoted_cells(path: Path, text: str, tabs: int) -> bool:
     return "," not in rest and all("," in cell[0] for cell in cells)  # Excel quotes the cells that hold a comma
 
 
-def read_rows(path: Path, delimiter: str | None = None) -> Iterator[tuple[int, list[str]]]:
-    """The rows of a CSV or TSV file that are not empty, numbered as a spreadsheet shows them."""
-    text, row = read_text(path), 0
-    first = next((line for line in text.splitlines() if line.strip()), "")
-    delimiter = delimiter or max("\t,;" if format_suffix(path) == ".tsv" else ",;\t", key=first.count)
-    quotechar = '"' if delimiter != "\t" or has_quoted_cells(path, text, first.count("\t")) else None
+def delimiters(path: Path, line: str, above: Sequence[str]) -> list[str]:
+    """What may part the cells of `line`, the likeliest first. Excel's `sep=;` among the lines `above` settles it."""
+    named = [hint[1] for hint in map(SEPARATOR_HINT.match, above) if hint]
+    return named[-1:] or sorted("\t,;" if format_suffix(path) == ".tsv" else ",;\t", key=line.count, reverse=True)
+
+
+def first_record(lines: Iterable[str], delimiter: str) -> list[str]:
+    """The cells of the row that starts on the first line, read leniently: a title need not be valid CSV."""
+    with suppress(csv.Error):
+        return [*map(composed, next(csv.reader(lines, delimiter=delimiter)))]
+    return []
+
+
+def find_header(path: Path, lines: list[str], columns: Sequence[str], key: Callable[[str], str]) -> tuple[int, str]:
+    """The index of the first line that names all the `columns`, and its delimiter.
+
+    A comment may list the columns too, so it counts only if the first line below the comments does not name them.
+    """
+    hints: list[str] = []
+    comment, closest, closeness = None, (0, list[str]()), (0, 0)
+    for at, line in enumerate(lines):
+        if SEPARATOR_HINT.match(line):
+            hints.append(line)
+        elif line.strip():
+            for delimiter in delimiters(path, line, hints):
+                cells = first_record(map(lines.__getitem__, range(at, len(lines))), delimiter)
+                named = set(columns).intersection(map(key, cells))
+                if len(named) == len(columns):
+                    if not COMMENT.match(line):
+                        return at, delimiter
+                    comment = at, delimiter
+                    break
+                if (found := (len(named), min(2, sum(bool(cell.strip()) for cell in cells)))) > closeness:
+                    closest, closeness = (at, cells), found
+            if comment and not COMMENT.match(line):
+                break
+    if comment is not None:
+        return comment
+    if not any(closeness):
+        raise InputError(f"{path} has no rows of data")
+    at, cells = closest
+    missing = next(column for column in columns if column not in map(key, cells))
+    raise InputError(f"{path}, row {at + 1}: no column {missing!r} among the names {cells[:20]}")
+
+
+def rows_from(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows from the line `start` on that are not empty, numbered as a spreadsheet shows them."""
+    row = start
+    with suppress(csv.Error):  # a quoted title of several lines is one row
+        row = len(list(csv.reader(lines[:start], delimiter=delimiter, strict=True)))
+    text = "\n" * row + "".join(lines[start:])
+    quotechar = '"' if delimiter != "\t" or has_quoted_cells(path, text, lines[start].count("\t")) else None
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, quotechar=quotechar, strict=True)
     try:
         for row, cells in enumerate(rows, 1):
@@ -170,19 +218,58 @@ def read_rows(path: Path, delimiter: str | None = None) -> Iterator[tuple[int, l
         raise InputError(f"{path}, row {row + 1}: {error}; check the quotation marks") from error
 
 
-def read_with_header(path: Path) -> Iterator[tuple[int, list[tuple[str, str]]]]:
-    """The header and then the other rows, each as pairs of a column's name and its cell."""
-    header: list[str] = []
-    for row, cells in read_rows(path):
-        if not header:
-            header, width = cells, max(at for at, name in enumerate(cells, 1) if name.strip())
-        elif len(cells) > len(header) or any(cell.strip() for cell in cells[width:]):
+def read_lines(path: Path) -> list[str]:
+    """Unlike `splitlines`, this does not cut at the Unicode separators that a cell may hold."""
+    return io.StringIO(read_text(path), newline="").readlines()
+
+
+def read_rows(path: Path, delimiter: str | None = None) -> Iterator[tuple[int, list[str]]]:
+    """The rows of a CSV or TSV file that has no header, each with its number."""
+    lines = read_lines(path)
+    for start, line in enumerate(lines):
+        if line.strip() and not SEPARATOR_HINT.match(line):
+            return rows_from(path, lines, start, delimiter or delimiters(path, line, lines[:start])[0])
+    return iter(())
+
+
+def holds_data(above: list[str], rows: list[list[str]], delimiter: str) -> bool:
+    """Whether the lines above the header, `rows[0]`, are rows of its table, as when a sheet is sorted with its header.
+
+    They are if three of them fill the header's width just above it, or if one shares a value with its column below.
+    """
+    width = sum(bool(name.strip()) for name in rows[0])
+    records = [[] if SEPARATOR_HINT.match(line) else first_record([line], delimiter) for line in above]
+    filled = [{(column, cell) for column, cell in enumerate(cells) if cell.strip()} for cells in records]
+    last = zip(filled[-3:], above[-3:], strict=True)
+    if sum(len(cells) >= width and not COMMENT.match(line) for cells, line in last) == 3:
+        return True
+    values = {value for cells in filled if len(cells) >= min(2, width) for value in cells}
+    return bool(values) and any(not values.isdisjoint(enumerate(cells)) for cells in rows[1:])
+
+
+def read_with_header(
+    path: Path, columns: Sequence[str], key: Callable[[str], str] = str
+) -> Iterator[tuple[int, list[tuple[str, str]]]]:
+    """The header and then the other rows, each with its number, as pairs of a column's name and its cell.
+
+    The header is the first row that names all the `columns`, where `key` gives the column that a name stands for.
+    Titles and comments above it are passed over.
+    """
+    lines = read_lines(path)
+    start, delimiter = find_header(path, lines, columns, key)
+    rows = list(rows_from(path, lines, start, delimiter))
+    first, header = rows[0]
+    if holds_data(lines[:start], [cells for _, cells in rows], delimiter):
+        raise InputError(f"{path}, row {first}: the lines above this header look like data; make it the first row")
+    width = max(at for at, name in enumerate(header, 1) if name.strip())
+    for row, cells in rows:
+        if len(cells) > len(header) or any(cell.strip() for cell in cells[width:]):
             raise InputError(f"{path}, row {row}: more cells than columns in {header}; quote text with separators")
-        elif cells == header:
+        if cells == header and row > first:
             raise InputError(f"{path}, row {row}: the header again; remove this row")
         yield row, list(zip_longest(header, cells, fillvalue=""))
 
 
-def read_table(path: Path) -> list[dict[str, str]]:
-    """The rows under the header of a CSV or TSV file."""
-    return [dict(fields) for _, fields in read_with_header(path)][1:]
+def read_table(path: Path, *columns: str) -> list[dict[str, str]]:
+    """The rows of a CSV or TSV file, under the header that names these columns."""
+    return [dict(fields) for _, fields in read_with_header(path, columns)][1:]

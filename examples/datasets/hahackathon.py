@@ -22,7 +22,8 @@ FILES = pinned(
 
 def read_jokes(path: Path) -> list[tuple[str, int]]:
     with parsing(path, "the columns text and is_humor (0 or 1)"):
-        return [(row["text"].strip(), ("0", "1").index(row["is_humor"])) for row in read_table(path)]
+        rows = read_table(path, "text", "is_humor")
+        return [(row["text"].strip(), ("0", "1").index(row["is_humor"])) for row in rows]
 
 
 def read_hahackathon(folder: Path | None) -> list[list[tuple[str, int]]]:

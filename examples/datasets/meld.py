@@ -36,7 +36,7 @@ Conversation = list[Turn]
 
 def read_conversations(path: Path) -> list[Conversation]:
     with parsing(path, "MELD's columns and labels"):
-        rows = read_table(path)
+        rows = read_table(path, "Dialogue_ID", "Utterance_ID", "Utterance", "Speaker", "Emotion", "Sentiment")
         rows.sort(key=lambda row: (int(row["Dialogue_ID"]), int(row["Utterance_ID"])))
         conversations = [
             [

@@ -24,7 +24,8 @@ def read_mustard_pp(folder: Path | None) -> list[tuple[Dialogue, int]]:
     """Each scene with its sentiment: 0, 1 or 2 for a valence below, at or above the middle of the scale."""
     path, scenes = SCENES.locate(folder), []
     with parsing(path, "MUStARD++'s scenes, each ending in a labelled turn"):
-        for _, turns in groupby(read_table(path), lambda row: row["SCENE"]):
+        rows = read_table(path, "SCENE", "SENTENCE", "SPEAKER", "Sarcasm", "Valence")
+        for _, turns in groupby(rows, lambda row: row["SCENE"]):
             *context, last = turns
             texts, speakers = (tuple(turn[column] for turn in context) for column in ("SENTENCE", "SPEAKER"))
             valence = int(last["Valence"])

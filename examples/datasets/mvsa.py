@@ -23,7 +23,7 @@ def read_mvsa(folder: Path | None) -> list[Post]:
     """The posts that `train.txt` lists, in its order."""
     labels, archive = DataFile("train.txt").locate(folder), DataFile("data.zip").locate(folder)
     with parsing(labels, f"the columns guid and tag, one of {SENTIMENTS}"):
-        rows = [(row["guid"], SENTIMENTS.index(row["tag"])) for row in read_table(labels)]
+        rows = [(row["guid"], SENTIMENTS.index(row["tag"])) for row in read_table(labels, "guid", "tag")]
     if not rows:
         raise InputError(f"{labels} lists no posts")
     with refusing(f"cannot read the posts of {labels} from {archive}"):

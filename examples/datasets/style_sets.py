@@ -87,7 +87,8 @@ def read_hummingbird(folder: Path | None) -> dict[str, list[tuple[str, float]]]:
     styles = {}
     for file in HUMMINGBIRD:
         with parsing(path := file.locate(folder), "the columns orig_text and human_label"):
-            rows = [(row["orig_text"].strip(), 1 - float(row["human_label"])) for row in read_table(path)]
+            table = read_table(path, "orig_text", "human_label")
+            rows = [(row["orig_text"].strip(), 1 - float(row["human_label"])) for row in table]
         styles[Path(file.name).stem] = rows
     if len({tuple(text for text, _ in rows) for rows in styles.values()}) > 1:
         raise InputError(f"the eight files in {folder} must list the same texts in the same order")
@@ -98,7 +99,8 @@ def read_politeness(folder: Path | None) -> Splits:
     rows = []
     for path in (file.locate(folder) for file in POLITENESS):
         with parsing(path, "the columns Request and Normalized Score"):
-            scored = [(row["Request"].strip(), float(row["Normalized Score"])) for row in read_table(path)]
+            table = read_table(path, "Request", "Normalized Score")
+            scored = [(row["Request"].strip(), float(row["Normalized Score"])) for row in table]
             rows += outer_quartiles(scored, [score for _, score in scored])
     return divide(rows)
 
@@ -106,7 +108,7 @@ def read_politeness(folder: Path | None) -> Splits:
 def read_emobank(folder: Path | None) -> dict[str, Splits]:
     styles = {}
     with parsing(path := EMOBANK.locate(folder), "the columns split, V, A, D and text"):
-        table = read_table(path)
+        table = read_table(path, "split", "V", "A", "D", "text")
         for style, column in {"valence": "V", "arousal": "A", "dominance": "D"}.items():
             splits = [
                 [(row["text"].strip(), float(row[column])) for row in table if row["split"] == split]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from examples.common.cli import InputError, composed
-from examples.common.files import format_suffix, read_text, read_with_header
+from examples.common.files import COMMENT, format_suffix, read_text, read_with_header
 from examples.datasets.dialogues import Dialogue
 
 COLUMNS = ("utterance", "label", "context", "speaker", "context_speakers")
@@ -32,13 +32,18 @@ LIST = re.compile(
 )
 
 
+def column_key(name: str) -> str:
+    """The column that a name stands for, however it is cased or spaced."""
+    column = re.sub(r"[\s-]+", "_", name.strip().casefold())
+    return SYNONYMS.get(column, column)
+
+
 def known_columns(fields: Iterable[tuple[str, Any]], where: str, required: Sequence[str]) -> Record:
-    """The fields that are in `COLUMNS`, however their names are cased or spaced."""
+    """The fields that are in `COLUMNS`."""
     record: Record = {}
     fields = list(fields)
     for name, value in fields:
-        column = re.sub(r"[\s-]+", "_", name.strip().casefold())
-        if (column := SYNONYMS.get(column, column)) in record:
+        if (column := column_key(name)) in record:
             raise InputError(f"{where}: two columns mean {column!r}; rename or remove one")
         if column in COLUMNS:
             record[column] = value
@@ -49,7 +54,7 @@ def known_columns(fields: Iterable[tuple[str, Any]], where: str, required: Seque
 
 
 def csv_records(path: Path, required: Sequence[str]) -> Iterator[tuple[int, Record]]:
-    for position, (row, fields) in enumerate(read_with_header(path)):
+    for position, (row, fields) in enumerate(read_with_header(path, required, column_key)):
         record = known_columns(fields, f"{path}, the header in row {row}", required)
         if position:
             yield row, record
@@ -57,7 +62,7 @@ def csv_records(path: Path, required: Sequence[str]) -> Iterator[tuple[int, Reco
 
 def json_records(path: Path, required: Sequence[str]) -> Iterator[tuple[int, Record]]:
     for row, line in enumerate(read_text(path).split("\n"), 1):  # splitlines would also cut at U+2028 inside a text
-        if line.strip():
+        if line.strip() and not COMMENT.match(line):
             try:
                 fields = json.loads(line, object_pairs_hook=tuple)  # keeps a repeated key, which a dict would hide
             except (ValueError, RecursionError) as error:

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from examples.common.cli import InputError
+from examples.common.files import read_rows
 from examples.datasets.dialogues import Dialogue
+from examples.datasets.hahackathon import read_jokes
 from examples.datasets.user_files import read_dialogues, read_training_dialogues
 
 EXPECTED = [Dialogue("Oh, super", "1", ("It rains", "Ça va?"), "Al", ("Bo", "Al")), Dialogue("Thanks", "0")]
@@ -36,6 +38,61 @@ def test_every_form_reads_the_same(tmp_path, name):
     assert list(read_dialogues(written(tmp_path, name, FORMS[name])).values()) == EXPECTED
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress(FORMS[name].encode()))
     assert list(read_dialogues(tmp_path / f"{name}.gz").values()) == EXPECTED
+
+
+ABOVE = [
+    "My chats",
+    "My chats,,,,\n,,,,",
+    "Chats; May, June, July, August, September, October, November\n",
+    "Exported:,2024-05-01\nAuthor:,Al",
+    '"Best of" chats\n\n5" screens',
+    '"Never closed',
+    '"Two\nlines"',
+    "# One\n# Two\n# Three\n// Four",
+    "# Columns: id, text, label",
+    "Label",
+]
+
+
+@pytest.mark.parametrize("above", ABOVE)
+@pytest.mark.parametrize("name", [name for name in FORMS if name != "rows.jsonl"])
+def test_titles_and_comments_above_the_header(tmp_path, name, above):
+    text = above + "\n" + FORMS[name].removeprefix("\ufeff")
+    assert read(tmp_path, name, text) == EXPECTED
+    assert len(read(tmp_path, name, text, labelled=False)) == len(EXPECTED)
+
+
+@pytest.mark.parametrize("above", ["sep={}\r\n", '\ufeff"SEP={}"\n', "sep={0}{0}\nMy chats\n\n"])
+@pytest.mark.parametrize("delimiter", ";,\t|")
+def test_excels_line_that_names_the_separator(tmp_path, above, delimiter):
+    text = table([["text", "label", "a, b; c, d; e"], ["Oh, no; yes", 1, ""]], delimiter=delimiter)
+    assert read(tmp_path, "a.csv", above.format(delimiter) + text) == [Dialogue("Oh, no; yes", "1")]
+
+
+@pytest.mark.parametrize("first", ["#", "#id", '"two\nlines"'])
+def test_a_header_may_start_oddly_and_a_row_like_a_comment(tmp_path, first):
+    rows = read_dialogues(written(tmp_path, "a.csv", f"{first},text,label\n#1,#irony,x\n2,sep=;,y\n"))
+    assert rows == {2: Dialogue("#irony", "x"), 3: Dialogue("sep=;", "y")}
+
+
+def test_comments_among_json_lines(tmp_path):
+    assert read(tmp_path, "a.jsonl", "# My chats\n// of May\n" + FORMS["rows.jsonl"]) == EXPECTED
+
+
+def test_a_title_above_one_column(tmp_path):
+    rows = read_dialogues(written(tmp_path, "a.csv", "To label\ntext\nHi\nutterance\n"), labelled=False)
+    assert rows == {3: Dialogue("Hi"), 4: Dialogue("utterance")}
+
+
+def test_a_row_of_data_is_not_taken_for_a_missing_header(tmp_path):
+    with pytest.raises(InputError, match=r"row 4: .*above"):
+        read(tmp_path, "a.csv", "sentence,kind\nhi,call\nho,mail\nha,text\nhe,call\n", labelled=False)
+
+
+def test_the_data_sets_readers_pass_over_the_same_lines(tmp_path):
+    path = written(tmp_path, "a.csv", "sep=;\nJokes, May\n\nid;text;is_humor\n1;Ha, ha;1\n")
+    assert read_jokes(path) == [("Ha, ha", 1)]
+    assert list(read_rows(written(tmp_path, "a.csv", "sep=;\na, b, c;1\n"))) == [(2, ["a, b, c", "1"])]
 
 
 def test_text_that_looks_like_structure_stays_text(tmp_path):
@@ -73,7 +130,14 @@ def test_spellings_of_a_label_are_one_class(tmp_path):
         ("a.jsonl", '{"utterance": "\\ud83d", "label": 1}', "row 1: .*utterance"),
         ("a.jsonl", '\n{"utterance": "hi"', "row 2: .*JSON object"),
         ("a.jsonl", "[1]", "row 1: .*JSON object"),
-        ("a.csv", "Chats of May\n\nutterance,label\nhi,1\n", "header in row 1: .*Chats of May"),
+        ("a.csv", "Chats of May\n\nutterance,class\nhi,1\n", "row 3: .*'label'.*'class'"),
+        ("a.csv", "Chats of May\n\nsentence,class\nhi,1\n", "row 3: .*'utterance'.*'sentence'"),
+        ("a.csv", '"Chats\nof May"\n\nutterance,label\nhi,1\nho,\n', "row 5: .*label"),
+        ("a.csv", "ha,1\nutterance,label\nwell,1\nyes,0\n", "row 2: .*above"),
+        ("a.csv", "#ha,1\n\nutterance,label\nwell,1\nyes,0\n", "row 3: .*above"),
+        ("a.csv", "ha,a\nhi,b\nho,c\nutterance,label\nwell,1\nyes,0\n", "row 4: .*above"),
+        ("a.csv", "sep=;\n", "rows"),
+        ("a.csv", "", "rows"),
         ("a.xlsx", "", "csv"),
     ],
 )
