@@ -133,7 +133,7 @@ def read_utterances(folder: Path | None) -> Utterances:
 def overfitted_features(inputs: Tensor, labels: Tensor, train: Tensor, width: int) -> Tensor:
     """The hidden layer of a small net that is trained on the rows `train` until it knows them by heart."""
     net = nn.Sequential(nn.Linear(inputs.shape[1], width), nn.Tanh(), nn.Linear(width, 2))
-    optimizer = torch.optim.Adam(net.parameters(), 0.01)
+    optimizer = torch.optim.Adam(net.parameters(), 0.01, fused=True)
     seen = inputs[train]
     for _ in range(200):
         logits = net(seen)
