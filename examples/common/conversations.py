@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from examples.common.features import TextEncoder, TokenFeatures
 from examples.common.folds import Fold, Tasks, consecutive
 from examples.common.options import thinned
+from examples.datasets.dialogues import name_key
 from examples.datasets.meld import EMOTIONS, SENTIMENTS, read_meld
 
 SPEAKERS = 7  # the six commonest have their own numbers, and the rest share 0
@@ -54,14 +55,15 @@ def encode_conversations(
     parts = [thinned(part, args, count) for part, count in zip(read(args.data), (30, 5, 8), strict=True)]
     conversations = [conversation for part in parts for conversation in part]
     turns = [turn for conversation in conversations for turn in conversation]
-    heard = Counter(turn.speaker for conversation in parts[0] for turn in conversation)
+    names = [name_key(turn.speaker) for turn in turns]
+    heard = Counter(name_key(turn.speaker) for conversation in parts[0] for turn in conversation)
     numbers = {name: number for number, (name, _) in enumerate(heard.most_common(SPEAKERS - 1), 1)}
     train, validation, test = consecutive([len(part) for part in parts])
     return EncodedConversations(
         consecutive([len(conversation) for conversation in conversations]),
         {task: torch.tensor([getattr(turn, task) for turn in turns]) for task in MELD_CLASSES},
         TextEncoder(args.encoder, device)([turn.text for turn in turns]),
-        torch.tensor([numbers.get(turn.speaker, 0) for turn in turns]),
-        torch.from_numpy(np.unique([turn.speaker for turn in turns], return_inverse=True)[1]),
+        torch.tensor([numbers.get(name, 0) for name in names]),
+        torch.from_numpy(np.unique(names, return_inverse=True)[1]),
         (train, validation, validation if args.validate else test),
     )

@@ -1,6 +1,10 @@
 """The form in which the readers of conversations return their rows."""
 
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+
+from examples.common.cli import composed
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,32 @@ class Dialogue:
         """Each turn's text and speaker: the utterance, then the latest `context_turns` turns, newest first."""
         earlier = zip(self.context, self.context_speakers or [""] * len(self.context), strict=True)
         return [(self.utterance, self.speaker), *reversed(list(earlier))][: 1 + context_turns]
+
+
+def respelling(known: Iterable[str]) -> Callable[[str], str]:
+    """A function that gives a speaker's name as `known` spells it, whatever its letter case and Unicode form.
+
+    A name that is known in its own case stays apart, since an old model may know both "Bob" and "bob". In any other
+    case it becomes the first known name that matches. An unknown name stays as it is.
+    """
+    same_case: dict[str, str] = {}
+    any_case: dict[str, str] = {}
+    for name in known:
+        same_case[composed(name)] = name
+        any_case.setdefault(name_key(name), name)
+    return lambda name: same_case.get(composed(name)) or any_case.get(name_key(name), name)
+
+
+def usual_spellings(names: Iterable[str]) -> list[str]:
+    """One name for each speaker: the commonest of its spellings, which a cased encoder would tell apart."""
+    spellings: dict[str, str] = {}
+    for name, _ in sorted(Counter(names).items(), key=lambda counted: (-counted[1], counted[0])):
+        spellings.setdefault(name_key(name), name)
+    return list(spellings.values())
+
+
+def name_key(name: str) -> str:
+    return composed(composed(name).casefold())
 
 
 # Row numbers for training and for testing.

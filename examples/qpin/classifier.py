@@ -11,11 +11,11 @@ from sklearn.svm import SVC
 from torch import Tensor, nn
 
 import qlayers as ql
-from examples.common.cli import InputError, composed, refusing
+from examples.common.cli import InputError, refusing
 from examples.common.features import TextEncoder, checksum, read_tensors
 from examples.common.files import replacing
 from examples.common.training import Batch, Schedule, Split, Trainer
-from examples.datasets.dialogues import Dialogue
+from examples.datasets.dialogues import Dialogue, respelling
 from examples.qpin.model import QPIN, Design
 from examples.qpin.tuning import LinearHead, Tuned, utterance_and_context
 from qlayers.functional import unit
@@ -30,7 +30,7 @@ TUNING_RATE, TUNING_RATE_SUM = 1e-4, 4e-4  # of each tuned layer at most, and of
 class Corpus:
     """Dialogues with their encoder features. Axis U holds the utterance, then its context from the newest turn.
 
-    `known` are a saved model's speakers, who are looked up and encoded in the Unicode form that it was trained with.
+    `known` are the speakers of the training rows. Each is encoded in that spelling, however the dialogues write it.
     An encoder with `top` layers to tune reads each dialogue as one sequence, and any other reads each turn alone.
     """
 
@@ -39,8 +39,7 @@ class Corpus:
     ) -> None:
         turns = [dialogue.turns(design.context_turns) for dialogue in dialogues]
         texts, names = zip(*(turn for dialogue in turns for turn in dialogue), strict=True)
-        spellings = {composed(name): name for name in known}
-        speakers = [spellings.get(name, name) for name in names]
+        speakers = [*map(respelling(known), names)]
         self.labels = [dialogue.label for dialogue in dialogues]
         self.top, numbers = encoder.top, torch.arange(len(texts))
         if self.top:  # the whole list backwards, as the encoder reads from the oldest turn

@@ -23,7 +23,7 @@ from examples.common.features import TextEncoder
 from examples.common.files import replacing
 from examples.common.report import classification_metrics, majority_metrics, mean_metrics, publish
 from examples.common.training import Schedule, Trainer
-from examples.datasets.dialogues import Dialogue, Fold
+from examples.datasets.dialogues import Dialogue, Fold, usual_spellings
 from examples.datasets.figlang import read_reddit
 from examples.datasets.mustard import read_mustard
 from examples.datasets.user_files import read_dialogues, read_training_dialogues
@@ -182,7 +182,8 @@ def train(args: Namespace) -> dict[str, Any]:
     trainer = Trainer(args.device, args.seed)
     with trainer.accelerator.main_process_first():  # the others then find the features in the cache
         name, layer, encoder = chosen_encoder(args, trainer.device)
-        corpus = Corpus(dialogues, encoder, design)
+        heard = (speaker for row in all_training for _, speaker in dialogues[row].turns(design.context_turns))
+        corpus = Corpus(dialogues, encoder, design, usual_spellings(heard))
     trainer.print(
         f"{len(dialogues)} utterances, {sum(bool(dialogue.context) for dialogue in dialogues)} with context, "
         f"{sum(bool(dialogue.speaker) for dialogue in dialogues)} with a speaker; {len(set(corpus.labels))} labels"

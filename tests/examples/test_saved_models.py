@@ -70,3 +70,39 @@ def test_qpin_with_an_encoder_that_has_no_pooler(tmp_path):
     files = SAVED / "qpin-mixture.safetensors", path.parent, SAVED / "dialogues.jsonl", tmp_path / "labels.jsonl"
     main([f"--{option}={file}" for option, file in zip(("model", "encoder", "predict", "output"), files, strict=True)])
     assert [row["label"] for row in rows(files[-1])] == [row["label"] for row in rows(SAVED / "qpin-mixture.jsonl")]
+
+
+def answers(folder, name, dialogues):
+    (folder / "new.jsonl").write_text("\n".join(map(json.dumps, dialogues)))
+    files = SAVED / f"{name}.safetensors", SAVED / "encoder", folder / "new.jsonl", folder / "labels.jsonl"
+    main([f"--{option}={file}" for option, file in zip(("model", "encoder", "predict", "output"), files, strict=True)])
+    return [pytest.approx(row["probabilities"], abs=3e-4) for row in rows(files[-1])]
+
+
+@pytest.mark.parametrize("name", ["qpin-mixture", "qpin-tuned"])
+def test_a_known_speaker_in_another_case_is_no_stranger(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("examples.common.features.fast_dtype", lambda device: torch.float32)
+    dialogues = rows(SAVED / "dialogues.jsonl")[:6]
+    for row in dialogues:
+        row |= {"speaker": row["speaker"].lower(), "context_speakers": [*map(str.upper, row["context_speakers"])]}
+    assert [row["probabilities"] for row in rows(SAVED / f"{name}.jsonl")[:6]] == answers(tmp_path, name, dialogues)
+
+
+def test_a_third_spelling_is_the_first_that_the_model_knows(tmp_path, monkeypatch):
+    monkeypatch.setattr("examples.common.features.fast_dtype", lambda device: torch.float32)
+    bob, stored = rows(SAVED / "two-bobs.jsonl")[0], rows(SAVED / "qpin-two-bobs.jsonl")[0]
+    assert [stored["probabilities"]] == answers(tmp_path, "qpin-two-bobs", [bob | {"speaker": "BOB"}])
+
+
+def test_spellings_in_training_are_one_speaker(tmp_path):
+    """The encoder is cased, so the model must also encode the one spelling that it saves."""
+    saved = []
+    for odd in ("Bob", "bob"):
+        names = [odd, "Ann", "Bob", "Ann", "Bob", "Ann"]
+        (tmp_path / "a.csv").write_text("text,label,speaker\n" + "".join(f"ab,{x[0].upper()},{x}\n" for x in names))
+        (tmp_path / "b.csv").write_text("text,label,speaker\n" + f"ab,B,{odd}\n" * 9 + "ab,A,Ann")
+        files = {"train": "a.csv", "test": "b.csv", "save": f"{len(saved)}.safetensors"}
+        options = [f"--{option}={tmp_path / name}" for option, name in files.items()]
+        main([*options, f"--encoder={SAVED / 'encoder'}", "--speakers=both", "--epochs=2"])
+        saved.append(load_file(tmp_path / files["save"]))
+    torch.testing.assert_close(*saved)
