@@ -48,7 +48,9 @@ transforms_active: Callable[[], bool] = _find("torch:_C._are_functorch_transform
 dispatch_modes: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", _perhaps)
 is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", _perhaps)
 
-assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async", _assert_on_the_host)
+_assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async", _assert_on_the_host)
+_has_kernel: Callable[[str, str], bool] = _find("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
+_MPS_ASSERTS = _assert_async is not _assert_on_the_host and _has_kernel("aten::_assert_async.msg", "MPS")
 _without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
 _exclude_key, _keys = _find("torch:_C._SetExcludeDispatchKeyGuard"), _find("torch:_C.DispatchKey")
 _register_node, _attribute_key = [_find(f"torch.utils._pytree:{x}") for x in ("register_pytree_node", "GetAttrKey")]
@@ -63,6 +65,30 @@ _function_mode_at: Callable[[int], Any] = _find("torch:_C._get_function_stack_at
 pop_function_mode: Callable[[], Any] = _find("torch:_C._pop_torch_function_stack")
 push_function_mode: Callable[[Any], None] = _find("torch:_C._push_on_torch_function_stack")
 _HAS_MODE_STACK = None not in (_function_modes, _function_mode_at, pop_function_mode, push_function_mode)
+
+
+def run_while_tracing(function: Any) -> Any:
+    """Like `torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@run_while_tracing
+def _shortened(message: str, limit: int) -> str:
+    """The first `limit` bytes at most, cut between words. Messages name the cause first and the cure last."""
+    if len(message.encode()) <= limit:
+        return message
+    start = message.encode()[: limit - 3].decode(errors="ignore")
+    return (start.rpartition(" ")[0] or start) + "..."
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Fail when the device reaches a false condition, without waiting for it.
+
+    Whatever the condition, torch raises at once for a message of 250 bytes on MPS, or 255 on CUDA. It is bounded on
+    every device, since a traced graph may move to another. Where MPS has no such assert, the CPU checks and waits.
+    """
+    _assert_async(condition.cpu() if condition.is_mps and not _MPS_ASSERTS else condition, _shortened(message, 249))
 
 
 def only_default_device_watches() -> bool:
@@ -147,12 +173,6 @@ def register_pytree(cls: type, name: str, flatten: Callable[..., Any], unflatten
 
 def register_collator(cls: type, collate: Callable[[list[Any]], Any]) -> None:
     _collators[cls] = lambda batch, **_: collate(batch)
-
-
-def run_while_tracing(function: Any) -> Any:
-    """Like `torch.compiler.assume_constant_result`, which would import the whole compiler."""
-    function._dynamo_marked_constant = True
-    return function
 
 
 def argument_names(overload: Any) -> list[str]:

@@ -147,8 +147,8 @@ def kets(name: str, value: object, shape: str, axes: int) -> Tensor:
             forbid(
                 mistaken & ((matrices - matrices.mH).abs() <= tolerance).all(),
                 f"{name} is a bare tensor, which means kets, but it is square, Hermitian and of trace one; wrap "
-                f"density matrices with DensityMatrix.from_dense({name}). To pass such kets, give 2 * {name}, as a "
-                f"ket's length does not matter, or ProductState(({name},))",
+                f"density matrices with DensityMatrix.from_dense({name}). To pass such kets, give 2 * {name} "
+                f"or ProductState(({name},))",
             )
     return value
 
