@@ -1,6 +1,6 @@
 """Fused kernels for quantum-inspired neural networks, as drop-in `torch.nn` layers."""
 
-from qlayers import functional
+from qlayers import functional, serving
 from qlayers.layers.attention import OverlapAttention
 from qlayers.layers.combining import Mixture, Superposition
 from qlayers.layers.dropout import KetDropout
@@ -41,5 +41,6 @@ __all__ = [
     "explain",
     "freeze",
     "functional",
+    "serving",
     "use_backend",
 ]

@@ -1,17 +1,15 @@
 """Every private name of torch that qlayers uses. Each is probed here, and has a stand-in for the day that it is gone.
 
 A stand-in keeps results right by a slower way, or makes the one feature that needs the name raise.
+Nothing here changes torch; what does is in `_torch_workarounds.py`.
 """
 
 import contextlib
 import ctypes
-import dataclasses
-import functools
 import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from types import NoneType
 from typing import Any
 
@@ -19,7 +17,7 @@ import torch
 from torch import Tensor
 
 
-def _find(path: str, stand_in: Any = None) -> Any:
+def find(path: str, stand_in: Any = None) -> Any:
     """Look up "module:attribute.attribute"."""
     module, _, attribute = path.partition(":")
     try:
@@ -28,7 +26,7 @@ def _find(path: str, stand_in: Any = None) -> Any:
         return stand_in
 
 
-def _gone(name: str, feature: str) -> RuntimeError:
+def gone(name: str, feature: str) -> RuntimeError:
     return RuntimeError(f"{feature} needs {name}, which torch {torch.__version__} lacks; upgrade qlayers")
 
 
@@ -38,32 +36,33 @@ def _perhaps(*_: Any) -> bool:
 
 def _assert_on_the_host(condition: Tensor, message: str) -> None:
     if torch.compiler.is_compiling():
-        raise _gone("torch._assert_async", "checking values in a traced graph")
+        raise gone("torch._assert_async", "checking values in a traced graph")
     if not (condition.is_meta or condition):
         raise RuntimeError(message)
 
 
 # Where one of these says yes, a slower and more general way is taken.
-transforms_active: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", _perhaps)
-dispatch_modes: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", _perhaps)
-is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", _perhaps)
+transforms_active: Callable[[], bool] = find("torch:_C._are_functorch_transforms_active", _perhaps)
+dispatch_modes: Callable[[], int] = find("torch:_C._len_torch_dispatch_stack", _perhaps)
+is_zero_tensor: Callable[[Tensor], bool] = find("torch:Tensor._is_zerotensor", _perhaps)
 
-_assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async", _assert_on_the_host)
-_has_kernel: Callable[[str, str], bool] = _find("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
+_assert_async: Callable[[Tensor, str], None] = find("torch:_assert_async", _assert_on_the_host)
+_has_kernel: Callable[[str, str], bool] = find("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
 _MPS_ASSERTS = _assert_async is not _assert_on_the_host and _has_kernel("aten::_assert_async.msg", "MPS")
-_without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
-_exclude_key, _keys = _find("torch:_C._SetExcludeDispatchKeyGuard"), _find("torch:_C.DispatchKey")
-_register_node, _attribute_key = [_find(f"torch.utils._pytree:{x}") for x in ("register_pytree_node", "GetAttrKey")]
-_collators = _find("torch.utils.data._utils.collate:default_collate_fn_map", {})
-_top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", _perhaps)
-_HAS_LEVEL = _find("torch.autograd.forward_ad:_current_level") is not None
-_HAS_VERSION, _HAS_BASE = [_find(f"torch:Tensor.{name}") is not None for name in ("_version", "_base")]
-_HAS_ACTIVE_DDP = _find("torch.nn.parallel:DistributedDataParallel._active_ddp_module", False) is not False
-_DEVICE_MODE = _find("torch.utils._device:DeviceContext")
-_function_modes: Callable[[], int] = _find("torch:_C._len_torch_function_stack")
-_function_mode_at: Callable[[int], Any] = _find("torch:_C._get_function_stack_at")
-pop_function_mode: Callable[[], Any] = _find("torch:_C._pop_torch_function_stack")
-push_function_mode: Callable[[Any], None] = _find("torch:_C._push_on_torch_function_stack")
+_without_subclasses = find("torch:_C.DisableTorchFunctionSubclass")
+_exclude_key, _keys = find("torch:_C._SetExcludeDispatchKeyGuard"), find("torch:_C.DispatchKey")
+_register_node, _attribute_key = [find(f"torch.utils._pytree:{x}") for x in ("register_pytree_node", "GetAttrKey")]
+_python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher", contextlib.nullcontext)
+_collators = find("torch.utils.data._utils.collate:default_collate_fn_map", {})
+_top_hooks = find("torch:_C._autograd._top_saved_tensors_default_hooks", _perhaps)
+_HAS_LEVEL = find("torch.autograd.forward_ad:_current_level") is not None
+_HAS_VERSION, _HAS_BASE = [find(f"torch:Tensor.{name}") is not None for name in ("_version", "_base")]
+_HAS_ACTIVE_DDP = find("torch.nn.parallel:DistributedDataParallel._active_ddp_module", False) is not False
+_DEVICE_MODE = find("torch.utils._device:DeviceContext")
+_function_modes: Callable[[], int] = find("torch:_C._len_torch_function_stack")
+_function_mode_at: Callable[[int], Any] = find("torch:_C._get_function_stack_at")
+pop_function_mode: Callable[[], Any] = find("torch:_C._pop_torch_function_stack")
+push_function_mode: Callable[[Any], None] = find("torch:_C._push_on_torch_function_stack")
 _HAS_MODE_STACK = None not in (_function_modes, _function_mode_at, pop_function_mode, push_function_mode)
 
 
@@ -138,7 +137,7 @@ def example_of(size: Any) -> int:
 def parallel_for() -> int:
     """The address of the C function that lends torch's threads, or zero."""
     try:  # a look-up in torch's extension also searches the libraries that it links to
-        return ctypes.cast(ctypes.CDLL(_find("torch:_C.__file__")).torch_parallel_for, ctypes.c_void_p).value or 0
+        return ctypes.cast(ctypes.CDLL(find("torch:_C.__file__")).torch_parallel_for, ctypes.c_void_p).value or 0
     except AttributeError:
         return 0
 
@@ -155,7 +154,7 @@ def call_as_usual(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def lazy_bits_honoured() -> Iterator[None]:
     """Below a dispatch mode, such as the compiler's first run, torch would ignore the `.conj()` of a formula."""
     if _exclude_key is None or _keys is None:
-        raise _gone("torch._C._SetExcludeDispatchKeyGuard", "running plain torch inside a traced operation")
+        raise gone("torch._C._SetExcludeDispatchKeyGuard", "running plain torch inside a traced operation")
     with _exclude_key(_keys.Conjugate, False), _exclude_key(_keys.Negative, False):
         yield
 
@@ -189,100 +188,25 @@ def real_behind(fake: Tensor) -> Tensor | None:
         return None
 
 
-def outside_the_trace(function: Callable[[], Any]) -> Any:
-    """Call a function eagerly in the middle of an export; None if that cannot be done."""
-    flags = vars(torch.compiler)
-    before = {name: flags.get(name) for name in ("_is_compiling_flag", "_is_exporting_flag")}
-    if None in before.values():
-        return None
-    flags.update(dict.fromkeys(before, False))
-    try:
-        with ThreadPoolExecutor(1) as thread:  # all else that a tracer sets belongs to its thread
-            return thread.submit(function).result()
-    finally:
-        flags.update(before)
-
-
 def scan(body: Callable[..., Any], state: Tensor, sequences: Sequence[Tensor], shared: Sequence[Any]) -> Any:
     """A loop that a tracer records as one node."""
-    loop = _find("torch._higher_order_ops.scan:scan_op")
+    loop = find("torch._higher_order_ops.scan:scan_op")
     if loop is None:
-        raise _gone("torch._higher_order_ops.scan", "exporting a loop over time")
+        raise gone("torch._higher_order_ops.scan", "exporting a loop over time")
     return loop(body, [state], list(sequences), tuple(shared))
 
 
 def exporting_to_onnx() -> bool:
-    return not torch.compiler.is_dynamo_compiling() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    if torch.compiler.is_dynamo_compiling() or "torch.onnx" not in sys.modules:
+        return False
+    return bool(torch.onnx.is_in_onnx_export())
 
 
-def before_onnx_translation(rewrite: Callable[..., Any]) -> None:
-    """Have the export that is under way rewrite its program. The exporter takes such a step only from its caller."""
-    package, name = "torch.onnx._internal.exporter", "_exported_program_to_onnx_program"
-    translate, dispatch = _find(f"{package}._core:{name}"), _find(f"{package}._dispatching:dispatch")
-    if translate is None or dispatch is None:
-        raise _gone(f"{package}._core.{name}", "exporting to ONNX")
-    if hasattr(translate, "rewrites"):
-        return
+@contextlib.contextmanager
+def faking(fake: Tensor | None) -> Iterator[None]:
+    """Have operators make fake tensors that go with this one, also of symbolic sizes.
 
-    def once(program: Any, *, registry: Any, **options: Any) -> Any:
-        setattr(sys.modules[f"{package}._core"], name, translate)
-        rewritten = rewrite(program, lambda node: dispatch(node, registry)[0] is not None)
-        found = translate(rewritten, registry=registry, **options)
-        found.exported_program = program  # against which `verify=True` compares
-        return found
-
-    once.rewrites = True  # type: ignore[attr-defined]
-    setattr(sys.modules[f"{package}._core"], name, once)
-
-
-@run_while_tracing
-def protect_complex_views() -> bool:
-    """Inductor takes a complex tensor and each view of it for separate buffers, which spoils gradients in two ways.
-
-    The views may be the user's own, or torch's in a backward formula, so no care inside qlayers would do.
+    Before torch 2.13, many take such sizes only under the Python dispatcher.
     """
-    if not torch.compiler.is_exporting():  # asked here, since in traced code torch 2.10 says yes when compiling too
-        _keep_saved_tensors()
-        _scatter_out_of_place()
-    return True
-
-
-@functools.cache
-def _scatter_out_of_place() -> None:
-    """A write into a view may be scheduled after the tensor is read. Real tensors are left as they were."""
-    passes = "torch._inductor.fx_passes.reinplace"
-    names = "_generalized_scatter", "inplaceable_ops", "scatter_always_uses_mutation"
-    scatter, inplaceable, always = [_find(f"{passes}:{name}") for name in names]
-    if always is None or inplaceable is None or scatter not in inplaceable:
-        importlib.import_module("torch._inductor.config").reorder_for_peak_memory = False  # type: ignore[attr-defined]
-        return
-
-    def unless_complex(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        return lambda node: not node.args[0].meta["val"].is_complex() and test(node)
-
-    rule = inplaceable[scatter]
-    inplaceable[scatter] = dataclasses.replace(rule, extra_check=unless_complex(rule.extra_check))
-    setattr(importlib.import_module(passes), names[-1], unless_complex(always))
-
-
-def _keep_saved_tensors() -> None:
-    """The backward pass of this graph would overwrite one saved tensor while it still needs another view of it."""
-    config = _find("torch._functorch.config:donated_buffer")
-    if config is None:
-        raise _gone("torch._functorch.config.donated_buffer", "compiling complex tensors safely")
-    if config:
-        torch._functorch.config.donated_buffer = False
-        # Without this list the setting stays off, which costs other graphs a little memory.
-        after_compiling = _find("torch._dynamo.callback:callback_handler.end_callbacks", [])
-        if _donate_again not in after_compiling:
-            after_compiling.append(_donate_again)
-        _withheld.append(True)
-
-
-_withheld: list[bool] = []
-
-
-def _donate_again(*_: Any) -> None:
-    if _withheld:
-        _withheld.clear()
-        torch._functorch.config.donated_buffer = True
+    with getattr(fake, "fake_mode", contextlib.nullcontext()), _python_dispatcher():
+        yield

@@ -15,7 +15,7 @@ from qlayers.ops.sequence.attention import counting, weights_of
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.precision import autocast_dtype
-from qlayers.runtime.tensors import compiling, may_hold, runs_eagerly
+from qlayers.runtime.tensors import may_hold, runs_eagerly
 from qlayers.states.batched import in_precision_of
 
 
@@ -240,6 +240,6 @@ class OverlapAttention(Learned):
 
 def _complex(pairs: Tensor) -> Tensor:
     """A traced graph cannot ask where a view starts."""
-    if compiling():
+    if torch.compiler.is_compiling():
         return torch.complex(*pairs.unbind(-1))
     return torch.view_as_complex(pairs.clone(memory_format=torch.contiguous_format))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from qlayers import _torch
+from qlayers._torch_workarounds import install_workarounds, outside_the_trace
 from qlayers.layers.memo import Memo, Value
-from qlayers.runtime.tensors import compiling
 from qlayers.states import DensityMatrix
 from qlayers.states.batched import versions_of
 
@@ -40,7 +40,8 @@ class Learned(nn.Module):
         """A function of the parameters alone, computed once; None unless the layer is frozen."""
         if self._memo is None:
             return None
-        if compiling():
+        if torch.compiler.is_compiling():
+            install_workarounds()
             found = self._for_export(lambda: self._if_frozen(key, compute))
             # Inductor fails on a constant that has no axis.
             return found if all([tensor.ndim for tensor, _ in versions_of([found])]) else None
@@ -61,7 +62,7 @@ class Learned(nn.Module):
         try:
             for tensors, others in zip(held, real, strict=True):
                 tensors.update(others)
-            return _torch.outside_the_trace(look_up)
+            return outside_the_trace(look_up)
         finally:
             for tensors, others in zip(held, traced, strict=True):
                 tensors.update(others)

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from qlayers._torch_workarounds import install_workarounds
 from qlayers.ops.embedding.lift import LIFT, SHORTEST, lift
 from qlayers.ops.linalg.orthonormalize import orthonormalised
 from qlayers.runtime import checks, plan
 from qlayers.runtime.autograd import run
-from qlayers.runtime.tensors import compiling, parts, plus
+from qlayers.runtime.tensors import parts, plus
 from qlayers.states.pure import as_complex
 
 Device = torch.device | str | None
@@ -20,7 +21,8 @@ def pairs(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Paramete
 
 def from_pairs(parameter: Tensor) -> Tensor:
     """Read a parameter `[..., 2]` of real and imaginary parts as a complex tensor, in at least single precision."""
-    traced = compiling()
+    if traced := torch.compiler.is_compiling():
+        install_workarounds()
     if parameter.dtype not in (torch.float32, torch.float64):
         parameter = parameter.float()
     # A view of a flat buffer may start in the middle of a complex number, and a traced graph cannot ask.

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from qlayers import _torch
+from qlayers._torch_workarounds import install_workarounds
 from qlayers.backends import KernelFailure
 from qlayers.runtime import dispatch, explain, jobs, library, passes, plan
 from qlayers.runtime.passes import Job
 from qlayers.runtime.precision import Precision, autocast_dtype, precision
 from qlayers.runtime.record import DOUBLE, Algebras, Operation
-from qlayers.runtime.tensors import ORDINARY, compiling
+from qlayers.runtime.tensors import ORDINARY
 
 
 class FusedOperation(torch.autograd.Function):
@@ -45,12 +46,13 @@ def run(target: Operation | Algebras, *arguments: Any) -> Any:
     if _torch.transforms_active() or _torch.forward_mode_active():  # these need the formula itself
         return _formula(target, arguments, count)
     tensors, train = arguments[:count], False
-    traced = compiling() or _torch.dispatch_modes() or torch.jit.is_tracing()
+    traced = torch.compiler.is_compiling() or _torch.dispatch_modes() or torch.jit.is_tracing()
     for tensor in tensors:
         if tensor is not None:
             train = train or tensor.requires_grad
             traced = traced or type(tensor) not in ORDINARY
     if traced:
+        install_workarounds()
         no_kernel = device_type not in ("cpu", "cuda") or operation.needs_formula(arguments[0].dtype)
         if _torch.exporting_to_onnx() and torch.jit.is_tracing():
             raise RuntimeError(

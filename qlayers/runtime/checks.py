@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from qlayers import _torch, backends
+from qlayers._torch_workarounds import install_workarounds
 from qlayers.backends import KernelFailure, native
 from qlayers.runtime import dispatch
 from qlayers.runtime.passes import plain
 from qlayers.runtime.record import DOUBLE
-from qlayers.runtime.tensors import certain, compiling, has_memory, may_hold, runs_eagerly, trace_of
+from qlayers.runtime.tensors import certain, has_memory, may_hold, runs_eagerly, trace_of
 
 _REAL = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
@@ -21,7 +22,7 @@ _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
 
 def tensor(name: str, value: object) -> Tensor:
     if is_compiling():
-        compiling()
+        install_workarounds()
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:

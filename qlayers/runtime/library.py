@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from qlayers import _torch
+from qlayers._torch_workarounds import install_workarounds
 from qlayers.backends import KernelFailure
 from qlayers.runtime import jobs, passes, plan
 from qlayers.runtime.dispatch import Server
 from qlayers.runtime.passes import Job, Tensors
 from qlayers.runtime.precision import autocast_dtype, precision
 from qlayers.runtime.record import Algebras, Operation, first_of
-from qlayers.runtime.tensors import ORDINARY, compiling, has_memory
+from qlayers.runtime.tensors import ORDINARY, has_memory
 
 Target = TypeVar("Target", Operation, Algebras)
 OPERATIONS: dict[str, Operation] = {}
@@ -44,7 +45,8 @@ def _split(operation: Operation, arguments: Sequence[Any]) -> tuple[Tensors, tup
 
 
 def _resolve(target: Operation | Algebras, model: Operation, *arguments: Any) -> Any:
-    traced = compiling()
+    traced = torch.compiler.is_compiling()
+    install_workarounds()
     tensors, options, (autocast, wanted) = _split(model, arguments)
     operation = plan.cheapest(target, tensors)
     if _torch.transforms_active() or _torch.forward_mode_active() or (traced and _torch.exporting_to_onnx()):

@@ -29,18 +29,6 @@ _FEW = 4096  # entries, below which more calls cost more than they save
 _REFUSES_ODD_STRIDES = torch.__version__ < "2.13"
 
 
-def compiling() -> bool:
-    """Whether a compiler or exporter is tracing. Every way into qlayers asks this, and so protects the graph."""
-    if not torch.compiler.is_compiling():
-        return False
-    _torch.protect_complex_views()
-    if _torch.exporting_to_onnx():
-        from qlayers.runtime.real.lowering import lower
-
-        _torch.before_onnx_translation(lower)
-    return True
-
-
 def certain(condition: Any) -> bool:
     """Whether a condition on sizes holds for all that a trace allows. It adds no guard."""
     if condition is True or condition is False:
@@ -69,7 +57,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 def runs_eagerly(tensor: Tensor) -> bool:
     """Whether no tracer or transform is watching, so that code may branch on the tensor or hand it to a kernel."""
-    if compiling() or _torch.transforms_active() or _torch.dispatch_modes() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or _torch.transforms_active() or _torch.dispatch_modes() or torch.jit.is_tracing():
         return False
     return has_memory(tensor)
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
+from qlayers._torch_workarounds import install_workarounds
 from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.repeats import collapsed, repeated_axes
-from qlayers.runtime.tensors import compiling, expand
+from qlayers.runtime.tensors import expand
 
 Self = TypeVar("Self", bound="Batched")
 Held = TypeVar("Held")
@@ -50,7 +51,8 @@ class Batched:
 
     def _intact(self: Self) -> Self:
         """The state itself, unless it has lost its value. Every way of reading a state asks this first."""
-        if is_dynamo_compiling() and compiling():
+        if is_dynamo_compiling():
+            install_workarounds()
             hasattr(self, "_unchanged")  # which becomes a guard, and so is asked again before each call of the graph
             return self
         for tensor, version in self._versions:

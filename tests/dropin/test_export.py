@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import qlayers as ql
 from qlayers import serving
+from qlayers.export.constants import is_complex
 from qlayers.runtime.library import ALGEBRAS, OPERATIONS
-from qlayers.runtime.real.constants import is_complex
 from tests.dropin.cases import Model, assert_close, is_number, make_inputs, step, tokens
 from tests.records import DIFFERENTIABLE, joined, make
 

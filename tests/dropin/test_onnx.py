@@ -1,5 +1,7 @@
 """ONNX files, run by onnxruntime at other sizes than they were exported at."""
 
+import importlib
+
 import pytest
 import torch
 from torch import nn
@@ -9,8 +11,9 @@ from torch.utils import _pytree as pytree
 import qlayers as ql
 from examples.efnn.model import EFNN
 from examples.qpin.model import QPIN, Design
-from qlayers import _torch
+from qlayers import _torch, serving
 from qlayers import functional as F
+from qlayers.export.constants import is_complex
 from qlayers.runtime.loops import fold
 from tests.dropin.cases import D, G, V, assert_close, ids, kets, weights_and_mask
 
@@ -29,6 +32,9 @@ def served(model, inputs, shapes=None):
     """The exported graph, and a function that runs it."""
     program = torch.onnx.export(model, inputs, dynamic_shapes=shapes, verbose=False)
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    # onnxruntime's threads race on the repeated indices of such a node.
+    reductions = [x.attributes.get("reduction") for x in program.model.graph.all_nodes() if x.op_type == "ScatterND"]
+    assert all(x is None or x.value == "none" for x in reductions)
 
     def run(*inputs):
         feed = {x.name: y.numpy() for x, y in zip(session.get_inputs(), as_real(inputs), strict=True)}
@@ -117,6 +123,150 @@ def test_the_users_own_complex_code():
 
     model, inputs = Calling(function, weight=kets(4, 4)).eval(), ([torch.randn(4, 4), torch.randn(4, 4)],)
     assert_close(served(model, inputs)[1](*inputs), as_real(model(*inputs)))
+
+
+def rearrangements(z, x):
+    """What the formulas do to complex matrices `[B, L, 4, 4]`, also beside real ones."""
+    real, rows = x.to(z.dtype), z.flatten(0, 1)
+    return [
+        *(z.permute(1, 3, 0, 2), z.movedim(0, -1), z[:, :, None].expand(-1, -1, 3, -1, -1), z.mT.reshape(-1, 2, 8)),
+        *(z.diagonal(0, -2, -1), z.diagonal(1, 3, 2), z.diagonal(0, 0, 1), z[..., 1:].diagonal(-1, -2, -1)),
+        *(z[..., 0].diag_embed(), z[..., 0].diag_embed(1), real[..., 0].diag_embed(-1, 0, 1)),
+        *(z.sum(), z.sum((1, -1), keepdim=True), x.sum(1, dtype=z.dtype), (z * x[..., :1]).sum(-2), z.mean(-1)),
+        *(z * z.mH, real * 1j, z * x.shape[1], 2j + x, z + real[:1], real[..., :1] - z, z * (x > 0), z / x.shape[0]),
+        *(torch.cat([z, real, x], -1), torch.stack([real, z], 1), z[..., 1::2], z.narrow(-2, 1, 2), z[:, -1]),
+        *(nn.functional.pad(y, (1, 0, -1, 2)) for y in (z, real)),
+        *(nn.functional.pad(y, (0, 0, 0, 0, 1, 0), value=2) for y in (z, real)),
+        *(torch.where(x > 0, z, 0), torch.where(x > 0, 1j, real), torch.where(x[..., :1] > 0, real, z[:1])),
+        *(torch.einsum("blij,bljk,blkm->bim", z, real, z.conj()), torch.einsum("...ii->...", z), z @ z[0, 0].mH),
+        *(torch.einsum("blij,blji->bl", z, z), torch.bmm(rows, rows.conj()), torch.kron(z[0, 0], real[0, 0])),
+        *(z.conj().resolve_conj(), z.conj_physical(), z.mH.imag, torch.view_as_real(z).flip(-1)),
+        *(torch.view_as_complex(x.unflatten(-1, (2, 2))), torch.view_as_complex(torch.view_as_real(z) * 2)),
+        *(z.cdouble().square().cfloat(), x.double().to(z.dtype), (x > 0).to(z.dtype), z.type_as(real), z.cdouble()),
+        *(torch.zeros(x.shape[:2], dtype=z.dtype) + 1, torch.eye(4, dtype=z.dtype) * z),
+        z.index_select(-1, torch.tensor([3, 0, 3])),
+        *(z[:, :, 0, 0].diag_embed(), torch.where(x > 0, 1.0, 2.0) * z),
+    ]
+
+
+def sums(z, x):
+    """Sums at repeated indices."""
+    owner = (x[0, :, 0, 0] > 0).long()
+    first, last = owner[:, None], torch.tensor([-1, 0, -1])
+    return [
+        *(y[:, :1].expand(-1, 2, -1, -1).index_add(1, owner, y, alpha=2) for y in (z, x)),
+        *(y.new_zeros(2, 4, 4).index_put((owner,), y[0], accumulate=True) for y in (z, x)),
+        z[0, 0].index_put((first, last), z[0, :, 0, :1], accumulate=True),
+        x[0, 0].index_put((owner, owner), torch.tensor(1.0), accumulate=True),
+        torch.ops.aten.index_put(z.permute(2, 0, 3, 1), [first, None, last], z[0, 0, 0, 0], True),
+    ]
+
+
+def matrices(*sizes):
+    return ([kets(*sizes, 4, 4), torch.randn(*sizes, 4, 4)],)
+
+
+@pytest.mark.parametrize("function", [rearrangements, sums])
+def test_complex_operators_at_any_size(function):
+    model = Calling(lambda z, x: function(F.polar(*torch.view_as_real(z).unbind(-1)), x)).eval()
+    check(model, matrices, [[TOKENS] * 2])
+    program, inputs = serving.export(model, matrices(3, 7), dynamic_shapes=[[TOKENS] * 2]), matrices(5, 12)
+    assert_close(program.module()(*inputs), model(*inputs))
+    calls = {node.target for node in program.graph.nodes if node.op == "call_function" and is_complex(node)}
+    assert calls == {torch.ops.aten.view_as_complex.default}
+
+
+def test_an_infinity_beside_a_diagonal_stays_there():
+    model = Calling(lambda x: [F.polar(x, x.sign()).diagonal(), x.diagonal()]).eval()
+    x = torch.randn(3, 3)
+    x[0, 1] = torch.inf
+    assert_close(served(model, ([x],))[1]([x]), as_real(model([x])))
+
+
+class Ragged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.bag = ql.ComplexEmbeddingMixture(V, D), ql.ComplexEmbeddingBag(V, D)
+        self.measurement = ql.Measurement(D, G)
+
+    def forward(self, words, offsets):
+        rho = self.words(words, "norm", offsets=offsets)
+        return self.measurement(rho), self.bag(words, offsets=offsets)
+
+
+def test_sets_of_any_sizes():
+    def make(sets, length):
+        return ids(sets, length).flatten(), torch.arange(sets).div(2, rounding_mode="floor") * length  # some are empty
+
+    check(ql.freeze(Ragged()), make, [{0: Dim.DYNAMIC}] * 2)
+
+
+class Towers(nn.Module):
+    """A table that is read in several ways, also through a second layer."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.table, self.tied = kind(2000, 16), kind(2000, 16)
+        self.tied.amplitude, self.tied.phase = self.table.amplitude, nn.init.normal_(self.table.phase)
+
+    def forward(self, words):
+        states = [self.table(words), self.tied(words + 1)]
+        if not isinstance(self.table, ql.ComplexEmbedding):
+            states.append(self.table(words[0], offsets=words[0, :1] * 0))
+        return [x if isinstance(x, torch.Tensor) else x.to_dense() for x in states]
+
+
+def stored_bytes(model, *inputs):
+    graph, run = served(model, inputs)
+    assert_close(run(*inputs), as_real(model(*inputs)))
+    return sum(x.const_value.nbytes for x in graph.initializers.values())
+
+
+@pytest.mark.parametrize("kind", [ql.ComplexEmbeddingMixture, ql.ComplexEmbeddingBag, ql.ComplexEmbedding])
+def test_a_shared_table_is_stored_once(kind):
+    assert stored_bytes(ql.freeze(Towers(kind)), ids(3, 7)) < 1.3 * 2000 * 16 * 8
+
+
+def test_a_matrix_that_is_read_in_several_layouts_is_stored_once():
+    def function(x, weight):
+        z = F.polar(x, x)
+        padded = nn.functional.pad(2 * weight, (1, 0))
+        layouts = [2 * weight, (2 * weight).conj(), padded, (2 * weight).view(100, 200).mT]
+        return [z @ matrix for matrix in [*layouts, torch.linalg.qr(padded[:, 1:3]).Q]]
+
+    assert stored_bytes(Calling(function, weight=kets(200, 100)).eval(), [torch.randn(3, 200)]) < 1.1 * 200 * 100 * 8
+
+
+def exporters_functions():
+    modules = "exporter._core", "exporter._flags", "fx.passes.type_promotion"
+    return [dict(vars(importlib.import_module(f"torch.onnx._internal.{module}"))) for module in modules]
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_failed_export_leaves_torch_as_it_was(error):
+    def function(x):
+        F.polar(x, x)
+        raise error
+
+    before = exporters_functions()
+    with pytest.raises((torch.onnx.OnnxExporterError, KeyboardInterrupt)) as failure:
+        served(Calling(function).eval(), ([torch.randn(3)],))
+    assert failure.traceback and exporters_functions() == before  # even while the failure's frames are alive
+
+
+def test_a_net_that_keeps_torchs_flag_spoils_no_later_export():
+    def function(x, fails):
+        z = F.polar(x, x)
+        kept.append(torch.onnx.is_in_onnx_export())
+        assert kept[-1] and not fails
+        return z * z
+
+    before, kept, inputs = exporters_functions(), [], ([torch.randn(3)],)
+    with pytest.raises(torch.onnx.OnnxExporterError):
+        served(Calling(lambda x: function(x, True)).eval(), inputs)
+    run = served(Calling(lambda x: function(x, False)).eval(), inputs)[1]
+    assert_close(run(*inputs), as_real(F.polar(*inputs[0] * 2) ** 2))
+    assert exporters_functions() == before
 
 
 def test_a_program_that_holds_fused_operations():

@@ -63,7 +63,7 @@ def test_what_the_wheel_holds(distributions, checkout):
         names = {name for name in wheel.namelist() if not name.endswith("/")}
     modules = {path.relative_to(checkout).as_posix() for path in checkout.glob("qlayers/**/*.py")}
     modules |= {f"qlayers/{path.relative_to(checkout).as_posix()}" for path in checkout.glob("kernels/**/*.py")}
-    assert {"qlayers/kernels/ops/pool/pool.py", "qlayers/layers/memo.py", "qlayers/runtime/real/rules.py"} <= modules
+    assert {"qlayers/kernels/ops/pool/pool.py", "qlayers/layers/memo.py", "qlayers/export/rules.py"} <= modules
     built = {"_qlayers_native.abi3.so", *(["_qlayers_cuda.abi3.so"] if shutil.which("nvcc") else [])}
     assert {name for name in names if ".dist-info/" not in name} == modules | built | {"qlayers/py.typed"}
     assert any(name.endswith("/licenses/LICENSE") for name in names)

@@ -44,12 +44,12 @@ def test_a_stale_build_is_not_used(monkeypatch):
 
 def test_the_digest_follows_the_sources(monkeypatch, tmp_path):
     monkeypatch.setattr(sources, "FOLDER", tmp_path)
-    (tmp_path / "ops").mkdir()
+    (tmp_path / "ops" / "family").mkdir(parents=True)
     (tmp_path / "binding").mkdir()
     before = sources.digest()
-    (tmp_path / "ops" / "new.h").write_text("")
+    (tmp_path / "ops" / "family" / "new.h").write_text("")
     assert sources.digest() != before
-    assert "ops/new.h" in sources.index()
+    assert "ops/family/new.h" in sources.index()
 
 
 @pytest.mark.parametrize(
@@ -131,8 +131,11 @@ def test_results_stay_right_without_any_private_name_of_torch():
     assert done.returncode == 0, done.stderr
 
 
-def test_only_one_file_names_what_is_private_to_torch():
+def test_only_two_files_name_what_is_private_to_torch():
     root = Path(ql.__file__).parent
     private = re.compile(r"torch(\.\w+)*\._(?!_)\w|\._(version|base|is_zerotensor)\b")
     files = [*root.rglob("*.py"), *(root / "kernels").rglob("*.py")]
-    assert {path.name for path in files if private.search(path.read_text(encoding="utf-8"))} == {"_torch.py"}
+    assert {path.name for path in files if private.search(path.read_text(encoding="utf-8"))} == {
+        "_torch.py",
+        "_torch_workarounds.py",
+    }

@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 
 from qlayers import _torch
-from qlayers.runtime.real import gaps
-from qlayers.runtime.real.builder import Builder, Pair, aten, example
+from qlayers.export import gaps
+from qlayers.export.builder import Builder, Pair, aten, example
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -30,8 +30,8 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     "flatten unflatten squeeze unsqueeze expand expand_as broadcast_to broadcast_in_dim permute transpose t mT repeat "
     "tile flip roll select slice narrow split split_with_sizes chunk unbind unfold diagonal diagonal_copy tril triu "
     "cat concat stack pad constant_pad_nd index index_select gather embedding repeat_interleave where masked_fill "
-    "fill index_put scatter scatter_add select_scatter slice_scatter full full_like new_full scalar_tensor "
-    "add sub neg sum mean cumsum"
+    "fill index_put _unsafe_index_put scatter scatter_add select_scatter slice_scatter full full_like new_full "
+    "scalar_tensor diag_embed add sub neg sum mean cumsum"
 )
 def _linear(build: Builder, dtype: torch.dtype, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The operator itself, on each part."""
@@ -58,7 +58,7 @@ def _linear(build: Builder, dtype: torch.dtype, operator: Any, /, *args: Any, **
 
     def on(part: Callable[[Pair], Any]) -> Node:
         args, kwargs = torch.fx.node.map_aggregate(call, lambda x: part(x) if isinstance(x, Pair) else x)
-        return build(operator, *args, **kwargs)
+        return gaps.call(build, operator, args, kwargs)
 
     return Pair(on(lambda x: x.real), on(build.imag) if any([x.imag is not None for x in pairs]) else None)
 

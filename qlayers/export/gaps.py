@@ -1,12 +1,13 @@
-"""Real operators that torch cannot translate to ONNX, that onnxruntime cannot run, or that would only undo a `join`."""
+"""Real operators that need another form: torch cannot translate them, a runtime errs on them, or they undo a `join`."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Node
 
-from qlayers.runtime.real.builder import Builder, aten, example
+from qlayers.export.builder import Builder, aten, example
 from qlayers.runtime.tensors import certain
 
 
@@ -70,6 +71,32 @@ def _view(build: Builder, values: Node, shape: Any) -> Node | None:
     return None if build.target is aten.view.dtype else build(aten.reshape.default, values, shape)
 
 
+def _index_put(build: Builder, base: Node, indices: Any, values: Node, accumulate: bool = False) -> Node | None:
+    """Sums at repeated indices, which `index_add` becomes too.
+
+    They would be `ScatterND`, whose threads in onnxruntime add with no lock (microsoft/onnxruntime#23396).
+    `scatter_add` becomes `ScatterElements`, which adds in order.
+    """
+    if not accumulate or all([x is None or example(x).dtype is torch.bool for x in indices]):  # masks never repeat
+        return None
+    positions = build.positions(base, example(base).ndim)
+    targets = build(aten.index.Tensor, positions, indices)
+    terms = build.add(build(aten.zeros_like.default, targets, dtype=example(values).dtype), values)
+    sums = build(aten.scatter_add.default, build.flat(base), 0, build.flat(targets), build.flat(terms))
+    return build(aten.reshape.default, sums, positions.args[1])
+
+
+def _diagonal(build: Builder, matrices: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node | None:
+    """torch's translation multiplies by the identity and sums, so an infinity off the diagonal would spoil it."""
+    if not build.for_onnx:
+        return None
+    axes = example(matrices).ndim
+    last = [dim1 % axes, dim2 % axes]
+    matrices = build(aten.permute.default, matrices, [*[axis for axis in range(axes) if axis not in last], *last])
+    picks = build(aten.diagonal.default, build.positions(matrices, 2), offset)
+    return build(aten.index_select.default, build(aten.flatten.using_ints, matrices, axes - 2), axes - 2, picks)
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     "unbind": _parts,
     "select": _select,
@@ -77,6 +104,10 @@ _RULES: dict[str, Callable[..., Any]] = {
     "amin": _extreme,
     "sum": _sum,
     "view": _view,
+    "index_put": _index_put,
+    "_unsafe_index_put": _index_put,
+    "diagonal": _diagonal,
+    "diagonal_copy": _diagonal,
     "einsum": einsum,
     "searchsorted": _searchsorted,
     "_neg_view": Builder.negate,
@@ -86,3 +117,9 @@ _RULES: dict[str, Callable[..., Any]] = {
 def fill(build: Builder, name: str, args: Any, kwargs: Any) -> Any:
     """What stands for the call; None if it can stay."""
     return _RULES[name](build, *args, **kwargs) if name in _RULES else None
+
+
+def call(build: Builder, operator: Any, args: Any, kwargs: Any) -> Any:
+    """The call, or what stands for it."""
+    found = fill(build, operator.overloadpacket.__name__, args, kwargs)
+    return build(operator, *args, **kwargs) if found is None else found

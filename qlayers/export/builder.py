@@ -3,11 +3,14 @@
 import ctypes
 import math
 from dataclasses import dataclass
+from operator import mul
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
+
+from qlayers import _torch
 
 aten = torch.ops.aten
 
@@ -26,15 +29,16 @@ def example(value: Any) -> Any:
 
 
 class Builder:
-    def __init__(self, for_onnx: bool) -> None:
-        self.graph, self.for_onnx = Graph(), for_onnx
+    def __init__(self, for_onnx: bool, fake: torch.Tensor | None) -> None:
+        self.graph, self.for_onnx, self.fake = Graph(), for_onnx, fake
         # Of the node that is being rewritten.
         self.target: Any = None
         self.meta: dict[str, Any] = {}
         self.joined: dict[Node, Pair] = {}  # the parts behind each result of `join`
 
     def __call__(self, operator: Any, *args: Any, **kwargs: Any) -> Node:
-        result = operator(*example(args), **example(kwargs))
+        with _torch.faking(self.fake):
+            result = operator(*example(args), **example(kwargs))
         node = self.graph.call_function(operator, self.exact(operator, args, result), kwargs)
         node.meta = self.meta | {"val": result}
         return node
@@ -77,6 +81,19 @@ class Builder:
         if not isinstance(value, Node) or getattr(example(value), "dtype", dtype) == dtype:
             return value
         return self(aten._to_copy.default, value, dtype=dtype)
+
+    def flat(self, value: Node) -> Node:
+        return self(aten.reshape.default, value, [-1])
+
+    def positions(self, value: Node, axes: int) -> Node:
+        """The place of each entry of the last `axes` axes, were those flattened: int64 of their shape."""
+        shape = [*enumerate(example(value).shape)][example(value).ndim - axes :]
+        sizes = [size if isinstance(size, int) else self(aten.sym_size.int, value, axis) for axis, size in shape]
+        count: Any = math.prod([size for size in sizes if isinstance(size, int)])
+        for size in [size for size in sizes if isinstance(size, Node)]:
+            count = self(mul, size, count)
+        numbers = self(aten.arange.default, count, dtype=torch.int64, device=example(value).device)
+        return self(aten.reshape.default, numbers, sizes)
 
     def number(self, value: Any, dtype: torch.dtype) -> Node:
         return self(aten.scalar_tensor.default, value, dtype=dtype)

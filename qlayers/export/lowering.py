@@ -1,7 +1,7 @@
 """The walk over a program that replaces each complex node, and says what ONNX cannot do."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -17,23 +17,19 @@ from torch.export.graph_signature import (
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from qlayers.runtime.real import constants, gaps
-from qlayers.runtime.real.builder import Builder, Pair, aten, example
-from qlayers.runtime.real.constants import is_complex
-from qlayers.runtime.real.rules import RULES
+from qlayers.export import constants, gaps
+from qlayers.export.builder import Builder, Pair, aten, example
+from qlayers.export.constants import is_complex, name_of
+from qlayers.export.rules import RULES
 
 # Whether torch can translate a node to ONNX by itself. It is None for a program that stays in torch.
 Translates = Callable[[Node], bool] | None
 _SOLVERS = "eig", "svd", "pinv"
 
 
-def _name(node: Node) -> str:
-    return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
-
-
 def _refusal(node: Node) -> NotImplementedError:
     lacking = "complex form of it"
-    if any([x in _name(node) for x in _SOLVERS]):
+    if any([x in name_of(node) for x in _SOLVERS]):
         lacking = "eigensolver, which entropies, fidelities, distances and other functions of a spectrum need"
     call = "File " + node.meta["stack_trace"].rpartition("File ")[2] if node.meta.get("stack_trace") else ""
     return NotImplementedError(
@@ -47,9 +43,11 @@ class _Walk:
 
     def __init__(self, module: GraphModule, translates: Translates, known: Mapping[Node, Any] | None = None) -> None:
         self.module, self.translates, self.known, self.inner = module, translates, known or {}, known is None
-        self.build = Builder(for_onnx=translates is not None)
+        examples = [node.meta.get("val") for node in module.graph.nodes]
+        self.build = Builder(translates is not None, next((x for x in examples if isinstance(x, Tensor)), None))
         self.values: dict[Node, Any] = {}
         self.tables: dict[str, Tensor] = {}
+        self.stored: dict[Hashable, Node] = {}  # a table that is used twice, or by two layers, is stored once
         self.attributes: dict[str, Any] = {}
 
     def run(self) -> GraphModule:
@@ -76,8 +74,11 @@ class _Walk:
             return value
         if value.is_complex():
             return Pair(self.constant(value.real, like), self.constant(value.imag, like) if value.imag.any() else None)
-        node = self.build.graph.placeholder(f"qlayers_{len(self.tables)}")
-        self.tables[node.name] = value = value.resolve_neg().contiguous()
+        value = value.resolve_neg().contiguous()
+        if (key := constants.fingerprint(value)) in self.stored:
+            return self.stored[key]
+        self.stored[key] = node = self.build.graph.placeholder(f"qlayers_{len(self.tables)}")
+        self.tables[node.name] = value
         model = like.meta["val"]
         node.meta["val"] = (model if isinstance(model, Tensor) else model[0]).new_empty(value.shape, dtype=value.dtype)
         return node
@@ -127,13 +128,13 @@ class _Walk:
             copy.meta["val"] = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in result]
             return copy
         if not any([is_complex(x) for x in (node, *node.all_input_nodes)]):
-            found = gaps.fill(build, _name(node), args, kwargs)
-            if found is None and _name(node).lstrip("_").startswith("linalg"):
+            found = gaps.fill(build, name_of(node), args, kwargs)
+            if found is None and name_of(node).lstrip("_").startswith("linalg"):
                 self.require(node)
             return self.copy(node, args, kwargs) if found is None else found
         first = result[0] if isinstance(result, (list, tuple)) else result
         dtype = first.dtype.to_real() if isinstance(first, Tensor) else None
-        found = RULES.get(_name(node), lambda *_, **__: NotImplemented)(build, dtype, node.target, *args, **kwargs)
+        found = RULES.get(name_of(node), lambda *_, **__: NotImplemented)(build, dtype, node.target, *args, **kwargs)
         if found is not NotImplemented:
             return found.real if isinstance(found, Pair) and not is_complex(node) else found
         self.require(node)
