@@ -51,7 +51,7 @@ def _keep_saved_tensors() -> None:
     inside qlayers would do. Donation came with pytorch/pytorch#129496, and pytorch/pytorch#122457 is the same oversight
     in the reuse of buffers. We know no report of this one.
 
-    Releases: 2.10 and later; none has a fix.
+    Releases: 2.10 to 2.14 all give that wrong gradient. No fix is known.
     """
     donates = find("torch._functorch.config:donated_buffer")
     if donates is None:
@@ -77,10 +77,10 @@ def _scatter_out_of_place() -> None:
 
     This lasts for the process, since a backward pass is compiled only when it first runs.
 
-    Fault: Inductor does not order such a write with the reads of the tensor, which spoils the gradient of QR, among
-    others. pytorch/pytorch#198101 reports the same of other views that Inductor leaves to torch's own kernels.
+    Fault: after `z.diagonal().real.mul_(0.5)`, which is part of the gradient of QR, nothing makes `z @ w` wait for the
+    write. pytorch/pytorch#198101 reports a like fault with other views that Inductor leaves to torch's own kernels.
 
-    Releases: 2.10 and later; none has a fix.
+    Releases: 2.10 to 2.14 all lack that dependency, though the order may happen to be right. No fix is known.
     """
     passes = "torch._inductor.fx_passes.reinplace"
     names = "_generalized_scatter", "inplaceable_ops", "scatter_always_uses_mutation"

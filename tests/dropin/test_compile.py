@@ -173,5 +173,12 @@ def test_inductor_does_not_read_a_complex_tensor_before_a_view_of_it_is_written(
     def function(x):
         return torch.view_as_real(layer(x) @ torch.linalg.qr(x[:2].flatten(0, 1)[:D]).Q).square()
 
-    for call in (lambda x: torch.view_as_real(layer(x)).square(), function):
-        assert_close(step(layer, inputs, compiled(call, backend="inductor")), step(layer, inputs, call), 1e-4)
+    def written(z, w):
+        product = z @ w
+        total = product + product.mH
+        total.diagonal().real.mul_(0.5)
+        return total @ w
+
+    assert_close(step(layer, inputs, compiled(function, backend="inductor")), step(layer, inputs, function), 1e-4)
+    z, w = kets(D, D), kets(D, D)  # the workaround lasts for the process, so it serves this graph too
+    assert_close(compiled(written, backend="inductor")(z, w), written(z, w))
