@@ -6,6 +6,10 @@
 #include <map>
 #include <string>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "binding/call.h"
 #include "index.h"
 
@@ -29,7 +33,9 @@ void find_levels() {
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
         levels[level_count++] = {"avx512", avx512::kernels};
-        has_bfloat16 = __builtin_cpu_supports("avx512bf16");
+        // GCC 9 does not know "avx512bf16", which is bit 5 of EAX in leaf 7, subleaf 1.
+        unsigned eax = 0, ebx, ecx, edx;
+        has_bfloat16 = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 5 & 1);
     }
     if (has_avx2) levels[level_count++] = {"avx2", avx2::kernels};
     levels[level_count++] = {"sse2", baseline::kernels};
@@ -58,9 +64,9 @@ const char* text_of(PyObject* string) {
     return text;
 }
 
-// torch has one object for each dtype, so its name is read once. The GIL guards the table.
+// torch has one object for each dtype, so its name is read once. Each thread has its own table, as there may be no GIL.
 Dtype dtype_of(PyObject* object) {
-    static std::map<PyObject*, Dtype> seen;
+    static thread_local std::map<PyObject*, Dtype> seen;
     if (const auto found = seen.find(object); found != seen.end()) return found->second;
     static const std::map<std::string, Dtype> named = {{"torch.float32", Dtype::float32},
                                                        {"torch.bfloat16", Dtype::bfloat16},
@@ -254,5 +260,9 @@ PyMODINIT_FUNC PyInit__qlayers_native() {
     dtype_name = PyUnicode_InternFromString("dtype");
     PyObject* module = data_ptr_name && nbytes_name && dtype_name ? PyModule_Create(&definition) : nullptr;
     if (module && PyModule_AddStringConstant(module, "SOURCE", QLAYERS_SOURCE) < 0) Py_CLEAR(module);
+#if defined(Py_GIL_DISABLED)
+    // Calls share no state that changes. Without this, the import would switch the GIL back on.
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0) Py_CLEAR(module);
+#endif
     return module;
 }

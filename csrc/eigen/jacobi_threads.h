@@ -47,18 +47,10 @@ struct Threads {
     }
 };
 
-// A block is one warp. At most 36 KB of shared memory, which every GPU has.
+// A block is one warp, with at most 36 KB of shared memory, which every GPU has. qlayers/backends/jacobi.py fills this.
 struct Launch {
-    int team_size = 2, teams, shared_bytes;
+    int team_size, teams;
     unsigned blocks;
-
-    JACOBI_FUNCTION explicit Launch(const Job& job) {
-        while (team_size < job.side()) team_size *= 2;
-        teams = kWarp / team_size;
-        shared_bytes = teams * job.workspace() * int(sizeof(double));
-        const long long wanted = (job.batch + teams - 1) / teams;
-        blocks = unsigned(wanted < (1 << 20) ? wanted : 1 << 20);
-    }
 };
 
 template <class Warp, bool kComplex>

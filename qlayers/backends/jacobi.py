@@ -1,19 +1,20 @@
-"""What the spectral solver of `csrc/eigen/` takes, and its build for CUDA, which is a library of its own."""
+"""What the spectral solver of `csrc/eigen/` takes, and its CUDA kernel, which is compiled at first use."""
 
 import ctypes
 import functools
-import importlib.util
 from collections.abc import Mapping
 
 import torch
 
-from qlayers.backends import Call
+from qlayers.backends import Call, KernelFailure, cuda_driver, nvrtc, sources
 
 # In the order of `Kind` and `Rule` in csrc/eigen/jacobi_job.h.
 OPERATIONS = ("eigh", "spectral_sum", "entanglement_entropy", "nuclear_norm")
 _RULES = ("entropy", "absolute", "power", "renyi")
 MAX_SIDE = 32  # on a GPU
 _MAX_SIDE_ON_CPU = 128
+_WARP, _COLUMNS = 32, 4  # `kWarp` and `kColumns`
+_MAX_BLOCKS = 2**20  # past these, a team takes several matrices in turn
 
 
 class Array(ctypes.Structure):
@@ -29,6 +30,12 @@ class Job(ctypes.Structure):
         *[(name, ctypes.c_longlong) for name in ("batch", "rows", "columns")],
         *[(name, Array) for name in ("input", "weights", "values", "matrices", "weight_slopes")],
     )
+
+
+class Launch(ctypes.Structure):
+    """`jacobi::Launch` of csrc/eigen/jacobi_threads.h."""
+
+    _fields_ = (("team_size", ctypes.c_int), ("teams", ctypes.c_int), ("blocks", ctypes.c_uint))
 
 
 def _shape(sizes: Mapping[str, int]) -> tuple[int, int]:
@@ -56,40 +63,51 @@ def job_of(operation: str, call: Call) -> Job:
     return Job(kind, rule, call.matrices.is_complex(), alpha, call.batch, *_shape(values), *arrays)
 
 
-@functools.cache
-def cuda_library() -> ctypes.CDLL | None:
-    """The library that `setup.py` builds where there is nvcc. It lies where a module of its name would."""
-    spec = importlib.util.find_spec("_qlayers_cuda")
-    if spec is None or spec.origin is None:
-        return None
-    library = ctypes.CDLL(spec.origin)
-    text, number = ctypes.c_char_p, ctypes.c_int
-    library.qlayers_jacobi.argtypes = [Job, number, ctypes.c_void_p]
-    library.qlayers_jacobi_probe.argtypes = [number]
-    library.qlayers_jacobi.restype = library.qlayers_jacobi_probe.restype = library.qlayers_source.restype = text
-    return library
+def workspace(job: Job) -> int:
+    """`Job::workspace`: the number of doubles that the threads of one matrix share."""
+    side, parts, singular = min(job.rows, job.columns), 1 + job.is_complex, OPERATIONS[job.kind] == "nuclear_norm"
+    pitch = (job.rows + job.columns if singular else max(side, _COLUMNS)) | 1
+    weighted = 0 if not job.weights.data else parts * _COLUMNS if job.rows > job.columns else pitch + 2
+    return side * ((0 if singular else pitch) + parts * (pitch + 1) + 2 + weighted)
 
 
-@functools.cache
-def obstacle(device: torch.device, source: str) -> str | None:
+def launch_of(job: Job) -> Launch:
+    """A block is one warp. It holds as many teams as fit, each with a thread for every row of its matrix."""
+    team_size = max(2, 1 << (min(job.rows, job.columns) - 1).bit_length())
+    teams = _WARP // team_size
+    return Launch(team_size, teams, min(-(-job.batch // teams), _MAX_BLOCKS))
+
+
+def image(capability: int, is_complex: bool) -> bytes:
     try:
-        library = None if torch.version.hip else cuda_library()
-    except (OSError, AttributeError) as error:
-        return f"the CUDA library does not load ({error}); reinstall qlayers"
-    if library is None or library.qlayers_source().decode() != source:
-        return "the CUDA library is not built from these sources; install qlayers with nvcc on the PATH"
-    with torch.cuda.device(device):
-        problem = library.qlayers_jacobi_probe(torch.cuda.current_device())
-    return None if problem is None else f"the CUDA library cannot run: {problem.decode()}"
+        files = sources.cuda_files()
+    except OSError as error:
+        raise KernelFailure(f"lacks its source ({error}); reinstall qlayers") from error
+    return nvrtc.build(files, capability, [f"-DJACOBI_COMPLEX={'true' if is_complex else 'false'}"])
+
+
+@functools.cache
+def _function(device: torch.device, is_complex: bool) -> cuda_driver.Function | str:
+    """The loaded kernel, or why there is none. The self-check asks first, so never while a CUDA graph is captured."""
+    major, minor = torch.cuda.get_device_capability(device)
+    try:
+        return cuda_driver.Function(image(10 * major + minor, is_complex), "jacobi_kernel", device.index)
+    except KernelFailure as failure:
+        return str(failure)
+
+
+def obstacle() -> str | None:
+    """Anything else that stands in the way shows at the first use, as a `KernelFailure` with its cause."""
+    return "its solver needs an NVIDIA GPU" if torch.version.hip else None
 
 
 def solve(operation: str, call: Call) -> None:
-    library, matrices = cuda_library(), call.matrices
-    assert library is not None
+    matrices = call.matrices
     if matrices.numel() == 0:
         return
-    with torch.cuda.device(matrices.device):
-        stream = torch.cuda.current_stream().cuda_stream
-        problem = library.qlayers_jacobi(job_of(operation, call), matrices.get_device(), stream)
-    if problem is not None:
-        raise RuntimeError(f"the Jacobi kernel did not start: {problem.decode()}")
+    function = _function(matrices.device, matrices.is_complex())
+    if isinstance(function, str):
+        raise KernelFailure(function)
+    job = job_of(operation, call)
+    launch, stream = launch_of(job), torch.cuda.current_stream(matrices.device).cuda_stream
+    function.launch(launch.blocks, _WARP, 8 * launch.teams * workspace(job), stream, job, launch)

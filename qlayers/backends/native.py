@@ -17,8 +17,10 @@ _REINSTALL = "install a C++17 compiler (g++ or clang++) and the Python headers, 
 def _load() -> tuple[Any, str | None]:
     try:
         module = importlib.import_module("_qlayers_native")
-    except ImportError as error:
-        return None, f"the C++ extension was not built or does not load ({error}); {_REINSTALL}"
+    except ModuleNotFoundError:
+        return None, f"the C++ extension was not built; {_REINSTALL}"
+    except ImportError as error:  # after a failed build, `setup.py` leaves a module that raises this with the cause
+        return None, f"the C++ extension cannot be used: {error}; mend that, then reinstall qlayers with --no-cache-dir"
     if not hasattr(module, "SOURCE") or sources.digest() not in (None, module.SOURCE):
         return None, f"the C++ extension {module.__file__} was built from other sources; reinstall qlayers"
     module.share_threads(_torch.parallel_for())
@@ -32,7 +34,7 @@ level = 0  # an index into LEVELS; the tests try each
 
 def obstacle(device: torch.device, operation: str | None = None) -> str | None:
     if device.type == "cuda" and operation in jacobi.OPERATIONS:
-        return _missing or jacobi.obstacle(device, extension.SOURCE)
+        return jacobi.obstacle()
     return _missing if device.type == "cpu" else f"it runs on CPUs and the input is on {device}"
 
 

@@ -1,17 +1,29 @@
 """What the build reads off `csrc/`. It imports no torch, since `setup.py` runs it. As a script it prints the index."""
 
 import hashlib
+import re
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[2] / "csrc"
+SHIPPED = Path(__file__).parents[1] / "csrc"  # where a wheel has the CUDA kernel's sources
 
 
 def digest() -> str | None:
     """The stamp of a build. Only a checkout has the source; a wheel's two halves were built together."""
     if not (FOLDER / "binding").exists():
         return None
-    files = sorted(path for pattern in ("*.h", "*.cpp", "*.cu") for path in FOLDER.rglob(pattern))
+    files = sorted(path for pattern in ("*.h", "*.cpp") for path in FOLDER.rglob(pattern))
     return hashlib.sha256(b"".join(path.name.encode() + path.read_bytes() for path in files)).hexdigest()
+
+
+def cuda_files() -> dict[str, str]:
+    """The texts of the CUDA kernel and of all that it includes, by their paths under `csrc/`."""
+    folder, files, waiting = SHIPPED if SHIPPED.exists() else FOLDER, dict[str, str](), ["eigen/jacobi.cu"]
+    while waiting:
+        if (name := waiting.pop()) not in files:
+            files[name] = (folder / name).read_text(encoding="utf-8")
+            waiting += re.findall(r'^#include "(.+?)"', files[name], re.MULTILINE)
+    return files
 
 
 def index() -> str:

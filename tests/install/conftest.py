@@ -69,15 +69,13 @@ def dependencies(tmp_path_factory):
 
 @pytest.fixture
 def install(dependencies, compiler, tmp_path):
-    """Install a requirement in a new environment, as on a machine with no CUDA toolkit, and return its Python."""
+    """Install a requirement in a new environment, and return its Python."""
     venv.create(tmp_path / "env", symlinks=True)
     next(tmp_path.glob("env/lib/*/site-packages")).joinpath("borrowed.pth").write_text(f"{dependencies}\n")
     python = tmp_path / "env" / "bin" / "python"
-    path = [folder for folder in os.get_exec_path() if not Path(folder, "nvcc").exists() or Path(folder, "as").exists()]
-    variables = compiler | {"PATH": os.pathsep.join(path), "CUDA_HOME": os.devnull}
 
-    def install(requirement, **overrides):
-        run(python, "-m", "pip", "install", "--no-cache-dir", requirement, cwd=tmp_path, **variables | overrides)
+    def install(*requirement, **overrides):
+        run(python, "-m", "pip", "install", "--no-cache-dir", *requirement, cwd=tmp_path, **compiler | overrides)
         return python
 
     return install

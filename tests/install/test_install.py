@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from qlayers.backends import sources
 from tests.install.conftest import run
 
 # Runs the installed Triton kernels in the interpreter, if there is a Triton, and says which files were used.
@@ -50,6 +51,8 @@ def test_an_install_has_both_back_ends_and_serves_a_net(source, distributions, c
     if source != "sdist":  # of which the wheel was made
         assert run(python, "-c", SERVE, cwd=tmp_path).stdout.startswith(str(tmp_path / "env"))
     if source == "wheel":
+        shipped = "from qlayers.backends import sources; print(ascii(sources.cuda_files()))"
+        assert run(python, "-c", shipped, cwd=tmp_path).stdout.strip() == ascii(sources.cuda_files())
         for folder, package in [(tmp_path, tmp_path / "env"), (checkout, checkout)]:  # an unbuilt checkout shadows it
             backend, *files = run(python, "-c", WHERE, cwd=folder, TRITON_INTERPRET="1").stdout.splitlines()
             assert backend == "native"
@@ -64,7 +67,7 @@ def test_what_the_wheel_holds(distributions, checkout):
     modules = {path.relative_to(checkout).as_posix() for path in checkout.glob("qlayers/**/*.py")}
     modules |= {f"qlayers/{path.relative_to(checkout).as_posix()}" for path in checkout.glob("kernels/**/*.py")}
     assert {"qlayers/kernels/ops/pool/pool.py", "qlayers/layers/memo.py", "qlayers/export/rules.py"} <= modules
-    built = {"_qlayers_native.abi3.so", *(["_qlayers_cuda.abi3.so"] if shutil.which("nvcc") else [])}
+    built = {"_qlayers_native.abi3.so", *(f"qlayers/csrc/{name}" for name in sources.cuda_files())}
     assert {name for name in names if ".dist-info/" not in name} == modules | built | {"qlayers/py.typed"}
     assert any(name.endswith("/licenses/LICENSE") for name in names)
 
@@ -73,8 +76,8 @@ def test_the_sdist_holds_every_source_and_no_build(distributions, checkout):
     with tarfile.open(distributions["sdist"]) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
     assert {"LICENSE", "CITATION.cff", "README.md"} <= names
-    sources = [path for folder in ("csrc", "kernels") for path in checkout.glob(f"{folder}/**/*.*")]
-    assert {path.relative_to(checkout).as_posix() for path in sources if path.suffix != ".pyc"} <= names
+    files = [path for folder in ("csrc", "kernels") for path in checkout.glob(f"{folder}/**/*.*")]
+    assert {path.relative_to(checkout).as_posix() for path in files if path.suffix != ".pyc"} <= names
     assert not any(name.endswith((".so", ".o", ".pyc")) for name in names)
 
 
@@ -92,7 +95,19 @@ for warning in caught:
     print(warning.message)
 """
     (warning,) = run(python, "-c", program, cwd=tmp_path).stdout.splitlines()
-    assert "slower reference" in warning and "install a C++17 compiler" in warning
+    assert "slower reference" in warning and "no-such-compiler" in warning and "C++17 compiler" in warning
     checked = run(python, "-m", "qlayers", "--check", cwd=tmp_path, check=False)
     assert checked.returncode == 1
     assert "the reference back end is active" in checked.stdout and "WRONG" not in checked.stdout
+
+
+@pytest.mark.parametrize("options", [(), ("--editable",)])
+def test_a_failed_build_gives_the_compilers_reason_until_one_succeeds(options, checkout, install, tmp_path):
+    source = shutil.copytree(checkout, tmp_path / "source", symlinks=True)
+    (tmp_path / "broken.h").write_text("#error the header is broken")
+    python = install(*options, source, CPPFLAGS=f"-include {tmp_path / 'broken.h'}", CXX="c++")
+    program = "import qlayers; print(qlayers.active_backend())"
+    failed = run(python, "-c", program, cwd=tmp_path)
+    assert failed.stdout.strip() == "reference" and "the header is broken" in failed.stderr
+    if options:  # what the failure left in the checkout must not hide the new build
+        assert run(install(*options, source), "-c", program, cwd=tmp_path).stdout.strip() == "native"

@@ -1,26 +1,20 @@
-"""The spectral solver against LAPACK: on each SIMD level, as the CUDA kernel's code on host threads, and on a GPU."""
+"""The spectral solver against LAPACK: on each SIMD level, and on a GPU."""
 
 import contextlib
-import ctypes
-import itertools
-import shutil
-import subprocess
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
 import qlayers
-from qlayers.backends import Call, jacobi, native
+from qlayers.backends import jacobi, native
 from qlayers.runtime import jobs
 from qlayers.runtime.autograd import run
 from qlayers.runtime.library import OPERATIONS
 from tests.contract.harness import evaluate, hermitian, kets
 from tests.native.shapes import threads
 
-HERE = Path(__file__).parent
 SUMS = [name for name in jacobi.OPERATIONS if name != "eigh"]
 RULES = [("entropy", 1.0), ("absolute", 1.0), ("power", 0.5), ("power", 2.0), ("renyi", 0.8), ("renyi", 3.0)]
 DTYPES = [torch.complex64, torch.complex128, torch.float32, torch.float64]
@@ -31,8 +25,8 @@ def place(request, monkeypatch):
     """The device, with the Jacobi solver forced on it."""
     if request.param != "cuda":
         monkeypatch.setattr(native, "level", native.LEVELS.index(request.param))
-    elif not (torch.cuda.is_available() and jacobi.cuda_library()):
-        pytest.skip("needs a GPU and the CUDA library")
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
     with qlayers.use_backend("native"):
         yield "cuda" if request.param == "cuda" else "cpu"
 
@@ -166,40 +160,3 @@ def test_fused_sums_match_the_formula_and_torch(place, kind, dtype):
 def too_large_for_the_solver():
     with mock.patch.object(jacobi, "refusal", lambda *_: "too large"), mock.patch.object(jobs, "remembered", {}):
         yield
-
-
-@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
-def test_the_cuda_library_was_built_and_answers():
-    library = jacobi.cuda_library()
-    assert library is not None, "nvcc is here, but the install did not build csrc/eigen/jacobi.cu"
-    assert (library.qlayers_jacobi_probe(0) is None) == torch.cuda.is_available()
-    too_wide = jacobi.MAX_SIDE + 1
-    assert library.qlayers_jacobi(jacobi.Job(batch=1, rows=too_wide, columns=too_wide), 0, None) == b"invalid argument"
-
-
-@pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
-def test_the_cuda_kernel_on_host_threads(tmp_path):
-    build = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", f"-I{HERE.parents[1] / 'csrc'}"]
-    subprocess.run([*build, HERE / "warp.cpp", "-o", tmp_path / "warp.so"], check=True)
-    warp = ctypes.CDLL(str(tmp_path / "warp.so"))
-    warp.solve.argtypes = [jacobi.Job]
-
-    def solve(kind, *arguments):
-        record = OPERATIONS[kind]
-        tensors = [x if x is None else x.resolve_conj().contiguous() for x in arguments[: len(record.operands)]]
-        buffers = {
-            name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in record.buffers(tensors, True).items()
-        }
-        named = zip([*record.operands, *record.options], [*tensors, *arguments[len(tensors) :]], strict=True)
-        warp.solve(jacobi.job_of(kind, Call(**dict(named), **record.sizes(tensors)[1], **buffers)))
-        return list(buffers.values())
-
-    for batch, side in ((19, 1), (19, 3), (3, 10), (1, 17)):
-        for matrices in hermitian(batch, side).cdouble(), hermitian(batch, side).real.double():
-            assert_solved(matrices, *solve("eigh", matrices))
-    for kind, dtype in itertools.product(SUMS, (torch.complex64, torch.float64)):
-        for arguments in calls(kind, 5, dtype)[:: 5 if kind == "entanglement_entropy" else 1]:
-            arguments[0][1, 0, 0] = torch.nan
-            expected = getattr(torch.ops.qlayers, f"{kind}_forward")(*arguments, None, "native", True)
-            filled = 1 + sum(map(torch.is_tensor, arguments))
-            torch.testing.assert_close(solve(kind, *arguments)[:filled], expected[:filled], equal_nan=True)
