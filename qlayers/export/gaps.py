@@ -71,14 +71,22 @@ def _view(build: Builder, values: Node, shape: Any) -> Node | None:
     return None if build.target is aten.view.dtype else build(aten.reshape.default, values, shape)
 
 
+def _true_places(build: Builder, mask: Node) -> list[Node]:
+    """The indices that a mask stands for. torch translates a mask beside other indices wrongly."""
+    places = build(aten.nonzero.default, mask)
+    return [build(aten.select.int, places, 1, axis) for axis in range(example(mask).ndim)]
+
+
 def _index_put(build: Builder, base: Node, indices: Any, values: Node, accumulate: bool = False) -> Node | None:
     """Sums at repeated indices, which `index_add` becomes too.
 
     They would be `ScatterND`, whose threads in onnxruntime add with no lock (microsoft/onnxruntime#23396).
     `scatter_add` becomes `ScatterElements`, which adds in order.
     """
-    if not accumulate or all([x is None or example(x).dtype is torch.bool for x in indices]):  # masks never repeat
+    masks = [x for x in indices if x is not None and example(x).dtype is torch.bool]
+    if not accumulate or (masks and not build.for_onnx):  # Inductor could not size what a mask picks here
         return None
+    indices = [column for x in indices for column in (_true_places(build, x) if x in masks else [x])]
     positions = build.positions(base, example(base).ndim)
     targets = build(aten.index.Tensor, positions, indices)
     terms = build.add(build(aten.zeros_like.default, targets, dtype=example(values).dtype), values)

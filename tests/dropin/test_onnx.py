@@ -176,6 +176,15 @@ def test_complex_operators_at_any_size(function):
     assert calls == {torch.ops.aten.view_as_complex.default}
 
 
+def test_sums_under_a_mask():
+    def function(x):
+        z, rows, term = F.polar(x, x), x[:, 0] > 0, torch.tensor(1j)
+        return [z.index_put(indices, term, accumulate=True) for indices in [(x > 0,), (rows, torch.tensor([1]))]]
+
+    model, other = Calling(function).eval(), [torch.randn(9, 5)]
+    assert_close(served(model, ([torch.randn(9, 5)],))[1](other), as_real(model(other)))
+
+
 def test_an_infinity_beside_a_diagonal_stays_there():
     model = Calling(lambda x: [F.polar(x, x.sign()).diagonal(), x.diagonal()]).eval()
     x = torch.randn(3, 3)
