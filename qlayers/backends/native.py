@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import importlib.util
+import sysconfig
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +17,9 @@ _REINSTALL = "install a C++17 compiler (g++ or clang++) and the Python headers, 
 
 
 def _load() -> tuple[Any, str | None]:
+    path = getattr(importlib.util.find_spec("_qlayers_native"), "origin", None) or ""
+    if sysconfig.get_config_var("Py_GIL_DISABLED") and path.endswith(".abi3.so"):  # importing it would crash
+        return None, f"the C++ extension {path} was built for a Python with a GIL; reinstall qlayers with this one"
     try:
         module = importlib.import_module("_qlayers_native")
     except ModuleNotFoundError:

@@ -42,6 +42,13 @@ def test_a_stale_build_is_not_used(monkeypatch):
     assert "other sources" in reason
 
 
+def test_free_threaded_python_leaves_a_stable_abi_build_alone(monkeypatch):
+    monkeypatch.setattr("sysconfig.get_config_var", lambda name: name == "Py_GIL_DISABLED")
+    monkeypatch.setattr(native.extension.__spec__, "origin", "_qlayers_native.abi3.so")
+    extension, reason = native._load()
+    assert extension is None and "GIL" in reason
+
+
 def test_the_digest_follows_the_sources(monkeypatch, tmp_path):
     monkeypatch.setattr(sources, "FOLDER", tmp_path)
     (tmp_path / "ops" / "family").mkdir(parents=True)
