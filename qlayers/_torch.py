@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 
-def find(path: str, stand_in: Any = None) -> Any:
+def _find(path: str, stand_in: Any = None) -> Any:
     """Look up "module:attribute.attribute"."""
     module, _, attribute = path.partition(":")
     try:
@@ -26,7 +26,7 @@ def find(path: str, stand_in: Any = None) -> Any:
         return stand_in
 
 
-def gone(name: str, feature: str) -> RuntimeError:
+def _gone(name: str, feature: str) -> RuntimeError:
     return RuntimeError(f"{feature} needs {name}, which torch {torch.__version__} lacks; upgrade qlayers")
 
 
@@ -36,33 +36,33 @@ def _perhaps(*_: Any) -> bool:
 
 def _assert_on_the_host(condition: Tensor, message: str) -> None:
     if torch.compiler.is_compiling():
-        raise gone("torch._assert_async", "checking values in a traced graph")
+        raise _gone("torch._assert_async", "checking values in a traced graph")
     if not (condition.is_meta or condition):
         raise RuntimeError(message)
 
 
 # Where one of these says yes, a slower and more general way is taken.
-transforms_active: Callable[[], bool] = find("torch:_C._are_functorch_transforms_active", _perhaps)
-dispatch_modes: Callable[[], int] = find("torch:_C._len_torch_dispatch_stack", _perhaps)
-is_zero_tensor: Callable[[Tensor], bool] = find("torch:Tensor._is_zerotensor", _perhaps)
+transforms_active: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", _perhaps)
+dispatch_modes: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", _perhaps)
+is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", _perhaps)
 
-_assert_async: Callable[[Tensor, str], None] = find("torch:_assert_async", _assert_on_the_host)
-_has_kernel: Callable[[str, str], bool] = find("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
+_assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async", _assert_on_the_host)
+_has_kernel: Callable[[str, str], bool] = _find("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
 _MPS_ASSERTS = _assert_async is not _assert_on_the_host and _has_kernel("aten::_assert_async.msg", "MPS")
-_without_subclasses = find("torch:_C.DisableTorchFunctionSubclass")
-_exclude_key, _keys = find("torch:_C._SetExcludeDispatchKeyGuard"), find("torch:_C.DispatchKey")
-_register_node, _attribute_key = [find(f"torch.utils._pytree:{x}") for x in ("register_pytree_node", "GetAttrKey")]
-_python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher", contextlib.nullcontext)
-_collators = find("torch.utils.data._utils.collate:default_collate_fn_map", {})
-_top_hooks = find("torch:_C._autograd._top_saved_tensors_default_hooks", _perhaps)
-_HAS_LEVEL = find("torch.autograd.forward_ad:_current_level") is not None
-_HAS_VERSION, _HAS_BASE = [find(f"torch:Tensor.{name}") is not None for name in ("_version", "_base")]
-_HAS_ACTIVE_DDP = find("torch.nn.parallel:DistributedDataParallel._active_ddp_module", False) is not False
-_DEVICE_MODE = find("torch.utils._device:DeviceContext")
-_function_modes: Callable[[], int] = find("torch:_C._len_torch_function_stack")
-_function_mode_at: Callable[[int], Any] = find("torch:_C._get_function_stack_at")
-pop_function_mode: Callable[[], Any] = find("torch:_C._pop_torch_function_stack")
-push_function_mode: Callable[[Any], None] = find("torch:_C._push_on_torch_function_stack")
+_without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
+_exclude_key, _keys = _find("torch:_C._SetExcludeDispatchKeyGuard"), _find("torch:_C.DispatchKey")
+_register_node, _attribute_key = [_find(f"torch.utils._pytree:{x}") for x in ("register_pytree_node", "GetAttrKey")]
+_python_dispatcher = _find("torch._dispatch.python:enable_python_dispatcher", contextlib.nullcontext)
+_collators = _find("torch.utils.data._utils.collate:default_collate_fn_map", {})
+_top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", _perhaps)
+_HAS_LEVEL = _find("torch.autograd.forward_ad:_current_level") is not None
+_HAS_VERSION, _HAS_BASE = [_find(f"torch:Tensor.{name}") is not None for name in ("_version", "_base")]
+_HAS_ACTIVE_DDP = _find("torch.nn.parallel:DistributedDataParallel._active_ddp_module", False) is not False
+_DEVICE_MODE = _find("torch.utils._device:DeviceContext")
+_function_modes: Callable[[], int] = _find("torch:_C._len_torch_function_stack")
+_function_mode_at: Callable[[int], Any] = _find("torch:_C._get_function_stack_at")
+pop_function_mode: Callable[[], Any] = _find("torch:_C._pop_torch_function_stack")
+push_function_mode: Callable[[Any], None] = _find("torch:_C._push_on_torch_function_stack")
 _HAS_MODE_STACK = None not in (_function_modes, _function_mode_at, pop_function_mode, push_function_mode)
 
 
@@ -137,7 +137,7 @@ def example_of(size: Any) -> int:
 def parallel_for() -> int:
     """The address of the C function that lends torch's threads, or zero."""
     try:  # a look-up in torch's extension also searches the libraries that it links to
-        return ctypes.cast(ctypes.CDLL(find("torch:_C.__file__")).torch_parallel_for, ctypes.c_void_p).value or 0
+        return ctypes.cast(ctypes.CDLL(_find("torch:_C.__file__")).torch_parallel_for, ctypes.c_void_p).value or 0
     except AttributeError:
         return 0
 
@@ -154,7 +154,7 @@ def call_as_usual(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def lazy_bits_honoured() -> Iterator[None]:
     """Below a dispatch mode, such as the compiler's first run, torch would ignore the `.conj()` of a formula."""
     if _exclude_key is None or _keys is None:
-        raise gone("torch._C._SetExcludeDispatchKeyGuard", "running plain torch inside a traced operation")
+        raise _gone("torch._C._SetExcludeDispatchKeyGuard", "running plain torch inside a traced operation")
     with _exclude_key(_keys.Conjugate, False), _exclude_key(_keys.Negative, False):
         yield
 
@@ -190,9 +190,9 @@ def real_behind(fake: Tensor) -> Tensor | None:
 
 def scan(body: Callable[..., Any], state: Tensor, sequences: Sequence[Tensor], shared: Sequence[Any]) -> Any:
     """A loop that a tracer records as one node."""
-    loop = find("torch._higher_order_ops.scan:scan_op")
+    loop = _find("torch._higher_order_ops.scan:scan_op")
     if loop is None:
-        raise gone("torch._higher_order_ops.scan", "exporting a loop over time")
+        raise _gone("torch._higher_order_ops.scan", "exporting a loop over time")
     return loop(body, [state], list(sequences), tuple(shared))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from qlayers._torch import exporting_to_onnx, find, gone, run_while_tracing
+from qlayers._torch import _find, _gone, exporting_to_onnx, run_while_tracing
 
 # Each takes a program and a test of whether torch can translate a node, and gives a program. `qlayers.export` adds its.
 onnx_rewrites: list[Callable[..., Any]] = []
@@ -53,13 +53,13 @@ def _keep_saved_tensors() -> None:
 
     Releases: 2.10 to 2.14 all give that wrong gradient. No fix is known.
     """
-    donates = find("torch._functorch.config:donated_buffer")
+    donates = _find("torch._functorch.config:donated_buffer")
     if donates is None:
-        raise gone("torch._functorch.config.donated_buffer", "compiling complex tensors safely")
+        raise _gone("torch._functorch.config.donated_buffer", "compiling complex tensors safely")
     if donates:
         torch._functorch.config.donated_buffer = False
         # Without this list the setting stays off, which costs other graphs a little memory.
-        after_compiling = find("torch._dynamo.callback:callback_handler.end_callbacks", [])
+        after_compiling = _find("torch._dynamo.callback:callback_handler.end_callbacks", [])
         if _donate_again not in after_compiling:
             after_compiling.append(_donate_again)
         _withheld.append(True)
@@ -84,7 +84,7 @@ def _scatter_out_of_place() -> None:
     """
     passes = "torch._inductor.fx_passes.reinplace"
     names = "_generalized_scatter", "inplaceable_ops", "scatter_always_uses_mutation"
-    scatter, inplaceable, always = [find(f"{passes}:{name}") for name in names]
+    scatter, inplaceable, always = [_find(f"{passes}:{name}") for name in names]
     if always is None or inplaceable is None or scatter not in inplaceable:
         importlib.import_module("torch._inductor.config").reorder_for_peak_memory = False  # type: ignore[attr-defined]
         return
@@ -129,9 +129,9 @@ def _patch_onnx_exporter() -> None:
 
 
 def _needed_for_onnx(path: str) -> Any:
-    found = find(f"{_EXPORTER}.{path}")
+    found = _find(f"{_EXPORTER}.{path}")
     if found is None:
-        raise gone(f"{_EXPORTER}.{path}", "exporting to ONNX")
+        raise _gone(f"{_EXPORTER}.{path}", "exporting to ONNX")
     return found
 
 
@@ -172,7 +172,7 @@ def _find_overloads_by_schema(patches: contextlib.ExitStack) -> None:
 
     Releases: up to 2.12. From 2.13 on, torch reads the schemas too.
     """
-    by_dispatch = find("torch.onnx._internal.fx.passes.type_promotion:find_compatible_op_overload")
+    by_dispatch = _find("torch.onnx._internal.fx.passes.type_promotion:find_compatible_op_overload")
 
     def find_overload(packet: Any, args: Any, kwargs: Any) -> Any:
         try:
