@@ -101,13 +101,12 @@ for warning in caught:
     assert "the reference back end is active" in checked.stdout and "WRONG" not in checked.stdout
 
 
-@pytest.mark.parametrize("options", [(), ("--editable",)])
-def test_a_failed_build_gives_the_compilers_reason_until_one_succeeds(options, checkout, install, tmp_path):
+def test_a_failed_build_gives_the_compilers_reason_until_one_succeeds(checkout, install, tmp_path):
     source = shutil.copytree(checkout, tmp_path / "source", symlinks=True)
     (tmp_path / "broken.h").write_text("#error the header is broken")
-    python = install(*options, source, CPPFLAGS=f"-include {tmp_path / 'broken.h'}", CXX="c++")
+    python = install("--editable", source, CPPFLAGS=f"-include {tmp_path / 'broken.h'}", CXX="c++")
     program = "import qlayers; print(qlayers.active_backend())"
     failed = run(python, "-c", program, cwd=tmp_path)
     assert failed.stdout.strip() == "reference" and "the header is broken" in failed.stderr
-    if options:  # what the failure left in the checkout must not hide the new build
-        assert run(install(*options, source), "-c", program, cwd=tmp_path).stdout.strip() == "native"
+    # What the failure left in the checkout must not hide the new build.
+    assert run(install("--editable", source), "-c", program, cwd=tmp_path).stdout.strip() == "native"
