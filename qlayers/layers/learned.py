@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from qlayers import _torch
+from qlayers._torch_workarounds import install_workarounds, outside_the_trace
 from qlayers.layers.initialization import Initialized
 from qlayers.layers.memo import Budget, Memo, Value
 from qlayers.layers.read_only import ReadOnly
-from qlayers.runtime.tensors import compiling
 from qlayers.states import DensityMatrix
 from qlayers.states.aliasing import versions_of
 
@@ -107,7 +107,8 @@ class Learned(Initialized):
 
         torch.compile gets none: its graph must follow `load_state_dict`.
         """
-        if not compiling() or torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
+        install_workarounds()
+        if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
             return None
         held: list[dict[str, Any]] = [self._parameters, self._buffers]
         traced = [dict(tensors) for tensors in held]
@@ -116,7 +117,7 @@ class Learned(Initialized):
                 tensors.update({name: _torch.real_behind(x) for name, x in tensors.items()})
             if any([x is not None and self._parameters[name] is None for name, x in traced[0].items()]):
                 return None
-            return _torch.outside_the_trace(look_up)
+            return outside_the_trace(look_up)
         finally:
             for tensors, others in zip(held, traced, strict=True):
                 tensors.update(others)

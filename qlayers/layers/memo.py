@@ -13,7 +13,7 @@ from qlayers.layers.read_only import trusted
 from qlayers.runtime.precision import precision
 from qlayers.runtime.tensors import ORDINARY
 from qlayers.states import DensityMatrix
-from qlayers.states.base import versions_of
+from qlayers.states.aliasing import versions_of
 
 Value = TypeVar("Value")
 

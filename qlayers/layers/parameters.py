@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from qlayers._torch_workarounds import install_workarounds
 from qlayers.layers.read_only import value_of
 from qlayers.ops.embedding.damp_short_rows import DAMP_SHORT_ROWS, SHORTEST
 from qlayers.ops.tensor.constant import constant
@@ -10,7 +11,7 @@ from qlayers.planning import operations
 from qlayers.runtime import checks
 from qlayers.runtime.programs import run_in_any_precision
 from qlayers.runtime.record import name_of
-from qlayers.runtime.tensors import compiling, parts
+from qlayers.runtime.tensors import parts
 from qlayers.states.pure import as_complex, widened
 
 Device = torch.device | str | None
@@ -23,7 +24,8 @@ def pairs(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Paramete
 
 def from_pairs(parameter: Tensor) -> Tensor:
     """Read a parameter `[..., 2]` of real and imaginary parts as a complex tensor, in at least single precision."""
-    traced = compiling()
+    if traced := torch.compiler.is_compiling():
+        install_workarounds()
     if parameter.dtype not in (torch.float32, torch.float64):
         parameter = parameter.float()
     # A view of a flat buffer may start in the middle of a complex number, and a traced graph cannot ask.

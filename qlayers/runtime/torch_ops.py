@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from qlayers import _torch
+from qlayers._torch_workarounds import install_workarounds
 from qlayers.backends import KernelFailure, jacobi
 from qlayers.runtime import executor, plans
 from qlayers.runtime.executor import Bound
@@ -22,7 +23,7 @@ from qlayers.runtime.plans import Plan, Request
 from qlayers.runtime.precision import Precision, autocast_dtype, precision
 from qlayers.runtime.record import name_of
 from qlayers.runtime.sizes import estimate, value_of
-from qlayers.runtime.tensors import compiling, plain
+from qlayers.runtime.tensors import plain
 
 _library = torch.library.Library("qlayers", "DEF")
 _parse = functools.lru_cache(1024)(ast.literal_eval)
@@ -52,7 +53,8 @@ def trace(program: str, arguments: tuple[Any, ...], operands: Sequence[Any], wan
     """Run a program in a way that tracers and transforms can follow."""
     if _torch.exporting_to_onnx() and torch.jit.is_tracing():
         raise RuntimeError("qlayers cannot be exported through TorchScript; call torch.onnx.export with dynamo=True")
-    if compiling() or torch.jit.is_tracing():
+    install_workarounds()
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         arguments = _as_constants(arguments)
     tensors = [x for x in operands if x is not None]
     description = repr((program, arguments, tuple([x if x is None else name_of(x.dtype) for x in operands])))
@@ -73,7 +75,8 @@ def _run(description: str, given: Sequence[Tensor], autocast: torch.dtype | None
     for tensor, dtype in zip(given, filter(None, dtypes), strict=True):
         if name_of(tensor.dtype) != dtype:
             raise ValueError(f"qlayers needs a tensor of {dtype}, got {tensor.dtype}; {executor.LIKE_THE_TRACE}")
-    if not (compiling() or _torch.is_watched()):  # an exported program that is simply called
+    install_workarounds()  # an exported program may be handed to another exporter
+    if not _torch.is_watched():  # an exported program that is simply called
         found = executor.run_eagerly(program, arguments, operands, autocast, wanted)
         if found is not None:
             return list(found)

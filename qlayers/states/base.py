@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
+from qlayers._torch_workarounds import install_workarounds
 from qlayers.runtime.record import DOUBLE
-from qlayers.runtime.tensors import compiling, real_dtype
+from qlayers.runtime.tensors import real_dtype
 
 Self = TypeVar("Self", bound="Batched")
 
@@ -35,7 +36,8 @@ class Batched:
 
     def _intact(self: Self) -> Self:
         """The state itself, unless it has lost its value or its gradient. Every way of reading a state asks this."""
-        if is_dynamo_compiling() and compiling():
+        if is_dynamo_compiling():
+            install_workarounds()
             hasattr(self, "_unchanged")  # which becomes a guard, and so is asked again before each call of the graph
             return self
         for tensor, version in self._shared:

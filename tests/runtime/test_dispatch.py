@@ -44,6 +44,13 @@ def test_a_stale_build_is_not_used(monkeypatch):
     assert "other sources" in reason
 
 
+def test_free_threaded_python_leaves_a_stable_abi_build_alone(monkeypatch):
+    monkeypatch.setattr("sysconfig.get_config_var", lambda name: name == "Py_GIL_DISABLED")
+    monkeypatch.setattr(native.extension.__spec__, "origin", "_qlayers_native.abi3.so")
+    extension, reason = native._load()
+    assert extension is None and "GIL" in reason
+
+
 def test_the_digest_follows_the_sources(monkeypatch, tmp_path):
     monkeypatch.setattr(sources, "FOLDER", tmp_path)
     (tmp_path / "ops" / "family").mkdir(parents=True)
@@ -135,8 +142,11 @@ def test_results_stay_right_without_any_private_name_of_torch():
     assert done.returncode == 0, done.stderr
 
 
-def test_only_one_file_names_what_is_private_to_torch():
+def test_only_two_files_name_what_is_private_to_torch():
     root = Path(ql.__file__).parent
     private = re.compile(r"torch(\.\w+)*\._(?!_)\w|\._(version|base|is_zerotensor)\b")
     files = [*root.rglob("*.py"), *(root / "kernels").rglob("*.py")]
-    assert {path.name for path in files if private.search(path.read_text(encoding="utf-8"))} == {"_torch.py"}
+    assert {path.name for path in files if private.search(path.read_text(encoding="utf-8"))} == {
+        "_torch.py",
+        "_torch_workarounds.py",
+    }
