@@ -6,6 +6,7 @@ Nothing here changes torch; what does is in `_torch_workarounds.py`.
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import operator
 import sys
@@ -14,6 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 
 def _find(path: str, stand_in: Any = None) -> Any:
@@ -60,11 +63,21 @@ _HAS_LEVEL = _find("torch.autograd.forward_ad:_current_level") is not None
 _HAS_VERSION, _HAS_BASE = [_find(f"torch:Tensor.{name}") is not None for name in ("_version", "_base")]
 _HAS_ACTIVE_DDP = _find("torch.nn.parallel:DistributedDataParallel._active_ddp_module", False) is not False
 _DEVICE_MODE = _find("torch.utils._device:DeviceContext")
-_function_modes: Callable[[], int] = _find("torch:_C._len_torch_function_stack")
+function_modes: Callable[[], int] = _find("torch:_C._len_torch_function_stack", lambda: 0)
 _function_mode_at: Callable[[int], Any] = _find("torch:_C._get_function_stack_at")
 pop_function_mode: Callable[[], Any] = _find("torch:_C._pop_torch_function_stack")
 push_function_mode: Callable[[Any], None] = _find("torch:_C._push_on_torch_function_stack")
-_HAS_MODE_STACK = None not in (_function_modes, _function_mode_at, pop_function_mode, push_function_mode)
+_HAS_MODE_STACK = None not in (_function_mode_at, pop_function_mode, push_function_mode)
+_unwrap_if_dead = _find("torch:_C._functorch.unwrap_if_dead")
+
+# These two ask what torch's public functions would, without the layers of Python around them.
+compiler_is_at_work: Callable[[], Any] = torch.compiler.is_compiling
+if _find("torch.compiler:_is_compiling_flag") is not None:
+    compiler_is_at_work = functools.partial(vars(torch.compiler).get, "_is_compiling_flag")
+fp32_precision: Callable[[str, str], str] = _find(
+    "torch:_C._get_fp32_precision_getter",
+    lambda name, _: getattr(torch.backends, name).matmul.fp32_precision,
+)
 
 
 def run_while_tracing(function: Any) -> Any:
@@ -92,16 +105,25 @@ def assert_async(condition: Tensor, message: str) -> None:
 
 
 def only_default_device_watches() -> bool:
-    return _HAS_MODE_STACK and _function_modes() == 1 and type(_function_mode_at(0)) is _DEVICE_MODE
+    return _HAS_MODE_STACK and function_modes() == 1 and type(_function_mode_at(0)) is _DEVICE_MODE
 
 
 def forward_mode_active() -> bool:
-    return not _HAS_LEVEL or torch.autograd.forward_ad._current_level >= 0
+    return not _HAS_LEVEL or forward_ad._current_level >= 0
 
 
 def is_watched() -> bool:
-    """Whether a transform or a tracer other than the compiler follows the calls."""
-    return transforms_active() or bool(dispatch_modes()) or forward_mode_active() or _jit_is_tracing()
+    """Whether a compiler, a tracer or a transform follows the calls."""
+    if is_dynamo_compiling() or compiler_is_at_work() or transforms_active() or dispatch_modes():
+        return True
+    return not _HAS_LEVEL or forward_ad._current_level >= 0 or _jit_is_tracing()
+
+
+def apply(function: Any, constant: Any, tensors: Sequence[Tensor]) -> Any:
+    """`function.apply(constant, *tensors)` where no transform is active, without the Python that looks for one."""
+    if _unwrap_if_dead is None:
+        return function.apply(constant, *tensors)
+    return super(torch.autograd.Function, function).apply(constant, *map(_unwrap_if_dead, tensors))
 
 
 def may_hook_saved_tensors() -> bool:

@@ -52,9 +52,13 @@ def run(operation: str, backward: bool, call: Call) -> None:
         extension.run(level, torch.get_num_threads(), operation, backward, vars(call))
 
 
-def execute(program: Any, results: Sequence[Any], sizes: bytes, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Run a compiled pass of a plan, given the shape and dtype of each tensor that it returns."""
-    found = [torch.empty(shape, dtype=dtype, device=_CPU) for shape, dtype in results]
+def allocator(shape: Sequence[int], dtype: torch.dtype) -> functools.partial[Tensor]:
+    return functools.partial(torch.empty, shape, dtype=dtype, device=_CPU)
+
+
+def execute(program: Any, allocators: Sequence[Any], sizes: bytes, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Run a compiled pass of a plan, given an `allocator` for each tensor that it returns."""
+    found: list[Tensor] = [*map(functools.partial.__call__, allocators)]
     extension.execute(program, level, torch.get_num_threads(), sizes, (*tensors, *found))
     return found
 

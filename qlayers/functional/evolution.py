@@ -19,7 +19,7 @@ from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.tensors import broadcast
 from qlayers.states import DensityMatrix, ProductState, Pure, State, links, pure
 from qlayers.states.aliasing import keep
-from qlayers.states.density_matrix import as_state, magnitude, parent_link, state_of
+from qlayers.states.density_matrix import as_state, magnitude, readable, state_of
 
 _STEPS_BETWEEN_RESCALINGS = 64
 Dims = Sequence[int] | None
@@ -27,9 +27,7 @@ On = int | Sequence[int] | None
 Place = tuple[tuple[int, ...], tuple[int, ...]]  # checked dims and positions
 
 
-def _checked_place(dims: Dims, on: On, state: State) -> Place | None:
-    if dims is None and on is None:
-        return None
+def _checked_place(dims: Dims, on: On, state: State) -> Place:
     if dims is None and not isinstance(state, (Tensor, DensityMatrix)):
         dims = state.dims
     if dims is None or on is None:
@@ -39,11 +37,11 @@ def _checked_place(dims: Dims, on: On, state: State) -> Place | None:
 
 
 def _checked_operator(
-    name: str, operator: Tensor, shape: str, axes: int, state: State, place: Place | None = None
+    name: str, operator: Tensor, shape: str, axes: int, link: Link, place: Place | None = None
 ) -> Tensor:
     checks.numbers(name, operator, shape, axes)
-    checks.compatible(name, operator, "state", pure.held(state))
-    dim = pure.dim_of(state) if place is None else subsystems.size_of(*place)
+    checks.compatible(name, operator, "state", link.held)
+    dim = link.dim if place is None else subsystems.size_of(*place)
     if operator.shape[-1] != dim or (shape.endswith("D, D]") and operator.shape[-2] != dim):
         owner = "the state" if place is None else f"subsystems {list(place[1])} of dims {list(place[0])}"
         raise ValueError(
@@ -52,29 +50,31 @@ def _checked_operator(
     if operator.ndim > axes:
         if not shape.startswith("[..."):
             raise ValueError(f"{name} must have the shape {shape}, with no batch axes, got {list(operator.shape)}")
-        broadcast(f"state and {name}", pure.batch_of(state), operator.shape[:-axes])
+        broadcast(f"state and {name}", link.batch, operator.shape[:-axes])
     return pure.widened(operator)
 
 
 def parent_of_a_map(state: State, keeps_trace: bool) -> Link:
     """The chain to which a map is added. It holds copies, so it outlives any change of what it was made from."""
-    link = parent_link(state, None)
+    link = state._parent(None) if isinstance(state, DensityMatrix) else links.kets_link(state, None, True)
     if link.flags & RESCALED and not keeps_trace:
         # The maps and the factors between them keep each other in range only if they are applied in turn.
         return links.materialised(link, links.is_smaller_as_kets(link), True)
     return link
 
 
-def mapped(state: State, kraus: Tensor, single: bool, place: Place | None = None, learned: bool = False) -> Any:
-    """Apply operators `[..., K, D_out, D]` to a checked state, or with `single` one unitary `[..., D, D]`.
+def mapped(state: State, kraus: Tensor, single: bool, dims: Dims = None, on: On = None, learned: bool = False) -> Any:
+    """Apply operators `[..., K, D_out, D]` to a state, or with `single` one unitary `[..., D, D]`.
 
     `learned` ones come from a layer, which keeps them complete and hands them to no one else.
     """
     name, shape, axes = ("unitary", "[..., D, D]", 2) if single else ("kraus", "[..., K, D_out, D]", 3)
-    kraus = _checked_operator(name, kraus, shape, axes, state, place)
+    state = state if isinstance(state, DensityMatrix) else pure.as_pure("state", state)
+    place = None if dims is None and on is None else _checked_place(dims, on, state)
     if single and not isinstance(state, DensityMatrix):
-        return _evolved_kets(state, kraus, place)
+        return _evolved_kets(state, _checked_operator(name, kraus, shape, axes, links.kets_link(state), place), place)
     parent = parent_of_a_map(state, learned)
+    kraus = _checked_operator(name, kraus, shape, axes, parent, place)
     return state_of(Channel(parent, kraus if learned else keep(kraus, None), single, learned, *place or ()), None)
 
 
@@ -117,8 +117,7 @@ def evolve(state: State, unitary: Tensor, *, dims: Dims = None, on: On = None) -
         >>> evolve(torch.eye(8)[0b001], cnot, dims=(2, 2, 2), on=(2, 0)).real.argmax()  # the last qubit flips the first
         tensor(5)
     """
-    state = as_state("state", state)
-    return mapped(state, unitary, True, _checked_place(dims, on, state))
+    return mapped(state, unitary, True, dims, on)
 
 
 @entry
@@ -142,8 +141,7 @@ def apply_channel(state: State, kraus: Tensor, *, dims: Dims = None, on: On = No
         tensor([[0.3600, 0.0000],
                 [0.0000, 0.6400]])
     """
-    state = as_state("state", state)
-    return mapped(state, kraus, False, _checked_place(dims, on, state))
+    return mapped(state, kraus, False, dims, on)
 
 
 def check_steps(step_size: float, steps: int) -> None:
@@ -211,16 +209,16 @@ def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: f
         >>> rho.to_dense()[1, 1].real  # exp(-1)
         tensor(0.3679)
     """
-    state = as_state("state", state)
-    hamiltonian = _checked_operator("hamiltonian", hamiltonian, "[D, D]", 2, state)
-    jumps = _checked_operator("jumps", jumps, "[J, D, D]", 3, state)
+    link = readable("state", state)[1]
+    hamiltonian = _checked_operator("hamiltonian", hamiltonian, "[D, D]", 2, link)
+    jumps = _checked_operator("jumps", jumps, "[J, D, D]", 3, link)
     check_steps(step_size, steps)
     return take_steps(state, *step_operators(hamiltonian, jumps, step_size), steps)
 
 
 def take_steps(state: State, whole: Tensor, half: Tensor, steps: int) -> DensityMatrix:
-    _checked_operator("jumps", whole, "[J, D, D]", 3, state)
-    start = rho = state_of(parent_of_a_map(state, True), None)
+    start = rho = state_of(parent_of_a_map(as_state("state", state), True), None)
+    _checked_operator("jumps", whole, "[J, D, D]", 3, start._chain)
     trace = None
     for step in range(1, steps + 1):
         rho = state_of(LindbladStep(rho._chain, whole, half), None)

@@ -119,7 +119,7 @@ def expectation(state: State, observables: Tensor | DensityMatrix) -> Tensor:
     source, link = readable("state", state)
     if isinstance(observables, DensityMatrix):
         operators: DensityMatrix | Link = observables
-        theirs, shape = observables._chain, observables.shape
+        theirs, shape = observables._intact()._chain, observables.shape
     else:
         shape = checks.numbers("observables", observables, "[G, D, D]", 3).shape
         operators = theirs = Observables(pure.widened(observables))

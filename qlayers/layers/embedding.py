@@ -57,6 +57,27 @@ def _rows_to_gather(ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     return ids.flatten(), torch.arange(ids.numel(), device=ids.device).view(ids.shape)
 
 
+def checked_ids(ids: Tensor, table: Tensor) -> Tensor:
+    if checks.tensor("ids", ids).dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"ids must be torch.int64 or torch.int32, got {ids.dtype}; call .long() on token ids")
+    if ids.device != table.device:
+        checks.same_device("ids", ids, "the layer", table)
+    return ids if ids.dtype is torch.int64 else ids.long()
+
+
+def _checked_tokens(ids: Tensor, weights: Weights, table: Tensor, offsets: Tensor | None) -> Tensor:
+    ids = checked_ids(ids, table)
+    if ids.ndim == 0:
+        raise ValueError("ids must have the shape [..., L], got a scalar; add the missing axis")
+    integers = isinstance(weights, Tensor) and not (weights.is_floating_point() or weights.dtype is torch.bool)
+    if integers and ids.ndim == 1 and offsets is None:
+        raise TypeError(
+            "integers beside one-dimensional ids look like the offsets of nn.EmbeddingBag, but the second argument "
+            "is the weights; pass offsets= as a keyword, or call .float() on weights that are counts"
+        )
+    return ids
+
+
 class _ComplexTable(Learned):
     def __init__(
         self,
@@ -129,68 +150,43 @@ class _ComplexTable(Learned):
         layer.amplitude, layer.phase = nn.Parameter(amplitude, requires_grad=not freeze), nn.Parameter(phase)
         return layer
 
-    def _checked_ids(self, ids: Tensor, amplitude: Tensor) -> Tensor:
-        if checks.tensor("ids", ids).dtype not in (torch.int64, torch.int32):
-            raise TypeError(f"ids must be torch.int64 or torch.int32, got {ids.dtype}; call .long() on token ids")
-        checks.same_device("ids", ids, "the layer", amplitude)
-        return ids if ids.dtype is torch.int64 else ids.long()
-
-    def _checked_tokens(self, ids: Tensor, weights: Weights, amplitude: Tensor, offsets: Tensor | None) -> Tensor:
-        ids = self._checked_ids(ids, amplitude)
-        if ids.ndim == 0:
-            raise ValueError("ids must have the shape [..., L], got a scalar; add the missing axis")
-        integers = isinstance(weights, Tensor) and not (weights.is_floating_point() or weights.dtype is torch.bool)
-        if integers and ids.ndim == 1 and offsets is None:
-            raise TypeError(
-                "integers beside one-dimensional ids look like the offsets of nn.EmbeddingBag, but the second argument "
-                "is the weights; pass offsets= as a keyword, or call .float() on weights that are counts"
-            )
-        return ids
-
-    @property
-    def _padding(self) -> int:
-        return NO_PADDING if self.padding_idx is None else self.padding_idx
-
-    def _counting(self, ids: Tensor, mask: Tensor | None) -> Tensor | None:
-        """Check the ids, and leave padding out of the mask."""
-        checks.forbid_outside(ids, mask, self.amplitude.shape[0])
-        return without_padding(ids, mask, self._padding)
-
     def _tables(self) -> list[Tensor]:
         """The amplitudes and the phases. Users may have replaced either, so they are checked."""
         amplitude, phase = value_of(self.amplitude), value_of(self.phase)
-        if phase.shape != amplitude.shape or phase.ndim != 2 or phase.dtype != amplitude.dtype:
+        if (phase.shape, phase.dtype, phase.device) != (amplitude.shape, amplitude.dtype, amplitude.device):
+            checks.same_device("phase", phase, "amplitude", amplitude)
             raise ValueError(
                 f"amplitude ({list(amplitude.shape)}, {amplitude.dtype}) and phase ({list(phase.shape)}, "
                 f"{phase.dtype}) must be tables [V, D] of one shape and dtype; replace them together"
             )
-        checks.numbers("amplitude", amplitude, "[V, D]", 2, real=True)
-        checks.same_device("phase", phase, "amplitude", amplitude)
+        if amplitude.ndim != 2 or not amplitude.is_floating_point():
+            raise ValueError(f"amplitude must be a real table [V, D], got {amplitude.dtype} {list(amplitude.shape)}")
         return [amplitude, phase]
 
-    def _operands(self, ids: Tensor, mask: Tensor | None) -> tuple[list[Tensor], Tensor, Tensor | None, int]:
+    def _operands(self, held: list[Tensor], ids: Tensor, mask: Tensor | None) -> tuple[list[Tensor], Tensor, Any, int]:
         """The tables, the row of them that each token reads, the mask, and the row that stands for padding."""
-        held = self._tables()
+        padding = NO_PADDING if self.padding_idx is None else self.padding_idx
         # DDP accepts sparse gradients from torch's own two classes alone.
         if not (self.sparse and torch.is_grad_enabled()) or _torch.may_be_inside_ddp():
-            return held, ids, mask, self._padding
-        mask = without_padding(ids, mask, self._padding)
+            return held, ids, mask, padding
+        mask = without_padding(ids, mask, padding)
         rows, places = _rows_to_gather(ids, mask)
         return [nn.functional.embedding(rows, table, sparse=True) for table in held], places, mask, NO_PADDING
 
-    def _kets(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+    def _kets(self, held: list[Tensor], ids: Tensor, mask: Tensor | None) -> Tensor:
         """The kets of ids whose range has been checked. Padding gives the zero ket."""
-        (amplitude, phase), ids, mask, padding = self._operands(ids, mask)
+        (amplitude, phase), ids, mask, padding = self._operands(held, ids, mask)
         return run(EMBEDDING, amplitude, phase, None, ids, None, mask, padding, shortest_row(self, amplitude))
 
-    def _distinct_kets(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _distinct_kets(self, held: list[Tensor], ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """The kets `[U, D]` of the distinct ids that count, and each token's place among them."""
-        rows, places, padded = distinct(ids, self._counting(ids, mask), self.amplitude.shape[0])
-        return self._kets(rows, rows >= 0 if padded else None), places
+        padding = NO_PADDING if self.padding_idx is None else self.padding_idx
+        rows, places, padded = distinct(ids, mask, padding, held[0].shape[0])
+        return self._kets(held, rows, rows >= 0 if padded else None), places
 
     def _whole_table(self) -> DensityMatrix:
-        ids = torch.arange(self.amplitude.shape[0], device=self.amplitude.device)
-        return tables.table_of(self._kets(ids, None))
+        held = self._tables()
+        return tables.table_of(self._kets(held, torch.arange(held[0].shape[0], device=held[0].device), None))
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -215,11 +211,11 @@ class ComplexEmbedding(_ComplexTable):
 
     @entry
     def forward(self, ids: Tensor) -> Tensor:
-        amplitude = self.amplitude
-        ids = self._checked_ids(ids, amplitude)
-        checks.forbid_outside(ids, None, amplitude.shape[0])
         table = self._if_frozen(self.padding_idx, self._whole_table)
-        return self._kets(ids, None) if table is None else tables.look_up(table, ids)
+        held = self._tables() if table is None else [*table.tensors]
+        ids = checked_ids(ids, held[0])
+        checks.forbid_outside(ids, None, held[0].shape[0])
+        return self._kets(held, ids, None) if table is None else tables.look_up(table, ids)
 
 
 class _PoolingTable(_ComplexTable):
@@ -277,16 +273,15 @@ class ComplexEmbeddingBag(_PoolingTable):
             mask, offsets = self._without_last_offset(ids, mask, offsets)
         if sets.is_jagged(ids):
             offsets, ids, weights, mask = sets.unjagged(offsets, ids=ids, weights=weights, mask=mask)
-        amplitude: Tensor = self.amplitude
-        ids = self._checked_tokens(ids, weights, amplitude, offsets)
-        checked, weighting = checks.weights(weights, ids.shape, amplitude, "given")
+        held = self._tables()
+        ids = _checked_tokens(ids, weights, held[0], offsets)
+        checked, weighting = checks.weights(weights, ids.shape, held[0], "given")
         mask = checks.mask(mask, ids.shape, ids)
+        checks.forbid_outside(ids, mask, held[0].shape[0])
         if offsets is not None:
             offsets = sets.checked_offsets(offsets, "ids", ids.shape, ids)[0]
-            kets, places = self._distinct_kets(ids, mask)
-            return superpose_sets(kets, places, checked, weighting, offsets)
-        checks.forbid_outside(ids, mask, amplitude.shape[0])
-        (amplitude, phase), ids, mask, padding = self._operands(ids, mask)
+            return superpose_sets(*self._distinct_kets(held, ids, mask), checked, weighting, offsets)
+        (amplitude, phase), ids, mask, padding = self._operands(held, ids, mask)
         shortest = shortest_row(self, amplitude)
         return run(EMBEDDING_BAG, amplitude, phase, ids, checked, mask, weighting, padding, shortest)
 
@@ -337,24 +332,22 @@ class ComplexEmbeddingMixture(_PoolingTable):
             mask, offsets = self._without_last_offset(ids, mask, offsets)
         if sets.is_jagged(ids):
             offsets, ids, weights, mask = sets.unjagged(offsets, ids=ids, weights=weights, mask=mask)
-        amplitude = self.amplitude
-        ids = self._checked_tokens(ids, weights, amplitude, offsets)
+        table = self._if_frozen(self.padding_idx, self._whole_table)
+        held = self._tables() if table is None else [*table.tensors]
+        ids = _checked_tokens(ids, weights, held[0], offsets)
         checked, weighting = None, "trace"
         if weights is not None or mask is not None:
-            checked, mask, weighting = checked_weighing(weights, mask, ids.shape, amplitude)
+            checked, mask, weighting = checked_weighing(weights, mask, ids.shape, held[0])
             ids, mask = (ids, None) if mask is None else torch.broadcast_tensors(ids, mask)
-        table = self._if_frozen(self.padding_idx, self._whole_table)
+        checks.forbid_outside(ids, mask, held[0].shape[0])
         shared: Shared = []
         if table is not None:
-            checks.forbid_outside(ids, mask, amplitude.shape[0])
-            picks = keep(ids, shared) if mask is None else torch.where(mask, ids, -1)
-            tokens: Link = Index(table._chain, picks, True)
-        elif lookups.distinct_ids_pay(ids, amplitude.shape[-1]):
-            kets, places = self._distinct_kets(ids, mask)
+            tokens: Link = Index(table._chain, keep(ids, shared) if mask is None else torch.where(mask, ids, -1), True)
+        elif lookups.distinct_ids_pay(ids, held[0].shape[1]):
+            kets, places = self._distinct_kets(held, ids, mask)
             tokens = Index(Kets(kets, None, 1), places, True)
         else:
-            checks.forbid_outside(ids, mask, amplitude.shape[0])
-            tokens = Kets(self._kets(ids, mask), None, 1)
+            tokens = Kets(self._kets(held, ids, mask), None, 1)
         return pooled(tokens, shared, (checked, None, weighting), self.window, offsets, table)
 
     def extra_repr(self) -> str:

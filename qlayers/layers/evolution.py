@@ -65,7 +65,7 @@ class Unitary(Learned):
 
     @entry
     def forward(self, state: State) -> Tensor | DensityMatrix:
-        return mapped(as_state("state", state), self._matrix(), True, learned=True)
+        return mapped(state, self._matrix(), True, learned=True)
 
     def extra_repr(self) -> str:
         return f"{self.dim}"
@@ -122,7 +122,7 @@ class Channel(Learned):
 
     @entry
     def forward(self, state: State) -> DensityMatrix:
-        return mapped(as_state("state", state), self._kraus(), False, learned=True)
+        return mapped(state, self._kraus(), False, learned=True)
 
     def extra_repr(self) -> str:
         return f"{self.dim_in}, {self.dim_out}, {self.num_kraus}"

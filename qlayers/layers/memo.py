@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qlayers.layers.read_only import trusted
-from qlayers.runtime.precision import precision
+from qlayers.runtime.precision import precision_in_force
 from qlayers.runtime.tensors import ORDINARY
 from qlayers.states import DensityMatrix
 from qlayers.states.aliasing import versions_of
@@ -70,15 +70,14 @@ class Memo:
 
     def add_outcomes(self, table: DensityMatrix, count: int, read: Callable[[DensityMatrix], Tensor]) -> Tensor | None:
         """So many outcomes of each state of a frozen table, or None if the budget has no room for them."""
-        exactness = precision(table.device.type, None)
-        with self.budget.lock:  # threads that arrive together wait for one of them
+        with self.budget.lock, _lasting(table.device):  # threads that arrive together wait for one of them
+            exactness = precision_in_force(table.device.type)
             found = self.outcomes.get(table)
             if found is not None and found[1] in ("float32", exactness):
                 return found[0]
             if len(table) * count * table.dtype.to_real().itemsize > self.budget.left():
                 return None
-            with _lasting(table.device):
-                outcomes = read(table)
+            outcomes = read(table)
             self.budget.spend(outcomes)
             self.outcomes[table] = outcomes, exactness
         return outcomes

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qlayers.layers.embedding import Vectors, _ComplexTable
+from qlayers.layers.embedding import Vectors, _ComplexTable, checked_ids
 from qlayers.layers.parameters import Device, shortest_row
 from qlayers.layers.read_only import value_of
 from qlayers.ops.embedding.embedding import EMBEDDING, embedding
@@ -77,10 +77,11 @@ class ComplexOrderEmbedding(_ComplexTable):
 
         Integers take the fused kernel. Real positions, such as times, take plain torch and can be learned.
         """
-        ids = self._checked_ids(ids, self.amplitude)
-        checks.forbid_outside(ids, None, self.amplitude.shape[0])
+        held = self._tables()
+        ids = checked_ids(ids, held[0])
+        checks.forbid_outside(ids, None, held[0].shape[0])
         positions = _checked_positions(positions, ids)
-        (amplitude, phase, frequency), ids, mask, padding = self._operands(ids, None)
+        (amplitude, phase, frequency), ids, mask, padding = self._operands(held, ids, None)
         arguments = amplitude, phase, frequency, ids, positions, mask, padding, shortest_row(self, amplitude)
         return embedding(*arguments) if positions.is_floating_point() else run(EMBEDDING, *arguments)
 

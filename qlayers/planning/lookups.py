@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from qlayers.runtime.tensors import runs_eagerly
+from qlayers import _torch
 
 # Of measuring every token in a basis, in multiply-adds: what the calls that find the distinct ids cost the host.
 _ON_A_CPU, _ON_A_GPU = 2**18, 2**32
@@ -11,4 +11,4 @@ _OF_A_ROW = 32  # a ket costs as much to look up and scale as if it had so many 
 
 def distinct_ids_pay(ids: Tensor, dim: int) -> bool:
     """The reader is not known yet, so this supposes a measurement in a basis. A traced size is never looked at."""
-    return not runs_eagerly(ids) or ids.numel() * (dim + _OF_A_ROW) ** 2 > (_ON_A_CPU if ids.is_cpu else _ON_A_GPU)
+    return _torch.is_watched() or ids.numel() * (dim + _OF_A_ROW) ** 2 > (_ON_A_CPU if ids.is_cpu else _ON_A_GPU)

@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from qlayers import _torch, backends
-from qlayers._torch_workarounds import install_workarounds
 from qlayers.backends import KernelFailure, native
 from qlayers.runtime import dispatch
 from qlayers.runtime.record import DOUBLE
@@ -20,8 +18,6 @@ _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
 
 
 def tensor(name: str, value: object) -> Tensor:
-    if is_compiling():
-        install_workarounds()
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
@@ -31,7 +27,8 @@ def tensor(name: str, value: object) -> Tensor:
 
 def numbers(name: str, value: object, shape: str, axes: int, real: bool = False) -> Tensor:
     """Check for a floating-point or complex tensor with at least `axes` axes."""
-    value = tensor(name, value)
+    if type(value) is not Tensor or value.layout is not torch.strided or value.is_nested:
+        value = tensor(name, value)
     if value.dtype not in (_REAL if real else _NUMBERS):
         if value.is_complex():
             raise TypeError(f"{name} must be real, got {value.dtype}; complex kets already hold their phases")
@@ -53,9 +50,8 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
 
 def compatible(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     """Check that two tensors share a device, and that both or neither are in double precision."""
-    if value.dtype is other.dtype and value.device == other.device:
-        return
-    same_device(name, value, other_name, other)
+    if value.device != other.device:
+        same_device(name, value, other_name, other)
     if (value.dtype in DOUBLE) != (other.dtype in DOUBLE):
         raise TypeError(
             f"{name} is {value.dtype} but {other_name} is {other.dtype}; "

@@ -9,11 +9,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
+from qlayers._torch_workarounds import install_workarounds
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _may_run_users_code(owner: object) -> bool:
+def _may_run_users_code(owner: object = None) -> bool:
     """As a subclass, a parametrisation, a hook on a child or a hook on saved tensors does."""
     if isinstance(owner, torch.nn.Module) and (owner._modules or not type(owner).__module__.startswith("qlayers.")):
         return True
@@ -21,14 +22,17 @@ def _may_run_users_code(owner: object) -> bool:
 
 
 def entry(function: Function) -> Function:
-    """Set torch's default device aside for the call.
+    """Protect a graph that is being traced, and otherwise set torch's default device aside for the call.
 
     While one is set, even reading a shape passes through Python, which makes a small call several times slower.
     qlayers names the device of each tensor that it makes.
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not _torch.only_default_device_watches() or (args and _may_run_users_code(args[0])):
+        if is_dynamo_compiling() or _torch.compiler_is_at_work():
+            install_workarounds()
+            return function(*args, **kwargs)
+        if not (_torch.function_modes() and _torch.only_default_device_watches()) or _may_run_users_code(*args[:1]):
             return function(*args, **kwargs)
         mode = _torch.pop_function_mode()
         try:

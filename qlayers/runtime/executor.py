@@ -15,7 +15,7 @@ from qlayers.backends import KernelFailure
 from qlayers.runtime import dispatch, plans, self_check
 from qlayers.runtime.interpreters import Compiled, Stepwise, passes_of, server_of, walk
 from qlayers.runtime.plans import PROGRAMS, TENSOR, TREE, Plan, Program, Request, Tree
-from qlayers.runtime.precision import Precision, autocast_dtype, precision
+from qlayers.runtime.precision import Precision, precision_in_force
 from qlayers.runtime.record import DOUBLE, OPERATIONS
 from qlayers.runtime.sizes import value_of
 from qlayers.runtime.stages import Slot, Stage, emit
@@ -218,7 +218,7 @@ def bound_for(
             inputs.append((tensor.shape, tensor.dtype, tensor.device, grad and tensor.requires_grad))
             tensors.append(tensor)
     device_type = "cpu" if tensors[0].is_cpu else tensors[0].device.type
-    exactness = precision(device_type, autocast or autocast_dtype(device_type))
+    exactness = precision_in_force(device_type, autocast)
     return _bind(program, arguments, tuple(places), tuple(inputs), exactness, wanted), tensors
 
 
@@ -236,7 +236,7 @@ def run_eagerly(
             return _run_and_tell(bound, program, arguments, operands, autocast, wanted)
         if not bound.in_one_node:
             return walk(bound.plan, bound.values, tensors, bound.run_stage)
-        return PlanFunction.apply(bound, *tensors) if bound.plan.trains else bound.forward(tensors)
+        return _torch.apply(PlanFunction, bound, tensors) if bound.plan.trains else bound.forward(tensors)
     except KernelFailure:  # the kernel has been retired
         forget()
     return run_eagerly(program, arguments, operands, autocast, wanted)

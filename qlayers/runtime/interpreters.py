@@ -264,15 +264,14 @@ class Compiled:
         """The forward and the backward pass at these sizes."""
         get = values.__getitem__
         sizes = array("q", [math.prod(map(get, symbols), start=factor) for factor, symbols in self.terms]).tobytes()
-        forward, backward = [[(evaluated(x.shape, values), x.dtype) for x in half.returned] for half in self.passes]
+        forward, backward = [
+            [native.allocator(evaluated(x.shape, values), x.dtype) for x in half.returned] for half in self.passes
+        ]
         if self.packed:
-            forward[-1] = (sum([value_of(_bytes(block), values) + 128 for block in self.packed]),), torch.uint8
-        return tuple(
-            [
-                functools.partial(native.execute, *each, sizes)
-                for each in zip(self.programs, (forward, backward), strict=True)
-            ]
-        )
+            room = sum([value_of(_bytes(block), values) + 128 for block in self.packed])
+            forward[-1] = native.allocator((room,), torch.uint8)
+        halves = zip(self.programs, (forward, backward), strict=True)
+        return tuple([functools.partial(native.execute, *half, sizes) for half in halves])
 
 
 def _bytes(block: Block) -> Any:

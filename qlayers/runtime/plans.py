@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, repeat
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ class Tree:
 def grow(signature: tuple[Any, ...], tensors: Iterator[Any], twins: dict[Any, Any] | None = None) -> Any:
     """Make a tree from its signature and the next of these tensors. With `twins`, equal parts become one object."""
     name, count, options, *parents = signature
-    arguments = *[grow(parent, tensors, twins) for parent in parents], *[next(tensors) for _ in range(count)], *options
+    arguments = *map(grow, parents, repeat(tensors), repeat(twins)), *islice(tensors, count), *options
     if twins is None:
         return Tree.classes[name](*arguments)
     if (name, arguments) not in twins:

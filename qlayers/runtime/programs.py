@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch.compiler import is_compiling
-
 from qlayers import _torch
 from qlayers.runtime import dispatch, torch_ops
 from qlayers.runtime.executor import LENIENT, STRICT, bound_for, flattened, run_eagerly
@@ -17,7 +15,7 @@ def execute(program: str, *given: Any) -> Any:
     """Run a program's cached plan, or show it to whatever traces the call. Several outputs come as a tuple."""
     arguments, operands = flattened(given)
     found, wanted = None, dispatch.choice.forced
-    if not (is_compiling() or _torch.is_watched()):
+    if not _torch.is_watched():
         found = run_eagerly(program, arguments, operands, None, wanted)
     if found is None:
         found = torch_ops.trace(program, arguments, operands, wanted)

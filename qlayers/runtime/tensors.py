@@ -52,9 +52,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 def runs_eagerly(tensor: Tensor) -> bool:
     """Whether no tracer or transform is watching, so that code may branch on the tensor or hand it to a kernel."""
-    if torch.compiler.is_compiling() or _torch.transforms_active() or _torch.dispatch_modes() or torch.jit.is_tracing():
-        return False
-    return has_memory(tensor)
+    return not _torch.is_watched() and has_memory(tensor)
 
 
 def may_hold(condition: Tensor) -> bool:

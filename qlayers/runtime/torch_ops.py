@@ -20,7 +20,7 @@ from qlayers.runtime import executor, plans
 from qlayers.runtime.executor import Bound
 from qlayers.runtime.interpreters import evaluated, passes_of, server_of, walk
 from qlayers.runtime.plans import Plan, Request
-from qlayers.runtime.precision import Precision, autocast_dtype, precision
+from qlayers.runtime.precision import Precision, autocast_dtype, precision_in_force
 from qlayers.runtime.record import name_of
 from qlayers.runtime.sizes import estimate, value_of
 from qlayers.runtime.tensors import plain
@@ -97,7 +97,7 @@ def _run(description: str, given: Sequence[Tensor], autocast: torch.dtype | None
             raise ValueError(f"the plan holds for a size of {estimate(size)}; {executor.LIKE_THE_TRACE}")
     if formulas:
         return list(walk(plan, values, tensors))
-    exactness = precision(device.type, autocast or autocast_dtype(device.type))
+    exactness = precision_in_force(device.type, autocast)
     pin = repr((tuple(request), [(shape, name_of(dtype), need) for shape, dtype, need in layouts], exactness, wanted))
     forward = (
         torch.ops.qlayers.plan_forward_outside_graphs

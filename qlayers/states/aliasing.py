@@ -44,7 +44,7 @@ def versions_of(tensors: Any) -> Shared:
 
 def collapsed(tensor: Tensor, own_axes: int) -> Tensor:
     """The tensor with each expanded batch axis at size one, unless the gradient of each copy is wanted."""
-    if not runs_eagerly(tensor) or (tensor.requires_grad and torch.is_grad_enabled()) or _torch.forward_mode_active():
+    if not runs_eagerly(tensor) or (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor
     strides = tensor.stride()[: tensor.ndim - own_axes]
     return tensor[tuple([slice(None if stride else 1) for stride in strides])] if 0 in strides else tensor

@@ -164,7 +164,7 @@ class DensityMatrix(Batched):
     @entry
     def to_dense(self) -> Tensor:
         """The complex matrices `[..., D, D]`, made with no outer product stored."""
-        return read(readers.to_dense, self)
+        return read(readers.to_dense, self._intact())
 
     @entry
     def weighted_kets(self) -> tuple[Tensor, Tensor]:
@@ -174,13 +174,13 @@ class DensityMatrix(Batched):
         """
         if self.num_kets is None:
             raise ValueError("this DensityMatrix is held dense and has no kets; use .to_dense()")
-        kets, weights = read(readers.terms, self, True)
+        kets, weights = read(readers.terms, self._intact(), True)
         return as_complex(kets), weights
 
     @entry
     def trace(self) -> Tensor:
         """The traces, real `[...]`."""
-        return read(readers.trace, self)
+        return read(readers.trace, self._intact())
 
     @entry
     def materialize(self) -> DensityMatrix:
@@ -222,25 +222,18 @@ class DensityMatrix(Batched):
 
     def _parent(self, shared: Shared | None) -> Link:
         """The chain, to be made part of a state that outlives the call. With no list, it copies what it shares."""
-        link = self._intact()._chain
+        link, tracks = self._intact()._chain, torch.is_grad_enabled() or tracks_gradients()
         if is_dynamo_compiling():
-            return (
-                link
-                if tracks_gradients()
-                else links.rebuilt(link, [x if x is None else x.detach() for x in link.tensors])
-            )
+            return link if tracks else links.rebuilt(link, [x if x is None else x.detach() for x in link.tensors])
         if self._kept is not None and self._may_keep():
             return self._kept._parent(shared)
-        copied = {id(tensor) for tensor, _ in self._shared} if shared is None else ()
         if shared is not None:
             shared += self._shared
-        tracks = tracks_gradients()
+        copied = dict(self._shared) if shared is None else {}
         if not copied and (tracks or not any([x is not None and x.requires_grad for x in link.tensors])):
             return link
-        tensors = [
-            x if x is None else keep(x, None) if id(x) in copied else x if tracks else x.detach() for x in link.tensors
-        ]
-        return links.rebuilt(link, tensors)
+        tensors = [keep(x, None) if x in copied else x if tracks or x is None else x.detach() for x in link.tensors]
+        return grow(link.signature, iter(tensors))
 
     def _extended(self, link: Link, shared: Shared | None) -> DensityMatrix:
         """The state of a link whose first parent is this state's."""
@@ -260,16 +253,14 @@ class DensityMatrix(Batched):
         if not (loses or (torch.is_inference_mode_enabled() and not link.held.is_inference())):
             self._kept = DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link)))
 
-    def _note_read(self, cost: Callable[[], float]) -> None:
+    def _note_read(self, cost: float) -> None:
         """Apply the state's maps once for all, as soon as reading it again and again has cost as much as that would."""
-        self._spent += 1 if self._spent < 0 else cost()
-        if self._spent > 0:
-            link = self._chain
-            program = (
-                (readers.balanced_rows, link) if links.is_smaller_as_kets(link) else (readers.matrices, link, "packed")
-            )
-            if self._spent >= _cost_of(*program):
-                self._keep()
+        self._spent, link = self._spent + cost, self._chain
+        program = (
+            (readers.balanced_rows, link) if links.is_smaller_as_kets(link) else (readers.matrices, link, "packed")
+        )
+        if self._spent >= _cost_of(*program):
+            self._keep()
 
     @entry
     def __getitem__(self, index: Any) -> DensityMatrix:
@@ -279,7 +270,9 @@ class DensityMatrix(Batched):
             places = tuple([place for place, item in enumerate(index) if item is None])
             return self._extended(NewAxes(self._parent(shared), places) if places else self._parent(shared), shared)
         if not is_dynamo_compiling() and self._chain.flags & MAPPED and self._kept is None and self._may_keep():
-            self._intact()._note_read(lambda: math.inf)  # a loop over the batch would apply the maps in every turn
+            if self._intact()._spent >= 0:  # a loop over the batch would apply the maps in every turn
+                self._keep()
+            self._spent = 0.0
         link = self._parent(shared)
         batched = link.batched()
         views = all([item is None or isinstance(item, (int, slice, torch.SymInt)) for item in index])
@@ -444,20 +437,19 @@ def _cost_of(*call: Any) -> float:
 
 
 def read(program: Any, *arguments: Any) -> Any:
-    """Run a program on arguments among which are states. One that is read often has its maps applied once for all."""
-    given = list(arguments)
+    """Run a program on arguments among which are checked states. One that is read often has its maps applied once for all."""
+    given, mapped = list(arguments), {}
     for place, state in enumerate(arguments):
         if type(state) is DensityMatrix:
-            given[place] = state._intact()._chain
-    for place, state in enumerate(arguments):
-        if (
-            type(state) is DensityMatrix
-            and given[place].flags & MAPPED
-            and not is_dynamo_compiling()
-            and state._may_keep()
-        ):
+            link = given[place] = state._chain
+            if link.flags & MAPPED and not is_dynamo_compiling():
+                mapped[place] = state
+    for place, state in mapped.items():
+        if state._spent < 0:
+            state._spent = 0.0  # the first read is free
+        elif state._may_keep():
             if state._kept is None:
-                state._note_read(lambda: _cost_of(program, *given))
+                state._note_read(_cost_of(program, *given))
             if state._kept is not None:
                 given[place] = Kept(given[place], state._kept._chain)
     return program(*given)
@@ -486,7 +478,8 @@ def parent_link(state: Pure | DensityMatrix, shared: Shared | None) -> Link:
 def readable(name: str, state: object) -> tuple[DensityMatrix | Link, Link]:
     """Check for a state of any kind. Return what `read` takes, and the chain that has its shape."""
     if isinstance(state, DensityMatrix):
-        return state, state._chain
+        link = state._intact()._chain
+        return state if link.flags & MAPPED else link, link
     link = links.kets_link(pure.as_pure(name, state))
     return link, link
 

@@ -86,7 +86,10 @@ def test_a_search_of_materialised_states_is_one_product():
 
 
 def text_net():
-    net, ids = nn.Sequential(ql.ComplexEmbeddingMixture(100, 16), ql.Measurement(16, 20)), torch.randint(100, (32, 20))
+    net, ids = (
+        nn.Sequential(ql.ComplexEmbeddingMixture(100, 16, 0), ql.Measurement(16, 20, scaled=True)),
+        torch.randint(100, (32, 20)),
+    )
     return lambda: net(ids)
 
 
@@ -95,12 +98,18 @@ def evolved_mixture():
     return lambda: F.measure(F.evolve(F.mix(x), unitary), vectors)
 
 
+def evolved_constants():
+    """Kets that need no gradient are shared by the mixture, and then copied by the map."""
+    x, unitary, vectors = kets(4, 9, 16), kets(16, 16).requires_grad_(), kets(5, 16)
+    return lambda: F.measure(F.evolve(F.mix(x), unitary), vectors)
+
+
 def nodes_behind(node):
     return set() if node is None else {node}.union(*[nodes_behind(x) for x, _ in node.next_functions])
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("make", [text_net, evolved_mixture])
+@pytest.mark.parametrize("make", [text_net, evolved_mixture, evolved_constants])
 def test_a_warm_call_is_few_python_calls_and_at_most_two_nodes(make, autocast):
     call, events = make(), []
     with torch.autocast("cpu", enabled=autocast):

@@ -65,7 +65,7 @@ def test_a_maximum_keeps_nan():
 @pytest.mark.parametrize(("count", "limit"), [(1, 1), (2500, 3), (2500, 2**50)])
 def test_distinct(count, limit):
     ids, mask = torch.randint(-1, limit, (count,), device=DEVICE), torch.rand(count, device=DEVICE) < 0.8
-    rows, places, found = run(OPERATIONS["unique_ids"], ids, mask)
+    rows, places, found = run(OPERATIONS["unique_ids"], ids, mask, -1)
     live = mask & (ids >= 0)
     assert rows.tolist() == ids[live].unique().tolist() + [-1] * (count - found)
     assert torch.equal(rows[places[live]], ids[live]) and (places[~live] == -1).all()

@@ -81,7 +81,7 @@ def test_picks_and_offsets_are_checked_before_memory_is_touched(picks, offsets):
         torch.ones(5, 3, requires_grad=True),
         [torch.tensor(x, dtype=torch.long) for x in (picks, offsets)],
     )
-    rows, places, count = run(UNIQUE_IDS, tensors[0], None)
+    rows, places, count = run(UNIQUE_IDS, tensors[0], None, -1)
     assert sorted(rows[:count].tolist()) == sorted({pick for pick in picks if pick >= 0})
     assert [rows[place].item() for place in places if place >= 0] == [pick for pick in picks if pick >= 0]
     ordered = offsets == sorted(offsets) and offsets[:1] == [0] and offsets[-1] <= len(picks)

@@ -45,7 +45,7 @@ def rank_kernel(
 
 
 def forward(call: Call) -> None:
-    keys, order = fill_keys(call.ids, call.mask, None, call.tokens, torch.iinfo(torch.int64).max).sort()
+    keys, order = fill_keys(call.ids, call.mask, None, call.tokens, torch.iinfo(torch.int64).max, call.padding).sort()
     span = span_of_a_scan(call.tokens)
     launch(
         rank_kernel,

@@ -45,10 +45,11 @@ class Kets(Link):
 
     def __init__(self, *arguments: Any) -> None:
         factors, self.gate, self.sites = arguments[:-2], arguments[-2], arguments[-1]
-        batch = (
-            factors[0].shape[:-1] if len(factors) == 1 else broadcast("the factors", *[x.shape[:-1] for x in factors])
-        )
-        super().__init__((), arguments[:-1], arguments[-1:], batch, _dim_of(factors, self.sites), TRUE)
+        if len(factors) == self.sites == 1:
+            batch, dim = factors[0].shape[:-1], factors[0].shape[-1]
+        else:
+            batch, dim = broadcast("the factors", *[x.shape[:-1] for x in factors]), _dim_of(factors, self.sites)
+        super().__init__((), arguments[:-1], arguments[-1:], batch, dim, TRUE)
 
     @property
     def num_kets(self) -> Any:
