@@ -15,7 +15,7 @@ VARIANTS = [
 DIFFERENTIABLE = [name for name, record in OPERATIONS.items() if record.invariant is None]
 
 
-def make(name, batch, tokens, dim, rows, weighting=None, **options):
+def make(name, batch, tokens, dim, rows, weighting=None, real=False, **options):
     """Return the record, its operands and its options. `rows` is G or V; a pair has factors of L and D entries."""
     record = OPERATIONS[name]
     axes = " ".join(operand.axes for operand in record.operands.values())
@@ -38,12 +38,22 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
         sizes |= {"batch": min(batch, 3), "tokens": min(tokens, 5)}
     options |= {"weighting": weighting} if weighting in record.options.get("weighting", ()) else {}
     values = tuple(options.get(key, choices[0]) for key, choices in record.options.items())
-    return record, record.sample(sizes, record.sample_dtypes(values)), values
+    return record, record.sample(sizes, real_dtypes(record, values) if real else record.sample_dtypes(values)), values
+
+
+def real_dtypes(record, options):
+    """The operands' dtypes with all of them real, or None if the operation takes no such."""
+    usual = record.sample_dtypes(options)
+    found = [dtype and dtype.to_real() for dtype in usual]
+    takes = all(dtype is None or dtype in x.dtypes for dtype, x in zip(found, record.operands.values(), strict=True))
+    return found if takes and found != usual else None
 
 
 def joined(results):
     """Several results as one, with a row for each of the batch and a floor under −∞."""
-    return results if torch.is_tensor(results) else torch.cat([x.flatten(1) for x in results], 1).clamp_min(-99)
+    if torch.is_tensor(results):
+        return results
+    return torch.cat([(torch.view_as_real(x) if x.is_complex() else x).flatten(1) for x in results], 1).clamp_min(-99)
 
 
 def check(record, operands, options, layout=lambda x: x, **settings):
@@ -55,3 +65,6 @@ def check(record, operands, options, layout=lambda x: x, **settings):
             return joined(record.formula(*tensors, *options))
 
     return agree(fused, formula, *operands, **settings)
+
+
+REAL = [name for name in DIFFERENTIABLE if real_dtypes(OPERATIONS[name], ())]

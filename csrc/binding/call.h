@@ -65,8 +65,9 @@ struct Call {
     }
 
     // Both are null in the forward pass, and an operand's gradient also where it is not wanted.
-    const float* upstream(const char* result) const {
-        return backward ? static_cast<const float*>(at(result, "_gradient").address) : nullptr;
+    template <class T = float>
+    const T* upstream(const char* result) const {
+        return backward ? static_cast<const T*>(at(result, "_gradient").address) : nullptr;
     }
     template <class T = float>
     T* gradient(const char* operand) const {

@@ -27,6 +27,7 @@ namespace {
 #include "measure/kets.h"
 #include "measure/kets_few_vectors.h"
 #include "measure/matrices.h"
+#include "sequence/scan.h"
 #include "eigen/jacobi_lanes.h"
 
 // Each file of ops/ defines `forward`, and hides this unless its record has a backward pass in torch.

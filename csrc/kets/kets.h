@@ -68,6 +68,12 @@ struct Kets {
         return real ? Complex{load(row(index) + i, dim - i), Vec{}} : load_complex(row(index) + 2 * i, dim - i);
     }
 
+    // Stores entries from i on in rows that are laid out like the kets.
+    INLINE void put(float* rows, Index index, Index i, Complex value) const {
+        float* const target = rows + index * floats();
+        real ? store(target + i, value.re, dim - i) : store_complex(target + 2 * i, value, dim - i);
+    }
+
     void find_norms(int threads, Index count, const bool* mask = nullptr) const {
         parallel_ranges(threads, count, floats(), [&](Index begin, Index end, int) {
             for (Index i = begin; i < end; ++i) norms[i] = mask && !mask[i] ? 0 : norm_of(row(i), floats());

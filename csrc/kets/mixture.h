@@ -1,4 +1,5 @@
 // The coefficients of the kets of a mixture or superposition, and their gradients.
+#pragma once
 
 // What every operation has.
 struct Pass {
@@ -98,7 +99,7 @@ struct Mixture : Weighted {
     double trace(Index state) const {
         double total = 0;
         for (Index token = state * tokens; token < (state + 1) * tokens; ++token)
-            if (norms[token] != 0) total += double(weight(token)) * norms[token] * norms[token];
+            if (norms[token] != 0) total += weight(token) * (by_length ? double(norms[token]) * norms[token] : 1);
         return total;
     }
 

@@ -29,7 +29,8 @@ inline void superpose(const Superposition& sum, const Tokens& all) {
             if (norms[l] == 0) continue;
             const float weight = sum.by_norm ? softmax[l] : sum.weight(first + l);
             token.for_each_vector(1 / norms[l], [=, re = rows.group](Index i, Complex unit) {
-                add_to(re + i, weight * unit.re), add_to(re + pitch + i, weight * unit.im);
+                add_to(re + i, weight * unit.re);
+                if (token.complex || token.phase) add_to(re + pitch + i, weight * unit.im);
             });
             rows.added();
         }

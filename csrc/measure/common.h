@@ -23,7 +23,8 @@ void confine(const Pass& pass, const float* values, Index width, float* result, 
 struct Measurement : Pass {
     const Index dim, operators = call.size("operators");
     const Scratch<float> norms{operators};
-    const Kets vectors = {call.operand("vectors"), norms, dim};
+    const Kets vectors = {call.operand("vectors"), norms, dim, call.dtype("vectors") == Dtype::float32};
+    const Index parts = vectors.real ? 1 : 2;  // of the vectors' entries; real vectors meet only real states
     float *result = call.buffer("result"), *const vectors_gradient = call.gradient("vectors");
     const float* upstream = call.upstream("result");
 

@@ -1,5 +1,5 @@
 // The factored Born rule, p = Σ_l c_l |<v|ψ_l>|², for any unit kets. A token's amplitudes
-// are kept as G real parts followed by G imaginary parts.
+// are kept as G real parts followed, unless the vectors are real, by G imaginary parts.
 
 struct Born : Measurement {
     const Index tokens;
@@ -10,6 +10,7 @@ struct Born : Measurement {
 
 // Reads the real or the imaginary part of a unit vector.
 inline void read_part(const Kets& vectors, Index g, bool imaginary, Index first, Index count, float* target) {
+    if (vectors.real) return vectors(g, first, count, target, target);
     const float inverse = inverse_of(vectors.norms[g]), factor = imaginary ? vectors.im_sign * inverse : inverse;
     for (Index i = 0; i < count; i += W) {
         const Complex value = load_complex(vectors.row(g) + 2 * (first + i), count - i);
@@ -17,11 +18,12 @@ inline void read_part(const Kets& vectors, Index g, bool imaginary, Index first,
     }
 }
 
-// Null coefficients are ones. Real kets take a real product, with two columns for each vector.
+// Null coefficients are ones. Real kets take a real product, with two columns for each complex vector.
 inline void apply_born_rule(const Born& born, const Live& live, Field field, const Reader& unit_kets,
                             const float* coefficients) {
     const Index tokens = born.tokens, operators = born.operators;
-    const Product product(born.engine, field, live.count, field == Field::real ? 2 * operators : operators, born.dim);
+    const Product product(born.engine, field, live.count, field == Field::real ? born.parts * operators : operators,
+                          born.dim);
     // A state that began in an earlier band is summed apart, so that no two threads add to the same row.
     const Index band = product.band(), bands = tokens > 1 && operators ? ceil_div(live.count, band) : 0;
     const Scratch<float> carried(bands * operators);
@@ -32,12 +34,15 @@ inline void apply_born_rule(const Born& born, const Live& live, Field field, con
         float* const total =
             (continues(band_start, state) ? carried + line / band * operators : born.result + state * operators) +
             first;
-        float* const kept = born.amplitudes ? born.amplitudes + 2 * token * operators + first : nullptr;
+        float* const kept = born.amplitudes ? born.amplitudes + born.parts * token * operators + first : nullptr;
         const float coefficient = coefficients ? coefficients[token] : 1;
         for (Index i = 0; i < n; i += W) {
-            const auto [x, y] = amplitude(i);
-            if (kept) store(kept + i, x, n - i), store(kept + operators + i, y, n - i);
-            store(total + i, (fresh ? Vec{} : load(total + i, n - i)) + coefficient * (x * x + y * y), n - i);
+            const auto z = amplitude(i);
+            if (kept) store(kept + i, z.re, n - i);
+            if constexpr (sizeof(z) == sizeof(Complex)) {
+                if (kept) store(kept + operators + i, z.im, n - i);
+            }
+            store(total + i, (fresh ? Vec{} : load(total + i, n - i)) + coefficient * squared_modulus(z), n - i);
         }
     };
     if (field == Field::complex) {
@@ -45,6 +50,11 @@ inline void apply_born_rule(const Born& born, const Live& live, Field field, con
             square_and_sum(line, first, n, [=](Index i) { return Complex{load(re + i), load(im + i)}; });
         };
         product.run(along_terms(live.only(unit_kets)), along_terms(born.vectors.conjugate()), write);
+    } else if (born.vectors.real) {
+        const auto write = [&](Index line, Index first, Index n, const float* re, const float*) {
+            square_and_sum(line, first, n, [=](Index i) { return Number<Vec, false>{load(re + i)}; });
+        };
+        product.run(along_terms(live.only(unit_kets)), along_terms(born.vectors), write);
     } else {
         const auto parts = [&](Index line, Index first, Index n, float* target, float*) {
             read_part(born.vectors.conjugate(), line / 2, line % 2, first, n, target);
@@ -70,7 +80,7 @@ inline void apply_born_rule(const Born& born, const Live& live, Field field, con
     }
 }
 
-// Reads 2 c u <v|ψ> for the upstream gradient u, a token to a line. A real product gets all 2 G parts as one line.
+// Reads 2 c u <v|ψ> for the upstream gradient u, a token to a line. A real product gets all the parts as one line.
 struct AmplitudeGradients {
     const Born& born;
     Field field;
@@ -86,10 +96,10 @@ struct AmplitudeGradients {
 
     INLINE void read(Index token, Index part, Index first, Index count, float* target) const {
         const Index operators = born.operators;
-        const float* const kept = born.amplitudes + (2 * token + part) * operators + first;
+        const float* const kept = born.amplitudes + (born.parts * token + part) * operators + first;
         const float* const upstream = born.upstream + token / born.tokens * operators + first;
         const float factor = (coefficients ? 2 * coefficients[token] : 2) * (part ? im_sign : 1);
-        if (count < operators) prefetch(kept + 2 * LINES_AHEAD * operators, count);
+        if (count < operators) prefetch(kept + born.parts * LINES_AHEAD * operators, count);
         for (Index i = 0; i < count; i += W)
             store(target + i, factor * load(upstream + i, count - i) * load(kept + i, count - i));
     }
@@ -101,7 +111,7 @@ inline void pull_back_unit_kets(const Born& born, const Live& live, const Kets& 
     const auto parts = [&](Index line, Index first, Index n, float* target, float*) {
         read_part(born.vectors.conjugate(), line % operators, line / operators, first, n, target);
     };
-    Product(born.engine, kets.field(), live.count, born.dim, kets.real ? 2 * operators : operators)
+    Product(born.engine, kets.field(), live.count, born.dim, kets.real ? born.parts * operators : operators)
         .run(along_terms(live.only(AmplitudeGradients{born, kets.field(), nullptr, 1})),
              kets.real ? across_terms(parts) : across_terms(born.vectors), live.into(gradient, kets));
 }
@@ -109,13 +119,14 @@ inline void pull_back_unit_kets(const Born& born, const Live& live, const Kets& 
 inline void pull_back_vectors(const Born& born, const Live& live, Field field, const Reader& unit_kets,
                               const float* coefficients) {
     const Index dim = born.dim, operators = born.operators, pitch = padded(dim);
+    const bool parted = field == Field::real && !born.vectors.real;  // real and imaginary parts are rows of their own
     const IntoComplexRows complex_rows{born.vectors_gradient, dim};
-    const Scratch<float> parts(field == Field::real ? 2 * operators * pitch : 0);
-    const IntoRealRows real_rows{parts, pitch};
-    Product(born.engine, field, field == Field::real ? 2 * operators : operators, dim, live.count)
+    const Scratch<float> parts(parted ? 2 * operators * pitch : 0);
+    const IntoRealRows real_rows = parted ? IntoRealRows{parts, pitch} : IntoRealRows{born.vectors_gradient, dim};
+    Product(born.engine, field, parted ? 2 * operators : operators, dim, live.count)
         .run(across_terms(live.only(AmplitudeGradients{born, field, coefficients, -1})),
              across_terms(live.only(unit_kets)), field == Field::real ? Writer(real_rows) : Writer(complex_rows));
-    for (Index g = 0; field == Field::real && g < operators; ++g)
+    for (Index g = 0; parted && g < operators; ++g)
         complex_rows(g, 0, dim, parts + g * pitch, parts + (operators + g) * pitch);
     born.vectors.pull_back_all(born.threads, operators, born.vectors_gradient);
 }
@@ -127,10 +138,11 @@ inline void pull_back_coefficients(const Born& born, const Mixture& mixture, flo
     for_each_state(born, 2 * tokens * (operators + W), 0, [&](Index state, Engine, float*) {
         const Index first = state * tokens;
         for (Index token = first; token < first + tokens; ++token) {
-            const float* const kept = born.amplitudes + 2 * token * operators;
+            const float* const kept = born.amplitudes + born.parts * token * operators;
             Vec total = {};
             for (Index i = 0; mixture.norms[token] != 0 && i < operators; i += W) {
-                const Vec x = load(kept + i, operators - i), y = load(kept + operators + i, operators - i);
+                const Vec x = load(kept + i, operators - i);
+                const Vec y = born.vectors.real ? Vec{} : load(kept + operators + i, operators - i);
                 total += load(born.upstream + state * operators + i, operators - i) * (x * x + y * y);
             }
             norm_gradients[token] = sum(total);

@@ -1,18 +1,20 @@
 // The factored Born rule for a few vectors. A matrix product would leave most lanes idle and pack every ket three
 // times, so each ket is instead dotted with the vectors where it lies.
 
-inline bool has_few_vectors(const Born& born) { return 4 * born.operators <= W && born.dim >= 2 * W; }
+inline bool has_few_vectors(const Born& born) { return 2 * born.parts * born.operators <= W && born.dim >= 2 * W; }
 
 // For interleaved floats, Re <v|x> = v·x and Im <v|x> = (iv)·x. Line 2g holds the unit v_g and line 2g + 1 holds i v_g.
-// For real kets they hold only the real parts of those.
+// For real kets they hold only the real parts of those. A real vector has the one line g.
 struct VectorLines {
     Index pitch;
     Scratch<float> memory;
 
-    VectorLines(const Born& born, bool real) : pitch(2 * padded(born.dim) + W), memory(2 * born.operators * pitch) {
+    VectorLines(const Born& born, bool real)
+        : pitch(2 * padded(born.dim) + W), memory(born.parts * born.operators * pitch) {
         for (Index g = 0; g < born.operators; ++g) {
             const float inverse = inverse_of(born.norms[g]);
-            for (Index i = 0; i < born.dim; i += W) {
+            if (born.vectors.real) born.vectors(g, 0, born.dim, (*this)[g], (*this)[g]);
+            for (Index i = 0; !born.vectors.real && i < born.dim; i += W) {
                 const Complex v = load_complex(born.vectors.row(g) + 2 * i, born.dim - i);
                 if (real) {
                     store((*this)[2 * g] + i, v.re * inverse), store((*this)[2 * g + 1] + i, -v.im * inverse);
@@ -39,15 +41,16 @@ inline void few_vectors_forward(const Born& born, const Mixture& mixture) {
                 inverse_of(kets.norms[token] = mixture.mask && !mixture.mask[token] ? 0 : norm_of(ket, floats));
             for (Index g = 0; g < operators; ++g) {
                 Complex products = {};
+                const float* const line = lines[born.parts * g];
                 for (Index i = 0; inverse != 0 && i < floats; i += W) {
                     const Vec unit = load(ket + i, floats - i) * inverse;
-                    products.re += unit * load(lines[2 * g] + i), products.im += unit * load(lines[2 * g + 1] + i);
+                    products.re += unit * load(line + i);
+                    if (!born.vectors.real) products.im += unit * load(line + lines.pitch + i);
                 }
-                const float re = sum(products.re), im = sum(products.im);
-                squares[token * operators + g] = re * re + im * im;
-                if (born.amplitudes)
-                    born.amplitudes[2 * token * operators + g] = re,
-                                                            born.amplitudes[(2 * token + 1) * operators + g] = im;
+                const float parts[] = {sum(products.re), sum(products.im)};
+                squares[token * operators + g] = parts[0] * parts[0] + parts[1] * parts[1];
+                for (Index part = 0; born.amplitudes && part < born.parts; ++part)
+                    born.amplitudes[(born.parts * token + part) * operators + g] = parts[part];
             }
         }
     });
@@ -70,7 +73,7 @@ inline void few_vectors_backward(const Born& born, const Mixture& mixture) {
     pull_back_coefficients(born, mixture, coefficients, norm_gradients);
     if (!mixture.kets_gradient && !born.vectors_gradient) return;
     const Index bands = threads_for(born.threads, double(count) * floats * (1 + operators)),
-                size = 2 * operators * lines.pitch;
+                line_count = born.parts * operators, size = line_count * lines.pitch;
     const WorkerScratch sums(int(bands), born.vectors_gradient ? 2 * size : 0);
     parallel(born.threads, bands, [&](Index band, int) {
         RowSum of_lines(sums[int(band)], born.vectors_gradient ? size : 0);
@@ -83,19 +86,20 @@ inline void few_vectors_backward(const Born& born, const Mixture& mixture) {
                 continue;
             }
             float pulls[W], along = 0;
-            for (Index line = 0; line < 2 * operators; ++line) {
-                const float amplitude = born.amplitudes[(2 * token + line % 2) * operators + line / 2];
-                pulls[line] = 2 * born.upstream[token / tokens * operators + line / 2] * amplitude;
+            for (Index line = 0; line < line_count; ++line) {
+                const Index g = born.vectors.real ? line : line / 2, part = line - born.parts * g;
+                const float amplitude = born.amplitudes[(born.parts * token + part) * operators + g];
+                pulls[line] = 2 * born.upstream[token / tokens * operators + g] * amplitude;
                 along += pulls[line] * amplitude;
             }
             for (Index i = 0; i < floats; i += W) {
                 const Vec unit = load(ket + i, floats - i) * inverse;
                 if (born.vectors_gradient)
-                    for (Index line = 0; line < 2 * operators; ++line)
+                    for (Index line = 0; line < line_count; ++line)
                         add_to(of_lines.group + line * lines.pitch + i, pulls[line] * (coefficient * unit));
                 if (!gradient) continue;
                 Vec across = -along * unit;
-                for (Index line = 0; line < 2 * operators; ++line) across += pulls[line] * load(lines[line] + i);
+                for (Index line = 0; line < line_count; ++line) across += pulls[line] * load(lines[line] + i);
                 store(gradient + i, across * coefficient * inverse + norm_gradients[token] * unit, floats - i);
             }
             of_lines.added();
@@ -108,15 +112,16 @@ inline void few_vectors_backward(const Born& born, const Mixture& mixture) {
             Complex total = {};
             for (int band = 0; band < bands; ++band) {
                 if (kets.real) {
-                    const float* const own = sums[band] + 2 * g * lines.pitch + i;
-                    total.re += load(own), total.im -= load(own + lines.pitch);
+                    const float* const own = sums[band] + born.parts * g * lines.pitch + i;
+                    total.re += load(own);
+                    if (!born.vectors.real) total.im -= load(own + lines.pitch);
                     continue;
                 }
                 const float* const own = sums[band] + 2 * g * lines.pitch + 2 * i;
                 const Complex direct = load_complex(own, W), turned = load_complex(own + lines.pitch, W);
                 total.re += direct.re + turned.im, total.im += direct.im - turned.re;
             }
-            store_complex(born.vectors_gradient + 2 * (g * born.dim + i), total, born.dim - i);
+            born.vectors.put(born.vectors_gradient, g, i, total);
         }
     }
     born.vectors.pull_back_all(1, operators, born.vectors_gradient);

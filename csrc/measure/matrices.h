@@ -1,5 +1,34 @@
 // Measuring whole matrices. tr(ρ P) is the dot product of the packed ρ and the packed projector
 // P[i, j] = (x + y)[i] x[j] + (y - x)[i] y[j] of a unit vector x + iy, whose entries are made as they are needed.
+// With real vectors both are symmetric, and only their lower triangles are multiplied.
+
+// The entries of a matrix that the products run over, row after row. Each entry of a state's triangle that lies off the
+// diagonal also stands for its mirror image, and so is doubled.
+struct PackedEntries {
+    Index dim;
+    bool triangle;
+
+    explicit PackedEntries(const Measurement& all) : dim(all.dim), triangle(all.vectors.real) {}
+
+    Index start(Index i) const { return triangle ? i * (i + 1) / 2 : i * dim; }
+    Index count() const { return start(dim); }
+    Index row_of(Index entry) const { return triangle ? Index((std::sqrt(8.0 * entry + 1) - 1) / 2) : entry / dim; }
+
+    // Moves a state's triangle to the start of its matrix.
+    void keep_triangle(float* matrix) const {
+        for (Index i = 0; i < dim; ++i) {
+            const float diagonal = matrix[i * dim + i];
+            scale_floats(matrix + i * dim, 2, i, matrix + start(i));
+            matrix[start(i) + i] = diagonal;
+        }
+    }
+
+    // The whole of a symmetric matrix, whose triangle is not doubled.
+    void expand(const float* entries, float* matrix) const {
+        for (Index i = 0; i < dim; ++i)
+            for (Index j = 0; j <= i; ++j) matrix[i * dim + j] = matrix[j * dim + i] = entries[start(i) + j];
+    }
+};
 
 // The unit vectors as columns: D rows of real parts, then D of imaginary parts.
 struct Columns {
@@ -14,7 +43,7 @@ struct Columns {
                     Vec re[W] = {}, im[W] = {};
                     for (Index k = 0; k < std::min<Index>(W, all.operators - g); ++k) {
                         const float inverse = inverse_of(all.norms[g + k]);
-                        const Complex value = load_complex(all.vectors.row(g + k) + 2 * i, height);
+                        const Complex value = all.vectors.at(g + k, i);
                         re[k] = value.re * inverse, im[k] = value.im * inverse;
                     }
                     transpose(re), transpose(im);
@@ -35,16 +64,17 @@ struct Packed {
 };
 
 inline void measure_packed(const Measurement& all, const Columns& columns, Packed states) {
+    const PackedEntries entries(all);
     const auto projectors = [&](Index entry, Index first, Index count, float* target, float*) {
-        const Index i = entry / all.dim, j = entry % all.dim;
+        const Index i = entries.row_of(entry), j = entry - entries.start(i);
         const float *const xi = columns.x(i) + first, *const yi = columns.y(i) + first;
         const float *const xj = columns.x(j) + first, *const yj = columns.y(j) + first;
         for (Index g = 0; g < count; g += W) {
             const Vec x = load(xi + g), y = load(yi + g);
-            store(target + g, (x + y) * load(xj + g) + (y - x) * load(yj + g));
+            store(target + g, entries.triangle ? x * load(xj + g) : (x + y) * load(xj + g) + (y - x) * load(yj + g));
         }
     };
-    Product(all.engine, Field::real, states.count, all.operators, all.dim * all.dim)
+    Product(all.engine, Field::real, states.count, all.operators, entries.count())
         .run(along_terms(RealRows{states.data, all.dim * all.dim}), across_terms(projectors),
              IntoRealRows{all.result + states.first * all.operators, all.operators});
 }
@@ -52,6 +82,7 @@ inline void measure_packed(const Measurement& all, const Columns& columns, Packe
 // Σ_g u_g P_g, packed, for each state's upstream gradient u.
 inline void sum_projectors(const Measurement& all, float* target, Index pitch) {
     const Index dim = all.dim, half = padded(dim) + W;
+    const PackedEntries entries(all);
     const Scratch<float> planar(2 * all.operators * half);
     parallel_ranges(all.threads, all.operators, 4 * dim, [&](Index begin, Index end, int) {
         for (Index g = begin; g < end; ++g) {
@@ -62,15 +93,20 @@ inline void sum_projectors(const Measurement& all, float* target, Index pitch) {
     });
     const auto projectors = [&](Index g, Index first, Index count, float* line, float*) {
         const float *const x = planar + 2 * g * half, *const y = x + half;
-        for_each_run(first, count, dim, [&](Index i, Index j, Index run, Index offset) {
-            const float plus = x[i] + y[i], minus = y[i] - x[i];
-            if (run < dim) prefetch(x + 4 * half + j, run), prefetch(y + 4 * half + j, run);
-            for (Index k = 0; k < run; k += W)
-                store(line + offset + k, plus * load(x + j + k) + minus * load(y + j + k));
-        });
+        for (Index i = count ? entries.row_of(first) : 0, offset = 0; offset < count; ++i) {
+            const Index j = first + offset - entries.start(i),
+                        run = std::min(entries.start(i + 1) - first, count) - offset;
+            if (run < dim) prefetch(x + 4 * half + j, run), prefetch(y + 4 * half + j, entries.triangle ? 0 : run);
+            const float plus = entries.triangle ? x[i] : x[i] + y[i], minus = entries.triangle ? 0 : y[i] - x[i];
+            for (Index k = 0; k < run; k += W) {
+                const Vec own = plus * load(x + j + k);
+                store(line + offset + k, entries.triangle ? own : own + minus * load(y + j + k));
+            }
+            offset += run;
+        }
         store(line + count, Vec{});
     };
-    Product(all.engine, Field::real, all.batch, dim * dim, all.operators)
+    Product(all.engine, Field::real, all.batch, entries.count(), all.operators)
         .run(along_terms(RealRows{all.upstream, all.operators}), across_terms(projectors), IntoRealRows{target, pitch});
 }
 
@@ -81,23 +117,28 @@ void pull_back_projectors(const Measurement& all, const Pieces& for_each_piece) 
     const Index dim = all.dim, operators = all.operators;
     if (!dim || !operators) return;
     const Columns columns(all);
+    const PackedEntries entries(all);
     const int threads = threads_for(all.threads, double(dim) * dim * (all.batch + 16) * (operators + 32) / 32);
     const Index strip = round_up(ceil_div(operators, ceil_div(operators, 256)), NR),
                 strips = ceil_div(operators, strip);
-    Index parts = 1;  // of the rows i, each with sums of its own
+    Index parts = 1;  // of the entries, each with sums of its own
     while (parts < dim && strips * parts < 0.9 * round_up(strips * parts, threads)) ++parts;
     const Index size = 2 * dim * columns.pitch;
     const Scratch<float> sums(parts * size);
     fill_zero(sums, parts * size);
     const auto add_part = [&](Packed states, Index task) {
         const Index part = task / strips, column = task % strips * strip;
-        const Index begin = part * dim / parts * dim, end = (part + 1) * dim / parts * dim;
+        const Index begin = part * entries.count() / parts, end = (part + 1) * entries.count() / parts;
         float *const of_x = sums + part * size + column, *const of_y = of_x + size / 2;
         const auto contract = [&](Index row, Index first, Index count, const float* pulls, const float*) {
-            const Index i = (begin + row) / dim * columns.pitch + first,
-                        j = (begin + row) % dim * columns.pitch + first;
+            const Index down = entries.row_of(begin + row), i = down * columns.pitch + first;
+            const Index j = (begin + row - entries.start(down)) * columns.pitch + first;
             const float *const x = columns.x(0) + column, *const y = columns.y(0) + column;
-            for (Index g = 0; g < count; g += W) {
+            for (Index g = 0; entries.triangle && g < count; g += W) {
+                const Vec pull = load(pulls + g);
+                add_to(of_x + i + g, pull * load(x + j + g)), add_to(of_x + j + g, pull * load(x + i + g));
+            }
+            for (Index g = 0; !entries.triangle && g < count; g += W) {
                 const Vec pull = load(pulls + g), xi = load(x + i + g), yi = load(y + i + g);
                 const Vec xj = load(x + j + g), yj = load(y + j + g);
                 add_to(of_x + i + g, pull * (xj - yj)), add_to(of_y + i + g, pull * (xj + yj));
@@ -122,10 +163,9 @@ void pull_back_projectors(const Measurement& all, const Pieces& for_each_piece) 
                     }
                 }
                 transpose(re), transpose(im);
-                for (Index k = 0; k < height; ++k)
-                    store_complex(all.vectors_gradient + 2 * ((g + k) * dim + i), {re[k], im[k]}, dim - i);
+                for (Index k = 0; k < height; ++k) all.vectors.put(all.vectors_gradient, g + k, i, {re[k], im[k]});
             }
-            all.vectors.from(g).pull_back_all(1, height, all.vectors_gradient + 2 * g * dim);
+            all.vectors.from(g).pull_back_all(1, height, all.vectors_gradient + g * all.vectors.floats());
         }
     });
 }

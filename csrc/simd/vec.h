@@ -1,33 +1,51 @@
-// Vectors of W floats. A `count` is the number of valid elements from the pointer on; it may exceed W.
+// Vectors of W floats, or of half as many doubles. A `count` is the number of valid elements from the pointer on; it
+// may exceed the width.
+#pragma once
 
-constexpr int W = QLAYERS_WIDTH;
-using Vec = float __attribute__((vector_size(4 * W)));
+#define INLINE inline __attribute__((always_inline))
+
+#include "simd/number.h"
+
+template <class Real>
+struct Simd {
+    static constexpr int width = 4 * QLAYERS_WIDTH / sizeof(Real);
+    typedef Real Vec __attribute__((vector_size(4 * QLAYERS_WIDTH)));
+    // Not memcpy, whose stores could change any variable and so would keep pointers out of registers.
+    typedef Real Unaligned __attribute__((vector_size(4 * QLAYERS_WIDTH), aligned(sizeof(Real))));
+};
+template <class Real>
+using VecOf = typename Simd<Real>::Vec;
+
+constexpr int W = Simd<float>::width;
+using Vec = VecOf<float>;
 using Bits = std::uint32_t __attribute__((vector_size(4 * W)));
 using Mask = std::int32_t __attribute__((vector_size(4 * W)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * W)));
 using Bytes = std::int8_t __attribute__((vector_size(W)));
+using Complex = Number<Vec, true>;
 
-struct Complex {
-    Vec re, im;
-};
-
-#define INLINE inline __attribute__((always_inline))
-
-INLINE Complex operator+(Complex x, Complex y) { return {x.re + y.re, x.im + y.im}; }
-INLINE Complex operator*(Complex x, Complex y) { return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re}; }
-INLINE Complex operator*(Complex x, float y) { return {x.re * y, x.im * y}; }
-INLINE Complex conjugate(Complex x) { return {x.re, -x.im}; }
+template <bool kComplex>
+INLINE Number<Vec, kComplex> operator*(Number<Vec, kComplex> x, float y) {
+    return x * (y - Vec{});
+}
 
 INLINE Index padded(Index count) { return round_up(count, W); }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
 INLINE Bits select(Mask mask, Bits yes, Bits no) { return (Bits(mask) & yes) | (~Bits(mask) & no); }
 
-// Not memcpy, whose stores could change any variable and so would keep pointers out of registers.
-typedef float Unaligned __attribute__((vector_size(4 * W), aligned(4)));
-INLINE Vec load(const float* source) { return *reinterpret_cast<const Unaligned*>(source); }
-INLINE void store(float* target, Vec value) { *reinterpret_cast<Unaligned*>(target) = value; }
-INLINE void add_to(float* target, Vec value) { store(target, load(target) + value); }
+template <class Real>
+INLINE VecOf<Real> load(const Real* source) {
+    return *reinterpret_cast<const typename Simd<Real>::Unaligned*>(source);
+}
+template <class Real>
+INLINE void store(Real* target, VecOf<Real> value) {
+    *reinterpret_cast<typename Simd<Real>::Unaligned*>(target) = value;
+}
+template <class Real>
+INLINE void add_to(Real* target, VecOf<Real> value) {
+    store(target, load(target) + value);
+}
 
 #if QLAYERS_WIDTH == 16
 INLINE __mmask16 first_lanes(Index count) { return __mmask16((1u << count) - 1); }
@@ -44,13 +62,16 @@ INLINE void store_few(float* target, Vec value, Index count) { _mm256_maskstore_
 INLINE bool any_above(Vec x, float limit) { return _mm256_movemask_ps(Vec(x > limit)); }
 INLINE unsigned lanes_of(Mask mask) { return _mm256_movemask_ps(Vec(mask)); }
 #else
-INLINE Vec load_few(const float* source, Index count) {
-    return Vec{count > 0 ? source[0] : 0, count > 1 ? source[1] : 0, count > 2 ? source[2] : 0, 0};
+template <class Real>
+INLINE VecOf<Real> load_few(const Real* source, Index count) {
+    if constexpr (sizeof(Real) == 8) return VecOf<Real>{count > 0 ? source[0] : 0, 0};
+    else return Vec{count > 0 ? source[0] : 0, count > 1 ? source[1] : 0, count > 2 ? source[2] : 0, 0};
 }
-INLINE void store_few(float* target, Vec value, Index count) {
-    if (count > 0) target[0] = value[0];
-    if (count > 1) target[1] = value[1];
-    if (count > 2) target[2] = value[2];
+template <class Real>
+INLINE void store_few(Real* target, VecOf<Real> value, Index count) {
+#pragma GCC unroll 4
+    for (int i = 0; i < Simd<Real>::width - 1; ++i)
+        if (count > i) target[i] = value[i];
 }
 INLINE bool any_above(Vec x, float limit) {
     const Mask above = x > limit;
@@ -59,28 +80,45 @@ INLINE bool any_above(Vec x, float limit) {
 INLINE unsigned lanes_of(Mask mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
 #endif
 
+#if QLAYERS_WIDTH > 4
+// The masked instructions move a double as two floats.
+INLINE VecOf<double> load_few(const double* source, Index count) {
+    return VecOf<double>(load_few(reinterpret_cast<const float*>(source), 2 * count));
+}
+INLINE void store_few(double* target, VecOf<double> value, Index count) {
+    store_few(reinterpret_cast<float*>(target), Vec(value), 2 * count);
+}
+#endif
+
 // Lanes past the count load as zero and are not stored.
-INLINE Vec load(const float* source, Index count) { return count >= W ? load(source) : load_few(source, count); }
-INLINE void store(float* target, Vec value, Index count) {
-    count >= W ? store(target, value) : store_few(target, value, count);
+template <class Real>
+INLINE VecOf<Real> load(const Real* source, Index count) {
+    return count >= Simd<Real>::width ? load(source) : load_few(source, count);
+}
+template <class Real>
+INLINE void store(Real* target, VecOf<Real> value, Index count) {
+    count >= Simd<Real>::width ? store(target, value) : store_few(target, value, count);
 }
 
+template <class Vector>
+constexpr int WIDTH_OF = sizeof(Vector) / sizeof(Vector{}[0]);
+
 // Lane i of the result is lane Pattern::from(i) of a followed by b.
-template <class Pattern, int... Lane>
-INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+template <class Pattern, class Vector, int... Lane>
+INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__)
     return __builtin_shufflevector(a, b, Pattern::from(Lane)...);
 #else
-    return __builtin_shuffle(a, b, Mask{Pattern::from(Lane)...});
+    return __builtin_shuffle(a, b, decltype(a < b){Pattern::from(Lane)...});
 #endif
 }
-template <class Pattern>
-INLINE Vec shuffle(Vec a, Vec b) {
-    return shuffle<Pattern>(a, b, std::make_integer_sequence<int, W>{});
+template <class Pattern, class Vector>
+INLINE Vector shuffle(Vector a, Vector b) {
+    return shuffle<Pattern>(a, b, std::make_integer_sequence<int, WIDTH_OF<Vector>>{});
 }
-template <int Half>
+template <int Half, int Width = W>
 struct Zip {
-    static constexpr int from(int lane) { return Half * W / 2 + lane / 2 + lane % 2 * W; }
+    static constexpr int from(int lane) { return Half * Width / 2 + lane / 2 + lane % 2 * Width; }
 };
 template <int Parity>
 struct Unzip {
@@ -91,10 +129,10 @@ struct Swap {
     static constexpr int from(int lane) { return lane ^ Distance; }
 };
 
-template <int Distance = W / 2>
-INLINE float sum(Vec x) {
-    if constexpr (Distance == 0) return x[0];
-    else return sum<Distance / 2>(x + shuffle<Swap<Distance>>(x, x));
+template <class Vector, int Distance = WIDTH_OF<Vector> / 2>
+INLINE auto sum(Vector x) {
+    if constexpr (Distance == 0) return +x[0];
+    else return sum<Vector, Distance / 2>(x + shuffle<Swap<Distance>>(x, x));
 }
 
 template <int... Lane>
@@ -124,17 +162,95 @@ INLINE void store_complex(float* target, Complex value, Index count) {
     }
 }
 
-INLINE void transpose(Vec (&rows)[W]) {
+// The first W / 2 floats as doubles, and back.
+template <class Vector>
+INLINE VecOf<double> widened(Vector x) {
+    // Compilers split a conversion of generic vectors into several.
+#if QLAYERS_WIDTH == 16
+    __m256 half;
+    return std::memcpy(&half, &x, sizeof(half)), _mm512_maskz_cvtps_pd(0xff, half);
+#elif QLAYERS_WIDTH == 8
+    __m128 half;
+    return std::memcpy(&half, &x, sizeof(half)), _mm256_cvtps_pd(half);
+#else
+    return VecOf<double>{x[0], x[1]};
+#endif
+}
+INLINE Vec narrowed(VecOf<double> x) {
+    typedef float Half __attribute__((vector_size(2 * W)));
+    const Half half = __builtin_convertvector(x, Half);
+    Vec result = {};
+    return std::memcpy(&result, &half, sizeof(half)), result;
+}
+
+// Real or complex numbers, which lie in memory in single precision whatever their precision in registers.
+template <bool kComplex, class Real = float>
+INLINE Number<VecOf<Real>, kComplex> load_numbers(const float* source, Index count) {
+    if constexpr (sizeof(Real) == 4 && kComplex) return load_complex(source, count);
+    else if constexpr (sizeof(Real) == 4) return {load(source, count)};
+    else if constexpr (kComplex) {
+        const Vec pairs = load(source, 2 * count);
+        return {widened(shuffle<Unzip<0>>(pairs, pairs)), widened(shuffle<Unzip<1>>(pairs, pairs))};
+    } else if (count >= W / 2) {
+        typedef float Half __attribute__((vector_size(2 * W), aligned(4)));
+        return {widened(Half(*reinterpret_cast<const Half*>(source)))};
+    } else return {widened(load_few(source, count))};
+}
+
+template <class Vector, bool kComplex>
+INLINE void store_numbers(float* target, Number<Vector, kComplex> value, Index count) {
+    if constexpr (WIDTH_OF<Vector> == W && kComplex) store_complex(target, value, count);
+    else if constexpr (WIDTH_OF<Vector> == W) store(target, value.re, count);
+    else if constexpr (kComplex) store(target, shuffle<Zip<0>>(narrowed(value.re), narrowed(value.im)), 2 * count);
+    else if (count >= W / 2) {
+        const Vec floats = narrowed(value.re);
+        std::memcpy(target, &floats, 2 * W);
+    } else store_few(target, narrowed(value.re), count);
+}
+
+// The number at an address, in every lane.
+template <bool kComplex>
+INLINE Number<Vec, kComplex> splat_number(const float* source) {
+    if constexpr (kComplex) return {splat(source[0]), splat(source[1])};
+    else return {splat(source[0])};
+}
+
+// Numbers whose imaginary parts, if they have any, lie `step` floats after their real parts.
+template <bool kComplex>
+INLINE Number<Vec, kComplex> load_planar(const float* source, Index step, Index count = W) {
+    if constexpr (kComplex) return {load(source, count), load(source + step, count)};
+    else return {load(source, count)};
+}
+template <bool kComplex>
+INLINE void store_planar(float* target, Index step, Number<Vec, kComplex> value) {
+    store(target, value.re);
+    if constexpr (kComplex) store(target + step, value.im);
+}
+template <bool kComplex>
+INLINE void interleave(const float* planar, Index step, Index count, float* target) {
+    for (Index i = 0; i < count; i += W)
+        store_numbers(target + (kComplex ? 2 : 1) * i, load_planar<kComplex>(planar + i, step), count - i);
+}
+
+// Adds the sum over the lanes to the one number at an address.
+template <bool kComplex>
+INLINE void add_sum(float* target, Number<Vec, kComplex> value) {
+    target[0] += sum(value.re);
+    if constexpr (kComplex) target[1] += sum(value.im);
+}
+
+template <class Vector, int Width>
+INLINE void transpose(Vector (&rows)[Width]) {
 #pragma GCC unroll 4
-    for (int round = 1; round < W; round *= 2) {
-        Vec zipped[W];
+    for (int round = 1; round < Width; round *= 2) {
+        Vector zipped[Width];
 #pragma GCC unroll 8
-        for (int i = 0; i < W / 2; ++i) {
-            zipped[2 * i] = shuffle<Zip<0>>(rows[i], rows[i + W / 2]);
-            zipped[2 * i + 1] = shuffle<Zip<1>>(rows[i], rows[i + W / 2]);
+        for (int i = 0; i < Width / 2; ++i) {
+            zipped[2 * i] = shuffle<Zip<0, Width>>(rows[i], rows[i + Width / 2]);
+            zipped[2 * i + 1] = shuffle<Zip<1, Width>>(rows[i], rows[i + Width / 2]);
         }
 #pragma GCC unroll 16
-        for (int i = 0; i < W; ++i) rows[i] = zipped[i];
+        for (int i = 0; i < Width; ++i) rows[i] = zipped[i];
     }
 }
 
@@ -150,6 +266,7 @@ INLINE void copy_bytes(void* target, const void* source, Index count) {
 INLINE void fill_zero(float* target, Index count) {
     if (count > 0) std::memset(target, 0, count * sizeof(float));
 }
+INLINE void fill_zero(double* target, Index count) { fill_zero(reinterpret_cast<float*>(target), 2 * count); }
 
 __attribute__((noinline)) inline Complex rotation_of_large(Vec angle) {
     Complex result;

@@ -153,3 +153,8 @@ def short_of_registers(device: torch.device, dim: int) -> bool:
 
 def floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(*shape, dtype=torch.float32)
+
+
+def parts_of(numbers: Tensor) -> int:
+    """How many real numbers each entry holds."""
+    return 2 if numbers.is_complex() else 1

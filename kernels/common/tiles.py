@@ -106,6 +106,41 @@ def store_complex(
 
 
 @triton.jit
+def load_numbers(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    dim: tl.tensor,
+    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> Any:
+    """The real and imaginary parts of numbers that have one part or two.
+
+    The compiler drops products of two zeros and whatever is not stored, so real numbers get real arithmetic.
+    """
+    if PARTS == 2:
+        x, y = load_complex(matrix, row, live, start, dim, BLOCK)
+    else:
+        x, y = load(matrix, row, live, start, dim, BLOCK), tl.full((row.shape[0], BLOCK), 0, tl.float32)
+    return x, y
+
+
+@triton.jit
+def store_numbers(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    dim: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    PARTS: tl.constexpr,
+) -> None:
+    store(matrix, row, live, PARTS * start, PARTS * dim, alternate_columns(x, y) if PARTS == 2 else x)
+
+
+@triton.jit
 def store_halves(
     planes: tl.tensor,
     row: tl.tensor,

@@ -59,7 +59,7 @@ def _gather(
     if terms is None:
         total = load(incoming, row, live, PARTS * start, PARTS * dim, PARTS * BLOCK)
     else:
-        total = tl.full((row.shape[0], 2 * BLOCK), 0, tl.float32)
+        total = tl.full((row.shape[0], PARTS * BLOCK), 0, tl.float32)
         for term in range(terms):
             source = term * rows + row
             if MODE == "parted":  # the gradients of the real parts of v and of i·v
@@ -69,7 +69,7 @@ def _gather(
                 x, y = parts(load(incoming, 2 * source + 1, live, 2 * start, 2 * dim, 2 * BLOCK))
                 tile = load(incoming, 2 * source, live, 2 * start, 2 * dim, 2 * BLOCK) + alternate_columns(y, -x)
             else:
-                tile = load(incoming, source, live, 2 * start, 2 * dim, 2 * BLOCK)
+                tile = load(incoming, source, live, PARTS * start, PARTS * dim, PARTS * BLOCK)
             if factors is not None:
                 tile *= tl.load(factors + source, live, 0.0)[:, None]
             total += tile
@@ -174,7 +174,8 @@ def tangent_kernel(
     dim: tl.tensor,
     MODE: tl.constexpr,
     GAIN: tl.constexpr,
-    COMPLEX: tl.constexpr,
+    ALIKE: tl.constexpr,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -198,8 +199,8 @@ def tangent_kernel(
         MODE,
         GAIN,
         0.0,
-        COMPLEX,
-        2,
+        ALIKE,
+        PARTS,
         ROWS,
         BLOCK,
     )
@@ -221,6 +222,7 @@ def tangent(
     dots: Tensor | None = None,
     factors: Tensor | None = None,
     count: int = 1,
+    real: bool = False,
 ) -> None:
     """Fill the outputs that are given; `dots` gets Re⟨ψ|g⟩. With no norms, nothing was normalised.
 
@@ -232,8 +234,9 @@ def tangent(
             "repeated": the `count` kets repeat along the rows.
             "summed": g is a sum over `count` leading terms, times `factors`. "paired": the same for doubled vectors.
             "parted": the same for vectors that were doubled for real kets.
+        real: whether g is real too. Otherwise a real state is an amplitude, and g is complex.
     """
     tile_rows, block, options = row_tile(dim, fused=False)
     tensors = state, phase, mask, norms, incoming, factors, dots, out_state, out_phase
-    sizes = rows, count, dim, mode, gain, state.is_complex(), tile_rows, block
+    sizes = rows, count, dim, mode, gain, real or state.is_complex(), 1 if real else 2, tile_rows, block
     launch(tangent_kernel, cdiv(rows, tile_rows), options, *tensors, *sizes)

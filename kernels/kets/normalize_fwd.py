@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qlayers.kernels.common.launch import Options, cdiv, floats, kernel, launch, row_tile
+from qlayers.kernels.common.launch import Options, cdiv, floats, kernel, launch, parts_of, row_tile
 from qlayers.kernels.common.numerics import UNIT_SCALE, add_squares, no_squares, reciprocal, root, scale_and_inverse
 from qlayers.kernels.common.tiles import alternate_columns, load, locate, parts, program, store_halves, there_and_back
 
@@ -123,7 +123,7 @@ def pack_kernel(
         pitch,
         SHORTEST,
         PARTS,
-        2,
+        2 if PARTS == 2 else 0,
         SPLIT,
         ROWS,
         BLOCK,
@@ -185,10 +185,10 @@ def norms_of(kets: Tensor, count: int, dim: int, mask: Tensor | None = None) -> 
 
 
 def pack_vectors(vectors: Tensor, split: bool) -> Tensor:
-    """The planes of unit vectors, doubled for complex kets."""
-    count, dim = vectors.shape
-    rows, block, options = packing_tile(dim, 2)
-    planes = empty_planes(vectors, 2 * count, 2 * dim, split)
-    sizes = count, 0, dim, planes.shape[2], 0.0, 2, split, rows, block
+    """The planes of unit vectors, for kets of their own field. Complex ones are doubled."""
+    (count, dim), parts = vectors.shape, parts_of(vectors)
+    rows, block, options = packing_tile(dim, parts)
+    planes = empty_planes(vectors, parts * count, parts * dim, split)
+    sizes = count, 0, dim, planes.shape[2], 0.0, parts, split, rows, block
     launch(pack_kernel, cdiv(count, rows), options, vectors, None, None, None, planes, *sizes)
     return planes

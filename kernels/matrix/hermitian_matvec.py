@@ -34,6 +34,7 @@ def _images(
     stride: tl.tensor,
     dim: tl.tensor,
     COMPLEX: tl.constexpr,
+    SYMMETRIC: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -53,11 +54,14 @@ def _images(
     for step in tl.range(steps * tl.max((norm != 0).to(tl.int32)), num_stages=3, disable_licm=True):
         # In this order the two programs that need a tile read it at about the same time, the second from the cache.
         left = (step + steps - top // _DEPTH) % steps * _DEPTH
-        mirrored = load(matrices + 2 * (matrix * dim + left) * dim, j, j < dim - left, 2 * top, 2 * dim, 2 * BLOCK)
-        direct = load(matrices + 2 * (matrix * dim + top) * dim, i, i < dim - top, 2 * left, 2 * dim, 2 * _DEPTH)
-        # The sum of one term makes Triton read the tile along its rows and then turn it, with no bank conflicts.
-        mirrored = tl.sum(tl.reshape(mirrored * conjugate, (_DEPTH, BLOCK, 2, 1)), 3)
-        twice = direct + tl.reshape(tl.permute(mirrored, (1, 0, 2)), direct.shape)
+        if SYMMETRIC:
+            twice = 2 * load(matrices + (matrix * dim + top) * dim, i, i < dim - top, left, dim, _DEPTH)
+        else:
+            mirrored = load(matrices + 2 * (matrix * dim + left) * dim, j, j < dim - left, 2 * top, 2 * dim, 2 * BLOCK)
+            direct = load(matrices + 2 * (matrix * dim + top) * dim, i, i < dim - top, 2 * left, 2 * dim, 2 * _DEPTH)
+            # The sum of one term makes Triton read the tile along its rows and then turn it, with no bank conflicts.
+            mirrored = tl.sum(tl.reshape(mirrored * conjugate, (_DEPTH, BLOCK, 2, 1)), 3)
+            twice = direct + tl.reshape(tl.permute(mirrored, (1, 0, 2)), direct.shape)
         scale, inverse = scale_and_inverse(tl.max(tl.abs(twice), 1))
         left_high, left_low = halves(twice * scale[:, None])
         if COMPLEX:
@@ -68,7 +72,10 @@ def _images(
         x_high, x_low = halves(x * shrink * UNIT_SCALE)
         y_high, y_low = halves(y * shrink * UNIT_SCALE)
         inverse = (inverse * (0.5 * UNIT_INVERSE))[:, None]
-        high, low = tl.trans(alternate_columns(x_high, -y_high)), tl.trans(alternate_columns(x_low, -y_low))
+        if SYMMETRIC:
+            high, low = tl.trans(x_high), tl.trans(x_low)
+        else:
+            high, low = tl.trans(alternate_columns(x_high, -y_high)), tl.trans(alternate_columns(x_low, -y_low))
         real += product(left_high, left_low, high, low, SPLIT) * inverse
         if COMPLEX:
             high, low = tl.trans(alternate_columns(y_high, x_high)), tl.trans(alternate_columns(y_low, x_low))
@@ -89,14 +96,15 @@ def images_kernel(
     stride: tl.int64,
     dim: tl.tensor,
     COMPLEX: tl.constexpr,
+    SYMMETRIC: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
     MANY: tl.constexpr,
 ) -> None:
     if tokens <= _FEW:
-        _images(matrices, kets, norms, out, tokens, stride, dim, COMPLEX, SPLIT, BLOCK, _FEW)
+        _images(matrices, kets, norms, out, tokens, stride, dim, COMPLEX, SYMMETRIC, SPLIT, BLOCK, _FEW)
     else:
-        _images(matrices, kets, norms, out, tokens, stride, dim, COMPLEX, SPLIT, BLOCK, MANY)
+        _images(matrices, kets, norms, out, tokens, stride, dim, COMPLEX, SYMMETRIC, SPLIT, BLOCK, MANY)
 
 
 def images(
@@ -110,8 +118,11 @@ def images(
     split: bool,
     out: Tensor,
 ) -> None:
-    """Fill `out`, `[batch, tokens, dim]` and real like the kets. Each matrix has its own, unless they are `shared`."""
+    """Fill `out`, `[batch, tokens, dim]` and real like the kets. Each matrix has its own, unless they are `shared`.
+
+    Real matrices must be symmetric, and take real kets.
+    """
     block, many = fitted(dim, 64), 32 if short_of_registers(kets.device, dim) else 64
     programs = batch * cdiv(tokens, many) * cdiv(dim, block)
-    sizes = tokens, 0 if shared else tokens, dim, kets.is_complex(), split, block, many
+    sizes = tokens, 0 if shared else tokens, dim, kets.is_complex(), not matrices.is_complex(), split, block, many
     launch(images_kernel, programs, Options(num_stages=3), matrices, kets, norms, out, *sizes)

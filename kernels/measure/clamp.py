@@ -53,7 +53,11 @@ def confine_for_matrices(call: Call) -> None:
     confine(call, call.result, call.matrices, 2 * call.dim * call.dim, call.dim, 2 * call.dim + 2)
 
 
+def sums_to_one(call: Call) -> bool:
+    return call.weighting in ("trace", "norm")
+
+
 def confine_for_mixture(call: Call, coefficients: Tensor) -> None:
     """The products have already clamped the values of a mixture whose trace is one."""
-    if call.weighting == "length":
+    if not sums_to_one(call):
         confine(call, call.result, coefficients, call.tokens, call.tokens)

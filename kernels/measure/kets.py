@@ -3,11 +3,12 @@
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.kernels.common.launch import floats, splits
+from qlayers.kernels.common.launch import floats, parts_of, splits
 from qlayers.kernels.common.sort_padding import compact
 from qlayers.kernels.kets.normalize_fwd import empty_planes
 from qlayers.kernels.matrix import mixture_matrix
 from qlayers.kernels.measure import split_fp16_gemm
+from qlayers.kernels.measure.clamp import sums_to_one
 from qlayers.kernels.measure.kets_bwd_epilogue import pull_back
 from qlayers.kernels.measure.kets_bwd_prologue import weigh
 from qlayers.kernels.measure.kets_fwd_prologue import prepare
@@ -21,24 +22,30 @@ def measure(call: Call) -> Tensor:
     width = call.dim * (2 if kets.is_complex() else 1)
     planes = (
         empty_planes(kets, call.batch * call.tokens, width, split),
-        empty_planes(kets, 2 * call.operators, width, split),
+        empty_planes(kets, parts_of(call.vectors) * call.operators, width, split),
     )
     coefficients = floats(kets, call.batch, call.tokens) if call.coefficients is None else call.coefficients
     prepare(call, coefficients, None, planes)
     split_fp16_gemm.born(
-        *planes, call.norms, coefficients, call.tokens, call.weighting != "length", call.amplitudes, call.result
+        *planes,
+        call.norms,
+        coefficients,
+        call.tokens,
+        sums_to_one(call),
+        call.amplitudes,
+        call.result,
+        parts_of(call.vectors),
     )
     return coefficients
 
 
 def measure_backward(call: Call, winners: Winners, group: int) -> None:
     images = mixture_matrix.room_for_images(call) if mixture_matrix.wants_gradients(call) else None
-    real = not call.kets.is_complex()
-    columns = call.dim * (1 if real else 2)
-    order = compact(call.norms, call.batch, call.tokens, 2 * call.operators * columns)
+    columns, width = call.dim * parts_of(call.kets), call.operators * parts_of(call.vectors)
+    order = compact(call.norms, call.batch, call.tokens, width * columns)
     to_kets, to_vectors, vector_norms = weigh(call, call.coefficients, images is not None, None, order, winners, group)
-    terms = split_fp16_gemm.combine(to_kets, to_vectors, call.norms, order, call.operators, columns, images)
+    terms = split_fp16_gemm.combine(to_kets, to_vectors, call.norms, order, width, columns, images)
     if images is not None:
         pull_back(call, call.coefficients, images, terms, vector_norms)
     elif terms is not None:
-        pull_back_vectors(call, vector_norms, terms, "parted" if real else "paired")
+        pull_back_vectors(call, vector_norms, terms, "paired" if call.kets.is_complex() else "parted")

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.kernels.common.launch import cdiv, floats, kernel, launch, row_tile
+from qlayers.kernels.common.launch import cdiv, floats, kernel, launch, parts_of, row_tile
 from qlayers.kernels.common.multistage import own_tokens, schedule
 from qlayers.kernels.kets.mixture_weights import sweep
 from qlayers.kernels.kets.normalize_bwd import tangent_rows
@@ -81,6 +81,7 @@ def pull_back_kernel(
     dim: tl.tensor,
     WEIGHTING: tl.constexpr,
     PARTS: tl.constexpr,
+    VECTOR_PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -150,11 +151,11 @@ def pull_back_kernel(
             operators,
             count,
             dim,
-            "paired" if PARTS == 2 else "parted",
+            "summed" if VECTOR_PARTS == 1 else "paired" if PARTS == 2 else "parted",
             2.0,
             0.0,
             True,
-            2,
+            VECTOR_PARTS,
             ROWS,
             BLOCK,
         )
@@ -175,7 +176,7 @@ def pull_back(
     others = (None,) * 4 if terms is None else (call.vectors, vector_norms, terms, call.vectors_gradient)
     operators, count = (0, 0) if terms is None else (call.operators, terms.shape[0])
     rows, block, options = row_tile(call.dim, fused=False)
-    constants = call.dim, weighting, 2 if kets.is_complex() else 1, rows, block
+    constants = call.dim, weighting, parts_of(kets), 2 if terms is None else parts_of(call.vectors), rows, block
     for programs, span, stages in schedule(by_token, batch, tokens, rows, kets.device):
         programs += cdiv(operators, rows) if stages & 1 else 0
         launch(

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.kernels.common.launch import cdiv, floats, kernel, launch, splits
+from qlayers.kernels.common.launch import cdiv, floats, kernel, launch, parts_of, splits
 from qlayers.kernels.common.numerics import UNIT_INVERSE, scale_and_inverse
 from qlayers.kernels.common.sort_padding import Order, ket_at
 from qlayers.kernels.common.tiles import alternate_columns, load, program, store_halves
@@ -24,7 +24,7 @@ CHUNK = tl.constexpr(64)  # so many terms of a product share a scale
 
 
 class Product(NamedTuple):
-    weighed: Tensor | None = None  # planes [kets, 2 · operators]
+    weighed: Tensor | None = None  # planes [kets, the parts of all operators]
     scales: Tensor | None = None  # [chunks, the other axis in whole tiles]; they also undo the units' scale
     units: Tensor | None = None  # planes of the doubled vectors, or of the kets
 
@@ -57,13 +57,17 @@ def _weigh_tile(
     group: tl.tensor,
     width: tl.tensor,
     pitch: tl.tensor,
+    VECTOR_PARTS: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
     slot, start = down * CHUNK + tl.arange(0, CHUNK), across * CHUNK
     row = ket_at(order, slots, slot)
     live = tl.load(norms + row, row < rows, 0.0) != 0
-    factor = received(upstream, wins, ties, row, live, across * (CHUNK // 2), group, 1, width // 2, CHUNK // 2)
-    tile = load(amplitudes, row, live, start, width, CHUNK) * alternate_columns(factor, factor)
+    OPERATORS: tl.constexpr = CHUNK // VECTOR_PARTS
+    factor = received(upstream, wins, ties, row, live, across * OPERATORS, group, 1, width // VECTOR_PARTS, OPERATORS)
+    tile = load(amplitudes, row, live, start, width, CHUNK) * (
+        alternate_columns(factor, factor) if VECTOR_PARTS == 2 else factor
+    )
     if by_ket is not None:
         scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 1))
         store_halves(by_ket, slot, slot < rows, start, pitch, tile * scale[:, None], SPLIT)
@@ -103,13 +107,14 @@ def weigh_kernel(
     dim: tl.tensor,
     unit_pitch: tl.tensor,
     PARTS: tl.constexpr,
+    VECTOR_PARTS: tl.constexpr,
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     across = pitch // CHUNK
     vector = (program() - tl.cdiv(rows, CHUNK) * across) * ROWS
-    ket = vector - tl.cdiv(width // 2, ROWS) * ROWS
+    ket = vector - tl.cdiv(width // VECTOR_PARTS, ROWS) * ROWS
     if vector < 0:
         _weigh_tile(
             amplitudes,
@@ -130,6 +135,7 @@ def weigh_kernel(
             group,
             width,
             pitch,
+            VECTOR_PARTS,
             SPLIT,
         )
     elif ket < 0:
@@ -140,13 +146,13 @@ def weigh_kernel(
             vector_norms,
             vector_planes,
             vector,
-            width // 2,
+            width // VECTOR_PARTS,
             0,
             dim,
             unit_pitch,
             0.0,
-            2,
-            PARTS,
+            VECTOR_PARTS,
+            PARTS if VECTOR_PARTS == 2 else 0,
             SPLIT,
             ROWS,
             BLOCK,
@@ -172,8 +178,9 @@ def weigh(
     A row of the upstream gradient serves a `group` of kets. Unless their planes are given, in the order's slots,
     the call has the kets.
     """
-    vectors, split, width, count = call.vectors, splits(call), 2 * call.operators, call.batch * call.tokens
-    dim, parts = vectors.shape[1], 2 if call.kets is None or call.kets.is_complex() else 1
+    vectors, split, count = call.vectors, splits(call), call.batch * call.tokens
+    width = parts_of(vectors) * call.operators
+    dim, parts = vectors.shape[1], parts_of(vectors if call.kets is None else call.kets)
     down, across = cdiv(count, CHUNK.value), cdiv(width, CHUNK.value)
     first = second = _UNWANTED
     kets = None
@@ -215,6 +222,7 @@ def weigh(
             dim,
             cdiv(parts * dim, 64) * 64,
             parts,
+            parts_of(vectors),
             split,
             rows,
             block,

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.kernels.common.launch import cdiv, kernel, launch, splits
+from qlayers.kernels.common.launch import cdiv, kernel, launch, parts_of, splits
 from qlayers.kernels.common.multistage import own_tokens, schedule
 from qlayers.kernels.kets.mixture_weights import sweep
 from qlayers.kernels.kets.normalize_fwd import pack_rows, packing_tile
@@ -30,6 +30,7 @@ def prepare_kernel(
     pitch: tl.tensor,
     WEIGHTING: tl.constexpr,
     PARTS: tl.constexpr,
+    VECTOR_PARTS: tl.constexpr,
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -69,8 +70,8 @@ def prepare_kernel(
             dim,
             pitch,
             0.0,
-            2,
-            PARTS,
+            VECTOR_PARTS,
+            PARTS if VECTOR_PARTS == 2 else 0,
             SPLIT,
             ROWS,
             BLOCK,
@@ -84,7 +85,7 @@ def prepare(call: Call, coefficients: Tensor, peaks: Tensor | None, planes: tupl
     rows, block, options = packing_tile(dim, parts)
     vectors, operators, pitch = (call.vectors, call.operators, planes[0].shape[2]) if planes else (None, 0, None)
     tensors = kets, call.mask, call.weights, vectors, call.norms, coefficients, peaks, *(planes or (None, None))
-    constants = dim, pitch, call.weighting, parts, splits(call), rows, block
+    constants = dim, pitch, call.weighting, parts, parts_of(call.vectors) if planes else 2, splits(call), rows, block
     for programs, span, stages in schedule((True, False), batch, tokens, rows, kets.device):
         programs += cdiv(operators, rows) if stages & 1 else 0
         launch(prepare_kernel, programs, options, *tensors, batch, tokens, span, stages, operators, *constants)

@@ -12,8 +12,10 @@ from qlayers.kernels.measure import projectors
 
 
 def pull_back_vectors(call: Call, norms: Tensor, terms: Tensor, mode: str) -> None:
-    operators, dim = call.vectors.shape
-    tangent(call.vectors, norms, terms, operators, dim, call.vectors_gradient, mode, gain=2.0, count=terms.shape[0])
+    """The mode says how complex vectors were doubled. Real ones never are."""
+    (operators, dim), real = call.vectors.shape, not call.vectors.is_complex()
+    mode, out = "summed" if real else mode, call.vectors_gradient
+    tangent(call.vectors, norms, terms, operators, dim, out, mode, gain=2.0, count=terms.shape[0], real=real)
 
 
 def vector_norms(call: Call) -> Tensor:

@@ -140,12 +140,13 @@ def born_kernel(
     straddles: tl.int64,
     width: tl.tensor,
     pitch: tl.tensor,
+    PARTS: tl.constexpr,
     CLAMP: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
     """Each tile takes `stride` kets and sums c · |⟨v|ψ⟩|² over each group of them that it meets."""
-    operators, across = width // 2, tl.cdiv(width, TILE)
+    operators, across = width // PARTS, tl.cdiv(width, TILE)
     tile, left = _place(tl.program_id(0), tl.num_programs(0) // across, across)
     top, left = tile * stride, left * TILE
     count = tl.minimum(stride, rows - top).to(tl.int32)
@@ -158,14 +159,17 @@ def born_kernel(
     ket = ket_at(order, slots, top + local)
     if amplitudes is not None:
         scatter(amplitudes, ket, local < tl.where(length > 0, count, 0), left, width, total)
-    x, y = parts(total)
-    squares = x * x + y * y
+    if PARTS == 2:
+        x, y = parts(total)
+        squares = x * x + y * y
+    else:
+        squares = total * total
     if coefficients is not None:
         squares *= tl.load(coefficients + ket, local < count, 0.0)[:, None]
     if group == 1:
-        scatter(out, ket, local < count, left // 2, operators, clamped(squares) if CLAMP else squares)
+        scatter(out, ket, local < count, left // PARTS, operators, clamped(squares) if CLAMP else squares)
     else:
-        column = left // 2 + tl.arange(0, TILE // 2)
+        column = left // PARTS + tl.arange(0, TILE // PARTS)
         first, end = tl.full((), 0, tl.int32), tl.minimum(slots_in_use(order, slots, rows) - top, count).to(tl.int32)
         while first < end:
             owner = ket_at(order, slots, top + first) // group
@@ -274,13 +278,15 @@ def born(
     clamp: bool,
     amplitudes: Tensor | None,
     result: Tensor,
+    vector_parts: int,
 ) -> None:
-    """Fill the result with Σ_l c_l |⟨v_g|ψ_l⟩|², from the planes of unit kets and doubled unit vectors."""
+    """Fill the result with Σ_l c_l |⟨v_g|ψ_l⟩|², from the planes of unit kets and unit vectors, doubled if complex."""
     rows, _, pitch = kets.shape
-    operators, batch, size = vectors.shape[0] // 2, rows // tokens, TILE.value
-    across = cdiv(2 * operators, size)
+    width = vectors.shape[0]
+    operators, batch, size = width // vector_parts, rows // tokens, TILE.value
+    across = cdiv(width, size)
     crowded = cdiv(rows, size) * across > limits(kets.device).processors
-    order = compact(norms, batch, tokens, 2 * operators * pitch)
+    order = compact(norms, batch, tokens, width * pitch)
     whole = 0 if order.slots else size // tokens * tokens
     if tokens == 1 or (tokens < 8 and crowded):  # so many sums in a tile would take longer than its product
         group, stride, straddles, sums = 1, size, 0, rows
@@ -290,7 +296,7 @@ def born(
         group, stride, straddles, sums = tokens, size, 1, batch + cdiv(rows, size)
     partial = result if sums == batch else floats(kets, sums, operators)
     depth, split, options = _depth_and_options(kets)
-    sizes = *order, rows, group, stride, straddles, 2 * operators, pitch, clamp, depth, split
+    sizes = *order, rows, group, stride, straddles, width, pitch, vector_parts, clamp, depth, split
     tensors = kets, vectors, norms, coefficients, amplitudes, partial
     if launch(born_kernel, cdiv(rows, stride) * across, options, *tensors, *sizes) or partial is not result:
         fold(partial, result, batch, tokens, operators, size if straddles else 1, clamp, order if straddles else None)
@@ -301,23 +307,23 @@ def combine(
     to_vectors: Product,
     norms: Tensor,
     order: Order,
-    operators: int,
+    width: int,
     columns: int,
     images: Tensor | None,
 ) -> Tensor | None:
-    """Both backward products. Fill `images`, `[kets, columns]`, and return the doubled vectors' gradient in terms."""
+    """Both backward products. Fill `images`, `[kets, columns]`, and return the vectors' gradient in terms."""
     weighed, _, units = to_vectors if images is None else to_kets
     assert weighed is not None and units is not None
     rows, _, pitch = weighed.shape
     across, terms, out = cdiv(columns, TILE.value), 0, None
-    tiles = cdiv(2 * operators, TILE.value) * across
+    tiles = cdiv(width, TILE.value) * across
     if to_vectors.weighed is not None:
         chunks = cdiv(rows, CHUNK.value)
         terms = min(limits(norms.device).processors // tiles, chunks // 4, max(FEW_TERMS, chunks // _PATIENCE))
         terms = max(terms, cdiv(rows, _LONGEST_SPAN))
-        out = floats(norms, terms, 2 * operators, columns)
+        out = floats(norms, terms, width, columns)
     programs = terms * tiles + (0 if images is None else cdiv(rows, TILE.value) * across)
     depth, split, options = _depth_and_options(weighed)
-    sizes = *order, rows, terms, 2 * operators, pitch, columns, units.shape[2], depth, split
+    sizes = *order, rows, terms, width, pitch, columns, units.shape[2], depth, split
     launch(matmul_kernel, programs, options, norms, *to_kets, *to_vectors, images, out, *sizes)
     return None if out is None else few_terms(out)

@@ -147,4 +147,4 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
     message = "outcomes must be at least 0 and below the number of symbols, len(kraus); mask any padding"
     checks.forbid_outside(outcomes, mask, kraus.shape[0], message)
     found, last = run_steps(HMM_FILTER, kraus, expand(_widened(first), tokens[:-1], 2), outcomes, mask)
-    return found, Packed(last)
+    return found, Packed(last.to(found.dtype))

@@ -36,12 +36,21 @@ def mask(axes: str, optional: bool = True) -> Operand:
 WEIGHTS = Operand("... tokens", (torch.float32,), optional=True, draw=positive, unless="norm")
 TABLES = {"amplitude": Operand("rows dim", AMPLITUDES), "phase": Operand("rows dim", AMPLITUDES, like="amplitude")}
 MIXTURE = {"kets": Operand("... tokens dim", KETS), "weights": WEIGHTS, "mask": mask("... tokens")}
-MIXTURE_OPTIONS = {"weighting": ("trace", "norm", "length")}
+MIXTURE_OPTIONS = {"weighting": ("trace", "norm", "length", "given")}
 MATRICES = Operand("... dim dim", COMPLEX)
 VECTORS = Operand("operators dim", COMPLEX)
+VECTORS_FOR_KETS = Operand("operators dim", KETS, narrowed={torch.complex64: COMPLEX})  # real only if the kets are
 
 NORMS = Buffer("... tokens", torch.float32)
 PROBABILITIES = {"result": Buffer("... operators", torch.float32)}
+
+
+def like_first(dtype: torch.dtype) -> torch.dtype:
+    return dtype
+
+
+def in_double(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64
 
 
 def padded(size: int) -> int:

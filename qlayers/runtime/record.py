@@ -34,6 +34,7 @@ class Operand(NamedTuple):
     draw: Draw = normal  # makes a sample
     strided: bool = False  # [batch, rows, columns] that is read where it lies, if that is by rows or by columns
     unless: str | None = None  # an option's value under which it is left out
+    narrowed: Mapping[torch.dtype, tuple[torch.dtype, ...]] = {}  # its dtypes, where the first operand has this one
 
 
 class Buffer(NamedTuple):
@@ -126,7 +127,8 @@ class Operation:
             if (tensor := given[name]) is None:
                 continue
             allowed = operand.dtypes if operand.like is None else (getattr(given[operand.like], "dtype", None),)
-            dtypes = [dtype for dtype in operand.dtypes if dtype in allowed]
+            own = operand.narrowed.get(first_of(tensors).dtype, operand.dtypes)
+            dtypes = [dtype for dtype in own if dtype in allowed]
             shape = shape_of(operand.axes, batch, sizes)
             if tensor.dtype not in dtypes or tuple(tensor.shape) != shape or tensor.device != device:
                 raise ValueError(

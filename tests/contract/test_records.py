@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from qlayers.ops.formulas import unit
 from qlayers.runtime import self_check
+from qlayers.runtime.autograd import run
 from qlayers.runtime.library import OPERATIONS
-from tests.records import DIFFERENTIABLE, VARIANTS, check, make
+from tests.records import DIFFERENTIABLE, REAL, VARIANTS, check, make
 
 
 @pytest.mark.parametrize(("name", "options"), [x for x in VARIANTS if x[0] in DIFFERENTIABLE], ids=str)
@@ -24,3 +26,29 @@ def test_passes_its_self_check(device, name):
 def test_real_kets(device, name, sizes):
     record, (kets, *others), options = make(name, *sizes)
     check(record, [kets.real.contiguous(), *others], options, device=device)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_operands(device, name):
+    check(*make(name, 3, 5, 7, 4, "norm", real=True), device=device)
+
+
+@pytest.mark.parametrize("name", ["measure_kets", "measure_kets_via_matrix"])
+def test_real_vectors_are_refused_for_complex_kets(name):
+    record, (*mixture, vectors), options = make(name, 2, 3, 4, 5)
+    with pytest.raises(ValueError, match=r"needs vectors as torch\.complex64"):
+        run(record, *mixture, vectors.real.contiguous(), *options)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["measure_kets", "measure_kets_via_matrix", "density", "gram", "mixture_overlap", "mixture_product_diagonal"],
+)
+def test_given_weights_of_any_sign_are_the_coefficients(device, name):
+    record, operands, _ = make(name, 3, 5, 7, 4, "given")
+    named = dict(zip(record.operands, operands, strict=True))
+    for weights in {"weights", "other_weights"} & set(named):
+        named[weights] *= torch.tensor([3.0, -2.0]).repeat(3)[: named[weights].shape[-1]]
+    found = check(record, operands, ("given",), device=device)[0]
+    units = [unit(x) if key in ("kets", "first", "second") else x for key, x in named.items()]
+    torch.testing.assert_close(found, record.formula(*units, "length"))

@@ -44,6 +44,7 @@ class Case(NamedTuple):
     without: tuple[str, ...] = ()  # optional operands
     score: str = "overlap"
     causal: bool = False
+    real: bool = False  # all the operands
 
 
 # Between them these launch every kernel, at the sizes of the benchmarks.
@@ -89,6 +90,15 @@ MORE = {
     "factored-real-odd": Case("measure_kets", 3, 5, 51, 67, dtype=torch.float32),
     "density-real": Case("density", 64, 128, 768, dtype=torch.float32),
     "packed-real": Case("measure_kets_via_matrix", 256, 64, 50, 200, dtype=torch.float32),
+    "kets-all-real": Case("measure_kets", 64, 128, 768, 1400, "given", real=True),
+    "kets-all-real-odd": Case("measure_kets", 3, 5, 51, 67, real=True),
+    "matrix-all-real": Case("measure_kets_via_matrix", 256, 64, 50, 200, real=True),
+    "matrix-all-real-wide": Case("measure_kets_via_matrix", 64, 512, 768, 1400, real=True),
+    "product-real": Case("measure_product", 6400, 1, 32, 256, real=True),
+    "max-real": Case("measure_max", 128, 50, 32, 256, real=True),
+    "gate-real": Case("apply_local_gate", 1, 512, 2, real=True),
+    "scan-real": Case("channel_scan", 32, 20, 100, real=True),
+    "filter-real": Case("hmm_filter", 32, 64, 50, real=True),
     "gram": Case("gram", 256, 48, 50),
     "hermitian": Case("hermitian", 64, 1, 19),
     "take": Case("pool", 8192, 1, 1536, 30522, "given", bounded=False, without=("sizes", "weights")),
@@ -132,7 +142,7 @@ def run(case):
     sizes |= {"positions": min(case.batch, 6) if case.name == "mixture_overlap" else case.batch}
     sizes |= {"windows": case.tokens % 5 + 1} | ({"second_dim": 1} if "second" in case.without else {})
     batch = (case.batch,) if any("tokens" in x.axes for x in record.operands.values()) else (case.batch, case.tokens)
-    dtypes = record.sample_dtypes(options)
+    dtypes = [dtype and (dtype.to_real() if case.real else dtype) for dtype in record.sample_dtypes(options)]
     for position, (name, operand) in enumerate(record.operands.items()):
         if name in case.without:
             dtypes[position] = None

@@ -6,6 +6,7 @@ import torch
 import qlayers as ql
 from qlayers.kernels.common import chunking, launch
 from qlayers.kernels.measure import projectors
+from tests import records
 from tests.contract.harness import evaluate
 from tests.kernels.cases import DEVICE, FUNCTIONS, check, make, step
 from tests.native.test_fuzz import LOOK_UPS
@@ -50,6 +51,20 @@ SHAPES = {
 )
 def test_tiling(algebra, processors, sizes):
     check(algebra, make(algebra, *sizes))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("measure_kets", 2, 70, 9, 131),
+        ("measure_kets_via_matrix", 2, 3, 19, 67),
+        ("measure_product", 2, 35, 33, 2),
+        ("channel_scan", 1, 2, 35, 0),
+    ],
+    ids=str,
+)
+def test_real_operands_in_several_tiles(backend_triton, case):
+    records.check(*records.make(*case, real=True), device=DEVICE)
 
 
 @pytest.mark.parametrize("algebra", ["measure_kets"], indirect=True)

@@ -13,7 +13,7 @@ from qlayers.ops.embedding.unique_ids import UNIQUE_IDS
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
 from qlayers.runtime.autograd import run
 from tests.native.shapes import OPERATIONS, threads
-from tests.records import check, make
+from tests.records import REAL, check, make
 
 LOOK_UPS = {
     "embedding": lambda tables, ids, mask: run(EMBEDDING, *tables, ids, mask, 0.0),
@@ -40,12 +40,17 @@ def sizes(largest):
     weighting=st.sampled_from(["given", "trace", "norm", "length"]),
     layout=st.sampled_from([torch.clone, every_other, transposed]),
     count=st.integers(1, 3),
+    real=st.booleans(),
 )
-def test_random_shapes(level, operation, shape, weighting, layout, count):
+def test_random_shapes(level, operation, shape, weighting, layout, count, real):
     torch.manual_seed(sum(shape))
     with threads(count):
         # Rows of one or two random numbers can be nearly zero by chance, which no float32 code can resolve.
-        check(*make(operation, *shape, weighting), layout, tolerance=1e-5 if min(shape) > 2 else 1e-3)
+        check(
+            *make(operation, *shape, weighting, real and operation in REAL),
+            layout,
+            tolerance=1e-5 if min(shape) > 2 else 1e-3,
+        )
 
 
 @pytest.mark.parametrize("look_up", LOOK_UPS.values(), ids=LOOK_UPS)

@@ -7,7 +7,7 @@ from qlayers import functional as F
 from qlayers.runtime.autograd import run
 from tests.contract.harness import evaluate
 from tests.native.shapes import OPERATIONS, threads
-from tests.records import check, make
+from tests.records import REAL, check, make
 
 # operation, B, L, D, G
 LARGE = [
@@ -60,6 +60,18 @@ PRODUCTS = (
 def test_large(level, case, count):
     with threads(count):
         check(*make(*case))
+
+
+@pytest.mark.parametrize("case", [case for case in LARGE if case[0] in REAL], ids=str)
+def test_large_and_real(level, case):
+    with threads(3):
+        check(*make(*case, real=True))
+
+
+@pytest.mark.parametrize("operation", [name for name in OPERATIONS if name in REAL])
+def test_every_remainder_of_a_real_vector(level, operation):
+    for size in range(2, 35, 3):
+        check(*make(operation, 2, 3, size + 1, 36 - size, "norm" if size % 2 else "given", real=True))
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

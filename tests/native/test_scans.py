@@ -9,15 +9,27 @@ from qlayers.runtime.autograd import run
 from tests.contract.harness import agree
 from tests.contract.test_recurrence import flat
 from tests.native.shapes import threads
+from tests.records import real_dtypes
 
 # B, T, D, K, A
-SIZES = [(1, 2, 83, 1, 2), (2, 420, 3, 2, 1), (7, 5, 17, 3, 50), (5, 1, 31, 5, 2), (3, 4, 1, 1, 3), (2, 3, 5, 0, 2)]
+SIZES = [
+    (1, 2, 83, 1, 2),
+    (2, 420, 3, 2, 1),
+    (7, 5, 17, 3, 50),
+    (5, 1, 31, 5, 2),
+    (3, 4, 1, 1, 3),
+    (2, 3, 5, 0, 2),
+    (1, 3, 43, 8, 1),
+    (1, 2, 130, 1, 1),
+]
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("record", [CHANNEL_SCAN, HMM_FILTER], ids=["channel_scan", "hmm_filter"])
-def test_against_the_formula_and_bit_for_bit(level, record, sizes):
-    operands = record.sample(dict(zip(("batch", "tokens", "dim", "branches", "symbols"), sizes, strict=True)))
+@pytest.mark.parametrize("real", [False, True], ids=["complex", "real"])
+def test_against_the_formula_and_bit_for_bit(level, real, record, sizes):
+    sizes = dict(zip(("batch", "tokens", "dim", "branches", "symbols"), sizes, strict=True))
+    operands = record.sample(sizes, real_dtypes(record, ()) if real else None)
     with threads(3):
         found = agree(lambda *xs: flat(run(record, *xs)), lambda *xs: flat(record.formula(*xs)), *operands)
         torch.manual_seed(0)

@@ -18,6 +18,24 @@ inline void forward(const Call& call) {
     });
 }
 
+// Real kets follow only the real part of `pull`. `coefficients` has room for as many numbers again.
+inline void pull_back_real(const Superposition& sum, const Tokens& all, Index state, float* pull, float* coefficients,
+                           double total) {
+    const Index tokens = sum.tokens, dim = sum.dim, first = state * tokens;
+    const Kets kets = Kets{static_cast<const float*>(all.amplitude), sum.norms, dim, true}.from(first);
+    float *const gradient = static_cast<float*>(all.amplitude_gradient), *const norm_gradients = coefficients + tokens;
+    for (Index i = 0; i < dim; i += W) store(pull + i, load_complex(pull + 2 * i, dim - i).re);
+    for (Index l = 0; l < tokens; ++l) norm_gradients[l] = sum.by_norm ? kets.dot(l, pull) : 0;
+    if (sum.by_norm) sum.unweigh(state, coefficients, total, norm_gradients);
+    for (Index l = 0; l < tokens; ++l) {
+        const float along = kets.dot(l, pull);
+        if (sum.weights_gradient) sum.weights_gradient[first + l] = along;
+        if (!gradient) continue;
+        copy_bytes(gradient + (first + l) * dim, pull, dim * sizeof(float));
+        kets.pull_back(l, gradient + (first + l) * dim, along, coefficients[l], norm_gradients[l]);
+    }
+}
+
 inline void backward(const Call& call) {
     const Superposition sum(call);
     const Tokens all(call, sum.tokens);
@@ -36,6 +54,8 @@ inline void backward(const Call& call) {
         float *const coefficients = spare + 4 * pitch, *const gradients = coefficients + tokens;
         pull_through_unit(sum, state, pull);
         const double total = sum.weigh(state, coefficients);
+        if (all.dtype == Dtype::float32 && !all.phase)
+            return pull_back_real(sum, all, state, pull, coefficients, total);
         if (sum.by_norm) {  // each norm's gradient depends on every token
             for (Index l = 0; l < tokens; ++l) {
                 if (norms[l] != 0) store_unit(source.read(first + l), norms[l], unit);

@@ -3,6 +3,11 @@ inline void forward(const Call& call) {
     const Measurement all(call);
     float* const matrices = call.buffer("matrices");
     pack_mixtures(mixture, matrices);
+    if (const PackedEntries entries(all); entries.triangle) {
+        const Index square = all.dim * all.dim;
+        for_each_state(all, square, 0,
+                       [&](Index state, Engine, float*) { entries.keep_triangle(matrices + state * square); });
+    }
     measure_packed(all, Columns(all), {matrices, 0, all.batch});
     all.confine_for(mixture);
 }
@@ -16,5 +21,12 @@ inline void backward(const Call& call) {
     if (!mixture.kets_gradient && !mixture.weights_gradient) return;
     const Scratch<float> packed(all.batch * square);
     sum_projectors(all, packed, square);
-    pull_back_packed(mixture, packed);
+    if (!all.vectors.real) return pull_back_packed(mixture, packed);
+    pull_back_mixtures(
+        mixture, square, [&](Index state, Engine engine, const Kets& kets, float* matrix, float* images) {
+            PackedEntries(all).expand(packed + state * square, matrix);
+            const Live live(kets, mixture.tokens);
+            Product(engine, Field::real, live.count, all.dim, all.dim)
+                .run(along_terms(live.only(kets)), across_terms(RealRows{matrix, all.dim, 2}), live.into(images, kets));
+        });
 }

@@ -1,43 +1,47 @@
-using Real = float;
-#include "sequence/scan_step.h"
+#pragma once
 
-inline void forward(const Call& call) {
-    const Scan scan(call, 1, nullptr);
+template <bool kComplex>
+void scan_forward(const Call& call) {
+    const Scan<float, kComplex> scan(call, 1, nullptr);
     const float* const inputs = call.operand("inputs");
     float* const result = call.buffer("result");
-    scan.for_each_sequence([&](Index sequence, Index, const Stepper& stepper, float*) {
-        const float* before = scan.start + sequence * scan.area;
+    scan.for_each_sequence([&](Index sequence, Index, const auto& stepper, const float* before, float*) {
         for (Index token = sequence * scan.tokens; token < (sequence + 1) * scan.tokens; ++token) {
-            const float* const input = inputs + token * scan.area;
             float* const after = result + token * scan.area;
-            const auto put = [=](Index at, Vec value, Index valid) {
-                store(after + at, value + load(input + at, valid), valid);
-            };
-            scan.counts(token) ? stepper.step(before, scan.operators(token), put) : scan.copy(before, after);
+            if (scan.counts(token)) {
+                stepper.step(before, scan.operators(0), after);
+                stepper.add(after, inputs + token * scan.area, after);
+            } else {
+                scan.copy(before, after);
+            }
             before = after;
         }
     });
 }
 
-inline void backward(const Call& call) {
-    Scan scan(call, 1, nullptr);
+template <bool kComplex>
+void scan_backward(const Call& call) {
+    Scan<float, kComplex> scan(call, 1, nullptr);
     const Index area = scan.area;
     const float *const states = call.buffer("result"), *const upstream = call.upstream("result");
     float *const start_gradient = call.gradient("start"), *const inputs_gradient = call.gradient("inputs");
-    scan.for_each_sequence([&](Index sequence, Index part, const Stepper& stepper, float* pull) {
+    scan.for_each_sequence([&](Index sequence, Index part, const auto& stepper, const float* start, float* pull) {
         const Index first = sequence * scan.tokens;
-        fill_zero(pull, padded(area));
         for (Index token = first + scan.tokens - 1; token >= first; --token) {
-            const bool counts = scan.counts(token);
-            for (Index i = 0; i < area; i += W) {
-                const Vec total = load(pull + i) + load(upstream + token * area + i, area - i);
-                store(pull + i, total);
-                if (inputs_gradient) store(inputs_gradient + token * area + i, counts ? total : Vec{}, area - i);
+            stepper.add(pull, upstream + token * area, pull);
+            if (!scan.counts(token)) {
+                if (inputs_gradient) fill_zero(inputs_gradient + token * area, area);
+                continue;
             }
-            const float* const before = token == first ? scan.start + sequence * area : states + (token - 1) * area;
-            if (counts) scan.step_back(token, part, stepper, before, pull);
+            if (inputs_gradient) scan.copy(pull, inputs_gradient + token * area);
+            scan.step_back(token, part, stepper, token == first ? start : states + (token - 1) * area, pull);
         }
         if (start_gradient) scan.copy(pull, start_gradient + sequence * area);
     });
     scan.write_kraus_gradient();
+}
+
+inline void forward(const Call& call) { (call.is_complex("kraus") ? scan_forward<true> : scan_forward<false>)(call); }
+inline void backward(const Call& call) {
+    (call.is_complex("kraus") ? scan_backward<true> : scan_backward<false>)(call);
 }

@@ -1,53 +1,74 @@
-// qlayers/ops/observe.py gives the reasons for the precision, the margin and the floor.
+// qlayers/ops/sequence/hmm_filter.py gives the reasons for the precision, the margin and the floor.
+#pragma once
 
-#include "simd/vec_double.h"
-#include "sequence/scan_step.h"
+constexpr int W = Simd<double>::width;
+using Vec = VecOf<double>;
 
-struct Reach {
-    double trace, of_operators;  // the second is the sum of all |K_kij|²
+// For each symbol that occurs, the matrix Σ_k |K_kij|² by columns, and the sum of its entries.
+struct Squares {
+    const Index dim, pitch;
+    const Scratch<double> columns, sums;
+
+    template <bool kComplex>
+    explicit Squares(const Scan<double, kComplex>& scan)
+        : dim(scan.dim), pitch(round_up(dim, W)), columns(scan.used.size() * dim * pitch), sums(scan.used.size()) {
+        using Step = Stepper<double, kComplex>;
+        parallel_ranges(scan.threads, scan.used.size(), scan.size, [&](Index begin, Index end, int) {
+            for (Index slot = begin; slot < end; ++slot) {
+                Vec all = {};
+                for (Index j = 0; j < dim; ++j) {
+                    for (Index i = 0; i < dim; i += W) {
+                        const double* entries = scan.operators(slot) + Step::place(dim, j, i);
+                        Vec total = {};
+                        for (Index k = 0; k < scan.count; ++k, entries += Step::panel_size(dim)) {
+                            total += load(entries) * load(entries);
+                            if constexpr (kComplex) total += load(entries + W) * load(entries + W);
+                        }
+                        store(columns + (slot * dim + j) * pitch + i, total), all += total;
+                    }
+                }
+                sums[slot] = sum(all);
+            }
+        });
+    }
+
+    // Fills the diagonal Σ_kj |K_kij|² |ρ_jj| that a step would give if nothing cancelled, and returns its sum.
+    double reach(Index slot, const double* state, double* diagonal) const {
+        Vec trace = {};
+        for (Index i = 0; i < dim; i += W) {
+            Vec rows = {};
+            for (Index j = 0; j < dim; ++j)
+                rows += load(columns + (slot * dim + j) * pitch + i) * std::abs(state[j * (dim + 1)]);
+            store(diagonal + i, rows), trace += rows;
+        }
+        return sum(trace);
+    }
 };
 
-// The diagonal Σ_kj |K_kij|² |ρ_jj| that a step would give if nothing cancelled.
-inline Reach reach_of(const Scan& scan, const double* operators, const double* state, double* diagonal) {
-    const Index dim = scan.dim;
-    Vec trace = {}, all = {};
-    for (Index left = 0; left < dim; left += W) {
-        Vec rows = {};
-        for (Index k = 0; k < scan.count; ++k) {
-            const double* column = operators + k * Stepper::panel_floats(dim) + 2 * left * dim;
-            for (Index j = 0; j < dim; ++j, column += 2 * W) {
-                const Vec re = load(column), im = load(column + W), squares = re * re + im * im;
-                rows += squares * std::abs(state[j * (dim + 1)]), all += squares;
-            }
-        }
-        store(diagonal + left, rows), trace += rows;
-    }
-    return {sum(trace), sum(all)};
-}
-
-inline void forward(const Call& call) {
-    const Scan scan(call, call.size("symbols"), call.operand<Index>("outcomes"));
+template <bool kComplex>
+void filter_forward(const Call& call) {
+    const Scan<double, kComplex> scan(call, call.size("symbols"), call.operand<Index>("outcomes"));
+    const Squares squares(scan);
     const Index dim = scan.dim, area = scan.area;
-    const double margin = 2 * DBL_EPSILON * (dim + scan.count), rounding = FLT_EPSILON;
-    float *const result = call.buffer("result"), *const last = call.buffer("last");
+    const double margin = margin_of(dim, scan.count);
+    float* const result = call.buffer("result");
     double *const states = call.buffer<double>("states"), *const inverses = call.buffer<double>("inverses");
-    scan.for_each_sequence([&](Index sequence, Index, const Stepper& stepper, double* state) {
-        const auto put = [=](Index at, Vec value, Index valid) { store(state + at, value, valid); };
-        double* const diagonal = state + padded(area);
-        fill_zero(state, padded(area));
-        scan.copy(scan.start + sequence * area, state);
+    double* const last = call.buffer<double>("last");
+    scan.for_each_sequence([&](Index sequence, Index, const auto& stepper, const double* start, double* state) {
+        double* const diagonal = state + round_up(area, W);
+        scan.copy(start, state);
         for (Index token = sequence * scan.tokens; token < (sequence + 1) * scan.tokens; ++token) {
             double inverse = 1, logarithm = 0;
             if (scan.counts(token)) {
-                const Reach reach = reach_of(scan, scan.operators(token), state, diagonal);
-                stepper.step(state, scan.operators(token), put);
+                const Index slot = scan.slot(token);
+                const double reach = squares.reach(slot, state, diagonal);
+                stepper.step(state, scan.operators(slot), state);
                 double trace = 0;
                 for (Index i = 0; i < dim; ++i) {
                     double& entry = state[i * (dim + 1)];
                     entry += margin * (entry + diagonal[i]), trace += entry;
                 }
-                const double floor = std::min(64 * rounding * rounding * reach.of_operators, rounding * reach.trace);
-                const bool impossible = trace < floor + 8 * margin * reach.trace + FLT_MIN;
+                const bool impossible = trace < least_probability(reach, squares.sums[slot], margin);
                 inverse = impossible ? 0 : 1 / trace;
                 logarithm = impossible ? -INFINITY : std::log(trace);
                 for (Index i = 0; i < area; i += W) store(state + i, load(state + i) * inverse);
@@ -55,20 +76,21 @@ inline void forward(const Call& call) {
             result[token] = float(logarithm);
             if (states) inverses[token] = inverse, scan.copy(state, states + token * area);
         }
-        std::copy_n(state, area, last + sequence * area);
+        scan.copy(state, last + sequence * area);
     });
 }
 
-inline void backward(const Call& call) {
-    Scan scan(call, call.size("symbols"), call.operand<Index>("outcomes"));
+template <bool kComplex>
+void filter_backward(const Call& call) {
+    Scan<double, kComplex> scan(call, call.size("symbols"), call.operand<Index>("outcomes"));
     const Index dim = scan.dim, area = scan.area;
     const double *const states = call.buffer<double>("states"), *const inverses = call.buffer<double>("inverses");
-    const float *const upstream = call.upstream("result"), *const last_upstream = call.upstream("last");
+    const float* const upstream = call.upstream("result");
+    const double* const last_upstream = call.upstream<double>("last");
     double* const start_gradient = call.gradient<double>("start");
-    scan.for_each_sequence([&](Index sequence, Index part, const Stepper& stepper, double* pull) {
+    scan.for_each_sequence([&](Index sequence, Index part, const auto& stepper, const double* start, double* pull) {
         const Index first = sequence * scan.tokens;
-        fill_zero(pull, padded(area));
-        std::copy_n(last_upstream + sequence * area, area, pull);
+        stepper.add(nullptr, last_upstream + sequence * area, pull);
         for (Index token = first + scan.tokens - 1; token >= first; --token) {
             if (!scan.counts(token)) continue;
             const double *const after = states + token * area, inverse = inverses[token];
@@ -83,9 +105,16 @@ inline void backward(const Call& call) {
             }
             const double of_trace = (upstream[token] - sum(along)) * inverse;
             for (Index i = 0; i < area; i += dim + 1) pull[i] += of_trace;
-            scan.step_back(token, part, stepper, token == first ? scan.start + sequence * area : after - area, pull);
+            scan.step_back(token, part, stepper, token == first ? start : after - area, pull);
         }
         if (start_gradient) scan.copy(pull, start_gradient + sequence * area);
     });
     scan.write_kraus_gradient();
+}
+
+inline void forward(const Call& call) {
+    (call.is_complex("kraus") ? filter_forward<true> : filter_forward<false>)(call);
+}
+inline void backward(const Call& call) {
+    (call.is_complex("kraus") ? filter_backward<true> : filter_backward<false>)(call);
 }

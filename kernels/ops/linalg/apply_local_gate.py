@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.kernels.common.launch import INTERPRETED, Options, cdiv, floats, kernel, launch, limits
+from qlayers.kernels.common.launch import INTERPRETED, Options, cdiv, kernel, launch, limits, parts_of
 from qlayers.kernels.common.tiles import program
 
 _ENTRIES = 2**15 if INTERPRETED else 512  # of a tile; the interpreter's time goes by the number of programs
@@ -28,9 +28,15 @@ def _row_starts(row: tl.tensor, gap: tl.tensor, inner: tl.tensor, second_dim: tl
 
 
 @triton.jit
-def _numbers(tensor: tl.tensor, places: tl.tensor, inside: tl.tensor) -> Any:
-    """The parts of complex numbers at a tile of places with two axes."""
-    return tl.split(tl.load(tensor + 2 * places[:, :, None] + tl.arange(0, 2)[None, None, :], inside[:, :, None], 0.0))
+def _numbers(tensor: tl.tensor, places: tl.tensor, inside: tl.tensor, PARTS: tl.constexpr) -> Any:
+    """The real and imaginary parts at a tile of places with two axes. The compiler drops the zeros of real numbers."""
+    if PARTS == 2:
+        x, y = tl.split(
+            tl.load(tensor + 2 * places[:, :, None] + tl.arange(0, 2)[None, None, :], inside[:, :, None], 0.0)
+        )
+    else:
+        x, y = tl.load(tensor + places, inside, 0.0), tl.full(places.shape, 0, tl.float32)
+    return x, y
 
 
 @kernel
@@ -44,6 +50,7 @@ def gate_kernel(
     first_dim: tl.int64,
     second_dim: tl.int64,
     ADJOINT: tl.constexpr,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -55,14 +62,19 @@ def gate_kernel(
     starts = state * columns * side + _column_starts(column, gap, inner, first_dim, second_dim)
     re, im = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.float32)
     for term in range(side):
-        x, y = _numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns)
-        a, b = _numbers(gates, state * side * side + (term * side + row if ADJOINT else row * side + term), row < side)
+        x, y = _numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns, PARTS)
+        a, b = _numbers(
+            gates, state * side * side + (term * side + row if ADJOINT else row * side + term), row < side, PARTS
+        )
         if ADJOINT:
             b = -b
         re += a * x - b * y
         im += a * y + b * x
     places, inside = starts + _row_starts(row, gap, inner, second_dim), (row < side) & (column < columns)
-    tl.store(out + 2 * places[:, :, None] + tl.arange(0, 2)[None, None, :], tl.join(re, im), inside[:, :, None])
+    if PARTS == 1:
+        tl.store(out + places, re, inside)
+    else:
+        tl.store(out + 2 * places[:, :, None] + tl.arange(0, 2)[None, None, :], tl.join(re, im), inside[:, :, None])
 
 
 @kernel
@@ -76,6 +88,7 @@ def gate_gradient_kernel(
     first_dim: tl.int64,
     second_dim: tl.int64,
     shares: tl.int64,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -88,13 +101,16 @@ def gate_gradient_kernel(
     for left in range(task % shares * COLUMNS, columns, shares * COLUMNS):
         column = (left + tl.arange(0, COLUMNS))[None, :]
         starts = task // shares * columns * side + _column_starts(column, gap, inner, first_dim, second_dim)
-        x, y = _numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns)
-        a, b = _numbers(upstream, starts + _row_starts(row, gap, inner, second_dim), (row < side) & (column < columns))
+        x, y = _numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns, PARTS)
+        a, b = _numbers(
+            upstream, starts + _row_starts(row, gap, inner, second_dim), (row < side) & (column < columns), PARTS
+        )
         re += a * x + b * y
         im += b * x - a * y
-    places = out + 2 * ((task * side + row) * side + term)
+    places = out + PARTS * ((task * side + row) * side + term)
     tl.store(places, tl.sum(re, 1)[:, None], row < side)
-    tl.store(places + 1, tl.sum(im, 1)[:, None], row < side)
+    if PARTS == 2:
+        tl.store(places + 1, tl.sum(im, 1)[:, None], row < side)
 
 
 def _plan(call: Call) -> tuple[tuple[int, ...], int, int]:
@@ -107,7 +123,9 @@ def _plan(call: Call) -> tuple[tuple[int, ...], int, int]:
 def _apply(call: Call, kets: Tensor, out: Tensor, adjoint: bool) -> None:
     sizes, side, rows = _plan(call)
     programs = call.batch * cdiv(side, rows) * cdiv(sizes[0], _ENTRIES // rows)
-    launch(gate_kernel, programs, Options(), kets, call.gate, out, *sizes, adjoint, rows, _ENTRIES // rows)
+    launch(
+        gate_kernel, programs, Options(), kets, call.gate, out, *sizes, adjoint, parts_of(kets), rows, _ENTRIES // rows
+    )
 
 
 def forward(call: Call) -> None:
@@ -122,9 +140,19 @@ def backward(call: Call) -> None:
     sizes, side, rows = _plan(call)
     tasks = call.batch * side * cdiv(side, rows)
     shares = min(cdiv(sizes[0], _ENTRIES // rows), cdiv(16 * limits(call.state.device).processors, tasks))
-    whole = torch.view_as_real(call.gate_gradient)
-    partial = whole if shares == 1 else floats(whole, call.batch, shares, side, side, 2)
+    whole = call.gate_gradient
+    partial = whole if shares == 1 else whole.new_empty(call.batch, shares, side, side)
     tensors = call.state, call.result_gradient, partial
-    launch(gate_gradient_kernel, tasks * shares, Options(), *tensors, *sizes, shares, rows, _ENTRIES // rows)
+    launch(
+        gate_gradient_kernel,
+        tasks * shares,
+        Options(),
+        *tensors,
+        *sizes,
+        shares,
+        parts_of(call.state),
+        rows,
+        _ENTRIES // rows,
+    )
     if shares > 1:
         torch.sum(partial, 1, out=whole)

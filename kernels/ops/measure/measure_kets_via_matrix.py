@@ -2,10 +2,9 @@
 
 from qlayers.backends import Call
 from qlayers.kernels.common.chunking import in_pieces
-from qlayers.kernels.common.launch import floats
 from qlayers.kernels.matrix import mixture_matrix
 from qlayers.kernels.measure import matrices
-from qlayers.kernels.measure.clamp import confine_for_mixture
+from qlayers.kernels.measure.clamp import confine_for_mixture, sums_to_one
 
 
 def _row_bytes(call: Call) -> int:
@@ -15,13 +14,14 @@ def _row_bytes(call: Call) -> int:
 @in_pieces(_row_bytes)
 def forward(call: Call) -> None:
     weights = mixture_matrix.form_matrices(call, call.matrices)
-    matrices.expect(call, call.weighting != "length")
+    matrices.expect(call, sums_to_one(call))
     confine_for_mixture(call, weights)
 
 
 @in_pieces(_row_bytes)
 def backward(call: Call) -> None:
-    gradient = floats(call.kets, call.batch, call.dim, 2 * call.dim) if mixture_matrix.wants_gradients(call) else None
+    wanted = mixture_matrix.wants_gradients(call)
+    gradient = call.vectors.new_empty(call.batch, call.dim, call.dim) if wanted else None
     matrices.expect_backward(call, gradient)
     if gradient is not None:
         mixture_matrix.pull_back_matrices(call, gradient)

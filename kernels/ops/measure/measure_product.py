@@ -4,7 +4,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.kernels.common.chunking import in_pieces
-from qlayers.kernels.common.launch import floats, splits
+from qlayers.kernels.common.launch import floats, parts_of, splits
 from qlayers.kernels.common.sort_padding import Order, compact
 from qlayers.kernels.kets.kronecker import Factors, kronecker, pull_back_factors
 from qlayers.kernels.kets.normalize_fwd import empty_planes, measure_norms, pack_vectors
@@ -24,7 +24,9 @@ def _factors(call: Call) -> Factors:
 
 def _planes(call: Call, factors: Factors, order: Order | None = None) -> Tensor:
     return kronecker(
-        factors, empty_planes(call.first, call.batch, 2 * call.vectors.shape[1], splits(call)), order=order
+        factors,
+        empty_planes(call.first, call.batch, parts_of(call.first) * call.vectors.shape[1], splits(call)),
+        order=order,
     )
 
 
@@ -34,21 +36,22 @@ def forward(call: Call) -> None:
     for kets, norms, dim in zip(*factors, strict=True):
         measure_norms(kets, None, None, norms, call.batch, 0, dim)
     planes = _planes(call, factors), pack_vectors(call.vectors, splits(call))
-    split_fp16_gemm.born(*planes, factors.norms[0], None, 1, True, call.amplitudes, call.result)
+    split_fp16_gemm.born(*planes, factors.norms[0], None, 1, True, call.amplitudes, call.result, parts_of(call.first))
 
 
 @in_pieces(_row_bytes)
 def backward(call: Call) -> None:
-    factors, width = _factors(call), 2 * call.vectors.shape[1]
+    factors, parts = _factors(call), parts_of(call.first)
+    width, columns = parts * call.operators, parts * call.vectors.shape[1]
     wanted = call.first_gradient is not None or call.second_gradient is not None
-    joint = floats(call.vectors, call.batch, width) if wanted else None
+    joint = floats(call.vectors, call.batch, columns) if wanted else None
     # The first factor's norms, which come first, tell which products are padding.
-    order = compact(call.norms, call.batch, 1, 2 * call.operators * width)
+    order = compact(call.norms, call.batch, 1, width * columns)
     planes = None if call.vectors_gradient is None else _planes(call, factors, order)
     to_kets, to_vectors, vector_norms = weigh(
         Call(**vars(call), tokens=1, kets=None), None, wanted, planes, order, NO_MAXIMUM, 1
     )
-    terms = split_fp16_gemm.combine(to_kets, to_vectors, call.norms, order, call.operators, width, joint)
+    terms = split_fp16_gemm.combine(to_kets, to_vectors, call.norms, order, width, columns, joint)
     if joint is not None:
         pull_back_factors(call, factors, joint, 2.0)
     if terms is not None:

@@ -1,15 +1,11 @@
 """A hidden quantum Markov model."""
 
-import torch
-
 from qlayers.backends import Call
 from qlayers.kernels.sequence import scan
 
 
 def forward(call: Call) -> None:
-    last = torch.empty_like(call.start)
-    scan.advance(call, last, call.states)
-    call.last.copy_(last)
+    scan.advance(call, call.last, call.states)
 
 
 def backward(call: Call) -> None:

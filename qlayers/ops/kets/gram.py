@@ -14,8 +14,10 @@ def gram(kets: Tensor, weights: Tensor | None, mask: Tensor | None, weighting: s
     return matrices.real + matrices.imag
 
 
-def work(batch: int, tokens: int, dim: int) -> Work:
+def work(batch: int, tokens: int, dim: int, real: bool = False) -> Work:
     kets = batch * tokens
+    if real:  # one real product forward and one backward, where complex kets take two each way
+        return Work(2 * kets * dim * padded(dim) / 3, batch * dim * dim + 0.75 * kets * dim, 0, kets)
     return Work(4 * kets * dim * padded(dim) / 3, batch * dim * dim + 1.5 * kets * dim, 0, kets)
 
 

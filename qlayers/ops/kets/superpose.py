@@ -13,9 +13,13 @@ from qlayers.runtime.record import Buffer, Operand, Operation
 def superpose(
     amplitude: Tensor, phase: Tensor | None, weights: Tensor | None, mask: Tensor | None, weighting: str
 ) -> Tensor:
-    kets = amplitude if amplitude.is_complex() else polar(amplitude, phase, mask)
+    if phase is None:
+        kets = amplitude.to(torch.promote_types(amplitude.dtype, torch.float32))
+    else:
+        kets = amplitude if amplitude.is_complex() else polar(amplitude, phase, mask)
     kets, weights = weighted_rows(kets, weights, mask, weighting)
-    return unit((weights.unsqueeze(-1) * kets).sum(-2))
+    found = unit((weights.unsqueeze(-1) * kets).sum(-2))
+    return found if found.is_complex() else polar(found, None, None)
 
 
 SUPERPOSE = register(

@@ -3,7 +3,6 @@
 `tokens`, `positions` and `inner` count the values of what lies before, between and after the two.
 """
 
-import torch
 from torch import Tensor
 
 from qlayers.ops import operands
@@ -24,10 +23,10 @@ APPLY_LOCAL_GATE = register(
         "apply_local_gate",
         formula,
         operands={
-            "state": Operand(_KETS, operands.COMPLEX),
-            "gate": Operand("batch first_dim*second_dim first_dim*second_dim", operands.COMPLEX),
+            "state": Operand(_KETS, operands.KETS),
+            "gate": Operand("batch first_dim*second_dim first_dim*second_dim", operands.KETS, like="state"),
         },
-        results={"result": Buffer(_KETS, torch.complex64)},
+        results={"result": Buffer(_KETS, operands.like_first)},
         follows_precision=False,
     )
 )

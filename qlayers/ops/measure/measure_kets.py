@@ -14,29 +14,29 @@ from qlayers.runtime.tensors import squared_modulus, squared_norm
 
 def factored(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors: Tensor, weighting: str) -> Tensor:
     kets, weights = weighted_rows(kets, weights, mask, weighting)
-    trace = (weights * squared_norm(kets)).sum(-1, True) if weighting == "length" else None
-    kets = kets if kets.is_complex() else polar(kets, None, None)
+    trace = None if weighting in ("trace", "norm") else (weights * squared_norm(kets)).sum(-1, True)
+    kets = kets if kets.is_complex() or not vectors.is_complex() else polar(kets, None, None)
     return confined((weights.unsqueeze(-1) * squared_modulus(kets @ unit(vectors).mH)).sum(-2), trace)
 
 
-def work(batch: int, tokens: int, dim: int, operators: int) -> Work:
-    """Three complex products, and the amplitudes between them."""
-    kets = batch * tokens
+def work(batch: int, tokens: int, dim: int, operators: int, real: bool = False) -> Work:
+    """Three products, and the amplitudes between them. A complex product takes three real ones."""
+    kets, floats = batch * tokens, 0.5 if real else 1
     products = dim * padded(operators) + 2 * operators * padded(dim)
-    return Work(kets * products, kets * (operators + dim), operators * dim, kets)
+    return Work(kets * products / (3 if real else 1), kets * (operators + dim) * floats, operators * dim * floats, kets)
 
 
 MEASURE_KETS = register(
     Operation(
         "measure_kets",
         factored,
-        operands={**operands.MIXTURE, "vectors": operands.VECTORS},
+        operands={**operands.MIXTURE, "vectors": operands.VECTORS_FOR_KETS},
         options=operands.MIXTURE_OPTIONS,
         results=operands.PROBABILITIES,
         kept={
             "norms": operands.NORMS,
             "coefficients": operands.NORMS._replace(for_backward=True),
-            "amplitudes": Buffer("... tokens operators", torch.complex64, for_backward=True),
+            "amplitudes": Buffer("... tokens operators", torch.complex64, for_backward=True),  # real ones fill half
         },
         work=work,
     )

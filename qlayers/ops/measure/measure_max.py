@@ -27,11 +27,11 @@ MEASURE_MAX = register(
         "measure_max",
         peak,
         operands={
-            "first": Operand("... tokens dim", operands.COMPLEX),
-            "second": Operand("... tokens second_dim", operands.COMPLEX, optional=True),
-            "gate": Operand("dim second_dim", operands.COMPLEX, optional=True, like="second"),
+            "first": Operand("... tokens dim", operands.KETS),
+            "second": Operand("... tokens second_dim", operands.KETS, optional=True, like="first"),
+            "gate": Operand("dim second_dim", operands.KETS, optional=True, like="second"),
             "mask": operands.mask("... tokens", optional=False),
-            "vectors": Operand("operators dim*second_dim", operands.COMPLEX),
+            "vectors": Operand("operators dim*second_dim", operands.KETS, like="first"),
         },
         results=operands.PROBABILITIES,
         kept={

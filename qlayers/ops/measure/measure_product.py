@@ -19,14 +19,14 @@ MEASURE_PRODUCT = register(
         "measure_product",
         pair,
         operands={
-            "first": Operand("... first_dim", operands.COMPLEX),
-            "second": Operand("... second_dim", operands.COMPLEX),
-            "vectors": Operand("operators first_dim*second_dim", operands.COMPLEX),
+            "first": Operand("... first_dim", operands.KETS),
+            "second": Operand("... second_dim", operands.KETS, like="first"),
+            "vectors": Operand("operators first_dim*second_dim", operands.KETS, like="first"),
         },
         results=operands.PROBABILITIES,
         kept={
             "norms": Buffer("... 2", torch.float32),
-            "amplitudes": Buffer("... operators", torch.complex64, for_backward=True),
+            "amplitudes": Buffer("... operators", operands.like_first, for_backward=True),
         },
     )
 )

@@ -9,7 +9,7 @@ from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation
 from qlayers.runtime.tensors import contract, squared_modulus
 
-OPTIONS = {"weighting": ("trace", "length")}
+OPTIONS = {"weighting": ("trace", "length", "given")}
 
 
 def two_mixtures(others: str) -> dict[str, Operand]:

@@ -1,4 +1,7 @@
-"""Every h_t = Σ_k K_k h_{t−1} K_k† + ρ_t of a sequence. The states are packed, as Re + Im."""
+"""Every h_t = Σ_k K_k h_{t−1} K_k† + ρ_t of a sequence. The states are packed, as Re + Im.
+
+Real operators act on real states. Only the symmetric parts of `start` and `inputs` are then read.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +17,7 @@ from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.library import register
 from qlayers.runtime.loops import fold
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, Work
-from qlayers.runtime.tensors import certain, runs_eagerly
+from qlayers.runtime.tensors import certain, hermitian_part, runs_eagerly
 
 # K D³, above which a step keeps one of a GPU's processors busy for longer than torch takes to launch it on all.
 _LARGEST_STEP_ON_A_GPU = 2**20
@@ -25,6 +28,15 @@ def step(state: Tensor, wide: Tensor) -> Tensor:
     dim, count, _ = wide.shape[-3:]
     half = wide.flatten(-3, -2) @ state
     return half.reshape(*half.shape[:-2], dim, count * dim) @ wide.flatten(-2).mH
+
+
+def unpacked(packed: Tensor, kraus: Tensor) -> Tensor:
+    """The states in the field of the operators."""
+    return unpack(packed) if kraus.is_complex() else hermitian_part(packed)
+
+
+def repacked(states: Tensor) -> Tensor:
+    return pack(states) if states.is_complex() else hermitian_part(states)
 
 
 def _advance(state: Tensor, new: Tensor, wide: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,15 +52,18 @@ def _advance_or_stay(state: Tensor, new: Tensor, counts: Tensor, wide: Tensor) -
 def scan(start: Tensor, kraus: Tensor, inputs: Tensor, mask: Tensor | None) -> Tensor:
     if certain(inputs.shape[-3] == 0):
         return inputs + start.unsqueeze(-3)
-    news, wide = unpack(inputs).movedim(-3, 0), kraus.transpose(0, 1).contiguous()
+    news, wide = unpacked(inputs, kraus).movedim(-3, 0), kraus.transpose(0, 1).contiguous()
     advance, sequences = (_advance, [news]) if mask is None else (_advance_or_stay, [news, mask.movedim(-1, 0)])
-    return pack(fold(advance, unpack(start), sequences, [wide])[1].movedim(0, -3))
+    return repacked(fold(advance, unpacked(start, kraus), sequences, [wide])[1].movedim(0, -3))
 
 
-def work(batch: int, tokens: int, dim: int, branches: int) -> Work:
-    """Six real products forward and ten backward, a third of which stands for one pass, as in the other records."""
-    steps = batch * tokens
-    return Work(16 / 3 * steps * branches * dim * dim * padded(dim), steps * dim * dim, branches * dim * dim, steps)
+def work(batch: int, tokens: int, dim: int, branches: int, real: bool = False) -> Work:
+    """Six real products forward and ten backward, a third of which stands for one pass, as in the other records.
+
+    Real operators take two and three, of which one each way fills only a triangle.
+    """
+    steps, products, entries = batch * tokens, 4.5 if real else 16, branches * dim * dim
+    return Work(products / 3 * steps * entries * padded(dim), steps * dim * dim, entries, steps)
 
 
 def _state(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
@@ -67,7 +82,7 @@ CHANNEL_SCAN = register(
         scan,
         operands={
             "start": START,
-            "kraus": Operand("branches dim dim", operands.COMPLEX, draw=fading),
+            "kraus": Operand("branches dim dim", operands.KETS, draw=fading),
             "inputs": Operand("... tokens dim dim", (torch.float32,)),
             "mask": operands.mask("... tokens"),
         },

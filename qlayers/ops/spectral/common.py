@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qlayers.backends import Call
+from qlayers.ops.operands import like_first
 from qlayers.ops.spectral.eigh import ANY_MATRICES, EIGH, eigh, finite_only, widened
 from qlayers.ops.spectral.rules import Terms, terms_of
 from qlayers.runtime.autograd import run
@@ -117,7 +118,7 @@ def with_slopes(
     work: Callable[..., Work],
 ) -> Operation:
     """The record of a real function of matrices, whose forward pass also finds its gradient."""
-    kept = {"slopes": Buffer(operands["matrices"].axes, lambda dtype: dtype, for_backward=True)}
+    kept = {"slopes": Buffer(operands["matrices"].axes, like_first, for_backward=True)}
     if "weights" in operands:
         kept["weight_slopes"] = Buffer(operands["weights"].axes, lambda dtype: dtype.to_real(), for_backward=True)
     return register(

@@ -3,15 +3,12 @@
 import torch
 from torch import Tensor
 
+from qlayers.ops.operands import in_double
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation
 from qlayers.runtime.tensors import hermitian_part, may_hold
 
 ANY_MATRICES = (torch.complex64, torch.complex128, torch.float32, torch.float64)
-
-
-def in_double(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype.is_complex else torch.float64
 
 
 def widened(matrices: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qlayers.backends import Call
+from qlayers.ops.operands import in_double
 from qlayers.ops.spectral.common import SOLVED, change, function_of, solver_floor
-from qlayers.ops.spectral.eigh import in_double
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operation
 from qlayers.runtime.tensors import hermitian_part
