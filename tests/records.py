@@ -5,6 +5,7 @@ import itertools
 import torch
 
 import qlayers
+import qlayers.ops.measure.measure_sites
 from qlayers.runtime.autograd import run
 from qlayers.runtime.library import OPERATIONS
 from tests.contract.harness import agree
@@ -23,6 +24,7 @@ def make(name, batch, tokens, dim, rows, weighting=None, real=False, **options):
     sizes |= {
         "rows": rows + 1 + dim * ("matrix" in record.operands),
         "terms": tokens,
+        "sites": tokens,
         "features": dim,
         "positions": 4,
         "windows": 2,
@@ -34,7 +36,7 @@ def make(name, batch, tokens, dim, rows, weighting=None, real=False, **options):
     if name == "apply_local_gate":  # a gate has the square of its subsystems' entries
         sizes |= {"first_dim": min(tokens, 1 + rows % 3), "second_dim": min(dim, 1 + dim % 4)}
     sizes["batch"] = batch * tokens if "tokens" not in axes and "mask" in record.operands else batch
-    if "branches" in axes:  # a scan's formula takes D³ for each token
+    if "branches" in axes or "symbols" in axes:  # a scan's formula takes D³ for each token
         sizes |= {"batch": min(batch, 3), "tokens": min(tokens, 5)}
     options |= {"weighting": weighting} if weighting in record.options.get("weighting", ()) else {}
     values = tuple(options.get(key, choices[0]) for key, choices in record.options.items())
@@ -53,7 +55,9 @@ def joined(results):
     """Several results as one, with a row for each of the batch and a floor under −∞."""
     if torch.is_tensor(results):
         return results
-    return torch.cat([(torch.view_as_real(x) if x.is_complex() else x).flatten(1) for x in results], 1).clamp_min(-99)
+    return torch.cat(
+        [(torch.stack([x.real, x.imag], -1) if x.is_complex() else x).flatten(1) for x in results], 1
+    ).clamp_min(-99)
 
 
 def check(record, operands, options, layout=lambda x: x, **settings):

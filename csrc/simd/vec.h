@@ -135,6 +135,18 @@ INLINE auto sum(Vector x) {
     else return sum<Vector, Distance / 2>(x + shuffle<Swap<Distance>>(x, x));
 }
 
+// Lane i of the result is the sum of row i. There are as many rows as lanes, and they are overwritten.
+template <class Vector>
+INLINE Vector sum_each(Vector* rows) {
+#pragma GCC unroll 4
+    for (int count = WIDTH_OF<Vector> / 2; count > 0; count /= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < count; ++i)
+            rows[i] = shuffle<Unzip<0>>(rows[2 * i], rows[2 * i + 1]) + shuffle<Unzip<1>>(rows[2 * i], rows[2 * i + 1]);
+    }
+    return rows[0];
+}
+
 template <int... Lane>
 INLINE Mask lane_numbers(std::integer_sequence<int, Lane...>) {
     return Mask{Lane...};

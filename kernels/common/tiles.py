@@ -127,6 +127,13 @@ def load_numbers(
 
 
 @triton.jit
+def load_in_double(tensor: tl.tensor, places: tl.tensor, inside: tl.tensor, PARTS: tl.constexpr) -> Any:
+    """The real and imaginary parts of the numbers at any places, in float64."""
+    x = tl.load(tensor + PARTS * places, inside, 0.0).to(tl.float64)
+    return x, tl.load(tensor + 2 * places + 1, inside, 0.0).to(tl.float64) if PARTS == 2 else 0.0
+
+
+@triton.jit
 def store_numbers(
     matrix: tl.tensor,
     row: tl.tensor,

@@ -22,7 +22,7 @@ from qlayers.runtime.record import Operation, Sizes, first_of, shape_of
 TOLERANCE = {"float32": 1e-4, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 5e-2}
 CHECKED_DEVICES = ("cuda",)  # CPU kernels are compiled and tested beforehand
 _MOST_ENTRIES = 2**21
-_LENGTHS = {"batch": 2, "tokens": 19, "positions": 3, "windows": 2, "branches": 2, "symbols": 3}
+_LENGTHS = {"batch": 2, "tokens": 19, "sites": 9, "positions": 3, "windows": 2, "branches": 2, "symbols": 3}
 _DIMS = {"first_dim": 4, "second_dim": 5, "dim": 20}
 _passed: set[tuple[Any, ...]] = set()
 

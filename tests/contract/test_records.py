@@ -21,7 +21,9 @@ def test_passes_its_self_check(device, name):
     assert self_check.examine(OPERATIONS[name], torch.device(device))[1] < 1e-5
 
 
-@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if "kets" in OPERATIONS[name].operands])
+@pytest.mark.parametrize(
+    "name", [name for name in DIFFERENTIABLE if "kets" in OPERATIONS[name].operands and name != "measure_sites"]
+)
 @pytest.mark.parametrize("sizes", [(3, 5, 7, 4), (2, 3, 37, 2), (2, 19, 35, 21)], ids=str)
 def test_real_kets(device, name, sizes):
     record, (kets, *others), options = make(name, *sizes)

@@ -36,6 +36,8 @@ LARGE = [
     ("measure_kets_via_matrix", 610, 5, 19, 270),
     ("measure_kets_via_matrix", 1, 300, 131, 35),
     ("measure_product", 650, 19, 31, 35),
+    ("measure_sites", 70, 300, 2, 21),
+    ("measure_sites", 9, 37, 16, 130),
     ("measure_product", 7, 300, 2, 300),
     ("measure_matrix_projectors", 3, 1, 271, 19),
     ("measure_matrix_projectors", 90, 1, 37, 5),
