@@ -23,9 +23,9 @@ from qlayers.kernels.kets.embedding_bwd import fill_keys, sort_by_row
 _RUN = tl.constexpr(256)  # entries of a state that are handled together; no two threads may share one
 _TINY = tl.constexpr(1.1754943508222875e-38)
 _ROUNDING = tl.constexpr(2.0**-23)
-_MARGIN = tl.constexpr(2.0**-51)  # qlayers/ops/sequence/hmm_filter.py gives the reasons for the margin and the floor
+MARGIN = tl.constexpr(2.0**-51)  # qlayers/ops/sequence/hmm_filter.py gives the reasons for the margin and the floor
 _OPTIONS = Options(num_warps=8, maxnreg=255)
-_PROGRAMS = 4096  # that share the operators' gradient
+PROGRAMS = 4096  # that share the operators' gradient
 
 
 @triton.jit
@@ -143,6 +143,11 @@ def _reach(
 
 
 @triton.jit
+def is_impossible(chance: tl.tensor, reach: tl.tensor, squares: tl.tensor, margin: tl.tensor) -> tl.tensor:
+    return chance < tl.minimum(squares * (64 * _ROUNDING), reach) * _ROUNDING + 8 * margin * reach + _TINY
+
+
+@triton.jit
 def _begin(state: tl.tensor, source: tl.tensor, offset: tl.tensor, dim: tl.tensor, PARTS: tl.constexpr) -> None:
     area = dim * dim
     for first in range(0, area, _RUN):
@@ -190,10 +195,9 @@ def advance_kernel(
         if live:
             trace = _step(state, operators, halves + program() * size, count, dim, False, PARTS, BLOCK)
         if outcomes is not None:
-            margin = tl.where(live, count + dim, 0).to(tl.float64) * _MARGIN
+            margin = tl.where(live, count + dim, 0).to(tl.float64) * MARGIN
             trace += margin * (trace + reach)
-            floor = tl.minimum(squares * (64 * _ROUNDING), reach) * _ROUNDING
-            impossible = trace < floor + 8 * margin * reach + _TINY
+            impossible = is_impossible(trace, reach, squares, margin)
             inverse = tl.where(impossible, 0.0, 1.0 / trace)
             tl.store(logarithms + token, tl.where(impossible, -float("inf"), tl.log(trace.to(tl.float32))))
             if inverses is not None:
@@ -346,7 +350,7 @@ def retreat(call: Call, states: Tensor) -> None:
     if outcomes is not None:
         chosen = None, *sort_by_row(fill_keys(outcomes, call.mask, None, steps, symbols), symbols)[1:]
     tiles = symbols * call.branches * cdiv(call.dim, block) ** 2
-    parts = max(min(_PROGRAMS // tiles, steps // 16), 1)
+    parts = max(min(PROGRAMS // tiles, steps // 16), 1)
     out = call.kraus_gradient if parts == 1 else call.kraus.new_empty(parts, *call.kraus.shape)
     operands = halves, call.start, states, *chosen, out
     launch(kraus_kernel, parts * tiles, _OPTIONS, *operands, steps, *sizes, parts, *constants)

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
+from qlayers.ops.operands import in_double
 from qlayers.ops.sequence.channel_scan import run_steps
 from qlayers.ops.sequence.hmm_filter import HMM_FILTER
+from qlayers.ops.sequence.ket_filter import KET_FILTER
 from qlayers.runtime import checks
+from qlayers.runtime.autograd import run_in_any_precision
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast, divide, expand, parts, trace_of
 from qlayers.states import DensityMatrix, State
@@ -132,7 +135,7 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
         >>> last.trace()
         tensor([1., 0.])
     """
-    first = as_density("start", start)
+    first, given = as_density("start", start), kraus
     kraus = _checked_kraus(kraus, "[A, K, D, D]", 4, first)
     if kraus.shape[0] == 0:
         raise ValueError(f"kraus must have operators for at least one symbol, got {list(kraus.shape)}")
@@ -146,5 +149,11 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
     outcomes = outcomes.long().expand(tokens)
     message = "outcomes must be at least 0 and below the number of symbols, len(kraus); mask any padding"
     checks.forbid_outside(outcomes, mask, kraus.shape[0], message)
+    if isinstance(start, Tensor) and not (start.is_complex() or given.is_complex()):
+        kraus = given.to(kraus.real.dtype)
+    if isinstance(start, Tensor) and kraus.shape[1] == 1 and not kraus.is_mps:
+        ket = expand(start.to(in_double(kraus.dtype)), tokens[:-1], 1)
+        found, last = run_in_any_precision(KET_FILTER, kraus[:, 0], ket, outcomes, mask)
+        return found, DensityMatrix.from_state(last.to(kraus.dtype))
     found, last = run_steps(HMM_FILTER, kraus, expand(_widened(first), tokens[:-1], 2), outcomes, mask)
     return found, Packed(last.to(found.dtype))

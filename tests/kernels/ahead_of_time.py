@@ -18,6 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import qlayers.ops.measure.measure_sites  # noqa: F401
 from qlayers.backends import triton as backend
 from qlayers.kernels.common import launch
 from qlayers.runtime import passes
@@ -44,6 +45,8 @@ class Case(NamedTuple):
     without: tuple[str, ...] = ()  # optional operands
     score: str = "overlap"
     causal: bool = False
+    log: bool = True
+    scaled: bool = False
     real: bool = False  # all the operands
 
 
@@ -64,12 +67,14 @@ CASES = {
     "attention": Case("attention", 32, 256, 32, causal=True),
     "unique_ids": Case("unique_ids", 1, 8192, 1),
     "hmm_filter": Case("hmm_filter", 32, 64, 16),
+    "ket_filter": Case("ket_filter", 32, 64, 16),
     "delay": Case("delay", 32, 20, 1, 100),
     "guard": Case("guard", 64, 128, 1, 30522),
     "mixture_overlap": Case("mixture_overlap", 1024, 5, 17, weighting="length", dtype=torch.float32),
     "mixture_product_diagonal": Case("mixture_product_diagonal", 64, 20, 300),
     "apply_local_gate": Case("apply_local_gate", 1, 512, 2),
     "waves": Case("waves", 64, 128, 300, 30522),
+    "measure_sites": Case("measure_sites", 128, 1, 2, 10),
 }
 # The other branches, tiles and alignments.
 MORE = {
@@ -96,6 +101,12 @@ MORE = {
     "matrix-all-real-wide": Case("measure_kets_via_matrix", 64, 512, 768, 1400, real=True),
     "product-real": Case("measure_product", 6400, 1, 32, 256, real=True),
     "max-real": Case("measure_max", 128, 50, 32, 256, real=True),
+    "sites-real": Case("measure_sites", 128, 1, 2, 500, real=True, log=False, scaled=True),
+    "sites-wide": Case("measure_sites", 128, 1, 16, 500),
+    "sites-one": Case("measure_sites", 1, 1, 1, 1, scaled=True),
+    "ket-real": Case("ket_filter", 100, 64, 50, real=True, without=("mask",)),
+    "ket-wide": Case("ket_filter", 100, 64, 131),
+    "ket-one": Case("ket_filter", 1, 1, 1),
     "gate-real": Case("apply_local_gate", 1, 512, 2, real=True),
     "scan-real": Case("channel_scan", 32, 20, 100, real=True),
     "filter-real": Case("hmm_filter", 32, 64, 50, real=True),
@@ -138,7 +149,7 @@ def run(case):
     record, dim = OPERATIONS[case.name], case.dim
     options = tuple(getattr(case, name) for name in record.options)
     sizes = case._asdict() | {"first_dim": dim, "second_dim": dim, "operators": case.rows, "features": dim}
-    sizes |= {"other_tokens": case.tokens, "inner": 4}
+    sizes |= {"other_tokens": case.tokens, "sites": 196, "inner": 4}
     sizes |= {"positions": min(case.batch, 6) if case.name == "mixture_overlap" else case.batch}
     sizes |= {"windows": case.tokens % 5 + 1} | ({"second_dim": 1} if "second" in case.without else {})
     batch = (case.batch,) if any("tokens" in x.axes for x in record.operands.values()) else (case.batch, case.tokens)

@@ -5,11 +5,11 @@ import torch
 
 from qlayers.ops.sequence.channel_scan import CHANNEL_SCAN
 from qlayers.ops.sequence.hmm_filter import HMM_FILTER
+from qlayers.ops.sequence.ket_filter import KET_FILTER
 from qlayers.runtime.autograd import run
 from tests.contract.harness import agree
-from tests.contract.test_recurrence import flat
 from tests.native.shapes import threads
-from tests.records import real_dtypes
+from tests.records import joined, real_dtypes
 
 # B, T, D, K, A
 SIZES = [
@@ -25,16 +25,16 @@ SIZES = [
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-@pytest.mark.parametrize("record", [CHANNEL_SCAN, HMM_FILTER], ids=["channel_scan", "hmm_filter"])
+@pytest.mark.parametrize("record", [CHANNEL_SCAN, HMM_FILTER, KET_FILTER], ids=lambda record: record.name)
 @pytest.mark.parametrize("real", [False, True], ids=["complex", "real"])
 def test_against_the_formula_and_bit_for_bit(level, real, record, sizes):
     sizes = dict(zip(("batch", "tokens", "dim", "branches", "symbols"), sizes, strict=True))
     operands = record.sample(sizes, real_dtypes(record, ()) if real else None)
     with threads(3):
-        found = agree(lambda *xs: flat(run(record, *xs)), lambda *xs: flat(record.formula(*xs)), *operands)
+        found = agree(lambda *xs: joined(run(record, *xs)), lambda *xs: joined(record.formula(*xs)), *operands)
         torch.manual_seed(0)
         leaves = [x.requires_grad_() for x in operands if x.is_floating_point() or x.is_complex()]
-        result = flat(run(record, *operands))
+        result = joined(run(record, *operands))
         assert all(map(torch.equal, torch.autograd.grad(result, leaves, torch.randn_like(result)), found[1:]))
 
 
@@ -45,3 +45,5 @@ def test_symbols_are_checked_before_memory_is_touched(symbol):
     with pytest.raises(IndexError):
         run(HMM_FILTER, kraus, start, outcomes, None)
     assert run(HMM_FILTER, kraus, start, outcomes, outcomes == 2)[0][1] == 0
+    with pytest.raises(IndexError):
+        run(KET_FILTER, kraus[:, 0], start[0].cdouble(), outcomes, None)

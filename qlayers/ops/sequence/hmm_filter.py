@@ -100,18 +100,19 @@ def _symbols(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: 
     return torch.randint(sizes.get("symbols", 1), tuple(shape), generator=generator)
 
 
-def _operators(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
+def draw_operators(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
     return fading(shape, dtype, sizes, generator) / 2  # near a probability of one, its logarithm has no size
 
 
+OUTCOMES = Operand("... tokens", (torch.int64,), draw=_symbols)
 HMM_FILTER = register(
     Operation(
         "hmm_filter",
         observe,
         operands={
-            "kraus": Operand("symbols branches dim dim", operands.KETS, draw=_operators),
+            "kraus": Operand("symbols branches dim dim", operands.KETS, draw=draw_operators),
             "start": START._replace(dtypes=(torch.float64,)),
-            "outcomes": Operand("... tokens", (torch.int64,), draw=_symbols),
+            "outcomes": OUTCOMES,
             "mask": operands.mask("... tokens"),
         },
         results={"result": Buffer("... tokens", torch.float32), "last": Buffer("... dim dim", torch.float64)},
