@@ -15,7 +15,7 @@ VARIANTS = [
 DIFFERENTIABLE = [name for name, record in OPERATIONS.items() if record.invariant is None]
 
 
-def make(name, batch, tokens, dim, rows, weighting=None, **options):
+def make(name, batch, tokens, dim, rows, weighting=None, real=False, **options):
     """Return the record, its operands and its options. `rows` is G or V; a pair has factors of L and D entries."""
     record = OPERATIONS[name]
     axes = " ".join(operand.axes for operand in record.operands.values())
@@ -23,6 +23,7 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
     sizes |= {
         "rows": rows + 1 + dim * ("matrix" in record.operands),
         "terms": tokens,
+        "sites": tokens,
         "features": dim + 2 * (name == "shift"),
         "positions": 4,
         "windows": 2,
@@ -31,24 +32,32 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
         "other_tokens": rows // 2 + 1,
         "inner": rows // 3,
         "entries": batch * dim,
-        "sites": 5,
     }
     if name == "apply_local_gate":  # a gate has the square of its subsystems' entries
         sizes |= {"first_dim": min(tokens, 1 + rows % 3), "second_dim": min(dim, 1 + dim % 4)}
     sizes["batch"] = batch * tokens if "tokens" not in axes and "mask" in record.operands else batch
-    if "branches" in axes:  # a scan's formula takes D³ for each token
+    if "branches" in axes or "symbols" in axes:  # a scan's formula takes D³ for each token
         sizes |= {"batch": min(batch, 3), "tokens": min(tokens, 5)}
     options |= {"weighting": weighting} if weighting in record.options.get("weighting", ()) else {}
     values = tuple(options.get(key, choices[0]) for key, choices in record.options.items())
-    return record, record.sample(sizes, values), values
+    return record, record.sample(sizes, values, real_dtypes(record, values) if real else None), values
+
+
+def real_dtypes(record, options):
+    """The operands' dtypes with all of them real, or None if the operation takes no such."""
+    usual = record.sample_dtypes(options)
+    found = [dtype and dtype.to_real() for dtype in usual]
+    takes = all(dtype is None or dtype in x.dtypes for dtype, x in zip(found, record.operands.values(), strict=True))
+    return found if takes and found != usual else None
 
 
 def joined(results):
     """Several results as one, with a row for each of the batch and a floor under −∞."""
     if torch.is_tensor(results):
         return results
-    rows = [torch.view_as_real(x) if x.is_complex() else x for x in results]
-    return torch.cat([x[..., None].flatten(1) for x in rows], 1).clamp_min(-99)
+    return torch.cat(
+        [(torch.stack([x.real, x.imag], -1) if x.is_complex() else x)[..., None].flatten(1) for x in results], 1
+    ).clamp_min(-99)
 
 
 def check(record, operands, options, layout=lambda x: x, **settings):
@@ -60,3 +69,6 @@ def check(record, operands, options, layout=lambda x: x, **settings):
             return joined(record.formula(*tensors, *options))
 
     return agree(fused, formula, *operands, **settings)
+
+
+REAL = [name for name in DIFFERENTIABLE if real_dtypes(OPERATIONS[name], ())]

@@ -5,15 +5,16 @@ from torch import Tensor
 
 from qlayers.functional.evolution import parent_of_a_map
 from qlayers.ops.sequence.hmm_filter import HMM_FILTER
+from qlayers.ops.sequence.ket_filter import KET_FILTER
 from qlayers.planning import readers
-from qlayers.planning.chain.bases import Dense, Precise
+from qlayers.planning.chain.bases import Dense, Kets, Precise
 from qlayers.planning.chain.link import MAPPED, POSITIVE, TRUE, Link
 from qlayers.planning.chain.pools import Scale
 from qlayers.planning.chain.recurrence import Recurrence, may_pay_to_pull_back
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.programs import run_in_any_precision
-from qlayers.runtime.tensors import broadcast, divide, expand, runs_eagerly, trace_of
+from qlayers.runtime.tensors import broadcast, certain, divide, expand, real_dtype, runs_eagerly, trace_of
 from qlayers.states import DensityMatrix, State, links, pure
 from qlayers.states.aliasing import keep
 from qlayers.states.density_matrix import as_density, as_state, state_of
@@ -121,16 +122,29 @@ def recur(start: State, kraus: Tensor, inputs: State, mask: Tensor | None = None
     return recurred(start, kraus, inputs, mask)
 
 
-def _widened(start: Link) -> Tensor:
-    """The start in double precision, packed and of trace one, with no population that rounding has made negative."""
-    if _is_precise(start):
-        packed = readers.matrices(DensityMatrix(start).to(torch.float64)._chain, "packed")
-    elif start.num_kets is None:
-        given = readers.matrices(start, "packed")
-        packed, margin = given.double(), torch.finfo(given.dtype).eps * (1 + start.dim**0.5)
+def _in_double(start: Link) -> Link:
+    """The start in the precision in which it is carried. An MPS device has no double precision."""
+    if isinstance(start, Precise) or start.held.is_mps:
+        return start.parent if isinstance(start, Precise) else start
+    return DensityMatrix(start).to(torch.float64)._chain
+
+
+def _first_ket(start: Link) -> Tensor:
+    start = _in_double(start)
+    if isinstance(start, Kets) and start.factor_dims is None and start.gate is None:
+        return start.own[0]
+    kets, weights = readers.terms(start, True)
+    return (kets * (weights > 0).unsqueeze(-1)).squeeze(-2)
+
+
+def _first_matrices(start: Link) -> Tensor:
+    """Packed and of trace one, with no population that rounding has made negative."""
+    if isinstance(start, Precise) and isinstance(start.parent, Dense):  # a stream goes on exactly where it stopped
+        return start.parent.own[0]
+    packed = readers.matrices(_in_double(start), "packed")
+    if start.num_kets is None and not _is_precise(start):
+        margin = torch.finfo(start.held.dtype).eps * (1 + start.dim**0.5)
         packed = packed + (margin * packed.diagonal(0, -2, -1)).diag_embed()
-    else:
-        packed = readers.matrices(DensityMatrix(start).to(torch.float64)._chain, "packed")
     return divide(packed, trace_of(packed)[..., None, None])
 
 
@@ -147,9 +161,9 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
     one whose terms cancel to within the rounding of its operators, about 1e-12 Σ_k ‖K_ak‖², as rotated projectors do.
 
     The state is carried in double precision and kept positive. A population off the axes of the basis is held down to
-    about 1e-14, and a smaller one counts as that much, so evidence that later turns to it is found too likely. A dense
-    float32 start, such as the state that this returns, holds one only down to about 1e-7, so an outcome that it rules
-    out may give about −15 rather than −∞. Start from kets, and pass a sequence whole, where that matters.
+    about 1e-14, and a smaller one counts as that much, so evidence that later turns to it is found too likely. Matrices
+    that are given in float32 hold one only down to about 1e-7. The state that this returns keeps its double precision,
+    so a stream may be passed in chunks. With one operator to a symbol, a pure start stays a ket.
 
     Args:
         start: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`, which is scaled to trace one. Its batch axes
@@ -187,7 +201,15 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
     outcomes = outcomes.long().expand(tokens)
     message = "outcomes must be at least 0 and below the number of symbols, len(kraus); mask any padding"
     checks.forbid_outside(outcomes, mask, kraus.shape[0], message)
-    found, last = run_in_any_precision(
-        HMM_FILTER, as_complex(kraus), expand(_widened(first), tokens[:-1], 2), outcomes, mask
-    )
-    return found, DensityMatrix(Precise(Dense(last, "packed", TRUE), found.new_empty(0).detach()))
+    kraus = kraus if first.is_real else as_complex(kraus)
+    if kraus.shape[1] == 1 and first.kind >= POSITIVE and first.num_kets is not None and certain(first.num_kets == 1):
+        ket = expand(_first_ket(first), tokens[:-1], 1)
+        found, last = run_in_any_precision(
+            KET_FILTER, kraus.squeeze(1), as_complex(ket) if kraus.is_complex() else ket, outcomes, mask
+        )
+        link: Link = Kets(last, None, 1)
+    else:
+        matrices = expand(_first_matrices(first), tokens[:-1], 2)
+        found, last = run_in_any_precision(HMM_FILTER, kraus, matrices, outcomes, mask)
+        link = Dense(last, "packed" if kraus.is_complex() else "hermitian", TRUE)
+    return found, DensityMatrix(link if real_dtype(last) == found.dtype else Precise(link, found.detach().new_empty(0)))

@@ -48,9 +48,18 @@ MIXTURE = {"kets": Operand("... tokens dim", KETS), "weights": WEIGHTS, "mask": 
 MIXTURE_OPTIONS = {"weighting": ("trace", "norm", "length", "given")}
 MATRICES = Operand("... dim dim", COMPLEX)
 VECTORS = Operand("operators dim", COMPLEX)
+VECTORS_FOR_KETS = Operand("operators dim", KETS, narrowed={torch.complex64: COMPLEX})  # real only if the kets are
 
 NORMS = Buffer("... tokens", torch.float32)
 PROBABILITIES = {"result": Buffer("... operators", torch.float32)}
+
+
+def like_first(dtype: torch.dtype) -> torch.dtype:
+    return dtype
+
+
+def double_of(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64
 
 
 def padded(size: int) -> int:

@@ -64,7 +64,7 @@ def _plain(vectors: Rows) -> Slot:
 def _fused(operation: Operation, rows: Rows, vectors: Rows) -> Slot:
     kets, weights, mask, weighting = rows.operands()
     plain = _plain(vectors)
-    return emit(operation, kets, weights, mask, as_complex(plain), weighting)  # TEMP
+    return emit(operation, kets, weights, mask, as_complex(plain) if kets.is_complex() else plain, weighting)
 
 
 def _halves(rows: Rows) -> tuple[Slot, Slot]:

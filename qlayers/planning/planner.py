@@ -64,7 +64,7 @@ class Planner:
 
         def answer() -> Slot:
             choice = Choice(link.pull_back(self, operators))
-            if not isinstance(operators, Outcomes):
+            if not (isinstance(operators, Outcomes) or link.is_read_through):
                 choice.offer(
                     self._diagonals(link, operators, choice)
                     if isinstance(operators, Basis)

@@ -9,7 +9,7 @@ from qlayers.ops.linalg.apply_local_gate import APPLY_LOCAL_GATE
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.cost_model import cheapest
 from qlayers.planning.forms import common_blocks, kron
-from qlayers.planning.slots import alike, as_complex, expand, joint, ranked
+from qlayers.planning.slots import alike, expand, joint, ranked
 from qlayers.runtime.sizes import fixed
 from qlayers.runtime.stages import Slot, emit
 
@@ -59,8 +59,6 @@ def _in_one_pass(kets: Slot, gate: Slot, dims: Dims, on: Dims) -> Iterator[Slot]
     count, sizes = math.prod(batch[:axes]), rest if len(runs) == 2 else [rest[0], 1, 1, rest[1]]
     state = expand(ranked(kets, len(batch) + 1), *batch).reshape(count, math.prod(batch[axes:]) * before, *sizes)
     operands = alike(state, expand(gate, *batch[:axes]).reshape(count, side, side))
-    if not APPLY_LOCAL_GATE.has_kernels_for([x.dtype for x in operands]):
-        operands = [as_complex(x) for x in operands]
     yield emit(APPLY_LOCAL_GATE, *operands).reshape(*batch, math.prod(dims))
 
 

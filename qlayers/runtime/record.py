@@ -33,6 +33,7 @@ class Operand(NamedTuple):
     like: str | None = None  # an earlier operand that it needs, and whose dtype it must share
     draw: Draw = normal  # makes a sample
     unless: str | None = None  # an option's value under which it is left out
+    narrowed: Mapping[torch.dtype | None, tuple[torch.dtype, ...]] = {}  # its dtypes, by that of the first operand
 
 
 FREE = ""  # in the place of axes, where the record's `shapes` gives them
@@ -134,13 +135,11 @@ class Operation:
     def has_kernels_for(self, dtypes: Sequence[torch.dtype | None]) -> bool:
         """Whether kernels read operands of these dtypes, where None stands for an absent one."""
         given = dict(zip(self.operands, dtypes, strict=True))
-        return all(
-            [
-                dtype is None
-                or (dtype in (operand.dtypes or [dtype]) and dtype == given.get(operand.like or "", dtype))
-                for operand, dtype in zip(self.operands.values(), dtypes, strict=True)
-            ]
-        )
+        for operand, dtype in zip(self.operands.values(), dtypes, strict=True):
+            taken = operand.narrowed.get(dtypes[0], operand.dtypes) or [dtype]
+            if dtype is not None and (dtype not in taken or dtype != given.get(operand.like or "", dtype)):
+                return False
+        return True
 
     def buffers(
         self, batch: tuple[int, ...], sizes: Sizes, first: torch.dtype, options: Sequence[Any]

@@ -437,7 +437,7 @@ def _cost_of(*call: Any) -> float:
 
 
 def read(program: Any, *arguments: Any) -> Any:
-    """Run a program on arguments among which are checked states. One that is read often has its maps applied once for all."""
+    """Run a program on arguments that may be checked states. One that is read often has its maps applied once."""
     given, mapped = list(arguments), {}
     for place, state in enumerate(arguments):
         if type(state) is DensityMatrix:

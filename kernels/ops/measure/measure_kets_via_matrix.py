@@ -2,7 +2,6 @@
 
 from qlayers.backends import Call
 from qlayers.kernels.common.chunking import in_pieces
-from qlayers.kernels.common.launch import floats
 from qlayers.kernels.matrix import mixture_matrix
 from qlayers.kernels.measure import matrices
 
@@ -19,7 +18,8 @@ def forward(call: Call) -> None:
 
 @in_pieces(_row_bytes)
 def backward(call: Call) -> None:
-    gradient = floats(call.kets, call.batch, call.dim, 2 * call.dim) if mixture_matrix.wants_gradients(call) else None
+    wanted = mixture_matrix.wants_gradients(call)
+    gradient = call.vectors.new_empty(call.batch, call.dim, call.dim) if wanted else None
     matrices.expect_backward(call, gradient)
     if gradient is not None:
         mixture_matrix.pull_back_matrices(call, gradient)

@@ -18,7 +18,7 @@ NORMALIZE = register(
         normalize,
         operands={"kets": Operand("... dim", operands.KETS), "mask": operands.mask("...")},
         results={
-            "result": Buffer("... dim", lambda dtype: dtype),
+            "result": Buffer("... dim", operands.like_first),
             "norms": Buffer("...", torch.float32, for_backward=True),
         },
         follows_precision=False,

@@ -8,21 +8,20 @@ from qlayers.ops.formulas import confined_if_true
 from qlayers.ops.kets import mixture_matrix
 from qlayers.ops.measure import measure_matrix_projectors
 from qlayers.ops.measure.measure_kets import MEASURE_KETS
-from qlayers.runtime.record import Buffer, Operation, Work, register
+from qlayers.runtime.record import Buffer, Operation, Work, name_of, register
 
 
 def packed(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors: Tensor, weighting: str) -> Tensor:
-    result = measure_matrix_projectors.dense(
-        mixture_matrix.mixture_matrix(kets, weights, mask, weighting, "complex"), vectors
-    )
-    return confined_if_true(result, weighting)
+    matrices = mixture_matrix.mixture_matrix(kets, weights, mask, weighting, name_of(vectors.dtype))
+    return confined_if_true(measure_matrix_projectors.dense(matrices, vectors), weighting)
 
 
-def work(batch: int, tokens: int, dim: int, operators: int) -> Work:
-    """Form each matrix, then measure it as a dense one."""
-    forming, measuring = mixture_matrix.work(batch, tokens, dim), measure_matrix_projectors.work(batch, dim, operators)
-    multiply_adds, entries = forming.multiply_adds + measuring.multiply_adds, forming.entries + batch * operators
-    return Work(multiply_adds, entries, measuring.shared_entries, forming.rows)
+def work(batch: int, tokens: int, dim: int, operators: int, real: bool = False) -> Work:
+    """Form each matrix, then measure it as a dense one. Of a real matrix only one triangle is measured."""
+    forming = mixture_matrix.work(batch, tokens, dim, real)
+    measuring, share = measure_matrix_projectors.work(batch, dim, operators), 0.5 if real else 1
+    multiply_adds = forming.multiply_adds + share * measuring.multiply_adds
+    return Work(multiply_adds, forming.entries + batch * operators, share * measuring.shared_entries, forming.rows)
 
 
 MEASURE_KETS_VIA_MATRIX = register(

@@ -3,14 +3,11 @@
 import torch
 from torch import Tensor
 
+from qlayers.ops.operands import double_of
 from qlayers.runtime.record import Buffer, Operand, Operation, register
 from qlayers.runtime.tensors import hermitian_part, may_hold
 
 ANY_MATRICES = (torch.complex64, torch.complex128, torch.float32, torch.float64)
-
-
-def double_of(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype.is_complex else torch.float64
 
 
 def in_double(matrices: Tensor) -> Tensor:

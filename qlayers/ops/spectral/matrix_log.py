@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qlayers.backends import Call
+from qlayers.ops.operands import double_of
 from qlayers.ops.spectral.common import SOLVED, change, function_of, solver_floor
-from qlayers.ops.spectral.eigh import double_of
 from qlayers.runtime.record import Buffer, Operation, register
 from qlayers.runtime.tensors import hermitian_part
 

@@ -13,7 +13,7 @@ ADD = register(
             "first": Operand("entries", operands.KETS),
             "second": Operand("entries", operands.KETS, like="first"),
         },
-        results={"result": Buffer("entries", lambda dtype: dtype)},
+        results={"result": Buffer("entries", operands.like_first)},
         adjoint=lambda call: [call.result_gradient, call.result_gradient],
         follows_precision=False,
     )

@@ -24,7 +24,7 @@ CONCAT = register(
             "first": Operand("... features", operands.KETS),
             "second": Operand("... columns", operands.KETS, like="first"),
         },
-        results={"result": Buffer("... features+columns", lambda dtype: dtype)},
+        results={"result": Buffer("... features+columns", operands.like_first)},
         adjoint=_adjoint,
         follows_precision=False,
     )

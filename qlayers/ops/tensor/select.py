@@ -22,7 +22,7 @@ SELECT: Operation = register(
             "values": Operand("... features", (*operands.KETS, torch.bool, torch.int64)),
             "mask": operands.mask("...", optional=False),
         },
-        results={"result": Buffer("... features", lambda dtype: dtype)},
+        results={"result": Buffer("... features", operands.like_first)},
         adjoint=lambda call: [emit(SELECT, call.result_gradient, call.mask), None],
         follows_precision=False,
     )

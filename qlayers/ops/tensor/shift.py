@@ -22,7 +22,7 @@ SHIFT: Operation = register(
         shift,
         operands={"values": Operand("... features", operands.KETS)},
         options={"start": (2,), "length": (9,), "pads": (False, True)},
-        results={"result": Buffer("... length", lambda dtype: dtype)},
+        results={"result": Buffer("... length", operands.like_first)},
         adjoint=lambda call: [emit(SHIFT, call.result_gradient, call.start, call.features, not call.pads)],
         follows_precision=False,
     )

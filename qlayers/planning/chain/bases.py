@@ -244,7 +244,7 @@ class Precise(Link):
 
     def __init__(self, parent: Link, like: Any) -> None:
         super().__init__((parent,), (like,), (), parent.batch, parent.dim, parent.kind)
-        self.held = like
+        self.held, self.is_read_through = like, parent.num_kets is None
 
     def batched(self) -> list[bool] | None:
         inner = self.parent.batched()

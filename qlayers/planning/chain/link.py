@@ -43,6 +43,7 @@ class Link(Tree):
 
     flags: int
     wanted: Slot | None = None  # in a plan, a mask of the states that anything reads; see `skipping`
+    is_read_through = False  # whether a reader must pass it, since its own states would lose digits
     passes_tables = False  # whether the outcomes of a frozen table's states are enough to read it
 
     def __init__(
