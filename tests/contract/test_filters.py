@@ -15,7 +15,7 @@ pytestmark = pytest.mark.parametrize("real", [True, False], ids=["real", "comple
 
 def sample(record, real, tokens, dim=3):
     sizes = {"batch": 2, "tokens": tokens, "dim": dim, "branches": 2, "symbols": 3}
-    return record.sample(sizes, real_dtypes(record, ()) if real else None)
+    return record.sample(sizes, (), real_dtypes(record, ()) if real else None)
 
 
 def projector(kets):

@@ -5,7 +5,6 @@ import torch
 
 from qlayers.ops.formulas import unit
 from qlayers.runtime import self_check
-from qlayers.runtime.programs import run
 from qlayers.runtime.record import OPERATIONS
 from tests.records import DIFFERENTIABLE, REAL, VARIANTS, check, make
 
@@ -36,21 +35,19 @@ def test_real_operands(device, name):
 
 
 @pytest.mark.parametrize("name", ["measure_kets", "measure_kets_via_matrix"])
-def test_real_vectors_are_refused_for_complex_kets(name):
-    record, (*mixture, vectors), options = make(name, 2, 3, 4, 5)
-    with pytest.raises(ValueError, match=r"needs vectors as torch\.complex64"):
-        run(record, *mixture, vectors.real.contiguous(), *options)
+def test_no_kernel_takes_real_vectors_for_complex_kets(name):
+    assert not OPERATIONS[name].has_kernels_for([torch.complex64, None, None, torch.float32])
 
 
 @pytest.mark.parametrize(
     "name",
-    ["measure_kets", "measure_kets_via_matrix", "density", "gram", "mixture_overlap", "mixture_product_diagonal"],
+    ["measure_kets", "measure_kets_via_matrix", "mixture_matrix", "mixture_overlap", "mixture_product_diagonal"],
 )
 def test_given_weights_of_any_sign_are_the_coefficients(device, name):
-    record, operands, _ = make(name, 3, 5, 7, 4, "given")
+    record, operands, options = make(name, 3, 5, 7, 4, "given")
     named = dict(zip(record.operands, operands, strict=True))
     for weights in {"weights", "other_weights"} & set(named):
         named[weights] *= torch.tensor([3.0, -2.0]).repeat(3)[: named[weights].shape[-1]]
-    found = check(record, operands, ("given",), device=device)[0]
+    found = check(record, operands, options, device=device)[0]
     units = [unit(x) if key in ("kets", "first", "second") else x for key, x in named.items()]
-    torch.testing.assert_close(found, record.formula(*units, "length"))
+    torch.testing.assert_close(found, record.formula(*units, "length", *options[1:]))

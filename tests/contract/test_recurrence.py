@@ -169,7 +169,7 @@ def test_sizes_of_zero(backend, way, batch, length, dim):
     assert states.to_dense().shape == (batch, length, dim, dim)
     found, last = F.observe(start, kraus[None], torch.zeros(batch, length, dtype=torch.long), mask)
     assert (found.shape, last.shape) == ((batch, length), (batch, dim, dim))
-    assert torch.autograd.grad(last.trace().sum(), start)[0].isfinite().all()
+    assert torch.autograd.grad(last.to_dense().real.sum(), start)[0].isfinite().all()
 
 
 def test_an_impossible_outcome_spoils_nothing_else(device):
