@@ -54,7 +54,7 @@ def real_dtypes(record, options):
 def joined(results):
     """Several results as one, with a row for each of the batch and a floor under −∞."""
     if torch.is_tensor(results):
-        return results
+        return results if results.is_complex() else results.masked_fill(results == -torch.inf, -99)
     return torch.cat(
         [(torch.stack([x.real, x.imag], -1) if x.is_complex() else x).flatten(1) for x in results], 1
     ).clamp_min(-99)

@@ -18,19 +18,6 @@ inline bool wants_blocks(Engine engine, const AlignedRows& rows) {
     return engine.threads > 1 || rows.count > 512 || rows.count * rows.floats > (1 << 17);
 }
 
-// Leaves the sum of each of N vectors in the first N floats.
-template <int N, int Lanes = W>
-INLINE void sum_each(Vec* vectors) {
-    if constexpr (Lanes > 1) {
-#pragma GCC unroll 8
-        for (int i = 0; i < (N + 1) / 2; ++i) {
-            const Vec a = vectors[2 * i], b = vectors[2 * i + 1 < N ? 2 * i + 1 : 2 * i];
-            vectors[i] = shuffle<Unzip<0>>(a, b) + shuffle<Unzip<1>>(a, b);
-        }
-        sum_each<(N + 1) / 2, Lanes / 2>(vectors);
-    }
-}
-
 template <int Height>
 void dot_rows(const AlignedRows& left, const AlignedRows& right, float* result) {
     const Index pitch = left.pitch(), floats = left.floats, count = right.count;

@@ -35,7 +35,7 @@ class KetsInLanes {
             for (Index i = 0; i < floats; ++i) row[i] = only(scale != 0, row[i] * scale);
             coefficients[l] = only(scale != 0, coefficients[l]);
         }
-        for (Index s = 0; !mixture.by_length && s < states; ++s) {
+        for (Index s = 0; mixture.sums_to_one && s < states; ++s) {
             Vec total = {}, *const own = coefficients + s * each;
             for (Index l = 0; l < each; ++l) total += own[l];
             for (Index l = 0; l < each; ++l) own[l] = only(total != 0, own[l] / total);
@@ -61,7 +61,7 @@ class KetsInLanes {
         }
         if (gradient) out_of_lanes(images, count_, tokens * floats, gradient + first_ * floats);
         if (!of_weights) return;
-        for (Index s = 0; !plain && s < states_; ++s) {
+        for (Index s = 0; mixture_.sums_to_one && s < states_; ++s) {
             // Measured from the slope of the heaviest token, the mean does not swamp that token's small gradient.
             Vec heaviest = {}, origin = {}, mean = {}, *const slopes = slopes_ + s * each;
             const Vec* const shares = coefficients + s * each;

@@ -135,16 +135,17 @@ INLINE auto sum(Vector x) {
     else return sum<Vector, Distance / 2>(x + shuffle<Swap<Distance>>(x, x));
 }
 
-// Lane i of the result is the sum of row i. There are as many rows as lanes, and they are overwritten.
-template <class Vector>
-INLINE Vector sum_each(Vector* rows) {
-#pragma GCC unroll 4
-    for (int count = WIDTH_OF<Vector> / 2; count > 0; count /= 2) {
+// Leaves the sum of each of N vectors in the first N numbers.
+template <int N, class Vector, int Lanes = WIDTH_OF<Vector>>
+INLINE void sum_each(Vector* vectors) {
+    if constexpr (Lanes > 1) {
 #pragma GCC unroll 8
-        for (int i = 0; i < count; ++i)
-            rows[i] = shuffle<Unzip<0>>(rows[2 * i], rows[2 * i + 1]) + shuffle<Unzip<1>>(rows[2 * i], rows[2 * i + 1]);
+        for (int i = 0; i < (N + 1) / 2; ++i) {
+            const Vector a = vectors[2 * i], b = vectors[2 * i + 1 < N ? 2 * i + 1 : 2 * i];
+            vectors[i] = shuffle<Unzip<0>>(a, b) + shuffle<Unzip<1>>(a, b);
+        }
+        sum_each<(N + 1) / 2, Vector, Lanes / 2>(vectors);
     }
-    return rows[0];
 }
 
 template <int... Lane>

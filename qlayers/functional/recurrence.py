@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qlayers.ops.operands import in_double
-from qlayers.ops.sequence.channel_scan import run_steps
+from qlayers.ops.sequence.channel_scan import repacked, run_steps
 from qlayers.ops.sequence.hmm_filter import HMM_FILTER
 from qlayers.ops.sequence.ket_filter import KET_FILTER
 from qlayers.runtime import checks
@@ -154,6 +154,6 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
     if isinstance(start, Tensor) and kraus.shape[1] == 1 and not kraus.is_mps:
         ket = expand(start.to(in_double(kraus.dtype)), tokens[:-1], 1)
         found, last = run_in_any_precision(KET_FILTER, kraus[:, 0], ket, outcomes, mask)
-        return found, DensityMatrix.from_state(last.to(kraus.dtype))
+        return found, Packed(repacked(last.unsqueeze(-1) * last.conj().unsqueeze(-2)).to(found.dtype))
     found, last = run_steps(HMM_FILTER, kraus, expand(_widened(first), tokens[:-1], 2), outcomes, mask)
     return found, Packed(last.to(found.dtype))

@@ -76,6 +76,11 @@ def test_every_remainder_of_a_real_vector(level, operation):
         check(*make(operation, 2, 3, size + 1, 36 - size, "norm" if size % 2 else "given", real=True))
 
 
+@pytest.mark.parametrize("operation", ["mixture_overlap", "mixture_product_diagonal"])
+def test_given_weights_of_many_short_kets(level, operation):
+    check(*make(operation, 37, 3, 5, 4, "given"))
+
+
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_every_remainder_of_a_vector(level, operation):
     for size in range(1, 35, 3 if operation != "superpose" else 1):

@@ -70,7 +70,8 @@ struct KetFilter : Outcomes {
                     if constexpr (kComplex) sums[2 * i + 1] += row * second;
                 }
             });
-            store(image + PARTS * top, sum_each(sums)), store(image + PARTS * top + W, sum_each(sums + W));
+            sum_each<2 * W>(sums);
+            store(image + PARTS * top, sums[0]), store(image + PARTS * top + W, sums[1]);
         }
         for (Index j = width; j < pitch; ++j) image[j] = 0;
     }

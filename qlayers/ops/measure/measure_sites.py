@@ -9,6 +9,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qlayers.ops import operands
 from qlayers.runtime.library import register
@@ -32,7 +33,7 @@ def _sites(kets: Tensor) -> tuple[Tensor, Tensor]:
 
 def measure_sites(kets: Tensor, vectors: Tensor, log: bool, scaled: bool) -> Tensor:
     if kets.shape[-1] == 0:  # such kets count as zero
-        return measure_sites(*[torch.nn.functional.pad(x, (0, 1)) for x in (kets, vectors)], log, scaled)
+        return measure_sites(pad(kets, (0, 1)), pad(vectors, (0, 1)), log, scaled)
     (x, ket_squares), (v, vector_squares) = _sites(kets), _sites(vectors)
 
     def dot(ket_part: int, vector_part: int) -> Tensor:
