@@ -2,6 +2,7 @@
 
 from qlayers import functional
 from qlayers.layers.attention import OverlapAttention
+from qlayers.layers.circuits import Circuit, PauliReadout
 from qlayers.layers.combining import Mixture, Superposition
 from qlayers.layers.dropout import KetDropout
 from qlayers.layers.embedding import ComplexEmbedding, ComplexEmbeddingBag, ComplexEmbeddingMixture
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "POVM",
     "Channel",
+    "Circuit",
     "ComplexEmbedding",
     "ComplexEmbeddingBag",
     "ComplexEmbeddingMixture",
@@ -34,6 +36,7 @@ __all__ = [
     "Measurement",
     "Mixture",
     "OverlapAttention",
+    "PauliReadout",
     "ProductState",
     "Superposition",
     "Unitary",

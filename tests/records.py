@@ -30,6 +30,9 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
         "symbols": 3,
         "other_tokens": rows // 2 + 1,
         "inner": rows // 3,
+        "slots": tokens,
+        "shared_slots": rows,
+        "start_dim": dim,
     }
     if name == "apply_local_gate":  # a gate has the square of its subsystems' entries
         sizes |= {"first_dim": min(tokens, 1 + rows % 3), "second_dim": min(dim, 1 + dim % 4)}
@@ -38,6 +41,7 @@ def make(name, batch, tokens, dim, rows, weighting=None, **options):
         sizes |= {"batch": min(batch, 3), "tokens": min(tokens, 5)}
     options |= {"weighting": weighting} if weighting in record.options.get("weighting", ()) else {}
     values = tuple(options.get(key, choices[0]) for key, choices in record.options.items())
+    sizes, values = record.fit(sizes, values)
     return record, record.sample(sizes, record.sample_dtypes(values)), values
 
 

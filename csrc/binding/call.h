@@ -44,6 +44,7 @@ struct Call {
 
     Index size(const char* name) const { return at(name).integer; }
     double number(const char* name) const { return at(name).number; }
+    const char* text(const char* name) const { return at(name).text; }
     bool is(const char* name, const char* text) const { return !std::strcmp(at(name).text, text); }
     Layout layout(const char* name, bool gradient) const {
         return at(name, gradient ? "_gradient_layout" : "_layout").layout;

@@ -103,6 +103,18 @@ INLINE Mask lane_numbers(std::integer_sequence<int, Lane...>) {
 }
 INLINE Mask lane_numbers() { return lane_numbers(std::make_integer_sequence<int, W>{}); }
 
+// Lane i of the result is lane order[i] of x.
+INLINE Vec permute(Vec x, Mask order) {
+#if QLAYERS_WIDTH == 16
+    return _mm512_maskz_permutexvar_ps(0xffff, __m512i(order), x);
+#elif QLAYERS_WIDTH == 8
+    return _mm256_permutevar8x32_ps(x, __m256i(order));
+#else
+    return Vec{x[order[0] & 3], x[order[1] & 3], x[order[2] & 3], x[order[3] & 3]};
+#endif
+}
+INLINE Complex permute(Complex x, Mask order) { return {permute(x.re, order), permute(x.im, order)}; }
+
 INLINE Complex load_complex(const float* source, Index count) {
     Vec low, high = {};
     if (count >= W) {

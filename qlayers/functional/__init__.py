@@ -1,6 +1,7 @@
 """The functions behind the layers. Each takes any number of leading batch axes; vectors are rows."""
 
 from qlayers.functional.attending import attention
+from qlayers.functional.circuits import circuit, pauli_expectations
 from qlayers.functional.composite import entangle, tensor_product
 from qlayers.functional.conditioning import condition
 from qlayers.functional.correlations import mutual_information, negativity
@@ -22,6 +23,7 @@ __all__ = [
     "apply_channel",
     "attention",
     "bures_distance",
+    "circuit",
     "condition",
     "eigenvalues",
     "entangle",
@@ -42,6 +44,7 @@ __all__ = [
     "observe",
     "overlap",
     "partial_trace",
+    "pauli_expectations",
     "polar",
     "product",
     "purity",

@@ -43,6 +43,8 @@ def make_job(
         "precision": precision,
         "rounding": ROUNDING[precision],
     }
+    if operation.derive is not None:
+        settings |= operation.derive(settings)
     assert tensors[0] is not None
     return Job(operation, options, server, wanted, tensors[0].device, settings, operation.buffers(tensors, train))
 

@@ -26,6 +26,10 @@ def normal(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: to
     return torch.randn(shape, dtype=dtype, generator=generator)
 
 
+def _as_they_are(sizes: Sizes, options: tuple[Any, ...]) -> tuple[Sizes, tuple[Any, ...]]:
+    return sizes, options
+
+
 class Operand(NamedTuple):
     axes: str
     dtypes: tuple[torch.dtype, ...]  # those that kernels read; in double precision the formula serves the others
@@ -69,6 +73,11 @@ class Operation:
     backward: Callable[[Call], Sequence[Tensor | None]] | None = None
     follows_precision: bool = True  # whether its results depend on autocast and torch's setting for products
     invariant: Callable[..., Tensor] | None = None  # what must agree, of results that are not unique
+    # For an operation whose text option is a small program, such as a list of gates, and so may be any text. From a
+    # call's sizes and options, `derive` computes further numbers and texts for its kernels, or raises if they disagree.
+    # `fit` turns any sizes and options into some nearby that agree, for a sample.
+    derive: Callable[[Mapping[str, Any]], Mapping[str, int | str]] | None = None
+    fit: Callable[[Sizes, tuple[Any, ...]], tuple[Sizes, tuple[Any, ...]]] = _as_they_are
     _layouts: tuple[tuple[bool, int, tuple[tuple[str, int], ...]], ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -135,7 +144,7 @@ class Operation:
                     "give a traced program inputs like those it was traced with"
                 )
         for (name, choices), value in zip(self.options.items(), options, strict=True):
-            if isinstance(value, str) and value not in choices:
+            if isinstance(value, str) and value not in choices and self.derive is None:
                 raise ValueError(f"qlayers::{self.name} needs {name} as one of {choices}, got {value!r}")
 
     def needs_formula(self, dtype: torch.dtype) -> bool:

@@ -28,9 +28,10 @@ _passed: set[tuple[Any, ...]] = set()
 
 
 def _key(job: Job, tensors: Tensors) -> tuple[Any, ...]:
-    dims = [size for name, size in job.settings.items() if name.endswith("dim")]
+    sizes, options = job.operation.fit(job.operation.sizes(tensors)[1], job.options)
+    dims = [size for name, size in sizes.items() if name.endswith("dim")]
     dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-    return job.operation, job.device, job.options, job.settings["precision"], *dims, *dtypes
+    return job.operation, job.device, options, job.settings["precision"], *dims, *dtypes
 
 
 def is_due(job: Job, tensors: Tensors) -> bool:
@@ -66,12 +67,13 @@ def _relative_error(found: Tensor, exact: Tensor) -> float:
 def error(job: Job, sizes: Sizes, dtypes: Sequence[torch.dtype | None] | None = None) -> float:
     """The largest relative error of a result or gradient of the job's kernel, on a sample of these sizes."""
     operation, generator = job.operation, torch.Generator().manual_seed(1)
+    sizes, options = operation.fit(sizes, job.options)
     sample = operation.sample(sizes, dtypes)
     numbers = [x is not None and (x.is_floating_point() or x.is_complex()) for x in sample]
     needed = [number and operation.invariant is None for number in numbers]
     wide = [_widened(x).requires_grad_() if x is not None and n else x for x, n in zip(sample, numbers, strict=True)]
     tensors = [None if x is None else x.to(job.device) for x in sample]
-    job = passes.make_job(operation, tensors, job.options, job.server, job.settings["precision"], True)
+    job = passes.make_job(operation, tensors, options, job.server, job.settings["precision"], True)
     values = passes.forward(job, tensors)
     found, exact = [values[name] for name in operation.results], passes.as_tuple(operation.formula(*wide, *job.options))
     if operation.invariant is not None:
@@ -98,7 +100,7 @@ def examine(operation: Operation, device: torch.device) -> tuple[Server, float]:
     if server.kernel is None:
         return server, 0.0
     choices = itertools.product(*operation.options.values())
-    jobs = [passes.make_job(operation, tensors, options, server, "float32", True) for options in choices]
+    jobs = [Job(operation, options, server, None, device, {"precision": "float32"}, {}) for options in choices]
     errors = [error(job, sizes, operation.sample_dtypes(job.options)) for job in jobs]
     return server, float(torch.tensor(errors).max())
 

@@ -1,0 +1,133 @@
+// One step of a circuit on one block of amplitudes, forwards or backwards. See qlayers/ops/circuit/schedule.py.
+#pragma once
+
+#include "circuit/quaternion.h"
+
+constexpr int MAX_QUBITS = 28, MAX_BLOCK_BITS = 16;
+
+enum Kind { ABOUT_X, ABOUT_Y, ABOUT_Z, GENERAL, SIGN };
+
+INLINE std::uint32_t parity(std::uint32_t bits) { return __builtin_parity(bits); }
+
+// Visits the sums of a basis in the order of their coordinates, with one XOR for each.
+struct Walk {
+    std::uint32_t count = 1, moves[MAX_BLOCK_BITS + 1] = {};
+
+    void add(std::uint32_t vector) {
+        const int bit = __builtin_ctz(count);
+        moves[bit] = vector ^ (bit ? moves[bit - 1] : 0), count *= 2;
+    }
+    // From sum number `next` - 1 to sum number `next`.
+    INLINE std::uint32_t move(std::uint32_t next) const { return moves[__builtin_ctz(next)]; }
+};
+
+// The lanes of a vector hold either W samples, or the lowest bits of one sample's index.
+struct Step {
+    Kind kind;
+    int first_piece, end_piece;
+    std::uint32_t flip, value, control;  // on the index of vectors
+    int lane_flip;
+    bool controlled;
+    float sign[W], enabled[W];  // each lane's part of the value, as 1 or -1, and of the control, as 0 or 1
+    Walk walk;          // over one vector of each live pair, as positions
+
+    // A vector's index in its block, above two bits for its part of the control and of the value.
+    std::uint32_t position(std::uint32_t index) const { return index << 2 | variant(index); }
+    std::uint32_t variant(std::uint32_t index) const { return parity(index & control) << 1 | parity(index & value); }
+};
+
+// What a step does to a vector. The qubit's value is folded into the signs of y and z, and a lane whose control is
+// zero gets the identity.
+struct Variant {
+    Quaternion<Vec> gate;
+    Vec enabled, signed_enabled;
+};
+
+// The new amplitude, from the old one and its partner. `Other` says that the qubit has the other value.
+template <Kind K, bool Other>
+INLINE Complex rotated(const Quaternion<Vec>& q, Complex own, Complex partner) {
+    Complex out = {q.w * own.re, q.w * own.im};
+    if constexpr (K == ABOUT_X || K == GENERAL) out.re += q.x * partner.im, out.im -= q.x * partner.re;
+    if constexpr (K == ABOUT_Y || K == GENERAL) {
+        if constexpr (Other) out.re += q.y * partner.re, out.im += q.y * partner.im;
+        else out.re -= q.y * partner.re, out.im -= q.y * partner.im;
+    }
+    if constexpr (K == ABOUT_Z || K == GENERAL) {
+        if constexpr (Other) out.re -= q.z * own.im, out.im += q.z * own.re;
+        else out.re += q.z * own.im, out.im -= q.z * own.re;
+    }
+    return out;
+}
+
+// With `Pairs` the partners lie in another vector, and without it in the same one. With `Cross` they lie in other lanes.
+template <Kind K, bool Pairs, bool Cross, bool Backward>
+__attribute__((noinline)) void apply(const Step& step, const Variant* variants, std::uint32_t position, Complex* ket,
+                                     Complex* gradient, Torque<Vec>* torque) {
+    const Mask partner = lane_numbers() ^ step.lane_flip;
+    const std::uint32_t flip = step.flip, count = step.walk.count;
+    Torque<Vec> sum = {};
+    for (std::uint32_t next = 1; next <= count; position ^= step.walk.move(next++)) {
+        const Variant& variant = variants[position & 3];
+        const std::uint32_t i = position >> 2, j = Pairs ? i ^ flip : i;
+        const Complex a = ket[i], b = Cross ? permute(ket[j], partner) : ket[j];
+        ket[i] = rotated<K, false>(variant.gate, a, b);
+        if constexpr (Pairs) {
+            const Complex other = rotated<K, true>(variant.gate, b, a);
+            ket[j] = Cross ? permute(other, partner) : other;
+        }
+        if constexpr (Backward) {
+            const Complex u = gradient[i], v = Cross ? permute(gradient[j], partner) : gradient[j];
+            Vec x = u.re * b.im - u.im * b.re, y = u.re * b.re + u.im * b.im, z = u.re * a.im - u.im * a.re;
+            if constexpr (Pairs) {
+                x = x + v.re * a.im - v.im * a.re, y = y - v.re * a.re - v.im * a.im, z = z - v.re * b.im + v.im * b.re;
+            }
+            if constexpr (K == ABOUT_X || K == GENERAL) sum.x += variant.enabled * x;
+            if constexpr (K == ABOUT_Y || K == GENERAL) sum.y -= variant.signed_enabled * y;
+            if constexpr (K == ABOUT_Z || K == GENERAL) sum.z += variant.signed_enabled * z;
+            gradient[i] = rotated<K, false>(variant.gate, u, v);
+            if constexpr (Pairs) {
+                const Complex other = rotated<K, true>(variant.gate, v, u);
+                gradient[j] = Cross ? permute(other, partner) : other;
+            }
+        }
+    }
+    if constexpr (Backward) *torque = sum;
+}
+
+template <Kind K, bool Backward>
+INLINE auto loop_of(const Step& step) {
+    if (!step.flip) return apply<K, false, true, Backward>;
+    return step.lane_flip ? apply<K, true, true, Backward> : apply<K, true, false, Backward>;
+}
+
+// Applies a gate to the block whose first vector has the index `base`. Backwards, it undoes the gate on the ket and on
+// its gradient, and returns the torque after the gate.
+template <bool Backward>
+INLINE Torque<Vec> run_step(const Step& step, Quaternion<Vec> gate, std::uint32_t base, Complex* ket,
+                            Complex* gradient) {
+    if constexpr (Backward) gate = {gate.w, -gate.x, -gate.y, -gate.z};
+    const Vec one = splat(1), sign = load(step.sign), y = gate.y * sign, z = gate.z * sign;
+    Variant variants[4];
+    variants[0] = {{gate.w, gate.x, y, z}, one, sign};
+    variants[1] = {{gate.w, gate.x, -y, -z}, one, -sign};
+    if (step.controlled) {
+        for (int index = 3; index >= 0; --index) {
+            const Variant& full = variants[index & 1];
+            const Vec on = index & 2 ? one - load(step.enabled) : load(step.enabled);
+            const Vec w = step.kind == SIGN ? full.signed_enabled : full.gate.w;
+            variants[index] = {
+                {on * w + (one - on), on * full.gate.x, on * full.gate.y, on * full.gate.z}, on, on * full.signed_enabled};
+        }
+    }
+    auto loop = apply<SIGN, false, false, Backward>;
+    switch (step.kind) {
+        case ABOUT_X: loop = loop_of<ABOUT_X, Backward>(step); break;
+        case ABOUT_Y: loop = loop_of<ABOUT_Y, Backward>(step); break;
+        case ABOUT_Z: loop = apply<ABOUT_Z, false, false, Backward>; break;
+        case GENERAL: loop = loop_of<GENERAL, Backward>(step); break;
+        case SIGN: break;
+    }
+    Torque<Vec> torque = {};
+    loop(step, variants, step.variant(base), ket, gradient, &torque);
+    return torque;
+}

@@ -1,0 +1,1 @@
+"""Parametrised circuits of qubits, and their readout."""
