@@ -6,42 +6,49 @@
 // Between stages a ket is `split`: each W amplitudes lie as a vector of real parts and one of imaginary parts.
 enum class Form { interleaved, split };
 
+constexpr std::uint32_t AHEAD = 16;
+
 // The first `count` vectors of one sample's block.
 inline void load_block(const float* ket, Form form, const Places& places, Index block, std::uint32_t count,
                        Complex* vectors) {
     std::uint32_t place = places.of_block(block);
-    for (std::uint32_t i = 0; i < count; place ^= places.vectors.move(++i)) {
-        const float* const source = ket + 2 * Index(place);
-        if (form == Form::split) {
-            vectors[i] = {load(source), load(source + W)};
-        } else if (places.whole) {
-            vectors[i] = load_complex(source, W);
-        } else {
-            float* const pairs = reinterpret_cast<float*>(vectors + i);
-            for (int lane = 0; lane < W; ++lane)
-                std::memcpy(pairs + 2 * lane, ket + 2 * Index(place ^ places.lanes[lane]), 2 * sizeof(float));
+    if (places.whole) {
+        // The vectors lie far apart, in an order that the hardware cannot foresee.
+        std::uint32_t ahead = place, next = 0;
+        for (std::uint32_t i = 0; i < count; place ^= places.vectors.move(++i)) {
+            for (; next < count && next < i + AHEAD; ahead ^= places.vectors.move(++next))
+                for (int line = 0; line < 2 * W; line += 16) __builtin_prefetch(ket + 2 * Index(ahead & -W) + line);
+            const float* const source = ket + 2 * Index(place & -W);
+            const Complex found = form == Form::split ? Complex{load(source), load(source + W)} : load_complex(source, W);
+            put(vectors + i, permute(found, lane_numbers() ^ int(place % W)));
         }
+        return;
     }
+    float* const pairs = reinterpret_cast<float*>(vectors);
+    for (std::uint32_t i = 0; i < count; place ^= places.vectors.move(++i))
+        for (int lane = 0; lane < W; ++lane)
+            std::memcpy(pairs + 2 * (i * W + lane), ket + 2 * Index(place ^ places.lanes[lane]), 2 * sizeof(float));
     // In a pass of its own, so that no load waits for the small stores that it reads.
-    if (!places.whole)
-        for (std::uint32_t i = 0; i < count; ++i) vectors[i] = load_complex(reinterpret_cast<float*>(vectors + i), W);
+    for (std::uint32_t i = 0; i < count; ++i) put(vectors + i, load_complex(pairs + 2 * i * W, W));
 }
 
 inline void store_block(const Complex* vectors, std::uint32_t count, const Places& places, Index block, Form form,
                         float* ket) {
     std::uint32_t place = places.of_block(block);
-    for (std::uint32_t i = 0; i < count; place ^= places.vectors.move(++i)) {
-        float* const target = ket + 2 * Index(place);
-        if (form == Form::split) {
-            store(target, vectors[i].re), store(target + W, vectors[i].im);
-        } else if (places.whole) {
-            store_complex(target, vectors[i], W);
-        } else {
-            float pairs[2 * W];
-            store_complex(pairs, vectors[i], W);
-            for (int lane = 0; lane < W; ++lane)
-                std::memcpy(ket + 2 * Index(place ^ places.lanes[lane]), pairs + 2 * lane, 2 * sizeof(float));
+    if (places.whole) {
+        for (std::uint32_t i = 0; i < count; place ^= places.vectors.move(++i)) {
+            float* const target = ket + 2 * Index(place & -W);
+            const Complex ordered = permute(get(vectors + i), lane_numbers() ^ int(place % W));
+            if (form == Form::split) store(target, ordered.re), store(target + W, ordered.im);
+            else store_complex(target, ordered, W);
         }
+        return;
+    }
+    for (std::uint32_t i = 0; i < count; place ^= places.vectors.move(++i)) {
+        float pairs[2 * W];
+        store_complex(pairs, get(vectors + i), W);
+        for (int lane = 0; lane < W; ++lane)
+            std::memcpy(ket + 2 * Index(place ^ places.lanes[lane]), pairs + 2 * lane, 2 * sizeof(float));
     }
 }
 
@@ -49,7 +56,7 @@ inline void store_block(const Complex* vectors, std::uint32_t count, const Place
 inline void load_samples(const float* kets, Index samples, const Places& places, Vec* spare, Complex* vectors) {
     into_lanes(kets, samples, 2 * places.vectors.count, spare);
     for (std::uint32_t i = 0, place = 0; i < places.vectors.count; place ^= places.vectors.move(++i))
-        vectors[i] = {spare[2 * place], spare[2 * place + 1]};
+        put(vectors + i, {spare[2 * place], spare[2 * place + 1]});
 }
 
 inline void store_samples(const Complex* vectors, const Places& places, Vec* spare, Index samples, float* kets) {

@@ -29,7 +29,8 @@ struct Piece {
 struct Places {
     Walk vectors;
     std::uint32_t lanes[W], blocks[MAX_QUBITS];
-    bool whole = true;  // whether each vector's amplitudes lie side by side
+    Index block_count = 1;
+    bool whole = true;  // whether each vector's amplitudes lie side by side, in some order
 
     Places() = default;
     Places(const std::uint32_t* basis, int lane_bits, int block_bits, int count) {
@@ -38,8 +39,7 @@ struct Places {
             lanes[lane] = lanes[lane & (lane - 1)] ^ basis[__builtin_ctz(lane)], whole &= lanes[lane] == unsigned(lane);
         for (int bit = lane_bits; bit < count; ++bit) {
             if (bit < block_bits) vectors.add(basis[bit]);
-            else blocks[bit - block_bits] = basis[bit];
-            whole &= basis[bit] % (1 << lane_bits) == 0;
+            else blocks[bit - block_bits] = basis[bit], block_count *= 2;
         }
     }
 
@@ -53,29 +53,27 @@ struct Places {
 struct Stage {
     int first_step, end_step;
     std::uint32_t live;  // the vectors of a block that may hold amplitudes before the stage
-    Index blocks;
     Places places;
 };
 
 class Program {
   public:
-    int lane_bits;        // zero if the lanes hold samples
-    std::uint32_t size;   // the vectors of a block
+    int lane_bits;  // zero if the lanes hold samples
+    std::uint32_t size;  // the vectors of a block
     float phase[2];
     Places start_places;
     std::vector<Stage> stages;
     std::vector<Step> steps;
     std::vector<Piece> pieces;
 
-    Program(const char* table, const float* shared) : table_(table), shared_(shared) {
-        lane_bits = next() ? 0 : __builtin_ctz(W);
-        block_bits_ = next(), size = 1u << (block_bits_ - lane_bits);
+    Program(const char* table, int lane_bits, const float* shared) : lane_bits(lane_bits), table_(table), shared_(shared) {
         double cos, sin;
         eighth_of_pi(next(), cos, sin), phase[0] = float(cos), phase[1] = float(sin);
+        block_bits_ = next(), size = 1u << (block_bits_ - lane_bits);
         start_places = read_places();
         for (int count = next(); count > 0; --count) {
             Stage stage;
-            stage.live = 1u << (next() - lane_bits), stage.blocks = next(), stage.places = read_places();
+            stage.live = 1u << (next() - lane_bits), stage.places = read_places();
             stage.first_step = int(steps.size()), stage.end_step = stage.first_step + next();
             for (int step = stage.first_step; step < stage.end_step; ++step) read_step();
             stages.push_back(stage);

@@ -31,8 +31,8 @@ struct Step {
     float sign[W], enabled[W];  // each lane's part of the value, as 1 or -1, and of the control, as 0 or 1
     Walk walk;          // over one vector of each live pair, as positions
 
-    // A vector's index in its block, above two bits for its part of the control and of the value.
-    std::uint32_t position(std::uint32_t index) const { return index << 2 | variant(index); }
+    // A vector's offset in bytes within its block, with two bits for its part of the control and of the value.
+    std::uint32_t position(std::uint32_t index) const { return index * sizeof(Complex) | variant(index); }
     std::uint32_t variant(std::uint32_t index) const { return parity(index & control) << 1 | parity(index & value); }
 };
 
@@ -59,39 +59,45 @@ INLINE Complex rotated(const Quaternion<Vec>& q, Complex own, Complex partner) {
     return out;
 }
 
+template <bool Cross>
+INLINE Complex crossed(Complex x, Mask partner) {
+    if constexpr (Cross) return permute(x, partner);
+    else return {x.re, x.im};
+}
+
+INLINE Complex* at(Complex* block, Index bytes) {
+    return reinterpret_cast<Complex*>(reinterpret_cast<char*>(block) + bytes);
+}
+
 // With `Pairs` the partners lie in another vector, and without it in the same one. With `Cross` they lie in other lanes.
 template <Kind K, bool Pairs, bool Cross, bool Backward>
-__attribute__((noinline)) void apply(const Step& step, const Variant* variants, std::uint32_t position, Complex* ket,
+__attribute__((noinline)) void apply(const Step& step, const Variant* variants, Index position, Complex* ket,
                                      Complex* gradient, Torque<Vec>* torque) {
     const Mask partner = lane_numbers() ^ step.lane_flip;
-    const std::uint32_t flip = step.flip, count = step.walk.count;
-    Torque<Vec> sum = {};
-    for (std::uint32_t next = 1; next <= count; position ^= step.walk.move(next++)) {
+    const Index flip = step.flip * sizeof(Complex);
+    Vec sum_x = {}, sum_y = {}, sum_z = {};
+    for (std::uint32_t next = 1, count = step.walk.count; next <= count; position ^= step.walk.move(next++)) {
         const Variant& variant = variants[position & 3];
-        const std::uint32_t i = position >> 2, j = Pairs ? i ^ flip : i;
-        const Complex a = ket[i], b = Cross ? permute(ket[j], partner) : ket[j];
-        ket[i] = rotated<K, false>(variant.gate, a, b);
-        if constexpr (Pairs) {
-            const Complex other = rotated<K, true>(variant.gate, b, a);
-            ket[j] = Cross ? permute(other, partner) : other;
-        }
+        const Index i = position & ~3, j = Pairs ? i ^ flip : i;
+        const Complex a = get(at(ket, i)), b = crossed<Cross>(get(at(ket, j)), partner);
         if constexpr (Backward) {
-            const Complex u = gradient[i], v = Cross ? permute(gradient[j], partner) : gradient[j];
+            const Complex u = get(at(gradient, i)), v = crossed<Cross>(get(at(gradient, j)), partner);
             Vec x = u.re * b.im - u.im * b.re, y = u.re * b.re + u.im * b.im, z = u.re * a.im - u.im * a.re;
             if constexpr (Pairs) {
                 x = x + v.re * a.im - v.im * a.re, y = y - v.re * a.re - v.im * a.im, z = z - v.re * b.im + v.im * b.re;
             }
-            if constexpr (K == ABOUT_X || K == GENERAL) sum.x += variant.enabled * x;
-            if constexpr (K == ABOUT_Y || K == GENERAL) sum.y -= variant.signed_enabled * y;
-            if constexpr (K == ABOUT_Z || K == GENERAL) sum.z += variant.signed_enabled * z;
-            gradient[i] = rotated<K, false>(variant.gate, u, v);
-            if constexpr (Pairs) {
-                const Complex other = rotated<K, true>(variant.gate, v, u);
-                gradient[j] = Cross ? permute(other, partner) : other;
-            }
+            if constexpr (K == ABOUT_X || K == GENERAL) sum_x += variant.enabled * x;
+            if constexpr (K == ABOUT_Y || K == GENERAL) sum_y -= variant.signed_enabled * y;
+            if constexpr (K == ABOUT_Z || K == GENERAL) sum_z += variant.signed_enabled * z;
+            const Complex new_u = rotated<K, false>(variant.gate, u, v), new_v = rotated<K, true>(variant.gate, v, u);
+            put(at(gradient, i), new_u);
+            if constexpr (Pairs) put(at(gradient, j), crossed<Cross>(new_v, partner));
         }
+        const Complex new_a = rotated<K, false>(variant.gate, a, b), new_b = rotated<K, true>(variant.gate, b, a);
+        put(at(ket, i), new_a);
+        if constexpr (Pairs) put(at(ket, j), crossed<Cross>(new_b, partner));
     }
-    if constexpr (Backward) *torque = sum;
+    if constexpr (Backward) torque->x = sum_x, torque->y = sum_y, torque->z = sum_z;
 }
 
 template <Kind K, bool Backward>

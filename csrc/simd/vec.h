@@ -18,6 +18,10 @@ INLINE Complex operator*(Complex x, Complex y) { return {x.re * y.re - x.im * y.
 INLINE Complex operator*(Complex x, float y) { return {x.re * y, x.im * y}; }
 INLINE Complex conjugate(Complex x) { return {x.re, -x.im}; }
 
+// Part by part, since GCC may copy a whole struct through the stack in halves.
+INLINE Complex get(const Complex* source) { return {source->re, source->im}; }
+INLINE void put(Complex* target, Complex value) { target->re = value.re, target->im = value.im; }
+
 INLINE Index padded(Index count) { return round_up(count, W); }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
@@ -136,14 +140,36 @@ INLINE void store_complex(float* target, Complex value, Index count) {
     }
 }
 
+// `Zip` within each four lanes, and `Zip` of whole fours. Either is one instruction, where `Zip` may take three.
+template <int Half>
+struct ZipInFours {
+    static constexpr int from(int lane) { return lane / 4 * 4 + Half * 2 + lane % 4 / 2 + lane % 2 * W; }
+};
+template <int Half>
+struct ZipFours {
+    static constexpr int from(int lane) { return Half * W / 2 + lane / 8 * 4 + lane % 4 + lane / 4 % 2 * W; }
+};
+
+// First each square of four by four is transposed in its place, and then the squares change places.
 INLINE void transpose(Vec (&rows)[W]) {
-#pragma GCC unroll 4
-    for (int round = 1; round < W; round *= 2) {
-        Vec zipped[W];
+    Vec zipped[W];
+#pragma GCC unroll 2
+    for (int round = 0; round < 2; ++round) {
+#pragma GCC unroll 8
+        for (int i = 0; i < W; i += 2) {
+            const int first = i / 4 * 4 + i % 4 / 2;
+            zipped[i] = shuffle<ZipInFours<0>>(rows[first], rows[first + 2]);
+            zipped[i + 1] = shuffle<ZipInFours<1>>(rows[first], rows[first + 2]);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) rows[i] = zipped[i];
+    }
+#pragma GCC unroll 2
+    for (int round = 4; round < W; round *= 2) {
 #pragma GCC unroll 8
         for (int i = 0; i < W / 2; ++i) {
-            zipped[2 * i] = shuffle<Zip<0>>(rows[i], rows[i + W / 2]);
-            zipped[2 * i + 1] = shuffle<Zip<1>>(rows[i], rows[i + W / 2]);
+            zipped[i / 4 * 8 + i % 4] = shuffle<ZipFours<0>>(rows[i], rows[i + W / 2]);
+            zipped[i / 4 * 8 + i % 4 + 4] = shuffle<ZipFours<1>>(rows[i], rows[i + W / 2]);
         }
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i) rows[i] = zipped[i];

@@ -16,9 +16,17 @@ struct Circuit : Pass {
     float *const result = call.buffer("result"), *const angles_gradient = call.gradient("angles");
     float *const shared_gradient = call.gradient("shared"), *const start_gradient = call.gradient("start");
     const Index floats = 2 * call.size("dim"), slots = angles ? call.size("slots") : 0;
-    const Program program{call.text("table"), shared};
-    const Index tile = program.lane_bits ? 1 : W, tiles = ceil_div(batch, tile);
+    const Index tile = samples_in_lanes() ? W : 1, tiles = ceil_div(batch, tile);
+    const Program program{call.text(tile == W ? "lanes_table" : "table"), tile == W ? 0 : __builtin_ctz(W), shared};
     const Index pieces = Index(program.pieces.size()), stages = Index(program.stages.size());
+
+    // A lone sample needs shuffles and builds its gates in every lane, but it leaves no lane or thread idle.
+    bool samples_in_lanes() const {
+        if (!*call.text("table") || !*call.text("lanes_table")) return !*call.text("table");
+        const int busy = threads_for(threads, double(batch) * double(floats) * 8);
+        const double alone = double(ceil_div(batch, busy)) * (1.3 * double(floats) + 10 * W);
+        return double(ceil_div(batch, W * busy) * W) * double(floats + 10) < alone;
+    }
 };
 
 template <class T>
@@ -66,6 +74,7 @@ class Worker {
     void forward(Index index, Index block) {
         const Program& program = c_.program;
         const Stage& stage = program.stages[index];
+        const std::uint32_t size = program.size;
         float* const result = c_.result + first_ * c_.floats;
         const Complex phase = {splat(program.phase[0]), splat(program.phase[1])};
         std::uint32_t filled = stage.live;
@@ -75,35 +84,36 @@ class Worker {
             read(c_.start + first_ * c_.floats, Form::interleaved, program.start_places, block, filled, ket_);
             if (program.phase[0] != 1) scale(ket_, phase);
         } else {
-            ket_[0] = c_.tile == W ? phase : Complex{Vec{program.phase[0]}, Vec{program.phase[1]}}, filled = 1;
+            put(ket_, c_.tile == W ? phase : Complex{Vec{program.phase[0]}, Vec{program.phase[1]}}), filled = 1;
         }
-        clear(ket_ + filled, program.size - filled);
+        clear(ket_ + filled, size - filled);
         for (int place = stage.first_step; place < stage.end_step; ++place) {
             const Step& step = program.steps[place];
-            run_step<false>(step, gate_of(step), block * program.size, ket_, nullptr);
+            run_step<false>(step, gate_of(step), block * size, ket_, nullptr);
         }
-        write(ket_, program.size, stage.places, block, form_after(index), result);
+        write(ket_, size, stage.places, block, form_after(index), result);
     }
 
     // `between` holds the ket and then its gradient from one stage to the next.
     void backward(Index index, Index block, float* between) {
         const Program& program = c_.program;
         const Stage& stage = program.stages[index];
+        const std::uint32_t size = program.size;
         const Form form = form_after(index);
         const Index offset = first_ * c_.floats;
-        read(form == Form::split ? between : c_.result + offset, form, stage.places, block, program.size, ket_);
-        read(form == Form::split ? between + c_.floats : c_.upstream + offset, form, stage.places, block, program.size,
+        read(form == Form::split ? between : c_.result + offset, form, stage.places, block, size, ket_);
+        read(form == Form::split ? between + c_.floats : c_.upstream + offset, form, stage.places, block, size,
              gradient_);
         for (int place = stage.end_step; place-- > stage.first_step;) {
             const Step& step = program.steps[place];
-            pull_back(step, run_step<true>(step, gate_of(step), block * program.size, ket_, gradient_));
+            pull_back(step, run_step<true>(step, gate_of(step), block * size, ket_, gradient_));
         }
         if (index > 0) {
             write(ket_, stage.live, stage.places, block, Form::split, between);
             write(gradient_, stage.live, stage.places, block, Form::split, between + c_.floats);
         } else if (c_.start_gradient) {
             if (program.phase[0] != 1) scale(gradient_, {splat(program.phase[0]), splat(-program.phase[1])});
-            write(gradient_, program.size, program.start_places, block, Form::interleaved, c_.start_gradient + offset);
+            write(gradient_, size, program.start_places, block, Form::interleaved, c_.start_gradient + offset);
         }
     }
 
@@ -142,7 +152,7 @@ class Worker {
     }
 
     void scale(Complex* vectors, Complex factor) const {
-        for (std::uint32_t i = 0; i < c_.program.size; ++i) vectors[i] = vectors[i] * factor;
+        for (std::uint32_t i = 0; i < c_.program.size; ++i) put(vectors + i, get(vectors + i) * factor);
     }
 
     INLINE Quaternion<Vec> gate_of(const Piece& piece) const {
@@ -184,14 +194,14 @@ template <bool Backward>
 void simulate(const Circuit& c) {
     const double work = double(c.batch) * double(c.floats) * double(c.program.steps.size() + 4) * (Backward ? 0.5 : 0.2);
     const int threads = threads_for(c.threads, work);
-    const bool within = c.stages > 1 && c.batch < 0.8 * round_up(c.batch, threads);
+    const bool within = c.program.stages.back().places.block_count > 1 && c.batch < 0.8 * round_up(c.batch, threads);
     const Index most = std::max(32, 4 * threads), parts = within ? most : std::min(most, c.tiles);
     const WorkerScratch memory(threads, W * Worker::room(c));
     const WorkerScratch between(within ? 1 : threads, Backward && c.stages > 1 ? 2 * c.floats : 0);
     std::vector<Torque<double>> torques(c.shared_gradient ? parts * c.pieces : 0);
     const auto stage_at = [&](Index turn) { return Backward ? c.stages - 1 - turn : turn; };
     const auto run_blocks = [&](Worker& worker, Index stage, Index part, Index count, float* between) {
-        const Index blocks = c.program.stages[stage].blocks;
+        const Index blocks = c.program.stages[stage].places.block_count;
         for (Index block = blocks * part / count; block < blocks * (part + 1) / count; ++block) {
             if constexpr (Backward) worker.backward(stage, block, between);
             else worker.forward(stage, block);
@@ -213,7 +223,7 @@ void simulate(const Circuit& c) {
     for (Index sample = 0; within && sample < c.batch; ++sample) {
         std::vector<double> slot_sums(c.angles_gradient ? parts * c.slots : 0);
         for (Index turn = 0; turn < c.stages; ++turn) {
-            const Index stage = stage_at(turn), count = std::min(parts, c.program.stages[stage].blocks);
+            const Index stage = stage_at(turn), count = std::min(parts, c.program.stages[stage].places.block_count);
             parallel(threads, count, [&](Index part, int thread) {
                 Worker worker(c, memory[thread], sample);
                 run_blocks(worker, stage, part, count, between[0]);

@@ -55,7 +55,8 @@ inline void load_samples(const Readout& r, Index first, Index count, const Block
 inline void scale_samples(const Readout& r, Vec factors, const Block& block) {
     for (Index i = 0; i < r.size; ++i) {
         const Vec* const x = block.spare;
-        block.ket[i] = times(r.kets.real ? Complex{x[i], Vec{}} : Complex{x[2 * i], x[2 * i + 1]}, factors);
+        block.ket[i].re = x[r.kets.real ? i : 2 * i] * factors;
+        block.ket[i].im = r.kets.real ? Vec{} : x[2 * i + 1] * factors;
     }
 }
 
@@ -110,7 +111,7 @@ inline void read_block(const Readout& r, Index sample, Index number, const Block
     const auto found = [&](int letter, int bit, double sum) {
         if (r.places[letter] >= 0) sums[r.output(letter, bit)] = sum;
     };
-    for (Index i = 0; i < r.size; ++i) block.ket[i] = r.kets.at(sample, first + i * W) * inverse;
+    for (Index i = 0; i < r.size; ++i) put(block.ket + i, r.kets.at(sample, first + i * W) * inverse);
     const Vec total = read_vector_bits(r, block, [&](int letter, int bit, Vec x) { found(letter, bit, sum(x) * square); });
     sums[r.outputs] = square;
     for (int bit = 0; bit < LANE_BITS; ++bit) {
@@ -203,7 +204,7 @@ inline void pull_samples(const Readout& r, Index first, const Block& block) {
 inline void pull_block(const Readout& r, Index sample, Index number, const Block& block) {
     const Index first = number << r.block_bits;
     const float inverse = inverse_of(r.kets.norms[sample]), *const upstream = r.upstream + sample * r.outputs;
-    for (Index i = 0; i < r.size; ++i) block.ket[i] = r.kets.at(sample, first + i * W) * inverse;
+    for (Index i = 0; i < r.size; ++i) put(block.ket + i, r.kets.at(sample, first + i * W) * inverse);
     float mean = 0;
     for (Index i = 0; i < r.outputs; ++i)
         block.outputs[i] = splat(upstream[i]), mean += upstream[i] * r.values[sample * r.outputs + i];

@@ -12,45 +12,52 @@ import torch
 from qlayers.ops import operands
 from qlayers.ops.circuit.gates import MAX_QUBITS, SAMPLE, SHARED, parse, qubits_of, sample_circuit, sample_qubits
 from qlayers.ops.circuit.reference import formula
-from qlayers.ops.circuit.schedule import schedule
+from qlayers.ops.circuit.schedule import Schedule, schedule
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes
 
-# For the C++ kernel. A block and its gradient should fit in the first-level cache, and the widest vector has 2⁴ lanes.
-BLOCK_BITS, LOW_BITS, MOST_QUBITS_IN_LANES = 12, 4, 8
+# For the C++ kernel. A block and its gradient fit in the second-level cache, and the widest vector has 2⁴ lanes.
+BLOCK_BITS, LOW_BITS = 13, 4
+MOST_QUBITS_IN_LANES = 12  # up to which the lanes of a vector may hold whole samples instead
 
 
-@functools.lru_cache(256)
-def _table(gates: str, qubits: int, slots: int, shared_slots: int, has_start: bool, samples_in_lanes: bool) -> str:
-    """The schedule as the numbers that csrc/circuit/program.h reads. The kernels trust it, so it is checked here."""
-    counts = {SAMPLE: slots, SHARED: shared_slots}
-    for gate in parse(gates)[0]:
-        if max(gate.wires) >= qubits or any([x.slot >= counts.get(x.source, x.slot + 1) for x in gate.rotations]):
-            raise ValueError(
-                f"qlayers::circuit needs more than {qubits} qubits, {slots} angles and {shared_slots} shared angles "
-                "for its gates; give a traced program inputs like those it was traced with"
-            )
-    found = schedule(gates, qubits, has_start, *((qubits, 0) if samples_in_lanes else (BLOCK_BITS, LOW_BITS)))
-    numbers = [int(samples_in_lanes), found.block_bits, found.phase, len(found.start_basis), *found.start_basis]
-    numbers.append(len(found.stages))
+def _table(found: Schedule) -> str:
+    """The numbers that csrc/circuit/program.h reads."""
+    numbers = [found.phase, found.block_bits, len(found.start_basis), *found.start_basis, len(found.stages)]
     for stage in found.stages:
-        numbers += stage.live, stage.blocks, len(stage.basis), *stage.basis, len(stage.steps)
+        numbers += stage.live, len(stage.basis), *stage.basis, len(stage.steps)
         for step in stage.steps:
             numbers += step.kind, step.flip, step.value, step.control, step.live, len(step.rotations)
             numbers += [number for rotation in step.rotations for number in rotation]
     return "".join([f"{number} " for number in numbers])
 
 
-def derive(call: Mapping[str, Any]) -> dict[str, int | str]:
+@functools.lru_cache(256)
+def _tables(gates: str, qubits: int, slots: int, shared_slots: int, has_start: bool) -> dict[str, int | str]:
+    """The kernels trust the gates to fit their operands, so that is checked here."""
+    counts = {SAMPLE: slots, SHARED: shared_slots}
+    for gate in parse(gates)[0]:
+        if max(gate.wires) >= qubits or any([x.slot >= counts[x.source] for x in gate.rotations if x.source in counts]):
+            raise ValueError(
+                f"qlayers::circuit needs more than {qubits} qubits, {slots} angles or {shared_slots} shared angles "
+                "for its gates; give a traced program inputs like those it was traced with"
+            )
+    plan = functools.partial(schedule, gates, qubits, has_start)
+    return {
+        "qubits": qubits,
+        "table": _table(plan(BLOCK_BITS, LOW_BITS)) if qubits >= LOW_BITS else "",
+        "lanes_table": _table(plan(qubits, 0)) if qubits <= MOST_QUBITS_IN_LANES else "",
+    }
+
+
+def derive(call: Mapping[str, Any]) -> Mapping[str, int | str]:
     qubits = qubits_of(call["dim"])
     if qubits is None or qubits > MAX_QUBITS or call.get("start_dim", call["dim"]) != call["dim"]:
         raise ValueError(
             f"qlayers::circuit needs a template and a start of one size, a power of two up to 2**{MAX_QUBITS}; "
             "give a traced program inputs like those it was traced with"
         )
-    in_lanes = qubits < LOW_BITS or (qubits <= MOST_QUBITS_IN_LANES and call["batch"] >= 4)
-    counts = call.get("slots", 0), call.get("shared_slots", 0)
-    return {"qubits": qubits, "table": _table(call["gates"], qubits, *counts, "start_dim" in call, in_lanes)}
+    return _tables(call["gates"], qubits, call.get("slots", 0), call.get("shared_slots", 0), "start_dim" in call)
 
 
 def fit(sizes: Sizes, options: tuple[Any, ...]) -> tuple[Sizes, tuple[Any, ...]]:

@@ -35,7 +35,6 @@ class Stage(NamedTuple):
     steps: tuple[Step, ...]
     basis: tuple[int, ...]  # for each bit of the stage's index, the bits that it flips in the ket's index
     live: int  # the bits of a block that are live before the stage
-    blocks: int
 
 
 class Schedule(NamedTuple):
@@ -64,7 +63,6 @@ class _Span:
     def __init__(self, low_bits: int) -> None:
         self.basis = [1 << bit for bit in range(low_bits)]
         self._places = {bit + 1: bit for bit in range(low_bits)}  # by bit length
-        self._low_bits = low_bits
 
     def split(self, vector: int) -> tuple[int, int]:
         """The coordinates of a part that lies in the span, and the rest, which is zero if all of it does."""
@@ -74,10 +72,9 @@ class _Span:
         return coordinates, vector
 
     def add(self, vector: int) -> None:
-        """A new basis vector has no low bits, so that neighbouring amplitudes stay neighbours."""
         if rest := self.split(vector)[1]:
             self._places[rest.bit_length()] = len(self.basis)
-            self.basis.append(rest >> self._low_bits << self._low_bits)
+            self.basis.append(rest)
 
 
 class _Frame:
@@ -117,7 +114,8 @@ def _stage(steps: Sequence[Step], live: _Span, block_bits: int, low_bits: int) -
     """Make a stage of steps whose flips fit in a block, and add those flips to the live span.
 
     The block is chosen in the coordinates of the live span, where each flip that is new is the next higher bit. With
-    its basis sorted, the part of a block that is live is then always at its beginning.
+    its basis sorted, the part of a block that is live is then always at its beginning. The basis is made of the flips
+    themselves, so most steps leave the low bits alone, and the C++ kernel need not shuffle the lanes of its vectors.
     """
     before, block, flips, sizes = len(live.basis), _Span(low_bits), [], []
     for step in steps:
@@ -144,7 +142,20 @@ def _stage(steps: Sequence[Step], live: _Span, block_bits: int, low_bits: int) -
         )
         for step, flip, size in zip(steps, flips, sizes, strict=True)
     ]
-    return Stage(tuple(local), basis, block_bits - (after - before), 2 ** len(outer))
+    return Stage(tuple(local), basis, block_bits - (after - before))
+
+
+def _groups(steps: Sequence[Step], block_bits: int, low_bits: int) -> list[list[Step]]:
+    """Cut the steps into stages, wherever a flip no longer fits in the block."""
+    groups: list[list[Step]] = [[]]
+    block = _Span(low_bits)
+    for step in steps:
+        if len(block.basis) == block_bits and block.split(step.flip)[1]:
+            groups.append([])
+            block = _Span(low_bits)
+        block.add(step.flip)
+        groups[-1].append(step)
+    return groups
 
 
 def schedule(text: str, qubits: int, has_start: bool, block_bits: int, low_bits: int) -> Schedule:
@@ -158,7 +169,7 @@ def schedule(text: str, qubits: int, has_start: bool, block_bits: int, low_bits:
     steps = list(frame.steps(gates))
 
     # Steps that do nothing make the remaining bits live, so that the last stage writes the whole ket.
-    reached = _Span(qubits if has_start else low_bits)
+    live, reached = [_Span(qubits if has_start else low_bits) for _ in range(2)]
     for step in steps:
         reached.add(step.flip)
     for bit in frame.flips:
@@ -166,17 +177,7 @@ def schedule(text: str, qubits: int, has_start: bool, block_bits: int, low_bits:
             reached.add(bit)
             steps.append(Step(X, bit, bit, 0, ()))
 
-    groups: list[list[Step]] = [[]]
-    block = _Span(low_bits)
-    for step in steps:
-        if len(block.basis) == block_bits and block.split(step.flip)[1]:
-            groups.append([])
-            block = _Span(low_bits)
-        block.add(step.flip)
-        groups[-1].append(step)
-    live = _Span(low_bits)
-    for bit in range(qubits if has_start else 0):
-        live.add(1 << bit)
+    groups = _groups(steps, block_bits, low_bits)
     stages = tuple([_stage(group, live, block_bits, low_bits) for group in groups])
     start_basis = tuple([_pull_back(start_masks, vector) for vector in stages[0].basis])
     return Schedule(stages, start_basis, block_bits, phase)
