@@ -38,9 +38,11 @@ CASES = {
     "attention": (ql.OverlapAttention, (D, 2), lambda *sizes: tuple(torch.randn(*sizes, D) for _ in range(3))),
     "rnn": (ql.DensityRNN, (D,), lambda *sizes: (kets(*sizes, D), weights_and_mask(*sizes)[1])),
     "markov": (ql.HiddenMarkov, (G, D, 2), lambda *sizes: (ids(*sizes) % G, weights_and_mask(*sizes)[1])),
+    "circuit": (ql.Circuit, (3, 2), lambda *sizes: (torch.randn(*sizes, 3),)),
+    "readout": (ql.PauliReadout, ("xyz",), lambda *sizes: (kets(*sizes, 4),)),  # its D outputs are read as a ket
 }
 HEADLESS = (ql.Measurement, ql.POVM, ql.OverlapAttention, ql.HiddenMarkov)  # their output is not a state
-WEIGHTLESS = ("superposition", "mixture", "window", "dropout")
+WEIGHTLESS = ("superposition", "mixture", "window", "dropout", "readout")
 LEARNED = [name for name in CASES if name not in WEIGHTLESS]
 
 
@@ -67,7 +69,8 @@ class Model(nn.Module):
         super().__init__()
         self.layer = make_layer(name)
         measures = isinstance(self.layer, HEADLESS)
-        self.head = Output() if measures else ql.Measurement({"entanglement": D * E, "channel": E}.get(name, D), G)
+        dim = {"entanglement": D * E, "channel": E, "circuit": 8}.get(name, D)
+        self.head = Output() if measures else ql.Measurement(dim, G)
 
     def forward(self, *inputs):
         return self.head(self.layer(*inputs))
@@ -81,7 +84,7 @@ class Everything(nn.Module):
         self.layers = nn.ModuleDict({name: make_layer(name) for name in CASES})
         self.second = ql.ComplexEmbeddingBag(V, E)
         self.reduced = ql.Measurement(E, G)
-        self.linear = nn.Linear(6 * G + 3, 2)
+        self.linear = nn.Linear(6 * G + 12, 2)
 
     def forward(self, words):
         layers, mask = self.layers, words != 0
@@ -102,6 +105,7 @@ class Everything(nn.Module):
             layers.povm(rho) + layers.markov(words % G, mask).mean(1, True),
             layers.measurement(rho) + layers.measurement(layers.words(words)),
             self.reduced(layers.channel(rho)),
+            layers.readout(layers.circuit(pair[0].real[:, :3])),
         ]
         return self.linear(torch.cat(features, -1))
 

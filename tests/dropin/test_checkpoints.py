@@ -39,6 +39,9 @@ LAYERS = {
     "povm": (lambda: ql.POVM(6, 3, 4), lambda x: (F.mix(x["kets"]),)),
     "rnn": (lambda: ql.DensityRNN(6, 2), lambda x: (x["kets"],)),
     "markov": (lambda: ql.HiddenMarkov(7, 6, 2), lambda x: (x["ids"],)),
+    "circuit": (lambda: ql.Circuit(4, 4), lambda x: (x["kets"].real[..., :4],)),
+    "circuit_reupload": (lambda: ql.Circuit(3, 2, reupload=True, ranges=[2, 2]), lambda x: (x["weights"],)),
+    "readout": (lambda: ql.PauliReadout("zxy"), lambda x: (x["kets"][..., :4],)),
 }
 
 
@@ -69,7 +72,7 @@ def test_every_layer_is_stored_and_its_keys_are_documented():
         x for x in exported if isinstance(x, type) and issubclass(x, nn.Module)
     }
     page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
-    sizes = {"V": 7, "D": 6, "G": 5, "D1": 2, "D2": 3, "D_out": 4, "K": 3, "J": 2, "R": 4, "H": 2}
+    sizes = {"V": 7, "D": 6, "G": 5, "D1": 2, "D2": 3, "D_out": 4, "K": 3, "J": 2, "R": 4, "H": 2, "n": 4, "N": 2}
     documented = set()
     for call, entries in re.findall(r"^\| `(\w+\(.*?\))` \| (.*?) \|", page, re.MULTILINE):
         layer = eval(call, vars(ql) | sizes)

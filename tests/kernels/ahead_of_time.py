@@ -44,6 +44,8 @@ class Case(NamedTuple):
     without: tuple[str, ...] = ()  # optional operands
     score: str = "overlap"
     causal: bool = False
+    gates: str = ""
+    paulis: str = "xyz"
 
 
 # Between them these launch every kernel, at the sizes of the benchmarks.
@@ -69,6 +71,8 @@ CASES = {
     "mixture_product_diagonal": Case("mixture_product_diagonal", 64, 20, 300),
     "apply_local_gate": Case("apply_local_gate", 1, 512, 2),
     "waves": Case("waves", 64, 128, 300, 30522),
+    "circuit": Case("circuit", 64, 1, 2**13),
+    "pauli_expectations": Case("pauli_expectations", 64, 1, 2**13),
 }
 # The other branches, tiles and alignments.
 MORE = {
@@ -115,6 +119,11 @@ MORE = {
     "attention-wide-odd": Case("attention", 8, 512, 75, causal=True),
     "attention-fast": Case("attention", 8, 512, 32, precision="bfloat16"),
     "attention-dot": Case("attention", 8, 512, 256, score="dot"),
+    "circuit-one": Case("circuit", 1, 1, 2, without=("shared", "start")),
+    "circuit-small": Case("circuit", 12544, 1, 16, without=("start",)),
+    "circuit-shared": Case("circuit", 256, 1, 256, without=("angles",)),
+    "pauli-small": Case("pauli_expectations", 12544, 1, 16),
+    "pauli-real": Case("pauli_expectations", 256, 1, 256, dtype=torch.float32),
     "pool-one": Case("pool", 1, 1, 1, 1),
     "bag-one": Case("embedding_bag", 1, 1, 1, 1, "given", shortest=0.0),
 }
@@ -131,6 +140,8 @@ def run(case):
     sizes |= {"other_tokens": case.tokens, "inner": 4}
     sizes |= {"positions": min(case.batch, 6) if case.name == "mixture_overlap" else case.batch}
     sizes |= {"windows": case.tokens % 5 + 1} | ({"second_dim": 1} if "second" in case.without else {})
+    sizes |= {"start_dim": dim, "slots": "angles" not in case.without, "shared_slots": "shared" not in case.without}
+    sizes, options = record.fit(sizes, options)
     batch = (case.batch,) if any("tokens" in x.axes for x in record.operands.values()) else (case.batch, case.tokens)
     dtypes = record.sample_dtypes(options)
     for position, (name, operand) in enumerate(record.operands.items()):

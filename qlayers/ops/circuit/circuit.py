@@ -63,8 +63,8 @@ def derive(call: Mapping[str, Any]) -> Mapping[str, int | str]:
 def fit(sizes: Sizes, options: tuple[Any, ...]) -> tuple[Sizes, tuple[Any, ...]]:
     """The kernels' machine code does not depend on the gates, so one short list of them stands for all."""
     qubits = sample_qubits(sizes["dim"])
-    fitted = {"dim": 2**qubits, "start_dim": 2**qubits, "slots": 11, "shared_slots": 7}
-    sizes = {name: fitted.get(name, size) for name, size in sizes.items()}
+    counts = {name: count for name, count in (("slots", 11), ("shared_slots", 7)) if sizes.get(name)}
+    sizes = {**sizes, **counts, "dim": 2**qubits, "start_dim": 2**qubits}
     return sizes, (sample_circuit(qubits, sizes.get("slots", 0), sizes.get("shared_slots", 0)),)
 
 
