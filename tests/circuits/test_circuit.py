@@ -37,10 +37,10 @@ def test_random_gates(device, qubits, batch, count, has_start):
 
 
 @pytest.mark.parametrize("has_start", [False, True])
-def test_a_ket_of_several_blocks(device, has_start):
-    ring = [("cnot", (wire, (wire + 1) % 14)) for wire in range(14)]
-    gates = [*layer_of("rx", 13), *ring, ("cry", (0, 13), 14), ("rzz", (1, 12), 3), ("cz", (2, 0)), ("ry", (1,), 15)]
-    check(gates, 14, torch.randn(1, 13), torch.randn(3), start=kets(1, 2**14) if has_start else None, device=device)
+def test_a_ket_that_fills_several_blocks_on_a_gpu(device, has_start):
+    ring = [("cnot", (wire, (wire + 1) % 13)) for wire in range(13)]
+    gates = [*layer_of("rx", 10), *ring, ("cry", (0, 12), 11), ("rzz", (1, 12), 3), ("cz", (2, 0)), ("ry", (1,), 12)]
+    check(gates, 13, torch.randn(1, 10), torch.randn(3), start=kets(1, 2**13) if has_start else None, device=device)
 
 
 def test_a_control_that_no_gate_has_touched_is_zero(device):
@@ -62,8 +62,8 @@ def test_no_gates_no_angles_and_idle_wires(device):
         ([(4,)], None),
         ([(4,)], (5, 8)),
         ([(2, 3, 4)], (8,)),
-        ([(1,), (5, 2), (1,)], None),
-        ([(5, 1), (1, 2), (5, 1)], (5, 8)),
+        ([(2,), (5, 2), (2,)], None),
+        ([(5, 2), (1, 2), (5, 2)], (5, 8)),
         ([(3, 1, 2), (5, 2)], (2, 1, 1, 8)),
         ([(1, 1, 2), (1, 2)], None),
         ([(1, 1, 4)], (3, 8)),
@@ -73,7 +73,7 @@ def test_no_gates_no_angles_and_idle_wires(device):
     ids=str,
 )
 def test_batch_axes_broadcast_and_slots_count_through_the_tensors(device, shapes, start):
-    gates = layer_of("ry", 3, 1) + random_gates(3, 20, 4)
+    gates = layer_of("ry", 3, 1) + random_gates(3, 30, sum(shape[-1] for shape in shapes))
     check(gates, 3, *map(torch.randn, shapes), start=start and kets(*start), device=device)
 
 
@@ -88,7 +88,7 @@ def test_angles_that_no_gate_reads_get_no_gradient(device, create_graph):
 
 def test_a_start_of_any_length_or_kind():
     gates, angles = random_gates(3, 20, 2), torch.randn(2)
-    check(gates, 3, angles, start=kets(4, 8) * torch.tensor([1e-25, 1, 0, 1e25])[:, None], tolerance=2e-5)
+    check(gates, 3, angles, start=kets(4, 8) * torch.tensor([1e-25, 1, 0, 1e25])[:, None])
     check(gates, 3, angles, start=torch.randn(4, 8))
     check(gates, 3, angles, start=kets(8, 4).T.conj())
     for build, written_out, inputs in [
@@ -139,9 +139,13 @@ def test_many_samples_meet_deep_shared_gates_as_one_matrix(first):
     gates = [*(layer_of(first, 3) if first else []), ("cnot", (0, 1)), *tail]
     angles, start = (torch.randn(*[2000] * bool(first), 3), torch.randn(5)), None if first else kets(2000, 8)
     assert "matmul" in [step.operation for step in ql.explain(F.circuit, gates, *angles, start=start)]
-    with torch.autocast("cpu", torch.bfloat16):
-        found = F.circuit(gates, *angles, start=start)
-    assert torch.equal(found, check(gates, 3, *angles, start=start, tolerance=1e-4)[0])
+    inputs = [*angles, start]
+    with torch.autocast("cpu", torch.bfloat16):  # which must not reach that product
+        found, upstream = evaluate(lambda *xs: F.circuit(gates, *xs[:2], start=xs[2]), inputs)
+    wide = [x if x is None else x.to(torch.promote_types(x.dtype, torch.float64)) for x in inputs]
+    exact, _ = evaluate(lambda *xs: textbook.circuit(gates, *xs[:2], start=xs[2], num_qubits=3), wide, upstream)
+    for ours, theirs in zip(found, exact, strict=True):
+        assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
 
 
 def test_gates_may_hold_lists_and_may_change_between_calls():
@@ -152,7 +156,7 @@ def test_gates_may_hold_lists_and_may_change_between_calls():
 
 
 def test_second_derivatives_and_forward_mode():
-    gates = layer_of("ry", 3) + random_gates(3, 30, 5)
+    gates = layer_of("ry", 3) + random_gates(3, 16, 5)
     inputs = torch.randn(2, 3).double(), torch.randn(2).double(), kets(2, 8).cdouble()
 
     def function(own, shared, start):

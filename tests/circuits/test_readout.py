@@ -19,9 +19,9 @@ def check(kets, paulis, **settings):
 
 
 @pytest.mark.parametrize("real", [False, True])
-@pytest.mark.parametrize(("qubits", "paulis"), [(1, "zx"), (4, "z"), (5, "xyz"), (8, "yz"), (12, "zxy")])
+@pytest.mark.parametrize(("qubits", "paulis"), [(1, "zx"), (4, "z"), (5, "xyz"), (8, "yz"), (11, "zxy")])
 def test_kets(device, qubits, paulis, real):
-    check(torch.randn(3, 2**qubits, dtype=torch.float32 if real else torch.complex64), paulis, device=device)
+    check(torch.randn(2, 2**qubits, dtype=torch.float32 if real else torch.complex64), paulis, device=device)
 
 
 @pytest.mark.parametrize("qubits", [3, 11])

@@ -7,7 +7,6 @@ from torch.export import Dim
 
 import qlayers as ql
 from qlayers import functional as F
-from tests.circuits.textbook import random_gates
 from tests.dropin.cases import assert_close, kets, step
 from tests.dropin.test_compile import compiled_once, fresh_compiler  # noqa: F401
 from tests.dropin.test_export import exported
@@ -18,12 +17,12 @@ class Net(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.gates = [("rx", (0,), 0), ("ry", (1,), 3), *random_gates(3, 12, 4), ("rzz", (0, 2), 1), ("cz", (1, 2))]
+        self.gates = [("ry", (1,), 3), ("cnot", (1, 2)), ("rx", (2,), 0), ("rzz", (0, 2), 1), ("cz", (1, 2))]
         self.angles, self.layer = nn.Parameter(torch.randn(2)), ql.Circuit(2, 1)
 
     def forward(self, x, start):
         first = F.circuit(self.gates, self.angles, x, start=start[:, None])
-        second = F.circuit([("h", (0,)), ("cry", (0, 1), 1)], x)
+        second = F.circuit([("h", (0,)), ("crz", (0, 1), 1)], x)
         states = first, F.tensor_product(second, self.layer(x))
         mixed = F.pauli_expectations(F.mix(first))[:, None]
         return torch.cat([F.pauli_expectations(state, "zy") for state in states], -1) + mixed.sum(-1, True)

@@ -171,7 +171,7 @@ def forward(call: Call) -> None:
     programs, sizes, tile = _plan(call)
     whole, results = sizes[0] == call.batch, (call.result, call.values, call.norms)
     out = results if whole else (floats(call.result, sizes[0], call.outputs), None, floats(call.result, sizes[0]))
-    options, real = Options(maxnreg=168), not call.kets.is_complex()
+    options, real = Options(maxnreg=232), not call.kets.is_complex()
     launch(pauli_expectations_fwd_kernel, programs, options, call.kets, *out, *sizes, real, whole, *tile)
     if not whole:
         arguments = out[0], out[2], *results, sizes[0] // call.batch, call.outputs, _TERMS
@@ -182,5 +182,5 @@ def backward(call: Call) -> None:
     if call.kets_gradient is not None:
         programs, sizes, tile = _plan(call)
         tensors = call.kets, call.result_gradient, call.values, call.kets_gradient, call.norms
-        options, real = Options(maxnreg=168), not call.kets.is_complex()
+        options, real = Options(maxnreg=232), not call.kets.is_complex()
         launch(pauli_expectations_bwd_kernel, programs, options, *tensors, *sizes, real, *tile)

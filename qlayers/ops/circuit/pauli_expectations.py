@@ -9,29 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qlayers.ops import formulas, operands
+from qlayers.ops import operands
 from qlayers.ops.circuit.gates import qubits_of, sample_qubits
 from qlayers.ops.circuit.reference import bit_table
 from qlayers.runtime.library import register
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes
-from qlayers.runtime.tensors import contract, squared_modulus
+from qlayers.runtime.tensors import contract, divide, parts, squared_modulus
 
 
 def formula(kets: Tensor, template: Tensor, paulis: str) -> Tensor:
     qubits = qubits_of(kets.shape[-1])
     if not qubits:
         return squared_modulus(kets)[..., :0]
-    kets, found = formulas.unit(kets), {}
+    # The real numbers of each ket, at a scale where their squares neither overflow nor vanish.
+    numbers = parts(kets).flatten(-2) if kets.is_complex() else kets
+    peak = numbers.detach().abs().amax(-1, keepdim=True)
+    numbers = numbers * divide(torch.ones_like(peak), peak)
+    high, low = qubits // 2, qubits - qubits // 2
+    squares = numbers.square().unflatten(-1, (2**high, 2**low, 1 + kets.is_complex()))
+    marginals, found = [(squares.sum((-2, -1)), high), (squares.sum(-3).sum(-1), low)], {}
     if "z" in paulis:
-        high, low = qubits // 2, qubits - qubits // 2
-        squares = squared_modulus(kets).unflatten(-1, (2**high, 2**low))
-        marginals = [(squares.sum(axis), wires) for axis, wires in ((-1, high), (-2, low)) if wires]
-        found["z"] = torch.cat([contract("...i,qi->...q", x, 1 - 2 * bit_table(n, kets)) for x, n in marginals], -1)
+        found["z"] = torch.cat([contract("...i,qi->...q", x, 1 - 2 * bit_table(n, x)) for x, n in marginals if n], -1)
     if "x" in paulis or "y" in paulis:
+        kets = torch.view_as_complex(numbers.unflatten(-1, (2**qubits, 2))) if kets.is_complex() else numbers
         halves = [kets.unflatten(-1, (2**wire, 2, 2 ** (qubits - 1 - wire))).unbind(-2) for wire in range(qubits)]
         cross = 2 * torch.stack([(zero.conj() * one).sum((-2, -1)) for zero, one in halves], -1)
         found["x"], found["y"] = (cross.real, cross.imag) if cross.is_complex() else (cross, 0 * cross)
-    values = torch.cat([found[letter] for letter in paulis], -1)
+    values = divide(torch.cat([found[letter] for letter in paulis], -1), marginals[0][0].sum(-1, keepdim=True))
     return values + (values.detach().clamp(-1, 1) - values.detach())  # what rounding left outside, gradient unchanged
 
 

@@ -19,6 +19,8 @@ from qlayers.runtime.tensors import contract, kron
 
 _ONE_QUBIT, _PERMUTATION, _DIAGONAL = 0, 1, 2
 _MOMENT_OF = {"run": _ONE_QUBIT, "cnot": _PERMUTATION, "swap": _PERMUTATION}
+_SIGNS = "-+-+", "-++-", "--++"  # in the products of i, j and k with a quaternion
+_FIXED_WAVES = tuple([number for turn in G.PHASES for number in (turn.real, turn.imag, -turn.imag)])
 _BLOCK = 4  # wires in one Kronecker product
 # The fixed rotation that turns the Z axis into another, and its inverse.
 _TURNS = {G.X: (Rotation(G.Y, FIXED, 2), Rotation(G.Y, FIXED, 14)), G.Y: (Rotation(G.X, FIXED, 14), Rotation(G.X, FIXED, 2))}
@@ -57,21 +59,35 @@ def _preimages(gates: list[Gate], qubits: int) -> tuple[int, ...]:
     return tuple(images)
 
 
+def _column(rotations: Sequence[Rotation]) -> tuple[Any, ...]:
+    """One rotation of each run: whose angles it has, and for each component of each quaternion three places.
+
+    The new component is a cosine times the old one, plus a signed sine times a partner.
+    """
+    cosines, sines, partners = [], [], []
+    for run, (axis, source, slot) in enumerate(rotations):
+        entry = 3 * (slot + len(G.PHASES) * (source == SHARED))
+        cosines += [entry] * 4
+        sines += [entry + 1 + (sign == "-") for sign in _SIGNS[axis]]
+        partners += [4 * run + (component ^ axis + 1) for component in range(4)]
+    return rotations[0].source == SAMPLE, tuple(cosines), tuple(sines), tuple(partners)
+
+
 @functools.lru_cache(256)
 def _compile(text: str, qubits: int) -> tuple[Any, ...]:
-    """The global phase, the runs grouped by the axes and sources of their rotations, and the moments.
+    """The global phase, the runs grouped by which of their angles are a sample's own, and the moments.
 
     All is in plain tuples, which torch.compile takes as constants.
     """
     gates, phase = G.parse(text)
-    groups: dict[tuple[tuple[int, int], ...], list[tuple[int, ...]]] = {}
+    groups: dict[tuple[bool, ...], list[tuple[Rotation, ...]]] = {}
     moments: list[tuple[int, Any]] = []
     for kind, members in _sorted_into_moments(G.join_runs(_with_diagonal_controls(gates)), qubits):
         if kind == _ONE_QUBIT:
             places: list[tuple[int, int] | None] = [None] * qubits
             for gate in members:
-                form = tuple([(axis, source) for axis, source, _ in gate.rotations])
-                groups.setdefault(form, []).append(tuple([rotation.slot for rotation in gate.rotations]))
+                form = tuple([rotation.source == SAMPLE for rotation in gate.rotations])
+                groups.setdefault(form, []).append(gate.rotations)
                 places[gate.wires[0]] = list(groups).index(form), len(groups[form]) - 1
             moments.append((kind, tuple(places)))
         elif kind == _PERMUTATION:
@@ -79,7 +95,7 @@ def _compile(text: str, qubits: int) -> tuple[Any, ...]:
         else:
             terms = [(x.kind, *x.wires, *(x.rotations[0][1:] if x.rotations else (FIXED, 0))) for x in members]
             moments.append((kind, tuple(terms)))
-    runs = tuple([(form, tuple(zip(*slots, strict=True))) for form, slots in groups.items()])
+    runs = tuple([tuple(map(_column, zip(*group, strict=True))) for group in groups.values()])
     return phase, runs, tuple(moments)
 
 
@@ -98,22 +114,24 @@ def _pick(values: Tensor, slots: Sequence[int]) -> Tensor:
     return values.index_select(-1, torch.tensor(slots, device=values.device))
 
 
-def _matrices(form: Any, slots: Any, angles: Sequence[Any], like: Tensor) -> Tensor:
-    """The gates `[..., R, 2, 2]` of R runs of one form. Each is [[a, −b*], [b, a*]]."""
-    a = b = None
-    for (axis, source), column in zip(form, slots, strict=True):
-        if source == FIXED:
-            turns = torch.tensor([G.PHASES[slot] for slot in column], dtype=like.dtype, device=like.device)
-            cos, sin = turns.real, turns.imag
-        else:
-            half = _pick(angles[source], column) / 2
-            cos, sin = half.cos(), half.sin()
-        zero = torch.zeros_like(cos)
-        p = torch.complex(cos, -sin if axis == G.Z else zero)
-        q = torch.complex(sin if axis == G.Y else zero, -sin if axis == G.X else zero)
-        a, b = (p, q) if a is None or b is None else (p * a - q.conj() * b, q * a + p.conj() * b)
-    assert a is not None and b is not None
-    return torch.stack([a, -b.conj(), b, a.conj()], -1).unflatten(-1, (2, 2))
+def _waves(angles: Tensor) -> Tensor:
+    """cos, sin and −sin of half of each angle in turn, `[..., 3P]`."""
+    halves = angles / 2
+    sines = halves.sin()
+    return torch.stack([halves.cos(), sines, -sines], -1).flatten(-2)
+
+
+def _matrices(columns: Any, own: Any, common: Tensor) -> Tensor:
+    """The gates `[..., R, 2, 2]` of R runs, from quaternions that lie side by side and are turned all at once."""
+    count = len(columns[0][1]) // 4
+    found = torch.tensor([1, 0, 0, 0] * count, dtype=common.dtype, device=common.device)
+    for is_own, cosines, sines, partners in columns:
+        table = own if is_own else common
+        found = _pick(table, cosines) * found + _pick(table, sines) * _pick(found, partners)
+    # [[w − iz, −y − ix], [y − ix, w + iz]]
+    signs = torch.tensor([1, -1, -1, -1, 1, -1, 1, 1], dtype=found.dtype, device=found.device)
+    entries = _pick(found.unflatten(-1, (count, 4)), (0, 3, 2, 1, 2, 1, 0, 3)) * signs
+    return torch.view_as_complex(entries.unflatten(-1, (2, 2, 2)))
 
 
 def _product_state(kets: Sequence[Tensor]) -> Tensor:
@@ -199,7 +217,9 @@ def formula(template: Tensor, angles: Tensor | None, shared: Tensor | None, star
     assert qubits is not None
     phase, runs, moments = _compiled(gates, qubits)
     eye = torch.eye(2, dtype=template.dtype, device=template.device)
-    groups = [_matrices(form, slots, (angles, shared), eye).unbind(-3) for form, slots in runs]
+    fixed = torch.tensor(_FIXED_WAVES, dtype=eye.real.dtype, device=template.device)
+    own, common = None if angles is None else _waves(angles), fixed if shared is None else torch.cat([fixed, _waves(shared)])
+    groups = [_matrices(columns, own, common).unbind(-3) for columns in runs]
 
     def matrices(places: Any) -> list[Tensor | None]:
         return [None if place is None else groups[place[0]][place[1]] for place in places]
