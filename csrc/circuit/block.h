@@ -19,7 +19,8 @@ inline void load_block(const float* ket, Form form, const Places& places, Index 
             for (; next < count && next < i + AHEAD; ahead ^= places.vectors.move(++next))
                 for (int line = 0; line < 2 * W; line += 16) __builtin_prefetch(ket + 2 * Index(ahead & -W) + line);
             const float* const source = ket + 2 * Index(place & -W);
-            const Complex found = form == Form::split ? Complex{load(source), load(source + W)} : load_complex(source, W);
+            const Complex found =
+                form == Form::split ? Complex{load(source), load(source + W)} : load_complex(source, W);
             put(vectors + i, permute(found, lane_numbers() ^ int(place % W)));
         }
         return;

@@ -58,7 +58,7 @@ struct Stage {
 
 class Program {
   public:
-    int lane_bits;  // zero if the lanes hold samples
+    int lane_bits;       // zero if the lanes hold samples
     std::uint32_t size;  // the vectors of a block
     float phase[2];
     Places start_places;
@@ -66,7 +66,8 @@ class Program {
     std::vector<Step> steps;
     std::vector<Piece> pieces;
 
-    Program(const char* table, int lane_bits, const float* shared) : lane_bits(lane_bits), table_(table), shared_(shared) {
+    Program(const char* table, int lane_bits, const float* shared)
+        : lane_bits(lane_bits), table_(table), shared_(shared) {
         double cos, sin;
         eighth_of_pi(next(), cos, sin), phase[0] = float(cos), phase[1] = float(sin);
         block_bits_ = next(), size = 1u << (block_bits_ - lane_bits);

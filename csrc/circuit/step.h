@@ -29,11 +29,13 @@ struct Step {
     int lane_flip;
     bool controlled;
     float sign[W], enabled[W];  // each lane's part of the value, as 1 or -1, and of the control, as 0 or 1
-    Walk walk;          // over one vector of each live pair, as positions
+    Walk walk;                  // over one vector of each live pair, as positions
 
     // A vector's offset in bytes within its block, with two bits for its part of the control and of the value.
     std::uint32_t position(std::uint32_t index) const { return index * sizeof(Complex) | variant(index); }
-    std::uint32_t variant(std::uint32_t index) const { return parity(index & control) << 1 | parity(index & value); }
+    INLINE std::uint32_t variant(std::uint32_t index) const {
+        return parity(index & control) << 1 | parity(index & value);
+    }
 };
 
 // What a step does to a vector. The qubit's value is folded into the signs of y and z, and a lane whose control is
@@ -41,6 +43,10 @@ struct Step {
 struct Variant {
     Quaternion<Vec> gate;
     Vec enabled, signed_enabled;
+
+    INLINE void set(Vec w, Vec x, Vec y, Vec z, Vec on, Vec signed_on) {
+        gate.w = w, gate.x = x, gate.y = y, gate.z = z, enabled = on, signed_enabled = signed_on;
+    }
 };
 
 // The new amplitude, from the old one and its partner. `Other` says that the qubit has the other value.
@@ -69,7 +75,8 @@ INLINE Complex* at(Complex* block, Index bytes) {
     return reinterpret_cast<Complex*>(reinterpret_cast<char*>(block) + bytes);
 }
 
-// With `Pairs` the partners lie in another vector, and without it in the same one. With `Cross` they lie in other lanes.
+// With `Pairs` the partners lie in another vector, and without it in the same one. With `Cross` they lie in other
+// lanes.
 template <Kind K, bool Pairs, bool Cross, bool Backward>
 __attribute__((noinline)) void apply(const Step& step, const Variant* variants, Index position, Complex* ket,
                                      Complex* gradient, Torque<Vec>* torque) {
@@ -107,22 +114,20 @@ INLINE auto loop_of(const Step& step) {
 }
 
 // Applies a gate to the block whose first vector has the index `base`. Backwards, it undoes the gate on the ket and on
-// its gradient, and returns the torque after the gate.
+// its gradient, and gives the torque after the gate.
 template <bool Backward>
-INLINE Torque<Vec> run_step(const Step& step, Quaternion<Vec> gate, std::uint32_t base, Complex* ket,
-                            Complex* gradient) {
-    if constexpr (Backward) gate = {gate.w, -gate.x, -gate.y, -gate.z};
-    const Vec one = splat(1), sign = load(step.sign), y = gate.y * sign, z = gate.z * sign;
+INLINE void run_step(const Step& step, const Quaternion<Vec>& gate, std::uint32_t base, Complex* ket,
+                     Complex* gradient = nullptr, Torque<Vec>* torque = nullptr) {
+    const Vec one = splat(1), sign = load(step.sign), turned = Backward ? -sign : sign;
+    const Vec x = Backward ? -gate.x : gate.x, y = gate.y * turned, z = gate.z * turned;
     Variant variants[4];
-    variants[0] = {{gate.w, gate.x, y, z}, one, sign};
-    variants[1] = {{gate.w, gate.x, -y, -z}, one, -sign};
-    if (step.controlled) {
-        for (int index = 3; index >= 0; --index) {
-            const Variant& full = variants[index & 1];
-            const Vec on = index & 2 ? one - load(step.enabled) : load(step.enabled);
-            const Vec w = step.kind == SIGN ? full.signed_enabled : full.gate.w;
-            variants[index] = {
-                {on * w + (one - on), on * full.gate.x, on * full.gate.y, on * full.gate.z}, on, on * full.signed_enabled};
+    if (!step.controlled) {
+        variants[0].set(gate.w, x, y, z, one, sign), variants[1].set(gate.w, x, -y, -z, one, -sign);
+    } else {
+        for (int index = 0; index < 4; ++index) {
+            const Vec on = index & 2 ? one - load(step.enabled) : load(step.enabled), signed_on = index & 1 ? -on : on;
+            const Vec w = step.kind == SIGN ? signed_on * sign : on * gate.w;
+            variants[index].set(w + (one - on), on * x, signed_on * y, signed_on * z, on, signed_on * sign);
         }
     }
     auto loop = apply<SIGN, false, false, Backward>;
@@ -133,7 +138,5 @@ INLINE Torque<Vec> run_step(const Step& step, Quaternion<Vec> gate, std::uint32_
         case GENERAL: loop = loop_of<GENERAL, Backward>(step); break;
         case SIGN: break;
     }
-    Torque<Vec> torque = {};
-    loop(step, variants, step.variant(base), ket, gradient, &torque);
-    return torque;
+    loop(step, variants, step.variant(base), ket, gradient, torque);
 }

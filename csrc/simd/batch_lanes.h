@@ -19,15 +19,26 @@ inline void into_lanes(const float* items, Index count, Index floats, Vec* lanes
     }
 }
 
+// A masked store is slow on some CPUs. So a whole vector is stored wherever it only runs over into the beginning of
+// later items, which are written afterwards.
 inline void out_of_lanes(const Vec* lanes, Index count, Index floats, float* items) {
-    for (Index first = 0; first < floats; first += W) {
+    for (Index first = round_up(floats, W) - W; first >= 0; first -= W) {
         Vec square[W];
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i) square[i] = lanes[first + i];
         prefetch(items + W * (floats + first), W * W);
         transpose(square);
+        if (floats < W && count == W) {
+            float packed[W * W];
+#pragma GCC unroll 16
+            for (int i = 0; i < W; ++i) store(packed + i * floats, square[i]);
+#pragma GCC unroll 16
+            for (int i = 0; i < W; ++i)
+                if (i < floats) store(items + i * W, load(packed + i * W));
+            return;
+        }
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i)
-            if (i < count) store(items + i * floats + first, square[i], floats - first);
+            if (i < count) store(items + i * floats + first, square[i], (count - i) * floats - first);
     }
 }

@@ -135,15 +135,15 @@ def test_only_the_result_is_kept_for_the_backward_pass():
 
 @pytest.mark.parametrize("first", ["ry", "rx", None])
 def test_many_samples_meet_deep_shared_gates_as_one_matrix(first):
-    tail = [(name, wires, *[slot + 3 for slot in slots]) for name, wires, *slots in random_gates(3, 400, 5)]
-    gates = [*(layer_of(first, 3) if first else []), ("cnot", (0, 1)), *tail]
-    angles, start = (torch.randn(*[2000] * bool(first), 3), torch.randn(5)), None if first else kets(2000, 8)
-    assert "matmul" in [step.operation for step in ql.explain(F.circuit, gates, *angles, start=start)]
+    tail = [(name, wires, *[slot + 5 for slot in slots]) for name, wires, *slots in random_gates(5, 200, 4)]
+    gates = [*(layer_of(first, 5) if first else []), ("cnot", (0, 1)), *tail]
+    angles, start = (torch.randn(*[500] * bool(first), 5), torch.randn(4)), None if first else kets(500, 32)
+    assert 32 in [step.sizes["batch"] for step in ql.explain(F.circuit, gates, *angles, start=start)]
     inputs = [*angles, start]
     with torch.autocast("cpu", torch.bfloat16):  # which must not reach that product
         found, upstream = evaluate(lambda *xs: F.circuit(gates, *xs[:2], start=xs[2]), inputs)
     wide = [x if x is None else x.to(torch.promote_types(x.dtype, torch.float64)) for x in inputs]
-    exact, _ = evaluate(lambda *xs: textbook.circuit(gates, *xs[:2], start=xs[2], num_qubits=3), wide, upstream)
+    exact, _ = evaluate(lambda *xs: textbook.circuit(gates, *xs[:2], start=xs[2], num_qubits=5), wide, upstream)
     for ours, theirs in zip(found, exact, strict=True):
         assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
 

@@ -89,7 +89,7 @@ class Worker {
         clear(ket_ + filled, size - filled);
         for (int place = stage.first_step; place < stage.end_step; ++place) {
             const Step& step = program.steps[place];
-            run_step<false>(step, gate_of(step), block * size, ket_, nullptr);
+            run_step<false>(step, gate_of(step), block * size, ket_);
         }
         write(ket_, size, stage.places, block, form_after(index), result);
     }
@@ -106,7 +106,9 @@ class Worker {
              gradient_);
         for (int place = stage.end_step; place-- > stage.first_step;) {
             const Step& step = program.steps[place];
-            pull_back(step, run_step<true>(step, gate_of(step), block * size, ket_, gradient_));
+            Torque<Vec> torque;
+            run_step<true>(step, gate_of(step), block * size, ket_, gradient_, &torque);
+            pull_back(step, {torque.x, torque.y, torque.z});
         }
         if (index > 0) {
             write(ket_, stage.live, stage.places, block, Form::split, between);
@@ -175,7 +177,8 @@ class Worker {
         for (int index = step.end_piece; index-- > step.first_piece;) {
             const Piece& piece = c_.program.pieces[index];
             const Quaternion<float>& axis = piece.gate;
-            if (piece.slot < 0) torques_[index].x += torque.x, torques_[index].y += torque.y, torques_[index].z += torque.z;
+            if (piece.slot < 0)
+                torques_[index].x += torque.x, torques_[index].y += torque.y, torques_[index].z += torque.z;
             else slot_sums_[piece.slot] += (torque.x * axis.x + torque.y * axis.y + torque.z * axis.z) * 0.5f;
             if (index > step.first_piece) torque = before(gate_of(piece), torque);
         }
@@ -192,7 +195,8 @@ class Worker {
 // own, and those are added in order, so the gradients do not depend on which thread took which part.
 template <bool Backward>
 void simulate(const Circuit& c) {
-    const double work = double(c.batch) * double(c.floats) * double(c.program.steps.size() + 4) * (Backward ? 0.5 : 0.2);
+    const double work =
+        double(c.batch) * double(c.floats) * double(c.program.steps.size() + 4) * (Backward ? 0.5 : 0.2);
     const int threads = threads_for(c.threads, work);
     const bool within = c.program.stages.back().places.block_count > 1 && c.batch < 0.8 * round_up(c.batch, threads);
     const Index most = std::max(32, 4 * threads), parts = within ? most : std::min(most, c.tiles);

@@ -93,7 +93,8 @@ inline void read_samples(const Readout& r, Index first, const Block& block) {
         even += block.spare[i] * block.spare[i], odd += block.spare[i + 1] * block.spare[i + 1];
     const Vec squares = even + odd;
     for (int lane = 0; lane < W; ++lane) norms[lane] = std::sqrt(squares[lane]);
-    for (unsigned rare = ~lanes_of((squares > 1e-25f) & (squares < 1e37f)) & ((1u << count) - 1); rare; rare &= rare - 1)
+    for (unsigned rare = ~lanes_of((squares > 1e-25f) & (squares < 1e37f)) & ((1u << count) - 1); rare;
+         rare &= rare - 1)
         norms[__builtin_ctz(rare)] = norm_of(r.kets.row(first + __builtin_ctz(rare)), r.kets.floats());
     store(r.kets.norms + first, norms, count);
     scale_samples(r, inverse_of_lanes(norms), block);
@@ -112,7 +113,8 @@ inline void read_block(const Readout& r, Index sample, Index number, const Block
         if (r.places[letter] >= 0) sums[r.output(letter, bit)] = sum;
     };
     for (Index i = 0; i < r.size; ++i) put(block.ket + i, r.kets.at(sample, first + i * W) * inverse);
-    const Vec total = read_vector_bits(r, block, [&](int letter, int bit, Vec x) { found(letter, bit, sum(x) * square); });
+    const Vec total =
+        read_vector_bits(r, block, [&](int letter, int bit, Vec x) { found(letter, bit, sum(x) * square); });
     sums[r.outputs] = square;
     for (int bit = 0; bit < LANE_BITS; ++bit) {
         const Mask partner = lane_numbers() ^ (1 << bit);
@@ -139,7 +141,8 @@ inline void finish(const Readout& r, Index sample, double* sums) {
     const double squares = sums[r.outputs], norm = std::sqrt(squares);
     const double inverse = norm == 0 ? 0 : norm > FLT_MAX ? NAN : 1 / squares;
     r.kets.norms[sample] = norm > FLT_MAX ? NAN : float(norm);
-    for (Index i = 0; i < r.outputs; ++i) r.result[sample * r.outputs + i] = float(std::clamp(sums[i] * inverse, -1.0, 1.0));
+    for (Index i = 0; i < r.outputs; ++i)
+        r.result[sample * r.outputs + i] = float(std::clamp(sums[i] * inverse, -1.0, 1.0));
 }
 
 inline void forward(const Call& call) {
@@ -155,14 +158,15 @@ inline void forward(const Call& call) {
         }
     });
     parallel_ranges(r.threads, r.in_lanes ? 0 : r.batch, r.blocks * r.outputs, [&](Index begin, Index end, int) {
-        for (Index sample = begin; sample < end; ++sample) finish(r, sample, sums + sample * r.blocks * (r.outputs + 1));
+        for (Index sample = begin; sample < end; ++sample)
+            finish(r, sample, sums + sample * r.blocks * (r.outputs + 1));
     });
     if (r.values) copy_bytes(r.values, r.result, r.batch * r.outputs * sizeof(float));
 }
 
-// The gradient is 2 (G - <G>) unit(ket) / norm, where G is the sum of the Pauli matrices times their upstream gradients.
-// `block.outputs` holds those, and `diagonal` the part of G - <G> that is the same for every vector. The other bits'
-// flips are left to `rest`.
+// The gradient is 2 (G - <G>) unit(ket) / norm, where G is the sum of the Pauli matrices times their upstream
+// gradients. `block.outputs` holds those, and `diagonal` the part of G - <G> that is the same for every vector. The
+// other bits' flips are left to `rest`.
 template <class Rest>
 INLINE void pull_back(const Readout& r, const Block& block, Vec diagonal, const Rest& rest) {
     const auto upstream = [&](int letter, int bit) {

@@ -9,17 +9,16 @@ from torch import Tensor
 from qlayers import _torch
 from qlayers.ops.circuit.circuit import CIRCUIT
 from qlayers.ops.circuit.gates import SAMPLE, join_runs, parse
-from qlayers.ops.linalg.matmul import matmul
 from qlayers.runtime.autograd import run
 from qlayers.runtime.record import DOUBLE
-from qlayers.runtime.tensors import certain, parts
+from qlayers.runtime.tensors import certain, contract, parts
 
 _REAL_GATES = ("ry", "cry", "h", "x", "z", "cnot", "cz", "swap")
 # Times on one AVX2 core, forward plus backward, in units of a general one-qubit gate on one amplitude.
 _ONE_AXIS = 0.6  # a rotation about one axis
-_REAL_PRODUCT = 0.25  # a real amplitude times one entry of the matrix; twice this for a complex one
-_PASSES = 6  # the further passes over each amplitude that the product needs
-_CALLS = 4e5  # the further calls
+_CALLS = 3e5  # the further calls that the matrix needs
+# The product with the matrix: for each amplitude, and for each amplitude and entry of a row.
+_COMPLEX_PRODUCT, _REAL_PRODUCT = (9, 0.38), (12, 0.2)
 
 
 @functools.lru_cache(256)
@@ -51,13 +50,14 @@ def simulate(gates: str, qubits: int, angles: Tensor | None, shared: Tensor | No
     batch = 1 if batched is None else math.prod(batched.shape[:-1])
     if like.is_cpu and certain(batch > 2 * dim):
         head, tail, cost, real = _shared_tail(gates)
-        real = real and start is None
-        each = _PASSES + dim * _REAL_PRODUCT * (1 if real else 2)
-        if certain((batch * (cost - each) - dim * cost) * dim > _CALLS):
+        if_complex, if_real = [each + dim * entry for each, entry in (_COMPLEX_PRODUCT, _REAL_PRODUCT)]
+        real = real and start is None and if_real < if_complex
+        if certain((batch * (cost - (if_real if real else if_complex)) - dim * cost) * dim > _CALLS):
             rows = run(CIRCUIT, template, None, shared, torch.eye(dim, dtype=dtype, device=like.device), tail)
             kets = start if angles is None else run(CIRCUIT, template, angles, shared, start, head)
             assert kets is not None
             if not real:
-                return matmul(kets, rows)
-            return torch.view_as_complex(matmul(kets.real, parts(rows).flatten(-2)).unflatten(-1, (dim, 2)))
+                return kets @ rows
+            found = contract("...i,ij->...j", kets.real.contiguous(), parts(rows).flatten(-2))
+            return torch.view_as_complex(found.unflatten(-1, (dim, 2)))
     return run(CIRCUIT, template, angles, shared, start, gates)
