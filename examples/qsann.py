@@ -75,7 +75,9 @@ class Classifier(nn.Module):
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     parser = dataset_parser("qsann", __doc__, list(FILES))
-    parser.add_argument("--qubits", type=positive, default=QUBITS, help="a word has 3 angles each (default: %(default)s)")
+    parser.add_argument(
+        "--qubits", type=positive, default=QUBITS, help="a word has 3 angles each (default: %(default)s)"
+    )
     args = parser.parse_args(argv)
     if not 2 <= args.qubits <= MOST_QUBITS:
         raise InputError(f"--qubits must be from 2 to {MOST_QUBITS}, not {args.qubits}")

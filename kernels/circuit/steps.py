@@ -1,7 +1,7 @@
 """The pieces of a step of a circuit. See qlayers/ops/circuit/schedule.py.
 
-A tile is `[SIZE, ROWS]`: one block of amplitudes for each of ROWS samples. With the samples last, a thread holds
-amplitudes of one sample only, and so builds one gate. A gate is the quaternion w − i (x X + y Y + z Z).
+A tile is `[SIZE, ROWS]`: one block of amplitudes for each of ROWS samples. Where Triton sees no contiguous axis, it
+lays threads along the first, so they read neighbouring amplitudes. A gate is the quaternion w − i (x X + y Y + z Z).
 """
 
 import functools
@@ -90,17 +90,6 @@ def places(basis: tl.tensor, block: tl.tensor, outer_bits: tl.tensor, BITS: tl.c
 
 
 @triton.jit
-def load_numbers(tensor: tl.tensor, where: tl.tensor, inside: tl.tensor) -> Any:
-    """The parts of complex numbers at a tile of places with two axes."""
-    return tl.split(tl.load(tensor + 2 * where[:, :, None] + tl.arange(0, 2)[None, None, :], inside[:, :, None], 0.0))
-
-
-@triton.jit
-def store_numbers(tensor: tl.tensor, where: tl.tensor, inside: tl.tensor, re: tl.tensor, im: tl.tensor) -> None:
-    tl.store(tensor + 2 * where[:, :, None] + tl.arange(0, 2)[None, None, :], tl.join(re, im), inside[:, :, None])
-
-
-@triton.jit
 def rotation(entry: tl.tensor, angles: tl.tensor, shared: tl.tensor, starts: tl.tensor, inside: tl.tensor) -> Any:
     """The gate of one rotation for each sample, `[1, ROWS]`. `starts` are the places of the samples' angles."""
     axis, source, slot = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
@@ -152,14 +141,19 @@ def signs_and_controls(step: tl.tensor, block: tl.tensor, BITS: tl.constexpr) ->
 
 
 @triton.jit
+def _flipped(x: tl.tensor, flip: tl.tensor) -> tl.tensor:
+    """On a single axis `gather` goes through shared memory. Neighbouring threads then read different banks."""
+    SIZE: tl.constexpr = x.shape[0]
+    ROWS: tl.constexpr = x.shape[1]
+    found = tl.gather(tl.reshape(tl.trans(x), (ROWS * SIZE,)), tl.arange(0, ROWS * SIZE) ^ flip, 0)
+    return tl.trans(tl.reshape(found, (ROWS, SIZE)))
+
+
+@triton.jit
 def partners(re: tl.tensor, im: tl.tensor, flip: tl.tensor) -> Any:
-    """The amplitudes with the qubit flipped. On one axis `gather` goes through shared memory, at any size."""
-    SIZE: tl.constexpr = re.shape[0]
-    ROWS: tl.constexpr = re.shape[1]
+    """The amplitudes with the qubit flipped."""
     if flip != 0:
-        other = tl.reshape((tl.arange(0, SIZE)[:, None] ^ flip) * ROWS + tl.arange(0, ROWS)[None, :], (SIZE * ROWS,))
-        re = tl.reshape(tl.gather(tl.reshape(re, (SIZE * ROWS,)), other, 0), (SIZE, ROWS))
-        im = tl.reshape(tl.gather(tl.reshape(im, (SIZE * ROWS,)), other, 0), (SIZE, ROWS))
+        re, im = _flipped(re, flip), _flipped(im, flip)
     return re, im
 
 

@@ -37,6 +37,17 @@ def store(
 
 
 @triton.jit
+def load_numbers(tensor: tl.tensor, where: tl.tensor, inside: tl.tensor) -> Any:
+    """The parts of complex numbers at a tile of places with two axes."""
+    return tl.split(tl.load(tensor + 2 * where[:, :, None] + tl.arange(0, 2)[None, None, :], inside[:, :, None], 0.0))
+
+
+@triton.jit
+def store_numbers(tensor: tl.tensor, where: tl.tensor, inside: tl.tensor, re: tl.tensor, im: tl.tensor) -> None:
+    tl.store(tensor + 2 * where[:, :, None] + tl.arange(0, 2)[None, None, :], tl.join(re, im), inside[:, :, None])
+
+
+@triton.jit
 def scatter(
     matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: tl.tensor, width: tl.tensor, tile: tl.tensor
 ) -> None:

@@ -89,11 +89,12 @@ def _frozen(value: Any) -> Any:
 @_torch.run_while_tracing
 def text_of(gates: Gates, layout: Layout, qubits: int | None) -> tuple[str, int]:
     """Check the gates, and give their text and the number of qubits. A list that was seen lately is only looked up."""
-    gates = tuple(gates)
-    try:
-        return _write(gates, layout, qubits)
-    except TypeError:  # a gate is wrong, or only holds a list
-        return _write.__wrapped__(_frozen(gates), layout, qubits)
+    for as_key in (tuple, _frozen):
+        try:
+            return _write(as_key(gates), layout, qubits)
+        except TypeError:  # a gate holds something that cannot be hashed, such as a list, or it is wrong
+            continue
+    return _write.__wrapped__(_frozen(gates), layout, qubits)
 
 
 def _joined(tensors: list[Tensor]) -> Tensor | None:
@@ -106,7 +107,6 @@ def at_least_single(values: Tensor) -> Tensor:
     return values.to(torch.complex64 if values.is_complex() else torch.float32)
 
 
-@entry
 def circuit(gates: Gates, *angles: Tensor, start: Pure | None = None, num_qubits: int | None = None) -> Tensor:
     """Run a list of gates on a batch of kets, as one fused operation. The conventions are PennyLane's.
 
@@ -130,6 +130,13 @@ def circuit(gates: Gates, *angles: Tensor, start: Pure | None = None, num_qubits
         tensor([[1.0000, 0.0000, 0.0000, 0.0000],
                 [0.7071, 0.0000, 0.0000, 0.7071]])
     """
+    if not angles and start is None:
+        angles = (torch.empty(0),)  # which gives the default device, before `entry` sets that aside
+    return _circuit(gates, angles, start, num_qubits)
+
+
+@entry
+def _circuit(gates: Gates, angles: Sequence[Tensor], start: Pure | None, num_qubits: int | None) -> Tensor:
     if not isinstance(gates, (tuple, list)):
         if isinstance(gates, (str, Tensor)) or not isinstance(gates, Sequence):
             raise TypeError(f"gates must be a list of gates such as ('h', (0,)), got {type(gates).__name__}")

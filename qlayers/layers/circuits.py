@@ -26,7 +26,9 @@ def _checked_ranges(ranges: Sequence[int] | None, qubits: int, layers: int) -> t
     if len(checked) != layers:
         raise ValueError(f"ranges must have one entry for each of the {layers} layers, got {len(checked)}")
     if qubits > 1 and any([distance % qubits == 0 for distance in checked]):
-        raise ValueError(f"no range may be a multiple of num_qubits, {qubits}, as a CNOT needs two wires; got {checked}")
+        raise ValueError(
+            f"no range may be a multiple of num_qubits, {qubits}, as a CNOT needs two wires; got {checked}"
+        )
     return checked
 
 
@@ -93,8 +95,7 @@ class Circuit(Learned):
         checks.compatible("x", x, "the layer's weight", weight)
         if weight.shape != (self.num_layers, qubits, 3):
             raise ValueError(f"weight must have the shape {[self.num_layers, qubits, 3]}, got {list(weight.shape)}")
-        shared = at_least_single(weight).flatten() if self.num_layers else None
-        return simulate(self._gates, qubits, at_least_single(x), shared, None)
+        return simulate(self._gates, qubits, at_least_single(x), at_least_single(weight).flatten(), None)
 
     def extra_repr(self) -> str:
         return f"{self.num_qubits}, {self.num_layers}, reupload={self.reupload}, ranges={list(self.ranges)}"

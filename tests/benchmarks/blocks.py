@@ -1,4 +1,4 @@
-"""Whole jobs with the building blocks. `JOBS` has those of `jobs.py` too."""
+"""Whole jobs with the building blocks. `JOBS` has those of `jobs.py` and `circuits.py` too."""
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import qlayers as ql
 import qlayers.functional as Q
 from tests.benchmarks import jobs
+from tests.benchmarks.circuits import CIRCUITS
 from tests.benchmarks.jobs import Job, Maker, abs2, gram, isometry, leaf, unit
 
 
@@ -114,4 +115,5 @@ JOBS = jobs.JOBS | {
     "word-matrices": Maker("blocks", word_matrices, dict(B=1024, K=5, D=17)),
     "conditional": Maker("blocks", conditional, dict(B=128, D=512, L=64)),
     "attention": Maker("blocks", attention, dict(B=32, L=256, D=32)),
+    **CIRCUITS,
 }

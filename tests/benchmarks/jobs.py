@@ -15,7 +15,7 @@ import qlayers as ql
 import qlayers.functional as Q
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TINY = {"B": 6, "U": 3, "L": 4, "D": 5, "G": 7, "V": 30, "K": 2, "N": 8}
+TINY = {"B": 6, "U": 3, "L": 4, "D": 5, "G": 7, "V": 30, "K": 2, "N": 8, "Q": 3}
 
 
 @dataclass

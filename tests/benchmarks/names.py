@@ -4,18 +4,20 @@ OURS = "qlayers"
 OLD = "qlayers in the old spelling"
 ONE_THREAD = "qlayers on one thread"
 OTHER_ALGEBRA = "qlayers in the other algebra"
+PENNYLANE = "PennyLane"
 
 BOTH = "forward+backward"
 FORWARD = "forward"
 GRAPH = "CUDA graph"
 
-JOB_GROUPS = ("batches", "toolbox", "blocks")
+JOB_GROUPS = ("batches", "toolbox", "blocks", "circuits")
 
 GROUPS = {
     "nine": "the nine workloads",
     "batches": "whole jobs on real batches",
     "toolbox": "whole jobs with the toolbox",
     "blocks": "whole jobs with the building blocks",
+    "circuits": "parametrised circuits",
     "attention": "attention beside ordinary attention on real vectors",
     "functions": "every other function and layer against plain torch",
     "threads": "the large workloads on one thread",

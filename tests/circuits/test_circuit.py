@@ -32,7 +32,10 @@ def layer_of(name, qubits, first=0):
     ("qubits", "batch", "count", "has_start"), [(1, 3, 8, False), (3, 9, 24, True), (6, 2, 24, False)], ids=str
 )
 def test_random_gates(device, qubits, batch, count, has_start):
-    gates, start = layer_of("ry", qubits) + random_gates(qubits, count, 9), kets(batch, 2**qubits) if has_start else None
+    gates, start = (
+        layer_of("ry", qubits) + random_gates(qubits, count, 9),
+        kets(batch, 2**qubits) if has_start else None,
+    )
     check(gates, qubits, torch.randn(batch, 6), torch.randn(3), start=start, device=device)
 
 
@@ -53,6 +56,8 @@ def test_no_gates_no_angles_and_idle_wires(device):
         found = F.circuit([], num_qubits=2), F.circuit([("x", (1,))], num_qubits=3), F.circuit([("y", (1,))])
     expected = [1, 0, 0, 0], [0, 0, 1, 0, 0, 0, 0, 0], [0, 1j, 0, 0]
     assert [ket.tolist() for ket in found] == list(expected)
+    with torch.device("meta"):
+        assert F.circuit([("h", (0,))]).is_meta
 
 
 @pytest.mark.parametrize("backend", ["reference", "native"], indirect=True)
@@ -112,7 +117,9 @@ def test_nan_stays_in_its_sample(device):
     gates, angles = layer_of("ry", 2) + random_gates(2, 5, 2), torch.randn(9, 2)
     spoilt = angles.index_fill(0, torch.tensor([4]), torch.nan)
     expected, upstream = evaluate(lambda x: F.circuit(gates, x), [angles], device=device)
-    for found, clean in zip(evaluate(lambda x: F.circuit(gates, x), [spoilt], upstream, device)[0], expected, strict=True):
+    for found, clean in zip(
+        evaluate(lambda x: F.circuit(gates, x), [spoilt], upstream, device)[0], expected, strict=True
+    ):
         assert found[4].isnan().all()
         assert torch.equal(found[:4], clean[:4]) and torch.equal(found[5:], clean[5:])
 

@@ -9,6 +9,7 @@ import qlayers as ql
 from qlayers import functional as F
 from tests.circuits.textbook import FIXED, WIRES, random_gates
 from tests.contract.harness import kets
+from tests.docs.pages import run_page
 
 qml = pytest.importorskip("pennylane")
 NAMES = {"h": "Hadamard", "rzz": "IsingZZ"}
@@ -58,5 +59,18 @@ def test_a_torch_layer_s_weights_load_as_they_are(qubits, layers, options):
     theirs = qml.qnn.TorchLayer(node, {"weight": (layers, qubits, 3)})
     net[0].load_state_dict(theirs.state_dict())
     x, upstream = torch.randn(6, qubits, requires_grad=True), torch.randn(6, 3 * qubits)
-    found, expected = [(y := model(x), torch.autograd.grad(y, [x, *model.parameters()], upstream)) for model in (net, theirs)]
+    found, expected = [
+        (y := model(x), torch.autograd.grad(y, [x, *model.parameters()], upstream)) for model in (net, theirs)
+    ]
     assert_close(found, expected)
+
+
+def test_the_porting_page():
+    @qml.qnode(qml.device("default.qubit", wires=3))
+    def node(inputs, weights):
+        qml.AngleEmbedding(inputs, range(3), rotation="Y")
+        qml.StronglyEntanglingLayers(weights, range(3))
+        return [qml.expval(qml.Z(wire)) for wire in range(3)]
+
+    theirs, x = qml.qnn.TorchLayer(node, {"weights": (2, 3, 3)}), torch.randn(5, 3)
+    assert_close(run_page("porting.md").from_torch_layer(theirs.weights)(x), theirs(x))

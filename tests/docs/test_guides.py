@@ -12,6 +12,11 @@ def test_states():
     assert run_page("states.md").joint.shape == (2, 2**24, 2**24)
 
 
+def test_circuits():
+    page = run_page("circuits.md")
+    assert (page.logits.shape, page.readings.shape, page.sentences.shape) == ((32, 2), (32, 20, 6), (32, 3))
+
+
 @pytest.fixture(scope="module")
 def tutorial():
     return run_page("tutorial.md")

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import qlayers.functional as F
-from examples import cnm, decision_fusion, qmf, qmn, qmnn, qpdn, qpm
+from examples import cnm, decision_fusion, qmf, qmn, qmnn, qpdn, qpm, qsann
 from examples.common.posts import IDS, Tokens
 from examples.datasets.answers import Question
 from tests.benchmarks.jobs import outer
 from tests.benchmarks.rivals import unit
+from tests.circuits import textbook
 
 assert_close = torch.testing.assert_close
 
@@ -39,6 +40,17 @@ def test_qpdn_measures_the_weighted_mixture_and_ignores_padding():
     rho = (model.importance[ids].softmax(0)[:, None, None] * outer(unit(kets_of(model.words, ids)))).sum(0)
     expected = model.head(4 * born(rho[None], model.measurement.vectors))
     assert_close(model(torch.tensor([[3, 5, 8, 0, 0]]))["class"], expected)
+
+
+def test_qsann_attends_by_the_distance_of_its_readings_and_ignores_padding():
+    model, ids = shaken(qsann.Classifier(torch.randn(9, 9), 2, qsann.QuantumAttention(3))), torch.tensor([3, 5, 8])
+    words, gates = model.words(ids), qsann.ansatz(3, 0)
+    kets = textbook.circuit(gates, words, start=torch.ones(8))
+    query, key, value = (textbook.circuit(gates, angles, start=kets) for angles in model.attention.angles)
+    query, key = (textbook.pauli_expectations(ket, "z")[:, 0] for ket in (query, key))
+    weights = (-((query[:, None] - key) ** 2)).exp()
+    attended = weights / weights.sum(1, keepdim=True) @ textbook.pauli_expectations(value, "zxy")
+    assert_close(model(torch.tensor([[3, 5, 8, 0, 0]]))["class"][0], model.head((words + attended).mean(0)))
 
 
 def test_words_are_dropped_in_training_only():

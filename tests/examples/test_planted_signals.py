@@ -14,7 +14,7 @@ import torch
 import transformers
 from PIL import Image
 
-from examples import cesta, cnm, humour, incongruity, qmf, qmn, qmnn, qpdn, qpm
+from examples import cesta, cnm, humour, incongruity, qmf, qmn, qmnn, qpdn, qpm, qsann
 from examples.datasets.meld import EMOTIONS, SENTIMENTS
 from examples.efnn import command as efnn
 
@@ -129,6 +129,7 @@ def shrink_resnet(monkeypatch):
     ("example", "make", "options"),
     [
         (qpdn, cr, "--dataset cr --dim 8 --operators 16 --quick --epochs 30"),
+        (qsann, cr, "--dataset cr --qubits 2 --quick --epochs 20"),
         (cnm, wikiqa, "--dataset wikiqa --dim 8 --operators 16 --epochs 30"),
         (qmnn, meld, "--dataset meld --epochs 15"),
         (qmn, meld, "--dataset meld --epochs 10"),

@@ -16,17 +16,15 @@ from qlayers.kernels.circuit.steps import (
     Program,
     after,
     before,
-    load_numbers,
     partners,
     places,
     program_of,
     rotated,
     rotation,
     signs_and_controls,
-    store_numbers,
 )
 from qlayers.kernels.common.launch import Options, cdiv, floats, kernel, launch
-from qlayers.kernels.common.tiles import program
+from qlayers.kernels.common.tiles import load_numbers, program, store_numbers
 
 
 @triton.jit
@@ -82,6 +80,15 @@ def _clear(sums: tl.tensor, row: tl.tensor, inside: tl.tensor, count: tl.tensor)
     for first in range(0, count, WIDTH):
         column = first + tl.arange(0, WIDTH)[:, None]
         tl.store(sums + row * count + column, 0.0, inside & (column < count))
+
+
+@triton.jit
+def _add_to(sums: tl.tensor, terms: tl.tensor, inside: tl.tensor) -> None:
+    """Many threads read each sum, and one writes it."""
+    tl.debug_barrier()
+    total = tl.load(sums, inside, 0.0) + terms
+    tl.debug_barrier()
+    tl.store(sums, total, inside)
 
 
 @kernel
@@ -143,15 +150,12 @@ def circuit_bwd_kernel(
             entry = table + end - behind
             axis, source, slot = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
             share = 0.5 * tl.where(axis == 0, tx, tl.where(axis == 1, ty, tz))
-            tl.debug_barrier()  # another thread may have written this sum last
             if angle_sums is not None:  # noqa: SIM102 (the first is decided when compiling)
                 if source == SAMPLE:
-                    own = angle_sums + own_row * slots + slot
-                    tl.store(own, tl.load(own, inside, 0.0) + share, inside)
+                    _add_to(angle_sums + own_row * slots + slot, share, inside)
             if shared_sums is not None:  # noqa: SIM102
                 if source == SHARED:
-                    common = shared_sums + shared_row * shared_slots + slot
-                    tl.store(common, tl.load(common) + tl.sum(tl.where(inside, share, 0.0)))
+                    _add_to(shared_sums + shared_row * shared_slots + slot, tl.sum(tl.where(inside, share, 0.0)), True)
             gate = rotation(entry, angles, shared, sample * slots, inside)
             tx, ty, tz = before(gate, (tx, ty, tz))
             w, x, y, z = after((w, x, y, z), gate)

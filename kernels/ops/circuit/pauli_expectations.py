@@ -6,10 +6,9 @@ import triton
 import triton.language as tl
 
 from qlayers.backends import Call
-from qlayers.kernels.circuit.steps import load_numbers, store_numbers
 from qlayers.kernels.common.launch import Options, cdiv, floats, kernel, launch
 from qlayers.kernels.common.numerics import add_squares, no_squares, reciprocal, root
-from qlayers.kernels.common.tiles import program
+from qlayers.kernels.common.tiles import load_numbers, program, store_numbers
 
 _BLOCK_BITS = 10  # of a tile
 _TERMS = 512  # the blocks whose sums are added at once

@@ -1,7 +1,5 @@
 """A gate on two subsystems. A ket is a matrix: its rows are their values, and its columns those of all the rest."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +7,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.kernels.common.launch import INTERPRETED, Options, cdiv, floats, kernel, launch, limits
-from qlayers.kernels.common.tiles import program
+from qlayers.kernels.common.tiles import load_numbers, program, store_numbers
 
 _ENTRIES = 2**15 if INTERPRETED else 512  # of a tile; the interpreter's time goes by the number of programs
 
@@ -25,12 +23,6 @@ def _column_starts(
 @triton.jit
 def _row_starts(row: tl.tensor, gap: tl.tensor, inner: tl.tensor, second_dim: tl.tensor) -> tl.tensor:
     return (row // second_dim * gap * second_dim + row % second_dim) * inner
-
-
-@triton.jit
-def _numbers(tensor: tl.tensor, places: tl.tensor, inside: tl.tensor) -> Any:
-    """The parts of complex numbers at a tile of places with two axes."""
-    return tl.split(tl.load(tensor + 2 * places[:, :, None] + tl.arange(0, 2)[None, None, :], inside[:, :, None], 0.0))
 
 
 @kernel
@@ -55,14 +47,16 @@ def gate_kernel(
     starts = state * columns * side + _column_starts(column, gap, inner, first_dim, second_dim)
     re, im = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.float32)
     for term in range(side):
-        x, y = _numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns)
-        a, b = _numbers(gates, state * side * side + (term * side + row if ADJOINT else row * side + term), row < side)
+        x, y = load_numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns)
+        a, b = load_numbers(
+            gates, state * side * side + (term * side + row if ADJOINT else row * side + term), row < side
+        )
         if ADJOINT:
             b = -b
         re += a * x - b * y
         im += a * y + b * x
     places, inside = starts + _row_starts(row, gap, inner, second_dim), (row < side) & (column < columns)
-    tl.store(out + 2 * places[:, :, None] + tl.arange(0, 2)[None, None, :], tl.join(re, im), inside[:, :, None])
+    store_numbers(out, places, inside, re, im)
 
 
 @kernel
@@ -88,8 +82,10 @@ def gate_gradient_kernel(
     for left in range(task % shares * COLUMNS, columns, shares * COLUMNS):
         column = (left + tl.arange(0, COLUMNS))[None, :]
         starts = task // shares * columns * side + _column_starts(column, gap, inner, first_dim, second_dim)
-        x, y = _numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns)
-        a, b = _numbers(upstream, starts + _row_starts(row, gap, inner, second_dim), (row < side) & (column < columns))
+        x, y = load_numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns)
+        a, b = load_numbers(
+            upstream, starts + _row_starts(row, gap, inner, second_dim), (row < side) & (column < columns)
+        )
         re += a * x + b * y
         im += b * x - a * y
     places = out + 2 * ((task * side + row) * side + term)

@@ -23,7 +23,10 @@ _SIGNS = "-+-+", "-++-", "--++"  # in the products of i, j and k with a quaterni
 _FIXED_WAVES = tuple([number for turn in G.PHASES for number in (turn.real, turn.imag, -turn.imag)])
 _BLOCK = 4  # wires in one Kronecker product
 # The fixed rotation that turns the Z axis into another, and its inverse.
-_TURNS = {G.X: (Rotation(G.Y, FIXED, 2), Rotation(G.Y, FIXED, 14)), G.Y: (Rotation(G.X, FIXED, 14), Rotation(G.X, FIXED, 2))}
+_TURNS = {
+    G.X: (Rotation(G.Y, FIXED, 2), Rotation(G.Y, FIXED, 14)),
+    G.Y: (Rotation(G.X, FIXED, 14), Rotation(G.X, FIXED, 2)),
+}
 
 
 def _with_diagonal_controls(gates: list[Gate]) -> Iterator[Gate]:
@@ -218,7 +221,10 @@ def formula(template: Tensor, angles: Tensor | None, shared: Tensor | None, star
     phase, runs, moments = _compiled(gates, qubits)
     eye = torch.eye(2, dtype=template.dtype, device=template.device)
     fixed = torch.tensor(_FIXED_WAVES, dtype=eye.real.dtype, device=template.device)
-    own, common = None if angles is None else _waves(angles), fixed if shared is None else torch.cat([fixed, _waves(shared)])
+    own, common = (
+        None if angles is None else _waves(angles),
+        fixed if shared is None else torch.cat([fixed, _waves(shared)]),
+    )
     groups = [_matrices(columns, own, common).unbind(-3) for columns in runs]
 
     def matrices(places: Any) -> list[Tensor | None]:

@@ -40,11 +40,12 @@ def _shared_tail(gates: str) -> tuple[str, str, float, bool]:
 
 
 def simulate(gates: str, qubits: int, angles: Tensor | None, shared: Tensor | None, start: Tensor | None) -> Tensor:
-    """Take the operands of `CIRCUIT`, of which `angles` and `start` have the same batch axes."""
+    """Take the operands of `CIRCUIT`, of which `angles` and `start` have the same batch axes. One must be there."""
     dim, batched = 1 << qubits, start if angles is None else angles
     like = shared if batched is None else batched
-    if like is None:
-        like = torch.empty(0)
+    assert like is not None
+    if shared is not None and certain(shared.shape[0] == 0):
+        shared = None
     dtype = torch.complex128 if like.dtype in DOUBLE else torch.complex64
     template = torch.empty((0, dim), dtype=dtype, device=like.device)
     batch = 1 if batched is None else math.prod(batched.shape[:-1])

@@ -1,6 +1,6 @@
 """What the manual shows of one device: each job and workload against its fastest rival, and the rest in brief."""
 
-from tests.benchmarks.names import FORWARD, GRAPH, GROUPS, JOB_GROUPS, OTHER_ALGEBRA
+from tests.benchmarks.names import FORWARD, GRAPH, GROUPS, JOB_GROUPS, OTHER_ALGEBRA, PENNYLANE
 from tests.benchmarks.report import tables, targets
 from tests.benchmarks.report.cells import memory, milliseconds, shape, table, times
 from tests.benchmarks.report.results import geometric_mean
@@ -22,6 +22,8 @@ def contests(run, huge):
             "Huge pages": _ratio_among(select(huge) if huge else {}),
             "As graphs": _ratio_among(run.contests("nine", GRAPH) | run.jobs([GRAPH])),
         }
+        if title == GROUPS["circuits"]:
+            columns["Against PennyLane"] = lambda contest: contest.over_ours(PENNYLANE)
         if title == GROUPS["nine"] and not run.on_gpu:
             columns["Without oneDNN"] = lambda contest: contest.ratio(onednn=False)
         return table(f"#### {title.capitalize()}", tables.with_mean(select(run), _row, **columns))

@@ -53,7 +53,7 @@ def _as_lean(contests, pick):
 
 
 def _jobs(run):
-    for group, mean, least in (("batches", 2.5, 1), ("toolbox", 2.5, 1.2), ("blocks", 3, 1.2)):
+    for group, mean, least in (("batches", 2.5, 1), ("toolbox", 2.5, 1.2), ("blocks", 3, 1.2), ("circuits", 4, 2)):
         ratios, count = _ratios(run.contests(group)), sum(job.group == group and job.trains for job in JOBS.values())
         yield _at_least(f"Geometric mean of the {GROUPS[group]}", mean, _mean(ratios, count))
         yield _each(f"Each of the {GROUPS[group]}", least, ratios)
