@@ -5,8 +5,8 @@ from typing import Any
 
 import griffe
 
-FIRST = ["index", "install", "concepts", "tutorial", "choosing", "states", "spectra", "blocks", "recipes", "plots"]
-FIRST += ["torch", "serving", "checkpoints", "gpu", "porting", "examples"]
+FIRST = ["index", "install", "concepts", "tutorial", "choosing", "states", "spectra", "blocks", "circuits", "recipes"]
+FIRST += ["plots", "torch", "serving", "checkpoints", "gpu", "porting", "examples"]
 
 
 def on_config(config: Any) -> None:

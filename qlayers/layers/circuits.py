@@ -118,9 +118,9 @@ class PauliReadout(nn.Module):
         super().__init__()
         self.paulis, self._dtype = checked_paulis(paulis), torch.get_default_dtype()
 
-    def _apply(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        self._dtype = convert(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
-        return super()._apply(convert, *args, **kwargs)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
 
     @entry
     def forward(self, state: State) -> Tensor:

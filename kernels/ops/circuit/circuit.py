@@ -225,5 +225,5 @@ def backward(call: Call) -> None:
             *(int(position == last), phase.real, phase.imag, found.block_bits, rows),
         )
     for sums, gradient in ((angle_sums, call.angles_gradient), (shared_sums, call.shared_gradient)):
-        if sums is not gradient:
+        if sums is not None and sums is not gradient:
             torch.sum(sums, 1, out=gradient.view(len(sums), -1))
