@@ -32,6 +32,9 @@ def make(name, batch, tokens, dim, rows, weighting=None, real=False, **options):
         "other_tokens": rows // 2 + 1,
         "inner": rows // 3,
         "entries": batch * dim,
+        "slots": tokens,
+        "shared_slots": rows,
+        "start_dim": dim,
     }
     if name == "apply_local_gate":  # a gate has the square of its subsystems' entries
         sizes |= {"first_dim": min(tokens, 1 + rows % 3), "second_dim": min(dim, 1 + dim % 4)}
@@ -40,6 +43,7 @@ def make(name, batch, tokens, dim, rows, weighting=None, real=False, **options):
         sizes |= {"batch": min(batch, 3), "tokens": min(tokens, 5)}
     options |= {"weighting": weighting} if weighting in record.options.get("weighting", ()) else {}
     values = tuple(options.get(key, choices[0]) for key, choices in record.options.items())
+    sizes, values = record.fit(sizes, values)
     return record, record.sample(sizes, values, real_dtypes(record, values) if real else None), values
 
 

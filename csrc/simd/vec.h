@@ -29,6 +29,10 @@ INLINE Number<Vec, kComplex> operator*(Number<Vec, kComplex> x, float y) {
     return x * (y - Vec{});
 }
 
+// Part by part, since GCC may copy a whole struct through the stack in halves.
+INLINE Complex get(const Complex* source) { return {source->re, source->im}; }
+INLINE void put(Complex* target, Complex value) { target->re = value.re, target->im = value.im; }
+
 INLINE Index padded(Index count) { return round_up(count, W); }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
@@ -154,6 +158,18 @@ INLINE Mask lane_numbers(std::integer_sequence<int, Lane...>) {
 }
 INLINE Mask lane_numbers() { return lane_numbers(std::make_integer_sequence<int, W>{}); }
 
+// Lane i of the result is lane order[i] of x.
+INLINE Vec permute(Vec x, Mask order) {
+#if QLAYERS_WIDTH == 16
+    return _mm512_maskz_permutexvar_ps(0xffff, __m512i(order), x);
+#elif QLAYERS_WIDTH == 8
+    return _mm256_permutevar8x32_ps(x, __m256i(order));
+#else
+    return Vec{x[order[0] & 3], x[order[1] & 3], x[order[2] & 3], x[order[3] & 3]};
+#endif
+}
+INLINE Complex permute(Complex x, Mask order) { return {permute(x.re, order), permute(x.im, order)}; }
+
 INLINE Complex load_complex(const float* source, Index count) {
     Vec low, high = {};
     if (count >= W) {
@@ -264,6 +280,42 @@ INLINE void transpose(Vector (&rows)[Width]) {
         }
 #pragma GCC unroll 16
         for (int i = 0; i < Width; ++i) rows[i] = zipped[i];
+    }
+}
+
+// `Zip` within each four lanes, and `Zip` of whole fours. Either is one instruction, where `Zip` may take three.
+template <int Half>
+struct ZipInFours {
+    static constexpr int from(int lane) { return lane / 4 * 4 + Half * 2 + lane % 4 / 2 + lane % 2 * W; }
+};
+template <int Half>
+struct ZipFours {
+    static constexpr int from(int lane) { return Half * W / 2 + lane / 8 * 4 + lane % 4 + lane / 4 % 2 * W; }
+};
+
+// First each square of four by four is transposed in its place, and then the squares change places.
+INLINE void transpose(Vec (&rows)[W]) {
+    Vec zipped[W];
+#pragma GCC unroll 2
+    for (int round = 0; round < 2; ++round) {
+#pragma GCC unroll 8
+        for (int i = 0; i < W; i += 2) {
+            const int first = i / 4 * 4 + i % 4 / 2;
+            zipped[i] = shuffle<ZipInFours<0>>(rows[first], rows[first + 2]);
+            zipped[i + 1] = shuffle<ZipInFours<1>>(rows[first], rows[first + 2]);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) rows[i] = zipped[i];
+    }
+#pragma GCC unroll 2
+    for (int round = 4; round < W; round *= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < W / 2; ++i) {
+            zipped[i / 4 * 8 + i % 4] = shuffle<ZipFours<0>>(rows[i], rows[i + W / 2]);
+            zipped[i / 4 * 8 + i % 4 + 4] = shuffle<ZipFours<1>>(rows[i], rows[i + W / 2]);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) rows[i] = zipped[i];
     }
 }
 

@@ -37,6 +37,27 @@ def store(
 
 
 @triton.jit
+def gather_numbers(tensor: tl.tensor, places: tl.tensor, inside: tl.tensor, PARTS: tl.constexpr = 2) -> Any:
+    """The real and imaginary parts at a tile of places with two axes. The compiler drops the zeros of real numbers."""
+    if PARTS == 2:
+        pairs = tensor + 2 * places[:, :, None] + tl.arange(0, 2)[None, None, :]
+        x, y = tl.split(tl.load(pairs, inside[:, :, None], 0.0))
+    else:
+        x, y = tl.load(tensor + places, inside, 0.0), tl.full(places.shape, 0, tl.float32)
+    return x, y
+
+
+@triton.jit
+def scatter_numbers(
+    tensor: tl.tensor, places: tl.tensor, inside: tl.tensor, re: tl.tensor, im: tl.tensor, PARTS: tl.constexpr = 2
+) -> None:
+    if PARTS == 2:
+        tl.store(tensor + 2 * places[:, :, None] + tl.arange(0, 2)[None, None, :], tl.join(re, im), inside[:, :, None])
+    else:
+        tl.store(tensor + places, re, inside)
+
+
+@triton.jit
 def scatter(
     matrix: tl.tensor, row: tl.tensor, live: tl.tensor, start: tl.tensor, width: tl.tensor, tile: tl.tensor
 ) -> None:

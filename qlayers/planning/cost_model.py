@@ -26,12 +26,14 @@ _CPU = {
     "mixture_overlap": Work(0.04, 1.0, 1.0, 30, 5e3),
     "mixture_product_diagonal": Work(0.08, 1.5, 1.5, 40, 5e3),
     "pool": Work(0.15, 0.4, 0, 12, 3e3),
+    "circuit": Work(0.6, 1.0, 0, 10, 5e3),
     "channel_scan": Work(0.034, 0.5, 2, 60, 1e4),
 }
 _CPU_WITHOUT_KERNELS = {
     "": Work(0.035, 3, 3, 0, 1.5e5),
     "einsum": Work(1.5, 1, 0, 0, 4e4),
     "matmul": Work(0.035, 0.6, 0, 300, 5e4),
+    "circuit": Work(2, 3, 0, 30, 1e6),
     "pool": Work(0.3, 0.6, 0, 30, 1.5e5),
 }
 # From an H100. The work is set by the device's time under graph replay, and the calls by the host's time.
@@ -47,6 +49,7 @@ _DATA_CENTRE = {
     "mixture_overlap": Work(2e-3, 0.007, 0, 0, 1e5),
     "mixture_product_diagonal": Work(2e-3, 0.007, 0, 0, 1e5),
     "pool": Work(0.01, 0.004, 0, 0.5, 1.2e5),
+    "circuit": Work(2e-3, 0.004, 0, 0, 1e5),
     "channel_scan": Work(1.5e-3, 0.016, 0, 200, 1.2e5),
 }
 RATES = {
@@ -81,7 +84,8 @@ def work_of(stage: Stage) -> Work:
     operation, operands = stage.operation, [slot for slot in stage.reads.values() if slot is not None]
     sizes = stage.sizes if operation.shapes is None else dict(zip("abcd", stage.options[1], strict=False))
     if operation.work is not None:
-        known = {name: _size(size) for name, size in sizes.items()}
+        known: dict[str, Any] = dict(zip(operation.options, stage.options, strict=True))
+        known |= {name: _size(size) for name, size in sizes.items()}
         known["real"] = not any([slot.is_complex() for slot in operands])
         return operation.work(**{name: known.get(name, 1) for name in _arguments_of(operation)})
     results = [stage.writes[name].slot() for name in operation.results]

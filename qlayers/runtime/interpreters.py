@@ -53,7 +53,7 @@ def settings_of(stage: Stage, precision: Precision) -> dict[str, Any]:
     """All of a stage's `Call` but its tensors."""
     operation, precision = stage.operation, precision if stage.operation.follows_precision else "float32"
     absent = [f"{name}_gradient" for name in operation.operands] if stage.backward else operation.kept
-    options = dict(zip(operation.options, stage.options, strict=True))
+    options = dict(zip(operation.options, stage.options, strict=True), **operation.derived(stage.sizes, stage.options))
     return dict.fromkeys(absent) | stage.sizes | options | {"precision": precision, "rounding": ROUNDING[precision]}
 
 

@@ -26,6 +26,10 @@ def normal(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: to
     return torch.randn(shape, dtype=dtype, generator=generator)
 
 
+def _as_they_are(sizes: Sizes, options: tuple[Any, ...]) -> tuple[Sizes, tuple[Any, ...]]:
+    return sizes, options
+
+
 class Operand(NamedTuple):
     axes: str
     dtypes: tuple[torch.dtype, ...]  # those that kernels read, or none for any; the formula serves the others
@@ -78,6 +82,11 @@ class Operation:
     backward: Callable[[Call], Sequence[Tensor | None]] | None = None
     follows_precision: bool = True  # whether its results depend on autocast and torch's setting for products
     invariant: Callable[..., Tensor] | None = None  # what must agree, of results that are not unique
+    # For an operation whose text option is a small program, such as a list of gates. From a call's sizes and options,
+    # `derive` computes further numbers and texts for its kernels, or raises if they disagree. A plan then holds for
+    # those sizes alone. `fit` turns any sizes and options into some nearby that agree, for a sample.
+    derive: Callable[[Mapping[str, Any]], Mapping[str, int | str]] | None = None
+    fit: Callable[[Sizes, tuple[Any, ...]], tuple[Sizes, tuple[Any, ...]]] = _as_they_are
     takes_double: bool = field(init=False, repr=False)  # whether its kernels read float64 too
     _layouts: tuple[tuple[bool, int, tuple[tuple[str, int], ...]], ...] = field(init=False, repr=False)
 
@@ -116,6 +125,9 @@ class Operation:
             for axis, place in named:
                 sizes.setdefault(axis, shape[place])
         return batch or (), {"batch": math.prod(batch or ()), **sizes}
+
+    def derived(self, sizes: Sizes, options: Sequence[Any]) -> Mapping[str, int | str]:
+        return {} if self.derive is None else self.derive({**sizes, **dict(zip(self.options, options, strict=True))})
 
     def _shape(self, name: str, axes: str, batch: tuple[int, ...], sizes: Sizes, options: Sequence[Any]) -> Any:
         return shape_of(axes, batch, sizes) if axes != FREE or self.shapes is None else self.shapes(*options)[name]

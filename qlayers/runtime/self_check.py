@@ -45,8 +45,9 @@ class Trial(NamedTuple):
 
 
 def _key(trial: Trial) -> tuple[Any, ...]:
-    dims = [size for name, size in trial.settings.items() if name.endswith("dim")]
-    return trial.operation, trial.device, trial.options, trial.settings["precision"], *dims, *trial.dtypes
+    sizes, options = trial.operation.fit(trial.settings, trial.options)
+    dims = [size for name, size in sizes.items() if name.endswith("dim")]
+    return trial.operation, trial.device, options, trial.settings["precision"], *dims, *trial.dtypes
 
 
 def is_due(trial: Trial) -> bool:
@@ -81,7 +82,8 @@ def _relative_error(found: Tensor, exact: Tensor) -> float:
 
 def error(trial: Trial, sizes: Sizes) -> float:
     """The largest relative error of a result or gradient of the kernel, on a sample of these sizes."""
-    operation, options, device, kernel = trial.operation, trial.options, trial.device, trial.server.kernel
+    operation, device, kernel = trial.operation, trial.device, trial.server.kernel
+    sizes, options = operation.fit(sizes, trial.options)
     assert kernel is not None
     sample: list[Any] = operation.sample(sizes, options, None if operation.shapes else trial.dtypes)
     numbers = [x is not None and (x.is_floating_point() or x.is_complex()) for x in sample]
@@ -92,6 +94,7 @@ def error(trial: Trial, sizes: Sizes) -> float:
         **named | dict(zip(operation.options, options, strict=True)), precision=precision, rounding=ROUNDING[precision]
     )
     names = vars(call)
+    names |= operation.derived(named, options)
     names |= {name: None if x is None else x.to(device) for name, x in zip(operation.operands, sample, strict=True)}
     for name, (shape, dtype) in operation.buffers(batch, named, sample[0].dtype, options).items():
         names[name] = torch.empty(shape, dtype=dtype, device=device)

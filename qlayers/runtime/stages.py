@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qlayers.runtime.record import Operation
-from qlayers.runtime.sizes import Symbols
+from qlayers.runtime.sizes import Symbols, fixed
 
 Shape = tuple[Any, ...]  # of ints and `Size`s
 
@@ -124,6 +124,8 @@ def emit(operation: Operation, *arguments: Any) -> Any:
     if stage is None:
         operands, options = arguments[: len(operation.operands)], arguments[len(operation.operands) :]
         batch, sizes = operation.sizes(operands, options)
+        if operation.derive is not None:
+            sizes |= {name: fixed(size) for name, size in sizes.items() if name != "batch"}
         buffers = operation.buffers(batch, sizes, operands[0].dtype, options)
         reads = dict(zip(operation.operands, operands, strict=True))
         stage = known[operation, arguments] = Stage(operation, options, sizes, reads, buffers)

@@ -1,7 +1,5 @@
 """A gate on two subsystems. A ket is a matrix: its rows are their values, and its columns those of all the rest."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +7,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.kernels.common.launch import INTERPRETED, Options, cdiv, kernel, launch, limits, parts_of
-from qlayers.kernels.common.tiles import program
+from qlayers.kernels.common.tiles import gather_numbers, program, scatter_numbers
 
 _ENTRIES = 2**15 if INTERPRETED else 512  # of a tile; the interpreter's time goes by the number of programs
 
@@ -25,18 +23,6 @@ def _column_starts(
 @triton.jit
 def _row_starts(row: tl.tensor, gap: tl.tensor, inner: tl.tensor, second_dim: tl.tensor) -> tl.tensor:
     return (row // second_dim * gap * second_dim + row % second_dim) * inner
-
-
-@triton.jit
-def _numbers(tensor: tl.tensor, places: tl.tensor, inside: tl.tensor, PARTS: tl.constexpr) -> Any:
-    """The real and imaginary parts at a tile of places with two axes. The compiler drops the zeros of real numbers."""
-    if PARTS == 2:
-        x, y = tl.split(
-            tl.load(tensor + 2 * places[:, :, None] + tl.arange(0, 2)[None, None, :], inside[:, :, None], 0.0)
-        )
-    else:
-        x, y = tl.load(tensor + places, inside, 0.0), tl.full(places.shape, 0, tl.float32)
-    return x, y
 
 
 @kernel
@@ -62,8 +48,8 @@ def gate_kernel(
     starts = state * columns * side + _column_starts(column, gap, inner, first_dim, second_dim)
     re, im = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.float32)
     for term in range(side):
-        x, y = _numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns, PARTS)
-        a, b = _numbers(
+        x, y = gather_numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns, PARTS)
+        a, b = gather_numbers(
             gates, state * side * side + (term * side + row if ADJOINT else row * side + term), row < side, PARTS
         )
         if ADJOINT:
@@ -71,10 +57,7 @@ def gate_kernel(
         re += a * x - b * y
         im += a * y + b * x
     places, inside = starts + _row_starts(row, gap, inner, second_dim), (row < side) & (column < columns)
-    if PARTS == 1:
-        tl.store(out + places, re, inside)
-    else:
-        tl.store(out + 2 * places[:, :, None] + tl.arange(0, 2)[None, None, :], tl.join(re, im), inside[:, :, None])
+    scatter_numbers(out, places, inside, re, im, PARTS)
 
 
 @kernel
@@ -101,8 +84,8 @@ def gate_gradient_kernel(
     for left in range(task % shares * COLUMNS, columns, shares * COLUMNS):
         column = (left + tl.arange(0, COLUMNS))[None, :]
         starts = task // shares * columns * side + _column_starts(column, gap, inner, first_dim, second_dim)
-        x, y = _numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns, PARTS)
-        a, b = _numbers(
+        x, y = gather_numbers(kets, starts + _row_starts(term, gap, inner, second_dim), column < columns, PARTS)
+        a, b = gather_numbers(
             upstream, starts + _row_starts(row, gap, inner, second_dim), (row < side) & (column < columns), PARTS
         )
         re += a * x + b * y

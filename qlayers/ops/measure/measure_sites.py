@@ -9,7 +9,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from qlayers.ops import operands
 from qlayers.runtime.record import DOUBLE, Buffer, Operand, Operation, Work, register
