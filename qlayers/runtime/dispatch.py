@@ -78,6 +78,8 @@ def choose(
         return in_torch(operation, [f"no kernel takes {names}"])
     if wanted == "reference":
         return in_torch(operation, ["use_backend('reference') is in force"])
+    if device.type == "meta":
+        return in_torch(operation, ["a meta tensor has no values"])
     usual, refusals = _CANDIDATES.get(device.type, ()), list[str]()
     for name in dict.fromkeys((wanted, *usual) if wanted else usual):
         backend = backends.load(name)

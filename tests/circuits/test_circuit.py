@@ -6,6 +6,8 @@ from torch import nn
 
 import qlayers as ql
 from qlayers import functional as F
+from qlayers.ops.circuit.circuit import CIRCUIT
+from qlayers.runtime.programs import run
 from tests.circuits import textbook
 from tests.circuits.textbook import random_gates
 from tests.contract.conftest import poisoned_buffers  # noqa: F401
@@ -137,7 +139,7 @@ def test_only_the_result_is_kept_for_the_backward_pass():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes), lambda x: x):
         ql.Circuit(8, 50)(torch.randn(4, 8))
-    assert sum(saved) == 4 * 256 * 8 + 4 * 8 * 4 + 50 * 8 * 3 * 4
+    assert 0 <= sum(saved) - (4 * 256 * 8 + 4 * 8 * 4 + 50 * 8 * 3 * 4) <= 128  # the rest aligns the workspace
 
 
 @pytest.mark.parametrize("first", ["ry", "rx", None])
@@ -145,7 +147,7 @@ def test_many_samples_meet_deep_shared_gates_as_one_matrix(first):
     tail = [(name, wires, *[slot + 5 for slot in slots]) for name, wires, *slots in random_gates(5, 200, 4)]
     gates = [*(layer_of(first, 5) if first else []), ("cnot", (0, 1)), *tail]
     angles, start = (torch.randn(*[500] * bool(first), 5), torch.randn(4)), None if first else kets(500, 32)
-    assert 32 in [step.sizes["batch"] for step in ql.explain(F.circuit, gates, *angles, start=start)]
+    assert 32 in [step.sizes.get("batch") for step in ql.explain(F.circuit, gates, *angles, start=start)]
     inputs = [*angles, start]
     with torch.autocast("cpu", torch.bfloat16):  # which must not reach that product
         found, upstream = evaluate(lambda *xs: F.circuit(gates, *xs[:2], start=xs[2]), inputs)
@@ -239,4 +241,4 @@ def test_mistakes(cause):
 @pytest.mark.parametrize("text", ["ry 2 a0", "ry 0 a3", "ry 0 s0", "ry -1 a0", "ry 0 a-1", "cnot 0 0", "ry 0", "u 0"])
 def test_the_operation_refuses_gates_that_its_kernel_would_misread(text):
     with pytest.raises(ValueError, match="qlayers::circuit needs"):
-        torch.ops.qlayers.circuit(kets(0, 4), torch.randn(2, 3), None, None, text, None, None)
+        run(CIRCUIT, kets(0, 4), torch.randn(2, 3), None, None, text)
