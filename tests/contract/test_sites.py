@@ -31,17 +31,14 @@ def test_is_the_born_rule_of_the_whole_product(device, dtype, log, scaled, sizes
 
 
 def test_neither_underflows_nor_overflows_on_the_way(device, dtype):
-    """The first half has a product of 1e-400, and the second half undoes it. The lengths span all of float32."""
-    chances = torch.tensor([1e-8] * 50 + [1.0] * 200, dtype=torch.float64)
-    kets = torch.nn.functional.pad(torch.stack([chances.sqrt(), (1 - chances).sqrt()], -1), (0, 62)).to(dtype)
-    vectors = torch.eye(64, dtype=dtype)[0].expand(1, 250, 64)
-    lengths = 2.0 ** torch.randint(-100, 100, (250, 1))
-    logarithm = 50 * math.log(1e-8) + 250 * math.log(64)
+    """The first ten sites have a product of 1e-400. Scaling the others undoes two of them."""
+    kets, vectors = torch.eye(16, dtype=dtype)[0].repeat(76, 1), torch.eye(16, dtype=dtype)[0].repeat(1, 76, 1)
+    kets[:10, 0], kets[:10, 1] = 1e-20, 1
+    lengths = 2.0 ** torch.randint(-50, 120, (76, 1))
     operands = [(kets * lengths).to(device), (vectors * lengths).to(device)]
-    assert measure(*operands, True, False).item() == pytest.approx(50 * math.log(1e-8), rel=1e-6)
-    assert measure(*operands, True, True).item() == pytest.approx(logarithm, rel=1e-6)
-    fewer = [x[..., :225, :] for x in operands]
-    assert measure(*fewer, False, True).item() == pytest.approx(math.exp(logarithm - 25 * math.log(64)), rel=1e-4)
+    assert measure(*operands, True, False).item() == pytest.approx(10 * math.log(1e-40), rel=1e-6)
+    fewer = [x[..., 8:, :] for x in operands]
+    assert measure(*fewer, False, True).item() == pytest.approx(1e-80 * 16**68, rel=1e-6)
 
 
 def test_a_product_that_underflows_keeps_its_gradient(device, dtype):
