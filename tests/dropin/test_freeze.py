@@ -45,6 +45,10 @@ def test_no_factorisation_is_repeated(make):
         frozen(ids(2, 5))
 
 
+def only_pools(frozen, words):
+    return {step.operation for step in ql.explain(frozen, words)} <= {"pool", "window_picks", "clamp_probabilities"}
+
+
 @pytest.mark.parametrize("name", list(NETS)[:3])
 def test_words_are_only_pooled_unless_their_table_is_too_large(name):
     net, words = NETS[name](), ids(3, 7)
@@ -52,7 +56,7 @@ def test_words_are_only_pooled_unless_their_table_is_too_large(name):
         frozen = ql.freeze(net, max_bytes=limit)
         with torch.inference_mode():
             assert_close(frozen(words), net.eval()(words))
-            assert any(step.operation.startswith("measure") for step in ql.explain(frozen, words)) != pooled
+            assert only_pools(frozen, words) == pooled
 
 
 def test_what_a_caller_changes_is_not_served_again(model, inputs):

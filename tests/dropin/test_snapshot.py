@@ -22,6 +22,7 @@ from torch.optim.swa_utils import AveragedModel
 import qlayers as ql
 from qlayers.serving import export
 from tests.dropin.cases import D, G, V, assert_close, assert_equal, ids
+from tests.dropin.test_freeze import only_pools
 
 WORDS = torch.arange(12).view(3, 4)
 
@@ -220,7 +221,7 @@ def test_a_load_in_a_forked_process_leaves_shared_memory_alone():
 
 def test_a_cast_that_has_nothing_to_do_keeps_the_tables():
     frozen = pair(lambda: make()[:3:2])[1].to("cpu").float()
-    assert {each.operation for each in ql.explain(frozen, WORDS)} <= {"pool"}
+    assert only_pools(frozen, WORDS)
 
 
 def test_it_stays_in_eval_mode_inside_a_net_that_learns():

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qlayers.backends import Call
-from qlayers.ops.operands import like_first
+from qlayers.ops.operands import like_first, positive
 from qlayers.ops.spectral.eigh import ANY_MATRICES, EIGH, eigh, finite_only, in_double
 from qlayers.ops.spectral.rules import Terms, terms_of
 from qlayers.ops.tensor.einsum import EINSUM
@@ -28,7 +28,7 @@ EPSILON = 2.0**-52
 # complex if the matrices are.
 SOLVED = {
     "matrices": Operand("... dim dim", ANY_MATRICES),
-    "values": Operand("... dim", (torch.float64,)),
+    "values": Operand("... dim", (torch.float64,), draw=positive),
     "vectors": Operand("... dim dim", (torch.complex128, torch.float64)),
 }
 
