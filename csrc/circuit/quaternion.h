@@ -29,3 +29,16 @@ INLINE Torque<T> before(const Quaternion<T>& q, const Torque<T>& t) {
     x += x, y += y, z += z;
     return {t.x + q.w * x + y * q.z - z * q.y, t.y + q.w * y + z * q.x - x * q.z, t.z + q.w * z + x * q.y - y * q.x};
 }
+
+// A rounded gate is not quite of length one, and where gates repeat, that error adds up with one sign. `drift` is how
+// much the gates so far have stretched the ket. This takes it out of the next gate, and adds what is left of it.
+INLINE void take_out_drift(Quaternion<Vec>& q, Vec& drift) {
+    Vec coarse = splat(-1), fine = {};
+    const auto add_square = [&](Vec& part) __attribute__((always_inline)) {
+        part -= part * drift;
+        const Vec high = part + 6144 - 6144;  // a multiple of 2^-11, so that the squares and their sum are exact
+        coarse += high * high, fine += (part - high) * (part + high);
+    };
+    add_square(q.w), add_square(q.x), add_square(q.y), add_square(q.z);
+    drift += (coarse + fine) * 0.5f;
+}

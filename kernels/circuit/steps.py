@@ -168,3 +168,26 @@ def rotated(
     new_re = w * re + x * other_im + sign * (z * im - y * other_re)
     new_im = w * im - x * other_re - sign * (z * re + y * other_im)
     return tl.where(enabled, new_re, re), tl.where(enabled, new_im, im)
+
+
+@triton.jit
+def _split_square(part: tl.tensor) -> Any:
+    high = part + 6144.0 - 6144.0  # a multiple of 2⁻¹¹, so that such squares and their sum are exact
+    return high * high, (part - high) * (part + high)
+
+
+@triton.jit
+def without_drift(gate: tl.tuple, drift: tl.tensor, step: tl.tensor) -> Any:
+    """Take out of a gate how much the rounded gates before it have stretched the ket, and give what is then left.
+
+    Where gates repeat, that error would add up with one sign. A controlled gate reaches only part of the ket.
+    """
+    w, x, y, z = gate
+    if tl.load(step + 3) == 0:
+        w, x, y, z = w - w * drift, x - x * drift, y - y * drift, z - z * drift
+        coarse_w, fine_w = _split_square(w)
+        coarse_x, fine_x = _split_square(x)
+        coarse_y, fine_y = _split_square(y)
+        coarse_z, fine_z = _split_square(z)
+        drift += 0.5 * ((coarse_w + coarse_x + coarse_y + coarse_z - 1) + (fine_w + fine_x + fine_y + fine_z))
+    return w, x, y, z, drift

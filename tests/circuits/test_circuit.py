@@ -56,7 +56,7 @@ def test_no_gates_no_angles_and_idle_wires(device):
         found = F.circuit([], num_qubits=2), F.circuit([("x", (1,))], num_qubits=3), F.circuit([("y", (1,))])
     expected = [1, 0, 0, 0], [0, 0, 1, 0, 0, 0, 0, 0], [0, 1j, 0, 0]
     assert [ket.tolist() for ket in found] == list(expected)
-    with torch.device("meta"):
+    with torch.device("meta"), ql.use_backend("reference"):
         assert F.circuit([("h", (0,))]).is_meta
 
 
@@ -124,11 +124,24 @@ def test_nan_stays_in_its_sample(device):
         assert torch.equal(found[:4], clean[:4]) and torch.equal(found[5:], clean[5:])
 
 
-@pytest.mark.parametrize(("qubits", "batch"), [(4, 16), (9, 1)])
-def test_a_thousand_gates_stay_within_the_bound(qubits, batch):
-    gates, inputs = random_gates(qubits, 1000, 60), (torch.randn(batch, 20), torch.randn(40))
-    found, upstream = evaluate(lambda *xs: F.circuit(gates, *xs), inputs)
-    exact, _ = evaluate(lambda *xs: F.circuit(gates, *xs), [x.double() for x in inputs], upstream)
+RING = [("cnot", (wire, (wire + 1) % 4)) for wire in range(4)]
+DEEP = {
+    "random": random_gates(4, 1000, 60),
+    "wider": random_gates(9, 1000, 60),
+    # Here the same rounding comes again and again.
+    "fixed": [*layer_of("ry", 4), *layer_of("rx", 4, 20), *([("h", (wire,)) for wire in range(4)] + RING) * 125],
+    "uploads": [*layer_of("rx", 4, 20), *(layer_of("ry", 4) + RING) * 125],
+}
+
+
+@pytest.mark.parametrize("backend", ["native", "triton"][: 1 + torch.cuda.is_available()], indirect=True)
+@pytest.mark.parametrize("kind", DEEP)
+def test_a_thousand_gates_stay_within_the_bound(device, kind):
+    batch = 1 if kind == "wider" else 16
+    inputs = torch.randn(batch, 20), torch.randn(40)
+    found, upstream = evaluate(lambda *xs: F.circuit(DEEP[kind], *xs), inputs, device=device)
+    with ql.use_backend("reference"):
+        exact, _ = evaluate(lambda *xs: F.circuit(DEEP[kind], *xs), [x.double() for x in inputs], upstream)
     for ours, theirs in zip(found, exact, strict=True):
         assert ((ours - theirs).norm(dim=-1) <= 1e-5 * theirs.norm(dim=-1)).all()
 
@@ -140,14 +153,14 @@ def test_only_the_result_is_kept_for_the_backward_pass():
     assert sum(saved) == 4 * 256 * 8 + 4 * 8 * 4 + 50 * 8 * 3 * 4
 
 
-@pytest.mark.parametrize("first", ["ry", "rx", None])
-def test_many_samples_meet_deep_shared_gates_as_one_matrix(first):
+@pytest.mark.parametrize(("first", "autocast"), [("ry", False), ("ry", True), ("rx", False), (None, False)])
+def test_many_samples_meet_deep_shared_gates_as_one_matrix(first, autocast):
     tail = [(name, wires, *[slot + 5 for slot in slots]) for name, wires, *slots in random_gates(5, 200, 4)]
     gates = [*(layer_of(first, 5) if first else []), ("cnot", (0, 1)), *tail]
     angles, start = (torch.randn(*[500] * bool(first), 5), torch.randn(4)), None if first else kets(500, 32)
     assert 32 in [step.sizes["batch"] for step in ql.explain(F.circuit, gates, *angles, start=start)]
     inputs = [*angles, start]
-    with torch.autocast("cpu", torch.bfloat16):  # which must not reach that product
+    with torch.autocast("cpu", torch.bfloat16, autocast):  # which must not reach that product
         found, upstream = evaluate(lambda *xs: F.circuit(gates, *xs[:2], start=xs[2]), inputs)
     wide = [x if x is None else x.to(torch.promote_types(x.dtype, torch.float64)) for x in inputs]
     exact, _ = evaluate(lambda *xs: textbook.circuit(gates, *xs[:2], start=xs[2], num_qubits=5), wide, upstream)

@@ -6,10 +6,11 @@ import torch
 from qlayers import functional as F
 from tests.circuits import textbook
 from tests.circuits.test_circuit import check, layer_of
-from tests.contract.harness import agree, kets
+from tests.contract.harness import agree, evaluate, kets
+from tests.dropin.cases import assert_close, assert_equal
 from tests.native.shapes import threads
 
-SIZES = [(1, 19), (2, 1), (3, 40), (4, 1), (4, 35), (5, 2), (7, 1), (7, 33), (10, 3), (14, 1), (15, 3)]  # qubits, batch
+SIZES = [(1, 19), (2, 1), (3, 40), (4, 1), (4, 35), (5, 2), (7, 1), (7, 33), (10, 3), (15, 1), (14, 3)]  # qubits, batch
 
 
 @pytest.mark.parametrize("has_start", [False, True])
@@ -18,17 +19,24 @@ def test_random_gates_repeat_bit_for_bit_and_match_the_textbook(level, qubits, b
     gates = layer_of("ry", qubits)[::2] + textbook.random_gates(qubits, 30, 22, seed=qubits + batch)
     inputs, start = (torch.randn(batch, 19), torch.randn(3)), kets(batch, 2**qubits) if has_start else None
 
-    def results():
-        torch.manual_seed(1)
-        return check(gates, qubits, *inputs, start=start)
+    check(gates, qubits, *inputs, start=start)
 
+    def function(*inputs):
+        return F.circuit(gates, *inputs[:2], start=inputs[2], num_qubits=qubits)
+
+    alone, upstream = evaluate(function, [*inputs, start])
     with threads(2 + has_start):
-        assert all(map(torch.equal, results(), results()))
+        first, second = [evaluate(function, [*inputs, start], upstream)[0] for _ in range(2)]
+    assert_equal(first, second)
+    assert_close(first, alone)
 
 
 @pytest.mark.parametrize("paulis", ["z", "yxz"])
 @pytest.mark.parametrize(("qubits", "batch"), SIZES)
 def test_readout(level, qubits, batch, paulis):
-    with threads(3):
-        for state in (kets(batch, 2**qubits), torch.randn(batch, 2**qubits)):
-            agree(F.pauli_expectations, textbook.pauli_expectations, state, paulis)
+    def on_threads(state, paulis):
+        with threads(3):
+            return F.pauli_expectations(state, paulis)
+
+    for state in (kets(batch, 2**qubits), torch.randn(batch, 2**qubits)):
+        agree(on_threads, textbook.pauli_expectations, state, paulis)

@@ -19,6 +19,7 @@ struct Circuit : Pass {
     const Index tile = samples_in_lanes() ? W : 1, tiles = ceil_div(batch, tile);
     const Program program{call.text(tile == W ? "lanes_table" : "table"), tile == W ? 0 : __builtin_ctz(W), shared};
     const Index pieces = Index(program.pieces.size()), stages = Index(program.stages.size());
+    const bool is_deep = program.steps.size() > 48;  // enough for the rounding of gates to show
 
     // A lone sample needs shuffles and builds its gates in every lane, but it leaves no lane or thread idle.
     bool samples_in_lanes() const {
@@ -87,9 +88,10 @@ class Worker {
             put(ket_, c_.tile == W ? phase : Complex{Vec{program.phase[0]}, Vec{program.phase[1]}}), filled = 1;
         }
         clear(ket_ + filled, size - filled);
+        Vec drift = {};
         for (int place = stage.first_step; place < stage.end_step; ++place) {
             const Step& step = program.steps[place];
-            run_step<false>(step, gate_of(step), block * size, ket_);
+            run_step<false>(step, gate_of(step, drift), block * size, ket_);
         }
         write(ket_, size, stage.places, block, form_after(index), result);
     }
@@ -104,10 +106,11 @@ class Worker {
         read(form == Form::split ? between : c_.result + offset, form, stage.places, block, size, ket_);
         read(form == Form::split ? between + c_.floats : c_.upstream + offset, form, stage.places, block, size,
              gradient_);
+        Vec drift = {};
         for (int place = stage.end_step; place-- > stage.first_step;) {
             const Step& step = program.steps[place];
             Torque<Vec> torque;
-            run_step<true>(step, gate_of(step), block * size, ket_, gradient_, &torque);
+            run_step<true>(step, gate_of(step, drift), block * size, ket_, gradient_, &torque);
             pull_back(step, {torque.x, torque.y, torque.z});
         }
         if (index > 0) {
@@ -164,11 +167,12 @@ class Worker {
         return {turn.re, turn.im * q.x, turn.im * q.y, turn.im * q.z};
     }
 
-    INLINE Quaternion<Vec> gate_of(const Step& step) const {
+    INLINE Quaternion<Vec> gate_of(const Step& step, Vec& drift) const {
         if (step.first_piece == step.end_piece) return {splat(1), Vec{}, Vec{}, Vec{}};
         Quaternion<Vec> gate = gate_of(c_.program.pieces[step.first_piece]);
         for (int piece = step.first_piece + 1; piece < step.end_piece; ++piece)
             gate = after(gate_of(c_.program.pieces[piece]), gate);
+        if (c_.is_deep && !step.controlled) take_out_drift(gate, drift);
         return gate;
     }
 

@@ -22,6 +22,7 @@ from qlayers.kernels.circuit.steps import (
     rotated,
     rotation,
     signs_and_controls,
+    without_drift,
 )
 from qlayers.kernels.common.launch import Options, cdiv, floats, kernel, launch
 from qlayers.kernels.common.tiles import load_numbers, program, store_numbers
@@ -62,10 +63,12 @@ def circuit_fwd_kernel(
     re, im = load_numbers(source, where, inside & (index < live))
     re = tl.where(index + live == 0, 1.0, re)
     re, im = re * phase_re - im * phase_im, re * phase_im + im * phase_re
+    drift = tl.full((1, ROWS), 0, tl.float32)
     for step in range(first_step, end_step, STEP):
         w, x, y, z = _identity(ROWS)
         for entry in range(tl.load(table + step + 4), tl.load(table + step + 5), ROTATION):
             w, x, y, z = after(rotation(table + entry, angles, shared, sample * slots, inside), (w, x, y, z))
+        w, x, y, z, drift = without_drift((w, x, y, z), drift, table + step)
         sign, enabled = signs_and_controls(table + step, block, BITS)
         partner = partners(re, im, tl.load(table + step + 1))
         re, im = rotated((w, x, y, z), tl.load(table + step), sign, enabled, (re, im), partner)
@@ -136,6 +139,7 @@ def circuit_bwd_kernel(
     where = sample * dim + places(table + basis, block, outer_bits, BITS)
     re, im = load_numbers(kets, where, inside)
     gradient_re, gradient_im = load_numbers(upstream, where, inside)
+    drift = tl.full((1, ROWS), 0, tl.float32)
     for back in range(STEP, end_step - first_step + STEP, STEP):
         step = table + end_step - back
         kind, flip, first, end = tl.load(step), tl.load(step + 1), tl.load(step + 4), tl.load(step + 5)
@@ -159,6 +163,7 @@ def circuit_bwd_kernel(
             gate = rotation(entry, angles, shared, sample * slots, inside)
             tx, ty, tz = before(gate, (tx, ty, tz))
             w, x, y, z = after((w, x, y, z), gate)
+        w, x, y, z, drift = without_drift((w, x, y, z), drift, step)
         re, im = rotated((w, -x, -y, -z), kind, sign, enabled, (re, im), (other_re, other_im))
         partner = partners(gradient_re, gradient_im, flip)
         gradient_re, gradient_im = rotated((w, -x, -y, -z), kind, sign, enabled, (gradient_re, gradient_im), partner)

@@ -10,8 +10,9 @@ from qlayers import _torch
 from qlayers.ops.circuit.circuit import CIRCUIT
 from qlayers.ops.circuit.gates import SAMPLE, join_runs, parse
 from qlayers.runtime.autograd import run
+from qlayers.runtime.precision import autocast_dtype
 from qlayers.runtime.record import DOUBLE
-from qlayers.runtime.tensors import certain, contract, parts
+from qlayers.runtime.tensors import certain, parts
 
 _REAL_GATES = ("ry", "cry", "h", "x", "z", "cnot", "cz", "swap")
 # Times on one AVX2 core, forward plus backward, in units of a general one-qubit gate on one amplitude.
@@ -52,13 +53,14 @@ def simulate(gates: str, qubits: int, angles: Tensor | None, shared: Tensor | No
     if like.is_cpu and certain(batch > 2 * dim):
         head, tail, cost, real = _shared_tail(gates)
         if_complex, if_real = [each + dim * entry for each, entry in (_COMPLEX_PRODUCT, _REAL_PRODUCT)]
-        real = real and start is None and if_real < if_complex
+        # Autocast would round a real product to half precision, and leaves a complex one alone.
+        real = real and start is None and if_real < if_complex and autocast_dtype("cpu") is None
         if certain((batch * (cost - (if_real if real else if_complex)) - dim * cost) * dim > _CALLS):
             rows = run(CIRCUIT, template, None, shared, torch.eye(dim, dtype=dtype, device=like.device), tail)
             kets = start if angles is None else run(CIRCUIT, template, angles, shared, start, head)
             assert kets is not None
             if not real:
                 return kets @ rows
-            found = contract("...i,ij->...j", kets.real.contiguous(), parts(rows).flatten(-2))
+            found = kets.real.contiguous() @ parts(rows).flatten(-2)
             return torch.view_as_complex(found.unflatten(-1, (dim, 2)))
     return run(CIRCUIT, template, angles, shared, start, gates)
