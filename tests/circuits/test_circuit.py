@@ -6,6 +6,7 @@ from torch import nn
 
 import qlayers as ql
 from qlayers import functional as F
+from qlayers.runtime import self_check
 from tests.circuits import textbook
 from tests.circuits.textbook import random_gates
 from tests.contract.conftest import poisoned_buffers  # noqa: F401
@@ -173,6 +174,17 @@ def test_gates_may_hold_lists_and_may_change_between_calls():
     for _ in range(2):
         torch.testing.assert_close(F.circuit(gates, angles), textbook.circuit(gates, angles, num_qubits=2))
         gates[1][1].reverse()
+
+
+def test_a_kernel_is_checked_once_for_any_gates(monkeypatch, forgetful):
+    """As it is on a GPU, before its first use."""
+    monkeypatch.setattr(self_check, "CHECKED_DEVICES", ("cpu",))
+    monkeypatch.setattr(self_check, "_passed", set())
+    with ql.use_backend("native"):
+        for slots in (1, 2, 3):
+            F.circuit(random_gates(3, 9, slots, seed=slots), torch.randn(2, slots), num_qubits=3)
+        F.pauli_expectations(F.circuit([("h", (0,))]), "x")
+    assert len(self_check._passed) == 3
 
 
 def test_second_derivatives_and_forward_mode():

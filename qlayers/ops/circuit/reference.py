@@ -249,4 +249,4 @@ def formula(template: Tensor, angles: Tensor | None, shared: Tensor | None, star
     for letter, values in (("a", angles), ("s", shared)):
         if values is not None and not any([f" {letter}{digit}" in gates for digit in "0123456789"]):
             kets = kets + values[..., :0].sum(-1, keepdim=True)
-    return kets
+    return kets + template.sum() if template.requires_grad else kets  # a check asks for every operand's gradient
