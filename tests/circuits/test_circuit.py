@@ -7,6 +7,7 @@ from torch import nn
 import qlayers as ql
 from qlayers import functional as F
 from qlayers.ops.circuit.circuit import CIRCUIT
+from qlayers.runtime import self_check
 from qlayers.runtime.programs import run
 from tests.circuits import textbook
 from tests.circuits.textbook import random_gates
@@ -58,7 +59,7 @@ def test_no_gates_no_angles_and_idle_wires(device):
         found = F.circuit([], num_qubits=2), F.circuit([("x", (1,))], num_qubits=3), F.circuit([("y", (1,))])
     expected = [1, 0, 0, 0], [0, 0, 1, 0, 0, 0, 0, 0], [0, 1j, 0, 0]
     assert [ket.tolist() for ket in found] == list(expected)
-    with torch.device("meta"):
+    with torch.device("meta"), ql.use_backend("reference"):
         assert F.circuit([("h", (0,))]).is_meta
 
 
@@ -126,11 +127,24 @@ def test_nan_stays_in_its_sample(device):
         assert torch.equal(found[:4], clean[:4]) and torch.equal(found[5:], clean[5:])
 
 
-@pytest.mark.parametrize(("qubits", "batch"), [(4, 16), (9, 1)])
-def test_a_thousand_gates_stay_within_the_bound(qubits, batch):
-    gates, inputs = random_gates(qubits, 1000, 60), (torch.randn(batch, 20), torch.randn(40))
-    found, upstream = evaluate(lambda *xs: F.circuit(gates, *xs), inputs)
-    exact, _ = evaluate(lambda *xs: F.circuit(gates, *xs), [x.double() for x in inputs], upstream)
+RING = [("cnot", (wire, (wire + 1) % 4)) for wire in range(4)]
+DEEP = {
+    "random": random_gates(4, 1000, 60),
+    "wider": random_gates(9, 1000, 60),
+    # Here the same rounding comes again and again.
+    "fixed": [*layer_of("ry", 4), *layer_of("rx", 4, 20), *([("h", (wire,)) for wire in range(4)] + RING) * 125],
+    "uploads": [*layer_of("rx", 4, 20), *(layer_of("ry", 4) + RING) * 125],
+}
+
+
+@pytest.mark.parametrize("backend", ["native", "triton"][: 1 + torch.cuda.is_available()], indirect=True)
+@pytest.mark.parametrize("kind", DEEP)
+def test_a_thousand_gates_stay_within_the_bound(device, kind):
+    batch = 1 if kind == "wider" else 16
+    inputs = torch.randn(batch, 20), torch.randn(40)
+    found, upstream = evaluate(lambda *xs: F.circuit(DEEP[kind], *xs), inputs, device=device)
+    with ql.use_backend("reference"):
+        exact, _ = evaluate(lambda *xs: F.circuit(DEEP[kind], *xs), [x.double() for x in inputs], upstream)
     for ours, theirs in zip(found, exact, strict=True):
         assert ((ours - theirs).norm(dim=-1) <= 1e-5 * theirs.norm(dim=-1)).all()
 
@@ -142,14 +156,14 @@ def test_only_the_result_is_kept_for_the_backward_pass():
     assert 0 <= sum(saved) - (4 * 256 * 8 + 4 * 8 * 4 + 50 * 8 * 3 * 4) <= 128  # the rest aligns the workspace
 
 
-@pytest.mark.parametrize("first", ["ry", "rx", None])
-def test_many_samples_meet_deep_shared_gates_as_one_matrix(first):
+@pytest.mark.parametrize(("first", "autocast"), [("ry", False), ("ry", True), ("rx", False), (None, False)])
+def test_many_samples_meet_deep_shared_gates_as_one_matrix(first, autocast):
     tail = [(name, wires, *[slot + 5 for slot in slots]) for name, wires, *slots in random_gates(5, 200, 4)]
     gates = [*(layer_of(first, 5) if first else []), ("cnot", (0, 1)), *tail]
     angles, start = (torch.randn(*[500] * bool(first), 5), torch.randn(4)), None if first else kets(500, 32)
     assert 32 in [step.sizes.get("batch") for step in ql.explain(F.circuit, gates, *angles, start=start)]
     inputs = [*angles, start]
-    with torch.autocast("cpu", torch.bfloat16):  # which must not reach that product
+    with torch.autocast("cpu", torch.bfloat16, autocast):  # which must not reach that product
         found, upstream = evaluate(lambda *xs: F.circuit(gates, *xs[:2], start=xs[2]), inputs)
     wide = [x if x is None else x.to(torch.promote_types(x.dtype, torch.float64)) for x in inputs]
     exact, _ = evaluate(lambda *xs: textbook.circuit(gates, *xs[:2], start=xs[2], num_qubits=5), wide, upstream)
@@ -162,6 +176,17 @@ def test_gates_may_hold_lists_and_may_change_between_calls():
     for _ in range(2):
         torch.testing.assert_close(F.circuit(gates, angles), textbook.circuit(gates, angles, num_qubits=2))
         gates[1][1].reverse()
+
+
+def test_a_kernel_is_checked_once_for_any_gates(monkeypatch, forgetful):
+    """As it is on a GPU, before its first use."""
+    monkeypatch.setattr(self_check, "CHECKED_DEVICES", ("cpu",))
+    monkeypatch.setattr(self_check, "_passed", set())
+    with ql.use_backend("native"):
+        for slots in (1, 2, 3):
+            F.circuit(random_gates(3, 9, slots, seed=slots), torch.randn(2, slots), num_qubits=3)
+        F.pauli_expectations(F.circuit([("h", (0,))]), "x")
+    assert len(self_check._passed) == 3
 
 
 def test_second_derivatives_and_forward_mode():
