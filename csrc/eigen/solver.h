@@ -174,15 +174,20 @@ class Solver : Jacobi<Team, kComplex> {
 
     // With rho = sum_i p_i u_i u_i^H and F = f'(rho), both gradients follow from q_i = u_i^H F u_i: that of p_i is q_i,
     // and that of u_i is 2 p_i (F u_i - q_i u_i). Here q_i is summed over the eigenvectors of rho, which come from
-    // those of the Gram matrix. No step divides by a weight, so a weight of zero gets its slope too.
+    // those of the Gram matrix. No step divides by a small weight, so a weight of zero gets its slope too.
     JACOBI_FUNCTION void find_row_slopes(const SpectralSum<Real>& sum, Real factor) const {
         for (int i = team.rank; i < n; i += team.size) {
             Real slope = sum.null_slope;
+            const Real weight = roots()[i] * roots()[i] * factor;
+            const bool is_small = Team::any(inverse_norms()[i] * (1e-6 - weight) > 0.0);
             for (int k = 0; k < n; ++k) {
                 Scalar overlap = {};
-                for (int j = 0; j < n; ++j)
+                for (int j = 0; is_small && j < n; ++j)
                     add_product(overlap, unit_gram().entry(i, j), vectors[k * pitch + j] * roots()[j]);
-                const Real value = matrix.diagonal(k), share = squared_modulus(overlap) * factor / value;
+                const Real value = matrix.diagonal(k);
+                // The eigenvalue equation gives that sum in one step.
+                const Real share = is_small ? squared_modulus(overlap) * factor / value
+                                            : squared_modulus(vectors[k * pitch + i]) * value / (weight > 0.0 ? weight : all(1));
                 slope += value > sum.floor ? (reals[k] - sum.null_slope) * share : all(0);
             }
             column[i].re = slope;

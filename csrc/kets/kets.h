@@ -85,8 +85,32 @@ struct Kets {
 
     void find_norms(int threads, Index count, const bool* mask = nullptr) const {
         parallel_ranges(threads, count, floats(), [&](Index begin, Index end, int) {
-            for (Index i = begin; i < end; ++i) norms[i] = mask && !mask[i] ? 0 : norm_of(row(i), floats());
+            Index i = begin;
+            for (; floats() <= 16 * W && i + W <= end; i += W) find_norms_in_lanes(i, mask);
+            for (; i < end; ++i) norms[i] = mask && !mask[i] ? 0 : norm_of(row(i), floats());
         });
+    }
+
+    // W short kets share the sum across lanes and the root, which would cost each more than its squares.
+    INLINE void find_norms_in_lanes(Index first, const bool* mask) const {
+        const Index length = floats();
+        Vec squares[W] = {};
+        for (Index i = 0; i < length; i += W) {
+#pragma GCC unroll 16
+            for (int lane = 0; lane < W; ++lane) {
+                const Vec entries = load(row(first + lane) + i, length - i);
+                squares[lane] += entries * entries;
+            }
+        }
+        sum_each<W>(squares);
+        const Vec totals = squares[0];
+        store(norms + first, square_root(totals));
+        unsigned unusual = lanes_of(~((totals > 1e-25f) & (totals < 1e37f)));
+        for (int lane = 0; mask && lane < W; ++lane) unusual |= unsigned(!mask[first + lane]) << lane;
+        for (; unusual; unusual &= unusual - 1) {
+            const Index i = first + __builtin_ctz(unusual);
+            norms[i] = mask && !mask[i] ? 0 : norm_of(row(i), length);
+        }
     }
 
     // A reader of unit kets, for a product over their own field.

@@ -2,8 +2,12 @@
 // its symmetric part is Re and the rest is Im.
 #pragma once
 
+#include "kets/short_kets.h"
+
 // S = Σ c [(x + y) xᵀ + (y - x) yᵀ] over unit kets x + iy: one real product, half the work of the complex one.
 inline void gram(Engine engine, const Kets& kets, const float* coefficients, Index count, float* packed) {
+    const auto directly = [&](auto field, auto size) { gram_of_short<field, size>(kets, coefficients, count, packed); };
+    if (if_short(engine, kets, count, directly)) return;
     const Live live(kets, count);
     if (kets.real) {
         const auto weighted = [&](Index token, Index first, Index n, float* target, float*) {
@@ -146,6 +150,8 @@ inline void add_adjoint(int threads, const float* matrix, Index dim, float* targ
 // Each row of `images` becomes `scale` times the Hermitian matrix applied to a unit ket, or for a real ket its real
 // part. The rows of zero kets may be left as they are.
 inline void apply(Engine engine, const float* hermitian, float scale, const Kets& kets, Index count, float* images) {
+    const auto directly = [&](auto field, auto size) { apply_to_short<field, size>(hermitian, scale, kets, count, images); };
+    if (if_short(engine, kets, count, directly)) return;
     // Needing no U + U† here, the product overtakes the thin kernel at fewer kets.
     if (is_thin(count + 3, kets.dim)) return apply_thin(engine.threads, hermitian, scale / 2, kets, count, images);
     const Live live(kets, count);

@@ -93,16 +93,6 @@ class KetsInLanes {
         return inverses;
     }
 
-    static INLINE Vec square_root(Vec x) {
-#if QLAYERS_WIDTH == 16
-        return _mm512_maskz_sqrt_ps(0xffff, x);
-#elif QLAYERS_WIDTH == 8
-        return _mm256_sqrt_ps(x);
-#else
-        return Vec{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
-#endif
-    }
-
     const Mixture& mixture_;
     const Index first_, count_, states_;
     Vec *scales_, *slopes_, *totals_;

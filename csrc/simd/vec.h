@@ -62,7 +62,14 @@ INLINE unsigned lanes_of(Mask mask) { return _mm512_movepi32_mask(__m512i(mask))
 #elif QLAYERS_WIDTH == 8
 INLINE __m256i first_lanes(Index count) { return __m256i(Mask{0, 1, 2, 3, 4, 5, 6, 7} < int(count)); }
 INLINE Vec load_few(const float* source, Index count) { return _mm256_maskload_ps(source, first_lanes(count)); }
-INLINE void store_few(float* target, Vec value, Index count) { _mm256_maskstore_ps(target, first_lanes(count), value); }
+// In pieces, since a masked store takes some CPUs tens of cycles.
+INLINE void store_few(float* target, Vec value, Index count) {
+    if (count <= 0) return;
+    __m128 four = _mm256_castps256_ps128(value);
+    if (count & 4) _mm_storeu_ps(target, four), four = _mm256_extractf128_ps(value, 1), target += 4;
+    if (count & 2) _mm_storel_pi(reinterpret_cast<__m64*>(target), four), four = _mm_movehl_ps(four, four), target += 2;
+    if (count & 1) _mm_store_ss(target, four);
+}
 INLINE bool any_above(Vec x, float limit) { return _mm256_movemask_ps(Vec(x > limit)); }
 INLINE unsigned lanes_of(Mask mask) { return _mm256_movemask_ps(Vec(mask)); }
 #else
@@ -326,6 +333,16 @@ INLINE void prefetch(const float* start, Index floats) {
 // An empty tensor has no address, which the C library's copies do not allow.
 INLINE void copy_bytes(void* target, const void* source, Index count) {
     if (count > 0) std::memmove(target, source, count);
+}
+
+INLINE Vec square_root(Vec x) {
+#if QLAYERS_WIDTH == 16
+    return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif QLAYERS_WIDTH == 8
+    return _mm256_sqrt_ps(x);
+#else
+    return Vec{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
+#endif
 }
 
 INLINE void fill_zero(float* target, Index count) {

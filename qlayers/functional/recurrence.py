@@ -4,8 +4,11 @@ import torch
 from torch import Tensor
 
 from qlayers.functional.evolution import parent_of_a_map
+from qlayers.ops.formulas import unit
+from qlayers.ops.sequence.channel_scan import repacked
 from qlayers.ops.sequence.hmm_filter import HMM_FILTER
 from qlayers.ops.sequence.ket_filter import KET_FILTER
+from qlayers.ops.spectral.eigh import in_double
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Dense, Kets, Precise
 from qlayers.planning.chain.link import MAPPED, POSITIVE, TRUE, Link
@@ -122,18 +125,22 @@ def recur(start: State, kraus: Tensor, inputs: State, mask: Tensor | None = None
     return recurred(start, kraus, inputs, mask)
 
 
-def _in_double(start: Link) -> Link:
+def _carried(start: Link) -> Link:
     """The start in the precision in which it is carried. An MPS device has no double precision."""
     if isinstance(start, Precise) or start.held.is_mps:
         return start.parent if isinstance(start, Precise) else start
     return DensityMatrix(start).to(torch.float64)._chain
 
 
+def _is_one_ket(start: Link) -> bool:
+    return start.kind >= POSITIVE and start.num_kets is not None and certain(start.num_kets == 1)
+
+
 def _first_ket(start: Link) -> Tensor:
-    start = _in_double(start)
+    start = start.parent if isinstance(start, Precise) else start
     if isinstance(start, Kets) and start.factor_dims is None and start.gate is None:
-        return start.own[0]
-    kets, weights = readers.terms(start, True)
+        return start.held if start.held.is_mps else in_double(start.held)
+    kets, weights = readers.terms(_carried(start), True)
     return (kets * (weights > 0).unsqueeze(-1)).squeeze(-2)
 
 
@@ -141,7 +148,10 @@ def _first_matrices(start: Link) -> Tensor:
     """Packed and of trace one, with no population that rounding has made negative."""
     if isinstance(start, Precise) and isinstance(start.parent, Dense):  # a stream goes on exactly where it stopped
         return start.parent.own[0]
-    packed = readers.matrices(_in_double(start), "packed")
+    if _is_one_ket(start):
+        ket = unit(_first_ket(start))
+        return repacked(ket.unsqueeze(-1) * ket.conj().unsqueeze(-2))
+    packed = readers.matrices(_carried(start), "packed")
     if start.num_kets is None and not _is_precise(start):
         margin = torch.finfo(start.held.dtype).eps * (1 + start.dim**0.5)
         packed = packed + (margin * packed.diagonal(0, -2, -1)).diag_embed()
@@ -202,7 +212,7 @@ def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None =
     message = "outcomes must be at least 0 and below the number of symbols, len(kraus); mask any padding"
     checks.forbid_outside(outcomes, mask, kraus.shape[0], message)
     kraus = kraus if first.is_real else as_complex(kraus)
-    if kraus.shape[1] == 1 and first.kind >= POSITIVE and first.num_kets is not None and certain(first.num_kets == 1):
+    if kraus.shape[1] == 1 and _is_one_ket(first):
         ket = expand(_first_ket(first), tokens[:-1], 1)
         found, last = run_in_any_precision(
             KET_FILTER, kraus.squeeze(1), as_complex(ket) if kraus.is_complex() else ket, outcomes, mask

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qlayers.planning import operations
@@ -15,7 +16,7 @@ from qlayers.planning.chain.maps import PartialTrace
 from qlayers.planning.subsystems import Dims, others, size_of
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import broadcast, known
+from qlayers.runtime.tensors import broadcast, known, runs_eagerly
 from qlayers.states import DensityMatrix, Pure, State, links, pure
 from qlayers.states.aliasing import Shared
 from qlayers.states.density_matrix import as_state, parent_link, read, readable, state_of
@@ -55,7 +56,6 @@ def partial_trace(state: State, dims: Sequence[int], keep: int | Sequence[int]) 
         A `DensityMatrix` of the kept subsystems.
 
     Example:
-        >>> import torch
         >>> bell = torch.tensor([1.0, 0.0, 0.0, 1.0])
         >>> partial_trace(bell, dims=(2, 2), keep=[0]).to_dense().real
         tensor([[0.5000, 0.0000],
@@ -82,7 +82,6 @@ def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[i
         outcome that cannot occur, or only by rounding.
 
     Example:
-        >>> import torch
         >>> rho, p = condition(torch.tensor([1.0, 0, 0, 1]), torch.tensor([0.6, 0.8]), dims=(2, 2), on=0)
         >>> rho.to_dense().real, p
         (tensor([[0.3600, 0.4800],
@@ -102,7 +101,10 @@ def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[i
     as_kets = count is not None and (
         link.factor_dims is not None or not known(count > size_of(sizes, others(sizes, positions)))
     )
-    probability, *left = read(operations.condition, source, found, sizes, positions, as_kets)
+    careful = kind == ANY or not (link.held.is_cpu and runs_eagerly(link.held))
+    probability, raw, *left = read(operations.condition, source, found, sizes, positions, as_kets, careful)
+    if not careful and not torch.equal(probability, raw) and (raw[probability == 0] > 0).any():
+        probability, _, *left = read(operations.condition, source, found, sizes, positions, as_kets, True)
     if as_kets:
         return DensityMatrix(links.from_rows(left, kind)), probability
     return DensityMatrix(Dense(left[0], "hermitian" if link.is_real and found.is_real else "packed", kind)), probability

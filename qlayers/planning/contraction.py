@@ -9,11 +9,13 @@ import torch
 
 from qlayers.ops.linalg.matmul import MATMUL
 from qlayers.ops.tensor.einsum import EINSUM, LETTERS
+from qlayers.planning.cost_model import cheapest
 from qlayers.runtime.record import name_of
 from qlayers.runtime.sizes import estimate
 from qlayers.runtime.stages import Slot, emit
 
 _BATCH_LABELS = 0x4E00  # the first of the characters that stand for the axes of "..."
+_PARTS = "#"  # the label of the real and the imaginary part
 _SHORT_SUM = 2  # terms, which a matrix product does not repay
 
 
@@ -61,15 +63,33 @@ def _contracted(
         axes = list(zip(term.rstrip("*").replace("...", batch[len(batch) - count :]), slot.shape, strict=True))
         known = {label: size for label, size in axes if size != 1} | known
         own = "".join([label for label, size in axes if size != 1])
-        terms.append(_Term(slot, own, term.endswith("*") and slot.is_complex()))
+        terms.append(_seen_through(_Term(slot, own, term.endswith("*") and slot.is_complex())))
     result = result.replace("...", batch)
     shape = [known.get(label, 1) for label in result]
     result = "".join([label for label in result if label in known])
     dtype = dtype or slots[slots[-1].is_complex() and -1].dtype
     if len(terms) == 2 and not dtype.is_complex:
         terms, known = _on_parts(terms, result, known)
-    plan = _multiplied if len(terms) == 2 and scale == 1 and _is_a_product(terms, result, known) else _looped
-    return plan(terms, result, known, dtype, scale).reshape(*shape)
+    if not (len(terms) == 2 and scale == 1 and _is_a_product(terms, result, known)):
+        return _looped(terms, result, known, dtype, scale).reshape(*shape)
+    ways = [_multiplied(terms, result, known, dtype)]
+    if dtype.is_complex and terms[0].slot.is_complex() != terms[1].slot.is_complex():
+        # Two real products, for the two parts, in the place of the three that make a complex one.
+        real, other = sorted(terms, key=lambda term: term.slot.is_complex())
+        parts = _Term(_looped([other], other.labels, known, dtype, 1).flatten().as_real(), other.labels + _PARTS, False)
+        ways.append(_multiplied([real, parts], result + _PARTS, known | {_PARTS: 2}, dtype.to_real()))
+    return cheapest(ways).view(dtype, *shape)
+
+
+def _seen_through(term: _Term) -> _Term:
+    """Any operand can be read conjugated, so a stage that only conjugates is skipped."""
+    slot, stage = term.slot, term.slot.block.stage
+    if stage is None or stage.operation is not EINSUM or stage.options[0] != "a*->a" or stage.options[2] != 1:
+        return term
+    source = stage.reads["first"]
+    if source is None or not source.dtype == slot.dtype == slot.block.dtype:
+        return term
+    return _Term(source.reshape(*slot.shape)._replace(needs_grad=slot.needs_grad), term.labels, not term.conjugated)
 
 
 def _on_parts(terms: list[_Term], result: str, sizes: dict[str, Any]) -> tuple[list[_Term], dict[str, Any]]:
@@ -133,7 +153,7 @@ def _groupings(first: str, second: str, result: str) -> Iterator[tuple[str, str,
         yield batch, rows, columns, "".join([label for label in summing if label not in result])
 
 
-def _multiplied(terms: list[_Term], result: str, sizes: Mapping[str, Any], dtype: torch.dtype, _: float) -> Slot:
+def _multiplied(terms: list[_Term], result: str, sizes: Mapping[str, Any], dtype: torch.dtype) -> Slot:
     def layouts(term: _Term, batch: str, free: str, summed: str) -> tuple[str, str]:
         lead = batch if set(batch) <= set(term.labels) else ""
         return lead + free + summed, lead + summed + free

@@ -15,19 +15,27 @@ Option = TypeVar("Option")
 # Nanoseconds for each unit of work, forward plus backward, as `python -m tests.benchmarks.fit_costs` prints them.
 # The row "" serves the operations that have none of their own.
 _CPU = {
-    "": Work(0.03, 0.35, 0.35, 5, 2e3),
-    "einsum": Work(0.3, 0.35, 0, 0, 2e3),
-    "matmul": Work(0.03, 0.5, 0, 150, 3e3),
-    "measure_kets": Work(0.03, 0.8, 1.0, 30, 6e3),
-    "measure_kets_via_matrix": Work(0.028, 1.0, 0.5, 30, 1e4),
-    "measure_matrix_projectors": Work(0.028, 1.4, 0.5, 40, 8e3),
-    "measure_matrix_matvec": Work(0.06, 0.6, 0, 25, 6e3),
-    "mixture_matrix": Work(0.028, 1.0, 0, 30, 4e3),
-    "mixture_overlap": Work(0.04, 1.0, 1.0, 30, 5e3),
-    "mixture_product_diagonal": Work(0.08, 1.5, 1.5, 40, 5e3),
-    "pool": Work(0.15, 0.4, 0, 12, 3e3),
-    "circuit": Work(0.6, 1.0, 0, 10, 5e3),
-    "channel_scan": Work(0.034, 0.5, 2, 60, 1e4),
+    "": Work(0.03, 0.28, 0.3, 10, 2e3),
+    "einsum": Work(0.23, 0.6, 0, 0, 2e3),
+    "matmul": Work(0.035, 0.7, 0, 75, 4e3),
+    "measure_kets": Work(0.035, 0.9, 2.3, 47, 6e3),
+    "measure_kets_via_matrix": Work(0.035, 1.4, 0.7, 38, 1.2e4),
+    "measure_matrix_projectors": Work(0.035, 1.5, 1, 47, 8e3),
+    "measure_matrix_matvec": Work(0.068, 1, 5.3, 44, 8e3),
+    "measure_product": Work(0.035, 1.1, 2.5, 130, 8e3),
+    "measure_max": Work(0.035, 0.66, 0.85, 71, 8e3),
+    "mixture_matrix": Work(0.04, 0.9, 0, 25, 4e3),
+    "reduced_matrix": Work(0.027, 1.1, 0, 39, 4e3),
+    "mixture_overlap": Work(0.022, 0.77, 0.88, 3, 7e3),
+    "mixture_product_diagonal": Work(0.035, 1, 1.3, 41, 7e3),
+    "matrix_product_diagonal": Work(0, 0.74, 0, 95, 3e3),
+    "apply_local_gate": Work(0.06, 0.78, 3.8, 230, 4e3),
+    "pool": Work(0.1, 0.5, 0.13, 20, 3e3),
+    "pool_segments": Work(0.19, 0.14, 0.11, 14, 3e3),
+    "pool_max": Work(0.1, 6, 0.4, 13, 3e3),
+    "mixture_weights": Work(0, 1.4, 0, 0, 2e3),
+    "channel_scan": Work(0.032, 1.3, 10, 130, 1e4),
+    "circuit": Work(0.6, 1, 0, 10, 5e3),
 }
 _CPU_WITHOUT_KERNELS = {
     "": Work(0.035, 3, 3, 0, 1.5e5),
@@ -86,14 +94,14 @@ def work_of(stage: Stage) -> Work:
     if operation.work is not None:
         known: dict[str, Any] = dict(zip(operation.options, stage.options, strict=True))
         known |= {name: _size(size) for name, size in sizes.items()}
-        known["real"] = not any([slot.is_complex() for slot in operands])
+        known |= {"real": not any([slot.is_complex() for slot in operands]), "real_kets": not operands[0].is_complex()}
         return operation.work(**{name: known.get(name, 1) for name in _arguments_of(operation)})
     results = [stage.writes[name].slot() for name in operation.results]
     entries = sum([floats_in(x.shape, x.dtype.is_complex) for x in (*operands, *results)])
     products = 0
     if operation.name == "einsum" and len(operands) == 2:
         products = floats_in(stage.options[1], any([slot.is_complex() for slot in operands]))
-    return Work(products, entries, 0, 0)
+    return Work(products, entries, 0, _size(stage.sizes["batch"]) * _size(stage.sizes.get("tokens", 1)))
 
 
 def cost_of(stage: Stage) -> float:

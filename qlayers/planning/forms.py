@@ -16,7 +16,7 @@ from qlayers.ops.kets.mixture_weights import MIXTURE_WEIGHTS
 from qlayers.ops.kets.normalize import NORMALIZE
 from qlayers.ops.kets.norms import NORMS
 from qlayers.ops.linalg.convert_hermitian import CONVERT_HERMITIAN
-from qlayers.planning.contraction import contract
+from qlayers.planning.contraction import contract, labels
 from qlayers.planning.slots import (
     add,
     any_to,
@@ -223,8 +223,14 @@ class Rows(NamedTuple):
 
     def diagonal(self) -> Slot:
         rows = self.written_out().scaled()
-        squares = squared_modulus(rows.factors[0])
-        return contract("...r,...rd->...d", rows.whole_weights(), squares)
+        return rows.summed(squared_modulus(rows.factors[0]), 1)
+
+    def summed(self, values: Slot, own: int = 0) -> Slot:
+        """Σ_r w_r values_r, where so many axes follow that of the kets."""
+        tail = labels(own)
+        if self.weights is None and values.shape[-own - 1] == self.tokens[-1]:
+            return contract(f"...r{tail}->...{tail}", values)
+        return contract(f"...r,...r{tail}->...{tail}", self.whole_weights(), values)
 
     def whole_weights(self) -> Slot:
         """The weights, with an entry for each ket."""

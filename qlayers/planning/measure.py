@@ -15,6 +15,7 @@ from qlayers.ops.measure.measure_sites import MEASURE_SITES
 from qlayers.ops.pool.pool import POOL
 from qlayers.ops.pool.pool_max import POOL_MAX
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
+from qlayers.ops.tensor.einsum import EINSUM, terms_of
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.cost_model import cheapest
 from qlayers.planning.forms import Matrices, Rows, common_blocks, kron, product, unit
@@ -32,7 +33,13 @@ from qlayers.planning.slots import (
     times,
 )
 from qlayers.runtime.record import Operation
-from qlayers.runtime.stages import Slot, emit
+from qlayers.runtime.stages import Slot, Stage, emit
+
+
+def _only_moves(stage: Stage) -> bool:
+    terms, source = terms_of(stage.options[0]), stage.reads["first"]
+    unscaled = len(terms) == 2 and stage.options[2] == 1 and set(terms[0]) <= set(terms[1])
+    return unscaled and source is not None and source.block.stage is not None
 
 
 def is_bounded(values: Slot) -> bool:
@@ -44,6 +51,8 @@ def is_bounded(values: Slot) -> bool:
         return stage.options[0] in ("trace", "norm")
     if stage.operation in (POOL, POOL_SEGMENTS, POOL_MAX):
         return stage.options[-1]
+    if stage.operation is EINSUM:
+        return _only_moves(stage) and is_bounded(stage.reads["first"])  # type: ignore[arg-type]
     if stage.operation is CLAMP_PROBABILITIES:
         return stage.options[0] == "true" and stage.options[-1] == 1
     return stage.operation in (MEASURE_PRODUCT, MEASURE_MAX)

@@ -10,13 +10,13 @@ from qlayers.ops.overlap.mixture_product_diagonal import MIXTURE_PRODUCT_DIAGONA
 from qlayers.ops.tensor.reciprocal import RECIPROCAL
 from qlayers.planning import readers, subsystems, traces
 from qlayers.planning.chain.bases import Basis
-from qlayers.planning.chain.link import Link
+from qlayers.planning.chain.link import TRUE, Link
 from qlayers.planning.chain.maps import Channel, PartialTrace
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.cost_model import cheapest
 from qlayers.planning.forms import Matrices, Rows
 from qlayers.planning.planner import Planner
-from qlayers.planning.slots import add, as_complex, constant, expand, joint, ranked, squared_modulus, times
+from qlayers.planning.slots import add, as_complex, constant, expand, joint, ones, ranked, squared_modulus, times
 from qlayers.planning.subsystems import Dims
 from qlayers.runtime.programs import planned
 from qlayers.runtime.stages import Slot, emit
@@ -32,12 +32,20 @@ def _without_interference(planner: Planner, state: Link, ket: Slot, dims: Dims, 
     return contract("...d,...d->...", marginal, squared_modulus(ket.detach()))
 
 
-def _condition(state: Link, ket: Link, dims: Dims, on: Dims, as_kets: bool) -> tuple[Slot, ...]:
-    """The probability of finding the subsystems `on` in the ket, and then the rows or packed matrices that are left."""
+def _condition(state: Link, ket: Link, dims: Dims, on: Dims, as_kets: bool, careful: bool) -> tuple[Slot, ...]:
+    """The probability of finding the subsystems `on` in the ket, the same before rounding is taken for zero, and then
+    the rows or packed matrices that are left.
+
+    Rounding is judged by the probability's own terms if `careful`, and else by the trace, which bounds them.
+    """
     planner = Planner()
     found = readers.rows_of(ket).written_out().scaled().factors[0]  # [..., 1, d]
     left = Channel(state, contract("...*->...", found), True, False, dims, on)
-    terms = _without_interference(planner, state, found.reshape(*found.shape[:-2], found.shape[-1]), dims, on)
+    unit = found.reshape(*found.shape[:-2], found.shape[-1])
+    if careful:
+        terms = _without_interference(planner, state, unit, dims, on)
+    else:
+        terms = ones(state.held) if state.kind == TRUE else planner.trace(state).detach()
 
     def normalised(form: Rows | Matrices, floor: float) -> tuple[Slot, ...]:
         traces_ = contract("...k->...", form.coefficients() if isinstance(form, Rows) else form.diagonal())
@@ -46,11 +54,11 @@ def _condition(state: Link, ket: Link, dims: Dims, on: Dims, as_kets: bool) -> t
         inverse, kept = [
             x.reshape(*shape) for x in emit(RECIPROCAL, expand(traces_, *shape).flatten(), floors.flatten(), 0.0)
         ]
-        probability = expand(readers.finished(kept, state, ket), *left.batch)
+        chances = [expand(x, *left.batch) for x in (readers.finished(kept, state, ket), traces_.detach())]
         if isinstance(form, Matrices):
-            return probability, expand(form.weighed(inverse).entries, *left.batch)
+            return *chances, expand(form.weighed(inverse).entries, *left.batch)
         rows = form.balanced().weighed(inverse)
-        return probability, *readers.outputs_of(rows, rows.whole_weights(), left.batch)
+        return *chances, *readers.outputs_of(rows, rows.whole_weights(), left.batch)
 
     # Rounding in the amplitudes is squared, whereas that in a matrix's entries is not.
     rows, rounding = planner.rows(left), 4 * torch.finfo(state.held.dtype).eps

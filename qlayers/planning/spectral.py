@@ -34,11 +34,10 @@ def _entropy_of_kets(state: Link, rule: str, alpha: float) -> Slot:
     """That of a positive state at trace one."""
     rows = readers.rows_of(state).written_out()
     # The solver scales the kets to length one and the weights to a sum of one.
-    weights = rows.coefficients() if rows.weighting in ("norm", "length") else rows.weights or ones(state.held, 1)
+    weights = rows.coefficients() if rows.weighting in ("norm", "length") else rows.weights
     kets, tokens = select(rows.factors[0], rows.mask, 1), rows.tokens
-    return expand(
-        emit(ENTANGLEMENT_ENTROPY, expand(kets, *tokens), expand(weights, *tokens), rule, alpha), *state.batch
-    )
+    weights = expand(weights or ones(state.held, 1), *tokens)
+    return expand(emit(ENTANGLEMENT_ENTROPY, expand(kets, *tokens), weights, rule, alpha), *state.batch)
 
 
 def _spectral_sum(state: Link, rule: str, alpha: float) -> Slot:

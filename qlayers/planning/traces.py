@@ -44,8 +44,11 @@ def of_rows(first: Rows, second: Rows) -> Iterator[Slot]:
     ours, theirs = first.scaled().separate(), second.scaled().separate()
     blocks = [(slice(None), slice(None))] if ours.is_plain or theirs.is_plain else common_blocks(ours.dims, theirs.dims)
     products = [contract("...rd*,...sd->...rs", kron(ours.factors[a]), kron(theirs.factors[b])) for a, b in blocks]
+    if len(products) == 1 and ours.weights is None and theirs.weights is None:
+        yield contract("...rs,...rs*->...", products[0], products[0], dtype=products[0].dtype.to_real())
+        return
     each = contract("...rs,...s->...r", product([squared_modulus(x) for x in products]), theirs.whole_weights())
-    yield contract("...r,...r->...", each, ours.whole_weights())
+    yield ours.summed(each)
 
 
 def of_rows_and_matrices(rows: Rows, matrices: Matrices) -> Iterator[Slot]:
@@ -54,7 +57,7 @@ def of_rows_and_matrices(rows: Rows, matrices: Matrices) -> Iterator[Slot]:
     kets = rows.factors[0]
     images = contract("...rj,...ij->...ri", kets, entries, dtype=kets.dtype if not kets.is_complex() else None)
     each = contract("...ri,...ri*->...r", images, kets, dtype=kets.dtype.to_real())
-    yield contract("...r,...r->...", each, rows.whole_weights())
+    yield rows.summed(each)
 
 
 def of_matrices(first: Matrices, second: Matrices) -> Iterator[Slot]:

@@ -243,7 +243,7 @@ class Compiled:
 
     def _program(self, plan: Plan, half: Pass, precision: Precision) -> Any:
         blocks = [*half.given, *[slot.block for slot in half.returned], *self.packed]
-        in_tensors, stages = len(blocks) - len(self.packed), []
+        in_tensors, stages, homes = len(blocks) - len(self.packed), [], _shared_memory(half.stages, set(blocks))
         for stage in half.stages:
             settings, tensors = settings_of(stage, precision), stage.reads | plan.writes(stage)
             sizes = {name: (self._place(x), -1) for name, x in settings.items() if type(x) is Size}
@@ -252,6 +252,7 @@ class Compiled:
             for name, x in tensors.items():
                 if x is not None:
                     block = x.block if isinstance(x, Slot) else x
+                    block = homes.get(block, block)
                     blocks += [block] * (block not in blocks)
                     buffers[name] = blocks.index(block), x.dtype
             constants = {name: x for name, x in (tensors | settings).items() if name not in sizes | buffers}
@@ -272,6 +273,19 @@ class Compiled:
             forward[-1] = native.allocator((room,), torch.uint8)
         halves = zip(self.programs, (forward, backward), strict=True)
         return tuple([functools.partial(native.execute, *half, sizes) for half in halves])
+
+
+def _shared_memory(stages: Sequence[Stage], lasting: set[Block]) -> dict[Block, Block]:
+    """For each temporary that its last reader can overwrite, the block in whose memory it lies."""
+    homes: dict[Block, Block] = {}
+    read_later = set(lasting)
+    for stage in reversed(stages):
+        first, *others = [None if slot is None else slot.block for slot in stage.reads.values()]
+        if stage.operation.in_place and first is not None and first not in read_later and first not in others:
+            result = next(iter(stage.writes.values()))
+            homes[first] = homes.get(result, result)
+        read_later.update([block for block in (first, *others) if block is not None])
+    return homes
 
 
 def _bytes(block: Block) -> Any:

@@ -182,7 +182,9 @@ def _pull_back(stage: Stage, upstream: dict[str, Slot]) -> Sequence[Slot | None]
     reads = {name: None if slot is None else slot.detach() for name, slot in stage.reads.items()}
     reads |= {name: stage.writes[name].slot() for name in operation.saved} | upstream
     if operation.adjoint is not None:
-        return operation.adjoint(Call(**stage.sizes | dict(zip(operation.options, stage.options, strict=True)) | reads))
+        options = dict(zip(operation.options, stage.options, strict=True))
+        needed = [slot is not None and slot.needs_grad for slot in stage.reads.values()]
+        return operation.adjoint(Call(**stage.sizes | options | reads, needed=needed))
     wanted = {f"{name}_gradient": x for name, x in stage.reads.items() if x is not None and x.needs_grad}
     buffers = {name: (slot.shape, slot.dtype) for name, slot in wanted.items()}
     filled = Stage(operation, stage.options, stage.sizes, reads, buffers, backward=True).writes

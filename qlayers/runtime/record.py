@@ -81,6 +81,7 @@ class Operation:
     forward: Callable[[Call], None] | None = None
     backward: Callable[[Call], Sequence[Tensor | None]] | None = None
     follows_precision: bool = True  # whether its results depend on autocast and torch's setting for products
+    in_place: bool = False  # whether its kernels may write the first result over the first operand
     invariant: Callable[..., Tensor] | None = None  # what must agree, of results that are not unique
     # For an operation whose text option is a small program, such as a list of gates. From a call's sizes and options,
     # `derive` computes further numbers and texts for its kernels, or raises if they disagree. A plan then holds for

@@ -10,8 +10,11 @@ inline void forward(const Call& call) {
     float* const result = call.buffer("result");
     const Index floats = kets.floats();
     parallel_ranges(call.threads, call.size("batch"), 2 * floats, [&](Index begin, Index end, int) {
+        const Index group = floats <= 16 * W ? 4 * W : 1;  // which is still in the cache when it is scaled
         for (Index row = begin; row < end; ++row) {
-            const float norm = kets.norms[row] = mask && !mask[row] ? 0 : norm_of(kets.row(row), floats);
+            if ((row - begin) % group == 0)
+                kets.from(row).find_norms(1, std::min(group, end - row), mask ? mask + row : nullptr);
+            const float norm = kets.norms[row];
             if (norm == 0) fill_zero(result + row * floats, floats);
             else scale_floats(kets.row(row), 1 / norm, floats, result + row * floats);
         }

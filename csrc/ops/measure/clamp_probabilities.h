@@ -29,7 +29,7 @@ inline void forward(const Call& call) {
     const float rounding = float(call.number("rounding")), scale = float(call.number("scale"));
     const float ceiling = call.is("bounds", "true") ? INFINITY : 1 + 4 * rounding;
     float largest = 0;
-    for (Index g = 0; g < width; ++g) largest = std::max(largest, observables.largest(g));
+    for (Index g = 0; knows_terms && g < width; ++g) largest = std::max(largest, observables.largest(g));
 
     const auto terms = [&](Index row, Index g) {
         double total = 0;
@@ -37,10 +37,13 @@ inline void forward(const Call& call) {
         const auto share = [](double trace) { return std::clamp(trace, 0.0, 1.0); };
         return std::max(total, 0.0) + (rounded ? share(states.trace(row)) * share(observables.trace(g)) : 0);
     };
-    parallel_ranges(call.threads, call.size("batch"), width, [&](Index begin, Index end, int) {
-        for (Index row = begin; row < end; ++row) {
+    constexpr Index STRETCH = 4096;
+    const Index stretches = ceil_div(width, STRETCH);
+    parallel_ranges(call.threads, call.size("batch") * stretches, std::min(width, STRETCH), [&](Index begin, Index end, int) {
+        for (Index item = begin; item < end; ++item) {
+            const Index row = stretches == 1 ? item : item / stretches, first = (item - row * stretches) * STRETCH;
             float reach = -1;  // no rounding goes further below zero; it is found only for a row that needs it
-            for (Index g = 0; g < width; g += W) {
+            for (Index g = first; g < std::min(width, first + STRETCH); g += W) {
                 Vec p = load(values + row * width + g, width - g);
                 p = Vec(select((p > 1) & (p <= ceiling), Bits(splat(1)), Bits(p)));
                 if (!any) {

@@ -58,6 +58,8 @@ void multiply_and_sum(const Call& call, const LoopNest& nest) {
     const float first_sign = nest.conjugated[FIRST] ? -1 : 1, second_sign = nest.conjugated[SECOND] ? -1 : 1;
     const Loop inner = nest.inner;
     const Index terms = nest.summed.iterations();
+    const bool is_strided_copy = terms == 1 && scale == 1 && first_sign == 1 && complex_result == FirstComplex &&
+                                 (inner.steps[FIRST] > 1 || inner.steps[RESULT] > 1);
     if (nest.leaves_gaps || nest.empty) fill_zero(result, nest.result_entries * (complex_result ? 2 : 1));
     if (nest.empty) return;
 
@@ -91,6 +93,17 @@ void multiply_and_sum(const Call& call, const LoopNest& nest) {
             const Index step = inner.steps[RESULT];
             scatter(result, complex_result, at[RESULT] + i * step, step, value * scale, end - i);
         };
+        if (Other == Second::absent && is_strided_copy) {
+            constexpr int PARTS = FirstComplex ? 2 : 1;
+            const float* source = first + PARTS * (at[FIRST] + begin * inner.steps[FIRST]);
+            float* target = result + PARTS * (at[RESULT] + begin * inner.steps[RESULT]);
+#pragma GCC unroll 4
+            for (Index i = begin; i < end; ++i) {
+                std::memcpy(target, source, PARTS * sizeof(float));
+                source += PARTS * inner.steps[FIRST], target += PARTS * inner.steps[RESULT];
+            }
+            return;
+        }
         if (terms == 1) {
             for (Index i = begin; i < end; i += W) put(i, product(at[0], at[1], i));
             return;

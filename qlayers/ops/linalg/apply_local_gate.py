@@ -6,7 +6,7 @@
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.runtime.record import Buffer, Operand, Operation, register
+from qlayers.runtime.record import Buffer, Operand, Operation, Work, register
 from qlayers.runtime.tensors import contract
 
 _KETS = "batch tokens first_dim positions second_dim inner"
@@ -15,6 +15,12 @@ _KETS = "batch tokens first_dim positions second_dim inner"
 def formula(state: Tensor, gate: Tensor) -> Tensor:
     first, second = state.shape[2], state.shape[4]
     return contract("nijkl,nakblc->naibjc", gate.reshape(gate.shape[0], first, second, first, second), state)
+
+
+def work(batch: int, tokens: int, first_dim: int, positions: int, second_dim: int, inner: int, real: bool) -> Work:
+    parts, side = 1 if real else 2, first_dim * second_dim
+    entries = batch * tokens * positions * inner * side
+    return Work(parts * parts * entries * side, parts * entries, batch * side * side, batch)
 
 
 APPLY_LOCAL_GATE = register(
@@ -27,5 +33,6 @@ APPLY_LOCAL_GATE = register(
         },
         results={"result": Buffer(_KETS, operands.like_first)},
         follows_precision=False,
+        work=work,
     )
 )

@@ -65,5 +65,6 @@ CLAMP_PROBABILITIES = register(
         options={"bounds": ("any", "positive", "true"), "rounded": (False, True), "scale": (1.0, 3.0)},
         results={"result": Buffer("... operators", torch.float32)},
         adjoint=_adjoint,
+        in_place=True,
     )
 )

@@ -17,11 +17,11 @@ def factored(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors:
     return confined_if_true((weights.unsqueeze(-1) * squared_modulus(kets @ unit(vectors).mH)).sum(-2), weighting)
 
 
-def work(batch: int, tokens: int, dim: int, operators: int, real: bool = False) -> Work:
-    """Three products, and the amplitudes between them. A complex product takes three real ones."""
-    kets, floats = batch * tokens, 0.5 if real else 1
+def work(batch: int, tokens: int, dim: int, operators: int, real: bool = False, real_kets: bool = False) -> Work:
+    """Three products, and the amplitudes between them. A complex product takes three real ones, and a mixed one two."""
+    kets, floats, share = batch * tokens, 0.5 if real else 1, 1 / 3 if real else 2 / 3 if real_kets else 1
     products = dim * padded(operators) + 2 * operators * padded(dim)
-    return Work(kets * products / (3 if real else 1), kets * (operators + dim) * floats, operators * dim * floats, kets)
+    return Work(share * kets * products, kets * (operators + dim) * floats, operators * dim * floats, kets)
 
 
 MEASURE_KETS = register(

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import confined, maximum, under_mask, unit
-from qlayers.runtime.record import Buffer, Operand, Operation, register
+from qlayers.ops.measure import measure_kets
+from qlayers.runtime.record import Buffer, Operand, Operation, Work, register
 from qlayers.runtime.tensors import kron, squared_modulus
 
 
@@ -19,6 +20,13 @@ def peak(first: Tensor, second: Tensor | None, gate: Tensor | None, mask: Tensor
     if gate is not None:
         kets = unit(kets * unit(gate.flatten()))
     return maximum(confined(squared_modulus(kets @ unit(vectors).mH)), mask)
+
+
+def work(batch: int, tokens: int, dim: int, second_dim: int, operators: int, real: bool) -> Work:
+    """One product of the three that measuring every token takes, and then the winners one by one."""
+    whole = measure_kets.work(batch, tokens, dim * second_dim, operators, real)
+    winners = batch * operators * dim * second_dim * (0.5 if real else 1)
+    return Work(whole.multiply_adds / 3, whole.entries, whole.shared_entries + winners, whole.rows)
 
 
 MEASURE_MAX = register(
@@ -37,5 +45,6 @@ MEASURE_MAX = register(
             "reaches": Buffer("... tokens operators", torch.int8, for_backward=True),
             "leaders": Buffer("... operators", torch.int32, for_backward=True),
         },
+        work=work,
     )
 )

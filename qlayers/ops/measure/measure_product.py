@@ -5,12 +5,17 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import confined, unit
-from qlayers.runtime.record import Buffer, Operand, Operation, register
+from qlayers.ops.measure import measure_kets
+from qlayers.runtime.record import Buffer, Operand, Operation, Work, register
 from qlayers.runtime.tensors import kron, squared_modulus
 
 
 def pair(first: Tensor, second: Tensor, vectors: Tensor) -> Tensor:
     return confined(squared_modulus(kron(unit(first), unit(second)) @ unit(vectors).mH))
+
+
+def work(batch: int, first_dim: int, second_dim: int, operators: int, real: bool) -> Work:
+    return measure_kets.work(batch, 1, first_dim * second_dim, operators, real)
 
 
 MEASURE_PRODUCT = register(
@@ -27,5 +32,6 @@ MEASURE_PRODUCT = register(
             "norms": Buffer("... 2", torch.float32),
             "amplitudes": Buffer("... operators", operands.like_first, for_backward=True),
         },
+        work=work,
     )
 )

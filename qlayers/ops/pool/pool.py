@@ -49,8 +49,8 @@ def pooling_operands(tokens: str) -> dict[str, Operand]:
     }
 
 
-def work(batch: int, tokens: int, features: int, **_: int) -> Work:
-    return Work(batch * tokens * features, batch * features, 0, batch * tokens)
+def work(batch: int, tokens: int, rows: int, features: int) -> Work:
+    return Work(batch * tokens * features, batch * features, rows * features, batch * tokens)
 
 
 POOL = register(

@@ -6,7 +6,7 @@ from torch import Tensor
 from qlayers.ops import operands
 from qlayers.ops.formulas import maximum
 from qlayers.ops.pool.pool import POOL, pool, pooling_operands
-from qlayers.runtime.record import Buffer, Operation, register
+from qlayers.runtime.record import Buffer, Operation, Work, register
 
 
 def pool_max(
@@ -23,6 +23,11 @@ def pool_max(
 
 
 _TOKENS = "... positions windows tokens"
+def work(batch: int, positions: int, windows: int, tokens: int, rows: int, features: int) -> Work:
+    sets = batch * positions * windows
+    return Work(sets * tokens * features, batch * windows * features, rows * features, sets * tokens)
+
+
 POOL_MAX = register(
     Operation(
         "pool_max",
@@ -35,5 +40,6 @@ POOL_MAX = register(
             "winners": Buffer("... windows features", torch.int32, for_backward=True),
         },
         follows_precision=False,
+        work=work,
     )
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qlayers.ops.pool.pool import POOL, at_most_one, picked, pooling_operands, sizes_of_tokens
-from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, register
+from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, Work, register
 
 
 def owners(offsets: Tensor, count: int) -> Tensor:
@@ -54,6 +54,10 @@ def _offsets(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: 
     )
 
 
+def work(batch: int, tokens: int, rows: int, features: int) -> Work:
+    return Work(tokens * features, batch * features, rows * features, tokens)
+
+
 POOL_SEGMENTS = register(
     Operation(
         "pool_segments",
@@ -63,5 +67,6 @@ POOL_SEGMENTS = register(
         results={"result": Buffer("batch features", torch.float32)},
         kept={"norms": Buffer("tokens", torch.float32, for_backward=True)},
         follows_precision=False,
+        work=work,
     )
 )

@@ -15,6 +15,7 @@ ADD = register(
         },
         results={"result": Buffer("entries", operands.like_first)},
         adjoint=lambda call: [call.result_gradient, call.result_gradient],
+        in_place=True,
         follows_precision=False,
     )
 )

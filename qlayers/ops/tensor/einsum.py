@@ -87,11 +87,21 @@ def gradient_equation(equation: str, position: int) -> str:
 
 
 def _adjoint(call: Call) -> list[Slot | None]:
-    def gradient(position: int, own: Slot, other: Slot | None) -> Slot:
+    def gradient(position: int, own: Slot, other: Slot | None, scale: float) -> Slot:
         equation = gradient_equation(call.equation, position)
-        return emit(EINSUM, call.result_gradient, other, equation, call.sizes, call.scale, name_of(own.dtype))
+        return emit(EINSUM, call.result_gradient, other, equation, call.sizes, scale, name_of(own.dtype))
 
-    return [gradient(0, call.first, call.second), call.second and gradient(1, call.second, call.first)]
+    if call.first == call.second and all(call.needed) and _is_a_square(call.equation, call.first, call.result_gradient):
+        return [gradient(0, call.first, call.second, 2 * call.scale), None]
+    first = gradient(0, call.first, call.second, call.scale)
+    return [first, call.second and gradient(1, call.second, call.first, call.scale)]
+
+
+def _is_a_square(equation: str, operand: Slot, result: Slot) -> bool:
+    """Whether it sums squared moduli, so that both factors have the same gradient."""
+    first, second, _ = terms_of(equation)
+    conjugates = first.endswith("*") != second.endswith("*") or not operand.is_complex()
+    return first.rstrip("*") == second.rstrip("*") and conjugates and not result.is_complex()
 
 
 _NUMBERS = (torch.complex64, torch.float32)

@@ -24,6 +24,7 @@ SELECT: Operation = register(
         },
         results={"result": Buffer("... features", operands.like_first)},
         adjoint=lambda call: [emit(SELECT, call.result_gradient, call.mask), None],
+        in_place=True,
         follows_precision=False,
     )
 )
