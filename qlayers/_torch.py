@@ -80,6 +80,14 @@ fp32_precision: Callable[[str, str], str] = _find(
 )
 
 
+def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# Inductor's allocator, which skips the dispatcher. `torch.empty` would be a tenth of a small call.
+empty_on_cpu: Callable[..., Tensor] = _find("torch:_C._dynamo.guards._empty_strided_cpu", _empty_strided)
+
+
 def run_while_tracing(function: Any) -> Any:
     """Like `torch.compiler.assume_constant_result`, which would import the whole compiler."""
     function._dynamo_marked_constant = True
@@ -105,7 +113,8 @@ def assert_async(condition: Tensor, message: str) -> None:
 
 
 def only_default_device_watches() -> bool:
-    return _HAS_MODE_STACK and function_modes() == 1 and type(_function_mode_at(0)) is _DEVICE_MODE
+    """Where one function mode is in force: whether it is torch's default device."""
+    return _HAS_MODE_STACK and type(_function_mode_at(0)) is _DEVICE_MODE
 
 
 def forward_mode_active() -> bool:

@@ -68,11 +68,15 @@ struct Call {
     }
 
   private:
-    const Entry* find(const char* name, const char* suffix) const {
-        const std::size_t length = std::strlen(name);
+    // The rest of a text after a prefix, or null. Names are so short that this is quicker than the C library.
+    static const char* after(const char* text, const char* prefix) {
+        while (*prefix && *text == *prefix) ++text, ++prefix;
+        return *prefix ? nullptr : text;
+    }
+
+    __attribute__((noinline)) const Entry* find(const char* name, const char* suffix) const {
         for (const Entry* entry = entries; entry < entries + count; ++entry)
-            if (*entry->name == *name && !std::strncmp(entry->name, name, length) &&
-                !std::strcmp(entry->name + length, suffix))
+            if (const char* rest = after(entry->name, name); rest && (rest = after(rest, suffix)) && !*rest)
                 return entry;
         return nullptr;
     }

@@ -274,10 +274,8 @@ PyObject* all_below(PyObject*, PyObject* arguments) {
     if (!PyArg_ParseTuple(arguments, "OK", &tensor, &limit)) return nullptr;
     Word outside = 0;
     PyObject* const done = guarded([&] {
-        Call::Entry entry{};
-        read_tensor(tensor, entry);
-        const Word *const words = static_cast<const Word*>(entry.address), bound = Word(limit);
-        const Index count = entry.bytes / sizeof(Word);
+        const Index bytes = take_integer(PyObject_GetAttr(tensor, nbytes_name)), count = bytes / sizeof(Word);
+        const Word *const words = static_cast<const Word*>(address_of(tensor, bytes)), bound = Word(limit);
         Index i = 0;
         for (; i + 16 <= count; i += 16)  // a fixed count, which the compiler takes as vectors
             for (int k = 0; k < 16; ++k) outside |= words[i + k] >= bound;

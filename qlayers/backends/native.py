@@ -3,6 +3,8 @@
 import functools
 import importlib
 import importlib.util
+import itertools
+import operator
 import sysconfig
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +15,6 @@ from torch import Tensor
 from qlayers import _torch
 from qlayers.backends import Call, Kernel, jacobi, sources
 
-_CPU = torch.device("cpu")
 _MOST_GRAM_SCHMIDT = 2**18  # multiply-adds
 _REINSTALL = "install a C++17 compiler (g++ or clang++) and the Python headers, then reinstall qlayers"
 
@@ -52,13 +53,17 @@ def run(operation: str, backward: bool, call: Call) -> None:
         extension.run(level, torch.get_num_threads(), operation, backward, vars(call))
 
 
-def allocator(shape: Sequence[int], dtype: torch.dtype) -> functools.partial[Tensor]:
-    return functools.partial(torch.empty, shape, dtype=dtype, device=_CPU)
+Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a shape, its strides and a dtype
 
 
-def execute(program: Any, allocators: Sequence[Any], sizes: bytes, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Run a compiled pass of a plan, given an `allocator` for each tensor that it returns."""
-    found: list[Tensor] = [*map(functools.partial.__call__, allocators)]
+def allocation(shape: tuple[int, ...], dtype: torch.dtype) -> Allocation:
+    strides = [*itertools.accumulate([1, *[max(size, 1) for size in shape[:0:-1]]], operator.mul)]
+    return shape, tuple(strides[: len(shape)][::-1]), dtype
+
+
+def execute(program: Any, returned: Sequence[Allocation], sizes: bytes, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Run a compiled pass of a plan."""
+    found = [*itertools.starmap(_torch.empty_on_cpu, returned)]
     extension.execute(program, level, torch.get_num_threads(), sizes, (*tensors, *found))
     return found
 

@@ -58,19 +58,22 @@ def _rows_to_gather(ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def checked_ids(ids: Tensor, table: Tensor) -> Tensor:
-    if checks.tensor("ids", ids).dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"ids must be torch.int64 or torch.int32, got {ids.dtype}; call .long() on token ids")
-    if ids.device != table.device:
+    if checks.tensor("ids", ids).dtype is not torch.int64:
+        if ids.dtype is not torch.int32:
+            raise TypeError(f"ids must be torch.int64 or torch.int32, got {ids.dtype}; call .long() on token ids")
+        ids = ids.long()
+    if not (ids.is_cpu and table.is_cpu):
         checks.same_device("ids", ids, "the layer", table)
-    return ids if ids.dtype is torch.int64 else ids.long()
+    return ids
 
 
 def _checked_tokens(ids: Tensor, weights: Weights, table: Tensor, offsets: Tensor | None) -> Tensor:
     ids = checked_ids(ids, table)
     if ids.ndim == 0:
         raise ValueError("ids must have the shape [..., L], got a scalar; add the missing axis")
-    integers = isinstance(weights, Tensor) and not (weights.is_floating_point() or weights.dtype is torch.bool)
-    if integers and ids.ndim == 1 and offsets is None:
+    if weights is None or ids.ndim > 1 or offsets is not None:
+        return ids
+    if isinstance(weights, Tensor) and not (weights.is_floating_point() or weights.dtype is torch.bool):
         raise TypeError(
             "integers beside one-dimensional ids look like the offsets of nn.EmbeddingBag, but the second argument "
             "is the weights; pass offsets= as a keyword, or call .float() on weights that are counts"

@@ -12,6 +12,7 @@ from qlayers._torch_workarounds import install_workarounds, outside_the_trace
 from qlayers.layers.initialization import Initialized
 from qlayers.layers.memo import Budget, Memo, Value
 from qlayers.layers.read_only import ReadOnly
+from qlayers.planning.chain.bases import Outcomes
 from qlayers.states import DensityMatrix
 from qlayers.states.aliasing import versions_of
 
@@ -67,12 +68,10 @@ class Learned(Initialized):
         """
         if self._memo is None:
             return None
-        if is_compiling():
-            found = self._for_export(lambda: self._if_frozen(key, compute))
-            # Inductor fails on a constant that has no axis.
-            return found if all([tensor.ndim for tensor, _ in versions_of([found])]) else None
         if (memo := self._valid_memo()) is None:
-            return None
+            found = self._for_export(lambda: self._if_frozen(key, compute)) if is_compiling() else None
+            # Inductor fails on a constant that has no axis.
+            return found if found is None or all([tensor.ndim for tensor, _ in versions_of([found])]) else None
         found = memo.values.get(key)
         return memo.add_value(key, compute) if found is None and self._reads_only_its_snapshot(memo) else found
 
@@ -84,19 +83,13 @@ class Learned(Initialized):
         """A value of `_once` that leaves the layer. A frozen layer gives a copy."""
         return value if self._memo is None else value.clone()
 
-    def _outcomes(self, state: object, count: int, read: Callable[[DensityMatrix], Tensor]) -> Tensor | None:
-        """If both are frozen, what `read` gives for each row of the table that the state pools."""
-        if self._memo is None or not isinstance(state, DensityMatrix) or (table := state._intact()._table) is None:
+    def _outcomes(self, state: Any, count: int, read: Callable[[DensityMatrix], Outcomes]) -> Outcomes | None:
+        """If both are frozen, what `read` gives for the table whose rows the state pools."""
+        if type(state) is not DensityMatrix or (table := state._table) is None:
             return None
-        if is_compiling():
-            return self._for_export(lambda: self._table_outcomes(table, count, read))
-        return self._table_outcomes(table, count, read)
-
-    def _table_outcomes(
-        self, table: DensityMatrix, count: int, read: Callable[[DensityMatrix], Tensor]
-    ) -> Tensor | None:
         if (memo := self._valid_memo()) is None:
-            return None
+            tracing = self._memo is not None and is_compiling()
+            return self._for_export(lambda: self._outcomes(state, count, read)) if tracing else None
         found = memo.outcomes.get(table)
         if found is not None and found[1] == "float32":
             return found[0]

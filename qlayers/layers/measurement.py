@@ -155,20 +155,20 @@ class Measurement(Learned):
             raise ValueError(f"weight must have the shape [G, {sum(self.dims)}, 2], got {list(parameter.shape)}")
         return LearnedKets(widened(parameter), self.dims, shortest_row(self, parameter))
 
-    def _probabilities(self, state: State) -> Tensor:
-        return measured(state, vectors_link(self._raw_vectors()), None, False, False)
+    def _of_table(self, table: DensityMatrix) -> Outcomes:
+        return Outcomes(measured(table, vectors_link(self._raw_vectors()), None, False, False), TRUE)
 
     @entry
     def forward(self, state: State, *, max_over: Tensor | None = None, log: bool = False) -> Tensor:
-        parameter = self.offset if self.orthonormal else self.weight
-        outcomes = self._outcomes(state, self.num_operators, self._probabilities)
-        if outcomes is None or not isinstance(state, DensityMatrix):
-            found = measured(state, self._operators(parameter), max_over, self.scaled, log)
+        memo = self._memo
+        if memo is None or (outcomes := self._outcomes(state, self.num_operators, self._of_table)) is None:
+            parameter = self.offset if self.orthonormal else self.weight
+            found, dtype = measured(state, self._operators(parameter), max_over, self.scaled, log), parameter.dtype
         else:
-            link = state._chain
+            link = state._intact()._chain  # type: ignore[union-attr]
             over = None if max_over is None else checked_max_over(max_over, link)
-            found = readers.read(link, Outcomes(outcomes, TRUE), over, self.scaled, log)
-        return found if found.dtype is parameter.dtype else found.to(parameter.dtype)
+            found, dtype = readers.read(link, outcomes, over, self.scaled, log), memo.dtype
+        return found if found.dtype is dtype else found.to(dtype)
 
     def extra_repr(self) -> str:
         options = "".join(f", {name}=True" for name in ("orthonormal", "scaled") if getattr(self, name))
@@ -221,6 +221,9 @@ class POVM(Learned):
     def _probabilities(self, state: State) -> Tensor:
         return expectation(state, self._if_frozen("effects", lambda: self._effects().materialize()) or self._effects())
 
+    def _of_table(self, table: DensityMatrix) -> Outcomes:
+        return Outcomes(self._probabilities(table), POSITIVE)
+
     @property
     def effects(self) -> Tensor:
         """The positive complex effects, `[K, D, D]`."""
@@ -228,10 +231,10 @@ class POVM(Learned):
 
     @entry
     def forward(self, state: State) -> Tensor:
-        outcomes = self._outcomes(state, self.num_effects, self._probabilities)
+        outcomes = self._outcomes(state, self.num_effects, self._of_table)
         if outcomes is None or not isinstance(state, DensityMatrix):
             return self._probabilities(state).to(self.offset.dtype)
-        return readers.read(state._chain, Outcomes(outcomes, POSITIVE), None, False, False).to(self.offset.dtype)
+        return readers.read(state._intact()._chain, outcomes, None, False, False).to(self.offset.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.num_effects}{'' if self.rank == self.dim else f', rank={self.rank}'}"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qlayers.layers.read_only import trusted
+from qlayers.planning.chain.bases import Outcomes
 from qlayers.runtime.precision import precision_in_force
 from qlayers.runtime.tensors import ORDINARY
 from qlayers.states import DensityMatrix
@@ -53,10 +54,10 @@ class Memo:
     """Values that follow from the given parameters, which never change. Copies and pickles of it are empty."""
 
     def __init__(self, parameters: tuple[tuple[str, Tensor], ...], budget: Budget) -> None:
-        self.parameters, self.budget = parameters, budget
+        self.parameters, self.budget, self.dtype = parameters, budget, parameters[0][1].dtype
         self.values: dict[Hashable, Any] = {}
         # For each frozen table, its outcomes and the precision of the products that gave them.
-        self.outcomes: weakref.WeakKeyDictionary[DensityMatrix, tuple[Tensor, str]] = weakref.WeakKeyDictionary()
+        self.outcomes: weakref.WeakKeyDictionary[DensityMatrix, tuple[Outcomes, str]] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, (self.parameters, self.budget)
@@ -68,7 +69,9 @@ class Memo:
             return None  # `compute` read a tensor of an export
         return self.values.setdefault(key, value)  # threads that arrive together then share one value
 
-    def add_outcomes(self, table: DensityMatrix, count: int, read: Callable[[DensityMatrix], Tensor]) -> Tensor | None:
+    def add_outcomes(
+        self, table: DensityMatrix, count: int, read: Callable[[DensityMatrix], Outcomes]
+    ) -> Outcomes | None:
         """So many outcomes of each state of a frozen table, or None if the budget has no room for them."""
         with self.budget.lock, _lasting(table.device):  # threads that arrive together wait for one of them
             exactness = precision_in_force(table.device.type)
@@ -78,6 +81,6 @@ class Memo:
             if len(table) * count * table.dtype.to_real().itemsize > self.budget.left():
                 return None
             outcomes = read(table)
-            self.budget.spend(outcomes)
+            self.budget.spend(outcomes.held)
             self.outcomes[table] = outcomes, exactness
         return outcomes

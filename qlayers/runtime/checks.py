@@ -20,7 +20,7 @@ _NUMBERS = (torch.complex64, *_REAL, torch.complex128, torch.complex32)
 def tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be an ordinary dense tensor; call .to_dense(), or pad it and pass a mask")
     return value
 

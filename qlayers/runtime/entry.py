@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
 
 from qlayers import _torch
 from qlayers._torch_workarounds import install_workarounds
@@ -14,9 +14,9 @@ from qlayers._torch_workarounds import install_workarounds
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _may_run_users_code(owner: object = None) -> bool:
+def _may_run_users_code(owner: object = None, *_: object) -> bool:
     """As a subclass, a parametrisation, a hook on a child or a hook on saved tensors does."""
-    if isinstance(owner, torch.nn.Module) and (owner._modules or not type(owner).__module__.startswith("qlayers.")):
+    if isinstance(owner, Module) and (owner._modules or type(owner).__module__[:8] != "qlayers."):
         return True
     return _torch.may_hook_saved_tensors()
 
@@ -32,7 +32,7 @@ def entry(function: Function) -> Function:
         if is_dynamo_compiling() or _torch.compiler_is_at_work():
             install_workarounds()
             return function(*args, **kwargs)
-        if not (_torch.function_modes() and _torch.only_default_device_watches()) or _may_run_users_code(*args[:1]):
+        if _torch.function_modes() != 1 or not _torch.only_default_device_watches() or _may_run_users_code(*args):
             return function(*args, **kwargs)
         mode = _torch.pop_function_mode()
         try:

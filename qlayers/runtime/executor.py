@@ -22,6 +22,7 @@ from qlayers.runtime.stages import Slot, Stage, emit
 from qlayers.runtime.tensors import ORDINARY, has_memory, plain
 
 Results = tuple[Tensor, ...]
+_CPU = torch.device("cpu")  # one object compares more quickly than the new one that each `.device` makes
 LIKE_THE_TRACE = "give a traced program inputs like those it was traced with"
 LENIENT, STRICT = "operation", "operation in float32"  # the programs of a single stage
 
@@ -110,20 +111,28 @@ def request_for(
 
 
 @functools.lru_cache(4096)
-def _bind(
-    program: str,
-    arguments: tuple[Any, ...],
-    places: tuple[int | None, ...],
-    inputs: tuple[tuple[torch.Size, torch.dtype, torch.device, bool], ...],
-    exactness: Precision,
-    wanted: str | None,
-) -> Bound:
-    request = request_for(program, arguments, places, [each[1:3] for each in inputs], wanted)
-    plan = plans.plan_for(request, [(shape, dtype, needs_grad) for shape, dtype, _, needs_grad in inputs])
-    return Bound(plan, [size for each in inputs for size in each[0]], inputs[0][2], exactness, wanted)
+class _Bindings(dict[Precision, Bound]):
+    """The plan of a call, and its `Bound` for each precision. An input is (shape, dtype, device, needs_grad)."""
+
+    def __init__(
+        self,
+        program: str,
+        arguments: tuple[Any, ...],
+        places: tuple[int | None, ...],
+        inputs: tuple[tuple[torch.Size, torch.dtype, torch.device, bool], ...],
+        wanted: str | None,
+    ) -> None:
+        request = request_for(program, arguments, places, [each[1:3] for each in inputs], wanted)
+        self.plan = plans.plan_for(request, [(shape, dtype, needs_grad) for shape, dtype, _, needs_grad in inputs])
+        self.sizes, self.device, self.wanted = [size for each in inputs for size in each[0]], inputs[0][2], wanted
+        self.device_type = self.device.type
+
+    def __missing__(self, precision: Precision) -> Bound:
+        bound = Bound(self.plan, self.sizes, self.device, precision, self.wanted)
+        return bound if bound.provisional else self.setdefault(precision, bound)
 
 
-caches: list[Any] = [_bind]  # all that must be forgotten when a kernel is retired
+caches: list[Any] = [_Bindings]  # all that must be forgotten when a kernel is retired
 
 
 def forget() -> None:
@@ -215,11 +224,11 @@ def bound_for(
                 return None, []
             if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or _torch.is_zero_tensor(tensor):
                 tensor = plain(tensor)
-            inputs.append((tensor.shape, tensor.dtype, tensor.device, grad and tensor.requires_grad))
+            inputs.append((tensor.shape, tensor.dtype, _CPU if tensor.is_cpu else tensor.device, grad and tensor.requires_grad))
             tensors.append(tensor)
-    device_type = "cpu" if tensors[0].is_cpu else tensors[0].device.type
-    exactness = precision_in_force(device_type, autocast)
-    return _bind(program, arguments, tuple(places), tuple(inputs), exactness, wanted), tensors
+    bindings = _Bindings(program, arguments, tuple(places), tuple(inputs), wanted)
+    precision = precision_in_force(bindings.device_type, autocast) if bindings.plan.follows_precision else "float32"
+    return bindings[precision], tensors
 
 
 def run_eagerly(
@@ -230,8 +239,6 @@ def run_eagerly(
         bound, tensors = bound_for(program, arguments, operands, autocast, wanted)
         if bound is None:
             return None
-        if bound.provisional:
-            _bind.cache_clear()
         if listener.calls is not None:
             return _run_and_tell(bound, program, arguments, operands, autocast, wanted)
         if not bound.in_one_node:

@@ -266,11 +266,11 @@ class Compiled:
         get = values.__getitem__
         sizes = array("q", [math.prod(map(get, symbols), start=factor) for factor, symbols in self.terms]).tobytes()
         forward, backward = [
-            [native.allocator(evaluated(x.shape, values), x.dtype) for x in half.returned] for half in self.passes
+            [native.allocation(evaluated(x.shape, values), x.dtype) for x in half.returned] for half in self.passes
         ]
         if self.packed:
             room = sum([value_of(_bytes(block), values) + 128 for block in self.packed])
-            forward[-1] = native.allocator((room,), torch.uint8)
+            forward[-1] = native.allocation((room,), torch.uint8)
         halves = zip(self.programs, (forward, backward), strict=True)
         return tuple([functools.partial(native.execute, *half, sizes) for half in halves])
 

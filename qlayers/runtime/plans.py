@@ -119,6 +119,7 @@ class Plan:
         self.outputs_read = [place for place, block in enumerate(given) if block in read]
         self.saved = [block for block in dict.fromkeys(read) if block.stage in self.forward and block not in given]
         self.trains = any([slot.needs_grad for slot in self.outputs])
+        self.follows_precision = any([stage.operation.follows_precision for stage in (*self.forward, *self.backward)])
         draft.known.clear()  # forget the stages that lost
         self.compiled: dict[Any, Any] = {}  # what executors derive from the plan
 

@@ -56,7 +56,7 @@ class Link(Tree):
         kind: int,
         flags: int = 0,
     ) -> None:
-        signature: tuple[Any, ...] = type(self).__name__, len(own), options
+        signature: tuple[Any, ...] = self.__class__.__name__, len(own), options
         tensors: tuple[Any, ...] = ()
         length = 1
         for parent in parents:
@@ -64,8 +64,11 @@ class Link(Tree):
             tensors += parent.tensors
             length += parent.length
             flags |= parent.flags
-        self.signature, self.tensors, self.parents, self.own = signature, tensors + own, parents, own
-        self.batch, self.dim, self.kind, self.flags = tuple(batch), dim, kind, flags
+        self.signature = signature
+        self.tensors = tensors + own
+        self.parents, self.own = parents, own
+        self.batch = (*batch,)
+        self.dim, self.kind, self.flags = dim, kind, flags
         self.length: int = length  # the number of links, each as often as it is used
         self.held: Any = parents[0].held if parents else own[0]  # it has the state's precision and device
 

@@ -73,11 +73,11 @@ class Pool(Link):
     ) -> None:
         self.weights, self.mask, self.weighting = own[0], own[1], weighting
         self.tokens = parent.batch
-        for tensor in own[:2]:
+        for tensor in (self.weights, self.mask):
             if tensor is not None:
                 self.tokens = broadcast("the tokens, their weights and their mask", self.tokens, tensor.shape)
-        options = weighting, kind, *options
-        super().__init__((parent,), own, options, self._batch(own), parent.dim, min(kind, parent.kind))
+        known_kind = kind if kind < parent.kind else parent.kind
+        super().__init__((parent,), own, (weighting, kind, *options), self._batch(own), parent.dim, known_kind)
 
     def _batch(self, own: tuple[Any, ...]) -> tuple[Any, ...]:
         raise NotImplementedError
