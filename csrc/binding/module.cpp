@@ -69,12 +69,11 @@ const char* text_of(PyObject* string) {
 Dtype dtype_of(PyObject* object) {
     static thread_local std::map<PyObject*, Dtype> seen;
     if (const auto found = seen.find(object); found != seen.end()) return found->second;
-    static const std::map<std::string, Dtype> named = {{"torch.float32", Dtype::float32},
-                                                       {"torch.bfloat16", Dtype::bfloat16},
-                                                       {"torch.float16", Dtype::float16},
-                                                       {"torch.float64", Dtype::float64},
-                                                       {"torch.complex64", Dtype::complex64},
-                                                       {"torch.complex128", Dtype::complex128}, {"torch.int64", Dtype::int64}, {"torch.bool", Dtype::boolean}};
+    static const std::map<std::string, Dtype> named = {
+        {"torch.float32", Dtype::float32},     {"torch.bfloat16", Dtype::bfloat16},
+        {"torch.float16", Dtype::float16},     {"torch.float64", Dtype::float64},
+        {"torch.complex64", Dtype::complex64}, {"torch.complex128", Dtype::complex128},
+        {"torch.int64", Dtype::int64},         {"torch.bool", Dtype::boolean}};
     PyObject* const name = PyObject_Str(object);
     if (!name) throw PythonError{};
     const auto found = named.find(text_of(name));
@@ -206,7 +205,8 @@ Program::Stage read_stage(PyObject* description, Program& program) {
     const char* operation;
     int backward;
     PyObject *constants, *sizes, *buffers, *name, *pair;
-    if (!PyArg_ParseTuple(description, "spOOO", &operation, &backward, &constants, &sizes, &buffers)) throw PythonError{};
+    if (!PyArg_ParseTuple(description, "spOOO", &operation, &backward, &constants, &sizes, &buffers))
+        throw PythonError{};
     Call call;
     std::deque<std::vector<Index>> tuples;
     read_entries(constants, call, tuples);
@@ -222,14 +222,16 @@ Program::Stage read_stage(PyObject* description, Program& program) {
         }
     }
     if (stage.entries.size() > Call::CAPACITY) throw MissingName{"room for", " so many names"};
-    for (Call::Entry& entry : stage.entries) entry.name = program.keep(entry.name), entry.text = program.keep(entry.text);
+    for (Call::Entry& entry : stage.entries)
+        entry.name = program.keep(entry.name), entry.text = program.keep(entry.text);
     return stage;
 }
 
 PyObject* compile(PyObject*, PyObject* arguments) {
     PyObject *stages, *bytes;
     long long tensors, packed, workspace;
-    if (!PyArg_ParseTuple(arguments, "O!O!LLL", &PyTuple_Type, &stages, &PyTuple_Type, &bytes, &tensors, &packed, &workspace))
+    if (!PyArg_ParseTuple(arguments, "O!O!LLL", &PyTuple_Type, &stages, &PyTuple_Type, &bytes, &tensors, &packed,
+                          &workspace))
         return nullptr;
     std::unique_ptr<Program> program;
     PyObject* const done = guarded([&] {
@@ -241,7 +243,9 @@ PyObject* compile(PyObject*, PyObject* arguments) {
         program->find_lifetimes();
     });
     Py_XDECREF(done);
-    const auto destroy = [](PyObject* capsule) { delete static_cast<Program*>(PyCapsule_GetPointer(capsule, nullptr)); };
+    const auto destroy = [](PyObject* capsule) {
+        delete static_cast<Program*>(PyCapsule_GetPointer(capsule, nullptr));
+    };
     return done ? PyCapsule_New(program.release(), nullptr, destroy) : nullptr;
 }
 
@@ -250,11 +254,13 @@ PyObject* execute(PyObject*, PyObject* arguments) {
     int level, threads;
     const char* table;
     Py_ssize_t table_bytes;
-    if (!PyArg_ParseTuple(arguments, "Oiiy#O!", &capsule, &level, &threads, &table, &table_bytes, &PyTuple_Type, &tensors))
+    if (!PyArg_ParseTuple(arguments, "Oiiy#O!", &capsule, &level, &threads, &table, &table_bytes, &PyTuple_Type,
+                          &tensors))
         return nullptr;
     const auto* const program = static_cast<const Program*>(PyCapsule_GetPointer(capsule, nullptr));
     if (!program) return nullptr;
-    if (PyTuple_Size(tensors) != program->tensors) return PyErr_Format(PyExc_ValueError, "a plan got other tensors than its own");
+    if (PyTuple_Size(tensors) != program->tensors)
+        return PyErr_Format(PyExc_ValueError, "a plan got other tensors than its own");
     return guarded([&] {
         const Kernel* const kernels = kernels_of(level);
         const Index* const sizes = reinterpret_cast<const Index*>(table);

@@ -45,7 +45,8 @@ class Program {
     // `addresses` has a place for every block, and holds those of the caller's tensors.
     void run(const Kernel* kernels, int threads, bool has_bfloat16, const Index* sizes,
              std::vector<void*>& addresses) const {
-        for (Index block = tensors, next = packed ? Index(addresses[workspace]) : 0; block < tensors + packed; ++block) {
+        for (Index block = tensors, next = packed ? Index(addresses[workspace]) : 0; block < tensors + packed;
+             ++block) {
             addresses[block] = reinterpret_cast<void*>(round_up(next, 64));
             next = Index(addresses[block]) + sizes[bytes[block]];
         }

@@ -186,8 +186,9 @@ class Solver : Jacobi<Team, kComplex> {
                     add_product(overlap, unit_gram().entry(i, j), vectors[k * pitch + j] * roots()[j]);
                 const Real value = matrix.diagonal(k);
                 // The eigenvalue equation gives that sum in one step.
-                const Real share = is_small ? squared_modulus(overlap) * factor / value
-                                            : squared_modulus(vectors[k * pitch + i]) * value / (weight > 0.0 ? weight : all(1));
+                const Real share =
+                    is_small ? squared_modulus(overlap) * factor / value
+                             : squared_modulus(vectors[k * pitch + i]) * value / (weight > 0.0 ? weight : all(1));
                 slope += value > sum.floor ? (reals[k] - sum.null_slope) * share : all(0);
             }
             column[i].re = slope;

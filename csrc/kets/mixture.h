@@ -90,22 +90,25 @@ struct Weighted : Pass {
 };
 
 inline void weigh_all(const Weighted& sets, float* coefficients) {
-    parallel_ranges(sets.threads, sets.batch, 16 * sets.count() / std::max<Index>(1, sets.batch), [&](Index first, Index last, int) {
-        for (Index set = first; set < last; ++set) sets.weigh(set, coefficients + sets.begin(set));
-    });
+    parallel_ranges(sets.threads, sets.batch, 16 * sets.count() / std::max<Index>(1, sets.batch),
+                    [&](Index first, Index last, int) {
+                        for (Index set = first; set < last; ++set) sets.weigh(set, coefficients + sets.begin(set));
+                    });
 }
 
 // The adjoint. `norms_gradient` may be null.
 inline void unweigh_all(const Weighted& sets, const float* upstream, float* norms_gradient) {
     const Scratch<float> coefficients(sets.count()), spare(norms_gradient ? 0 : sets.count());
     float* const gradients = norms_gradient ? norms_gradient : spare;
-    parallel_ranges(sets.threads, sets.batch, 32 * sets.count() / std::max<Index>(1, sets.batch), [&](Index first, Index last, int) {
-        for (Index set = first; set < last; ++set) {
-            const Index begin = sets.begin(set);
-            std::copy(upstream + begin, upstream + sets.begin(set + 1), gradients + begin);
-            sets.unweigh(set, coefficients + begin, sets.weigh(set, coefficients + begin), gradients + begin);
-        }
-    });
+    parallel_ranges(sets.threads, sets.batch, 32 * sets.count() / std::max<Index>(1, sets.batch),
+                    [&](Index first, Index last, int) {
+                        for (Index set = first; set < last; ++set) {
+                            const Index begin = sets.begin(set);
+                            std::copy(upstream + begin, upstream + sets.begin(set + 1), gradients + begin);
+                            sets.unweigh(set, coefficients + begin, sets.weigh(set, coefficients + begin),
+                                         gradients + begin);
+                        }
+                    });
 }
 
 struct Mixture : Weighted {

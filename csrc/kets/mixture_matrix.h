@@ -150,7 +150,9 @@ inline void add_adjoint(int threads, const float* matrix, Index dim, float* targ
 // Each row of `images` becomes `scale` times the Hermitian matrix applied to a unit ket, or for a real ket its real
 // part. The rows of zero kets may be left as they are.
 inline void apply(Engine engine, const float* hermitian, float scale, const Kets& kets, Index count, float* images) {
-    const auto directly = [&](auto field, auto size) { apply_to_short<field, size>(hermitian, scale, kets, count, images); };
+    const auto directly = [&](auto field, auto size) {
+        apply_to_short<field, size>(hermitian, scale, kets, count, images);
+    };
     if (if_short(engine, kets, count, directly)) return;
     // Needing no U + U† here, the product overtakes the thin kernel at fewer kets.
     if (is_thin(count + 3, kets.dim)) return apply_thin(engine.threads, hermitian, scale / 2, kets, count, images);

@@ -224,7 +224,9 @@ def bound_for(
                 return None, []
             if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or _torch.is_zero_tensor(tensor):
                 tensor = plain(tensor)
-            inputs.append((tensor.shape, tensor.dtype, _CPU if tensor.is_cpu else tensor.device, grad and tensor.requires_grad))
+            inputs.append(
+                (tensor.shape, tensor.dtype, _CPU if tensor.is_cpu else tensor.device, grad and tensor.requires_grad)
+            )
             tensors.append(tensor)
     bindings = _Bindings(program, arguments, tuple(places), tuple(inputs), wanted)
     precision = precision_in_force(bindings.device_type, autocast) if bindings.plan.follows_precision else "float32"

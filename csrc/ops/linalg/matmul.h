@@ -18,7 +18,8 @@ inline void forward(const Call& call) {
     const Index *const sizes = call.operand<Index>("sizes"), rows = sizes[1], columns = sizes[2], terms = sizes[3];
     const Matrix a = matrix_of(call, "first", equation, 'b', rows, terms);
     const Matrix b = matrix_of(call, "second", std::strchr(equation, ',') + 1, 'd', terms, columns);
-    const Matrix c = {call.buffer("result"), call.dtype("result") == Dtype::float32, rows, columns, rows * columns, columns, 1};
+    const Matrix c = {
+        call.buffer("result"), call.dtype("result") == Dtype::float32, rows, columns, rows * columns, columns, 1};
     Pass pass(call);
     pass.batch = sizes[0];
     multiply_each(pass, a, b, c);

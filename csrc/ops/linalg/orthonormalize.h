@@ -68,6 +68,7 @@ inline void forward(const Call& call) {
         for (Index i = 0; i < rows; ++i)
             result[2 * (i * dim + j)] = float(column(j).re(i)), result[2 * (i * dim + j) + 1] = float(column(j).im(i));
         for (Index k = 0; inverse && k < dim; ++k)
-            inverse[2 * (j * dim + k)] = float(recipe(j).re(k)), inverse[2 * (j * dim + k) + 1] = -float(recipe(j).im(k));
+            inverse[2 * (j * dim + k)] = float(recipe(j).re(k)),
+                                   inverse[2 * (j * dim + k) + 1] = -float(recipe(j).im(k));
     }
 }

@@ -25,7 +25,8 @@ inline void forward(const Call& call) {
     const bool knows_terms = call.operand("states"), rounded = call.size("rounded"), any = call.is("bounds", "any");
     const Index dim = knows_terms ? call.size("dim") : 0;
     const Diagonals states = {call.operand("states"), dim, knows_terms ? call.size("columns") : 0};
-    const Diagonals observables = {call.operand("observables"), dim, call.operand("observables") ? call.size("features") : 0};
+    const Diagonals observables = {call.operand("observables"), dim,
+                                   call.operand("observables") ? call.size("features") : 0};
     const float rounding = float(call.number("rounding")), scale = float(call.number("scale"));
     const float ceiling = call.is("bounds", "true") ? INFINITY : 1 + 4 * rounding;
     float largest = 0;
@@ -39,24 +40,25 @@ inline void forward(const Call& call) {
     };
     constexpr Index STRETCH = 4096;
     const Index stretches = ceil_div(width, STRETCH);
-    parallel_ranges(call.threads, call.size("batch") * stretches, std::min(width, STRETCH), [&](Index begin, Index end, int) {
-        for (Index item = begin; item < end; ++item) {
-            const Index row = stretches == 1 ? item : item / stretches, first = (item - row * stretches) * STRETCH;
-            float reach = -1;  // no rounding goes further below zero; it is found only for a row that needs it
-            for (Index g = first; g < std::min(width, first + STRETCH); g += W) {
-                Vec p = load(values + row * width + g, width - g);
-                p = Vec(select((p > 1) & (p <= ceiling), Bits(splat(1)), Bits(p)));
-                if (!any) {
-                    p = Vec(select(p < 0, Bits{}, Bits(p)));
-                } else if (knows_terms && any_above(-p, 0)) {
-                    if (reach < 0) reach = rounding * (1 + float(dim) * states.largest(row) * largest);
-                    for (unsigned lanes = lanes_of((p < 0) & (p >= -reach)); lanes; lanes &= lanes - 1) {
-                        const int lane = __builtin_ctz(lanes);
-                        if (-p[lane] <= rounding * terms(row, g + lane)) p[lane] = 0;
+    parallel_ranges(
+        call.threads, call.size("batch") * stretches, std::min(width, STRETCH), [&](Index begin, Index end, int) {
+            for (Index item = begin; item < end; ++item) {
+                const Index row = stretches == 1 ? item : item / stretches, first = (item - row * stretches) * STRETCH;
+                float reach = -1;  // no rounding goes further below zero; it is found only for a row that needs it
+                for (Index g = first; g < std::min(width, first + STRETCH); g += W) {
+                    Vec p = load(values + row * width + g, width - g);
+                    p = Vec(select((p > 1) & (p <= ceiling), Bits(splat(1)), Bits(p)));
+                    if (!any) {
+                        p = Vec(select(p < 0, Bits{}, Bits(p)));
+                    } else if (knows_terms && any_above(-p, 0)) {
+                        if (reach < 0) reach = rounding * (1 + float(dim) * states.largest(row) * largest);
+                        for (unsigned lanes = lanes_of((p < 0) & (p >= -reach)); lanes; lanes &= lanes - 1) {
+                            const int lane = __builtin_ctz(lanes);
+                            if (-p[lane] <= rounding * terms(row, g + lane)) p[lane] = 0;
+                        }
                     }
+                    store(result + row * width + g, p * scale, width - g);
                 }
-                store(result + row * width + g, p * scale, width - g);
             }
-        }
-    });
+        });
 }

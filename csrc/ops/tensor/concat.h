@@ -7,6 +7,7 @@ inline void forward(const Call& call) {
     float* const result = call.buffer("result");
     parallel_ranges(call.threads, call.size("batch"), left + right, [&](Index begin, Index end, int) {
         for (Index row = begin; row < end; ++row)
-            std::copy_n(second + row * right, right, std::copy_n(first + row * left, left, result + row * (left + right)));
+            std::copy_n(second + row * right, right,
+                        std::copy_n(first + row * left, left, result + row * (left + right)));
     });
 }

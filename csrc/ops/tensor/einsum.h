@@ -69,7 +69,8 @@ void multiply_and_sum(const Call& call, const LoopNest& nest) {
         Complex x = gather<FirstComplex>(first, at_first + i * inner.steps[FIRST], inner.steps[FIRST], count);
         if (FirstComplex) x.im *= first_sign;
         if (Other == Second::absent) return x;
-        Complex y = gather<Other == Second::complex>(second, at_second + i * inner.steps[SECOND], inner.steps[SECOND], count);
+        Complex y =
+            gather<Other == Second::complex>(second, at_second + i * inner.steps[SECOND], inner.steps[SECOND], count);
         if (Other == Second::real) return Complex{x.re * y.re, FirstComplex ? x.im * y.re : Vec{}};
         y.im *= second_sign;
         return FirstComplex ? x * y : Complex{x.re * y.re, x.re * y.im};

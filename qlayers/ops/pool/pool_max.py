@@ -23,6 +23,8 @@ def pool_max(
 
 
 _TOKENS = "... positions windows tokens"
+
+
 def work(batch: int, positions: int, windows: int, tokens: int, rows: int, features: int) -> Work:
     sets = batch * positions * windows
     return Work(sets * tokens * features, batch * windows * features, rows * features, sets * tokens)

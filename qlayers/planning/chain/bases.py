@@ -232,7 +232,10 @@ class LearnedKets(Derived):
             pieces = [weight.reshape(count, sites, 2 * dims[0])]
         else:
             pieces = [narrow(weight, 1, sum(dims[:i]), dim).reshape(count, 1, 2 * dim) for i, dim in enumerate(dims)]
-        pieces = [emit(DAMP_SHORT_ROWS, piece, self.shortest) if self.shortest and piece.needs_grad else piece for piece in pieces]
+        pieces = [
+            emit(DAMP_SHORT_ROWS, piece, self.shortest) if self.shortest and piece.needs_grad else piece
+            for piece in pieces
+        ]
         return Kets(*[x.view(x.dtype.to_complex(), count, sites * x.shape[-1] // 2) for x in pieces], None, sites)
 
 
