@@ -12,6 +12,7 @@ from qlayers.ops.spectral.eigh import in_double
 from qlayers.ops.spectral.nuclear_norm import NUCLEAR_NORM
 from qlayers.ops.spectral.spectral_sum import SPECTRAL_SUM
 from qlayers.runtime.entry import entry
+from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.tensors import known, squared_norm, trace_of
@@ -20,6 +21,7 @@ from qlayers.states.density_matrix import as_state
 
 
 @entry
+@on_cpu_for_mps
 def mutual_information(state: State, dims: Sequence[int] | None = None) -> Tensor:
     """The mutual information S(A) + S(B) − S(AB), from 0 for a product state to 2 ln min(D1, D2).
 
@@ -61,6 +63,7 @@ def _of_kets(kets: Pure, dims: tuple[int, int]) -> Tensor:
 
 
 @entry
+@on_cpu_for_mps
 def negativity(state: State, dims: Sequence[int] | None = None) -> Tensor:
     """The summed size of the partial transpose's negative eigenvalues: 0 if separable, at most (min(D1, D2) − 1) / 2.
 

@@ -12,6 +12,7 @@ from qlayers.ops.spectral.eigh import in_double
 from qlayers.ops.spectral.matrix_log import MATRIX_LOG
 from qlayers.ops.spectral.spectral_sum import SPECTRAL_SUM
 from qlayers.runtime.entry import entry
+from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.programs import run
 from qlayers.runtime.tensors import contract, known, may_hold, parts, squared_modulus, trace_of
@@ -46,6 +47,7 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
 
 
 @entry
+@on_cpu_for_mps
 def eigenvalues(rho: State) -> Tensor:
     """The eigenvalues of ρ. A mixture of fewer than D kets is read from their Gram matrix.
 
@@ -127,6 +129,7 @@ def _cross_entropy(a: State, b: State, relative: bool) -> Tensor:
 
 
 @entry
+@on_cpu_for_mps
 def relative_entropy(a: State, b: State) -> Tensor:
     """The relative entropy tr ρ(ln ρ − ln σ): zero for equal states, and +∞ where ρ has weight outside σ's support.
 
@@ -150,6 +153,7 @@ def relative_entropy(a: State, b: State) -> Tensor:
 
 
 @entry
+@on_cpu_for_mps
 def cross_entropy(a: State, b: State) -> Tensor:
     """The cross entropy −tr ρ ln σ, which is +∞ where ρ has weight outside σ's support, as for `relative_entropy`.
 

@@ -15,6 +15,7 @@ from qlayers.planning.chain.maps import Channel, LindbladStep
 from qlayers.planning.chain.pools import Scale
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
+from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.tensors import broadcast
 from qlayers.states import DensityMatrix, ProductState, Pure, State, links, pure
@@ -152,10 +153,11 @@ def check_steps(step_size: float, steps: int) -> None:
     checks.size("steps", steps)
 
 
+@on_cpu_for_mps
 def step_operators(hamiltonian: Tensor, jumps: Tensor, step_size: float) -> tuple[Tensor, Tensor]:
     """The Kraus operators, no jump first, of a whole step and of half a step, each with at most one jump."""
     dtype = torch.promote_types(jumps.dtype, torch.complex64)
-    wide = dtype if jumps.device.type == "mps" else torch.complex128
+    wide = torch.complex128
     hamiltonian, jumps = hamiltonian.to(wide), jumps.to(wide)
     stacked = jumps.flatten(0, 1)
     rotation, decay = -0.5j * (hamiltonian + hamiltonian.mH), 0.5 * (stacked.mH @ stacked)

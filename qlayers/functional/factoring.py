@@ -26,6 +26,7 @@ from qlayers.runtime.tensors import (
     contract,
     expand,
     hermitian_part,
+    is_readable,
     known,
     kron,
     may_hold,
@@ -266,7 +267,7 @@ def may_gain_rank(first: Tensor, second: Tensor) -> bool:
 
 def _above(matrices: Tensor, share: float) -> bool:
     """Whether every eigenvalue surely passes this share of its matrix's trace."""
-    if not (matrices.is_cpu and runs_eagerly(matrices)):
+    if not is_readable(matrices):
         return False
     shifted = hermitian_part(matrices.detach())
     diagonal = shifted.diagonal(0, -2, -1).real

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import broadcast, divide, runs_eagerly
+from qlayers.runtime.tensors import broadcast, divide, is_readable
 
 _ROUNDING = 1e-5  # how far below zero a measured probability may lie
 
@@ -59,7 +59,7 @@ def interfere(
     p, q = [x.to(torch.promote_types(dtype, torch.float32)) for x in (p, q)]
     theta, alpha, beta = _coefficient("theta", theta, p), _coefficient("alpha", alpha, p), _coefficient("beta", beta, p)
     broadcast("p, q, theta, alpha and beta", p.shape, q.shape, theta.shape, alpha.shape, beta.shape)
-    delicate = not (p.is_cpu and runs_eagerly(p) and p.numel() and q.numel() and p.min().minimum(q.min()) > 1e-30)
+    delicate = not (is_readable(p) and p.numel() and q.numel() and p.min().minimum(q.min()) > 1e-30)
     if delicate:
         negative = (p < -_ROUNDING) | (q < -_ROUNDING)
         checks.forbid(negative, "p and q must not be negative; for logits pass logits.softmax(-1)")

@@ -16,8 +16,9 @@ from qlayers.planning.chain.pools import Scale
 from qlayers.planning.chain.recurrence import Recurrence, may_pay_to_pull_back
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
+from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.programs import run_in_any_precision
-from qlayers.runtime.tensors import broadcast, certain, divide, expand, real_dtype, runs_eagerly, trace_of
+from qlayers.runtime.tensors import broadcast, certain, divide, expand, is_readable, real_dtype, trace_of
 from qlayers.states import DensityMatrix, State, links, pure
 from qlayers.states.aliasing import keep
 from qlayers.states.density_matrix import as_density, as_state, state_of
@@ -48,7 +49,7 @@ def _checked_steps(
 
 def _has_bounded_powers(kraus: Tensor, length: int) -> bool:
     """Whether ‖K‖^(2T) is surely moderate. It looks only where that waits for no device and fixes no trace."""
-    if not (kraus.is_cpu and runs_eagerly(kraus)):
+    if not is_readable(kraus):
         return False
     operator = kraus.detach()[0]
     slack = torch.eye(len(operator), dtype=operator.dtype, device="cpu") * _LARGEST_POWER ** (1 / length)
@@ -126,10 +127,8 @@ def recur(start: State, kraus: Tensor, inputs: State, mask: Tensor | None = None
 
 
 def _carried(start: Link) -> Link:
-    """The start in the precision in which it is carried. An MPS device has no double precision."""
-    if isinstance(start, Precise) or start.held.is_mps:
-        return start.parent if isinstance(start, Precise) else start
-    return DensityMatrix(start).to(torch.float64)._chain
+    """The start in the precision in which it is carried."""
+    return start.parent if isinstance(start, Precise) else DensityMatrix(start).to(torch.float64)._chain
 
 
 def _is_one_ket(start: Link) -> bool:
@@ -139,7 +138,7 @@ def _is_one_ket(start: Link) -> bool:
 def _first_ket(start: Link) -> Tensor:
     start = start.parent if isinstance(start, Precise) else start
     if isinstance(start, Kets) and start.factor_dims is None and start.gate is None:
-        return start.held if start.held.is_mps else in_double(start.held)
+        return in_double(start.held)
     kets, weights = readers.terms(_carried(start), True)
     return (kets * (weights > 0).unsqueeze(-1)).squeeze(-2)
 
@@ -163,6 +162,7 @@ def _is_precise(link: Link) -> bool:
 
 
 @entry
+@on_cpu_for_mps
 def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None = None) -> tuple[Tensor, DensityMatrix]:
     """Follow a hidden quantum Markov model through sequences of outcomes, in time and memory linear in T.
 

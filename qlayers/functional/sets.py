@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qlayers.backends import native
 from qlayers.runtime import checks
-from qlayers.runtime.tensors import runs_eagerly
+from qlayers.runtime.tensors import is_readable
 from qlayers.states.links import carrier
 
 
@@ -47,7 +47,7 @@ def checked_offsets(offsets: object, name: str, tokens: tuple[int, ...], owner: 
         )
     checks.same_device("offsets", offsets, name, owner)
     offsets = offsets.long()
-    readable = offsets.is_cpu and runs_eagerly(offsets)
+    readable = is_readable(offsets)
     if readable and (longest := native.longest_set(offsets, tokens[0])) >= 0:
         return offsets, carrier(offsets, longest)
     sizes = torch.cat([offsets, offsets.new_full((1,), tokens[0])])[1:] - offsets

@@ -22,6 +22,7 @@ from qlayers.ops.spectral.spectral_sum import SPECTRAL_SUM
 from qlayers.planning import spectral
 from qlayers.planning.forms import common_blocks
 from qlayers.runtime.entry import entry
+from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.programs import run, run_in_any_precision
 from qlayers.runtime.record import DOUBLE, Operation
@@ -68,6 +69,7 @@ def _entropy_of_terms(kets: Pure, weights: Tensor, rule: str, alpha: float) -> T
 
 
 @entry
+@on_cpu_for_mps
 def entropy(rho: State, *, alpha: float = 1) -> Tensor:
     """The von Neumann entropy −tr ρ ln ρ, from 0 for a pure state to ln D for the maximally mixed one.
 
@@ -137,6 +139,7 @@ def zeros_if_separate(state: Pure, dims: tuple[int, int]) -> Tensor | None:
 
 
 @entry
+@on_cpu_for_mps
 def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tensor:
     """The entropy of either half of a pure state: −Σ σ² ln σ² over the singular values σ of unit(ψ) as `[D1, D2]`.
 
@@ -237,6 +240,7 @@ def _root_of_fidelity(narrow: Source, wide: Source, precise: bool = False) -> Te
 
 
 @entry
+@on_cpu_for_mps
 def fidelity(a: State, b: State) -> Tensor:
     """The fidelity (tr √(√ρ σ √ρ))², from 0 for orthogonal states to 1 for equal ones. QuTiP's is its square root.
 
@@ -271,6 +275,7 @@ def _trace_off_one(rho: Source) -> Tensor:
 
 
 @entry
+@on_cpu_for_mps
 def bures_distance(a: State, b: State) -> Tensor:
     """The Bures distance √(2 − 2√F) of states of trace one, from 0 for equal states to √2 for orthogonal ones.
 
@@ -338,6 +343,7 @@ def _distance_in_span(rho: Source, sigma: Source, batch: tuple[int, ...]) -> Ten
 
 
 @entry
+@on_cpu_for_mps
 def trace_distance(a: State, b: State) -> Tensor:
     """The trace distance ½‖ρ − σ‖₁, from 0 for equal states to 1 for orthogonal ones.
 

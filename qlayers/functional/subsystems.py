@@ -16,7 +16,7 @@ from qlayers.planning.chain.maps import PartialTrace
 from qlayers.planning.subsystems import Dims, others, size_of
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import broadcast, known, runs_eagerly
+from qlayers.runtime.tensors import broadcast, is_readable, known
 from qlayers.states import DensityMatrix, Pure, State, links, pure
 from qlayers.states.aliasing import Shared
 from qlayers.states.density_matrix import as_state, parent_link, read, readable, state_of
@@ -101,7 +101,7 @@ def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[i
     as_kets = count is not None and (
         link.factor_dims is not None or not known(count > size_of(sizes, others(sizes, positions)))
     )
-    careful = kind == ANY or not (link.held.is_cpu and runs_eagerly(link.held))
+    careful = kind == ANY or not is_readable(link.held)
     probability, raw, *left = read(operations.condition, source, found, sizes, positions, as_kets, careful)
     if not careful and not torch.equal(probability, raw) and (raw[probability == 0] > 0).any():
         probability, _, *left = read(operations.condition, source, found, sizes, positions, as_kets, True)

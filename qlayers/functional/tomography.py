@@ -6,11 +6,13 @@ from torch import Tensor
 from qlayers.planning.chain.bases import Dense
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
+from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.states import DensityMatrix
 from qlayers.states.pure import as_complex, unit_kets
 
 
 @entry
+@on_cpu_for_mps
 def estimate_state(probabilities: Tensor, vectors: Tensor) -> DensityMatrix:
     """Undo `measure` by linear inversion: find the Hermitian ρ of trace one with ⟨v_g|ρ|v_g⟩ = p_g.
 
@@ -40,8 +42,7 @@ def estimate_state(probabilities: Tensor, vectors: Tensor) -> DensityMatrix:
         )
     vectors = as_complex(vectors)
     dtype, dim = vectors.dtype, vectors.shape[1]
-    kets = vectors if vectors.device.type == "mps" else vectors.to(torch.complex128)
-    kets = unit_kets(kets)
+    kets = unit_kets(vectors.to(torch.complex128))
     mixed = torch.eye(dim, dtype=kets.dtype, device=kets.device) / dim
     present = (kets != 0).any(-1)[:, None, None]
     # p_g - 1/D = tr((ρ - I/D)(v_g v_g† - I/D)) is a real dot product, and the shortest solution has no trace.

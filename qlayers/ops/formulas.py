@@ -5,35 +5,54 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qlayers.runtime.record import DOUBLE
-from qlayers.runtime.tensors import may_hold, runs_eagerly, squared_modulus, squared_norm, times
+from qlayers.runtime.tensors import as_reals, is_readable, may_hold, squared_norm, times
 
 # How the weight w of a ket x becomes the coefficient of unit(x): as it is, scaled so that they sum to one, replaced by
 # the softmax of the norms, or times ‖x‖², which makes the term w x x†.
 Weighting = Literal["given", "trace", "norm", "length"]
 
 
-def direction_and_norm(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Split kets [..., D] into unit(x) and the norm [...]. Both have a zero gradient at a zero ket."""
+def well_scaled(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rescale kets `[..., D]` so that no square of theirs overflows or vanishes.
+
+    Returns the new rows, their squared lengths, and the norms of x. A zero ket gets an infinite squared length, so
+    that dividing by it gives zero with a zero gradient.
+    """
     if x.shape[-1] == 0:
-        return x, squared_modulus(x).sum(-1)
-    x = x.resolve_conj()
-    if (
-        x.dtype in DOUBLE and x.is_cpu and runs_eagerly(x)
-    ):  # the kernels have no double precision, so this is worth a look
+        return x, torch.ones_like(squared_norm(x)), squared_norm(x)
+    x, scale = x.resolve_conj(), None
+    squares = squared_norm(x) if is_readable(x) else None
+    if squares is not None and not may_hold(unusual := squares != squares.clamp(1e-6, 1e6)):
+        return x, squares, squares.sqrt()
+    if squares is None or x.detach()[unusual].any():  # rows of zeros, which are common, need no scaling
+        peak = as_reals(x.detach()).abs().amax(-1)
+        scale = torch.where(peak < torch.finfo(peak.dtype).tiny, torch.inf, peak)
+        x = times(x, scale.reciprocal().unsqueeze(-1))
         squares = squared_norm(x)
-        if ((squares > 1e-200) & (squares < 1e200)).all():
-            return times(x, squares.rsqrt().unsqueeze(-1)), squares.sqrt()
-    parts = x.detach()
-    peak = (torch.maximum(parts.real.abs(), parts.imag.abs()) if x.is_complex() else parts.abs()).amax(-1, True)
-    zero = peak < torch.finfo(peak.dtype).tiny
-    scaled = x * torch.where(zero, 0, peak.reciprocal())  # squares of the raw entries may overflow or vanish
-    length = torch.where(zero, 1, squared_modulus(scaled).sum(-1, True)).sqrt()
-    return scaled * length.reciprocal(), torch.where(zero, 0, length * peak).squeeze(-1)
+    zero = squares == 0
+    norms = torch.where(zero, 1, squares).sqrt()
+    norms = torch.where(zero, 0, norms if scale is None else norms * torch.where(zero, 0, scale))
+    return x, torch.where(zero, torch.inf, squares), norms
+
+
+def direction_and_norm(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Split kets `[..., D]` into unit(x) and the norm `[...]`. Both have a zero gradient at a zero ket."""
+    rows, squares, norms = well_scaled(x)
+    return times(rows, squares.rsqrt().unsqueeze(-1)), norms
 
 
 def unit(x: Tensor) -> Tensor:
     return direction_and_norm(x)[0]
+
+
+def squared_overlaps(kets: Tensor, vectors: Tensor) -> Tensor:
+    """|⟨v|x⟩|², `[..., G]`, of kets `[..., D]` and vectors `[G, D]`. Real products are quicker to square."""
+    if not vectors.is_complex():
+        amplitudes = kets @ vectors.mT
+        return amplitudes * amplitudes
+    rows = (as_reals(vectors), as_reals(vectors * 1j)) if kets.is_complex() else (vectors.real, vectors.imag)
+    real, imaginary = (as_reals(kets) @ torch.cat(rows).mT).unflatten(-1, (2, vectors.shape[0])).unbind(-2)
+    return real * real + imaginary * imaginary
 
 
 def under_mask(tokens: Tensor, mask: Tensor | None) -> Tensor:
@@ -43,7 +62,7 @@ def under_mask(tokens: Tensor, mask: Tensor | None) -> Tensor:
 
 def any_counts(mask: Tensor) -> Tensor:
     """`[..., 1]`. On a CPU the maximum of bytes is many times quicker than `any`."""
-    quick = mask.is_cpu and runs_eagerly(mask) and mask.shape[-1] > 0
+    quick = is_readable(mask) and mask.shape[-1] > 0
     return mask.view(torch.uint8).amax(-1, True).view(torch.bool) if quick else mask.any(-1, True)
 
 
@@ -72,13 +91,13 @@ def at_sum_one(weights: Tensor) -> Tensor:
 
 
 def weighted_rows(kets: Tensor, weights: Tensor | None, mask: Tensor | None, weighting: str) -> tuple[Tensor, Tensor]:
-    """Rows [..., L, D] and their coefficients [..., L]. The rows are unit kets, unless their lengths count."""
+    """Rows x `[..., L, D]` and numbers c `[..., L]` for which the mixture is Σ c x x†."""
     kets = under_mask(kets, mask)
     if weighting == "length":  # a polynomial, so that every derivative is right at a zero row too
         ones = torch.ones(kets.shape[:-1], dtype=kets.real.dtype, device=kets.device)
         return kets, coefficients(ones if mask is None else ones * mask, weights, "given")
-    directions, norms = direction_and_norm(kets)
-    return directions, coefficients(norms, weights, weighting)
+    rows, squares, norms = well_scaled(kets)
+    return rows, coefficients(norms, weights, weighting) / squares
 
 
 def confined(values: Tensor) -> Tensor:

@@ -55,9 +55,14 @@ def runs_eagerly(tensor: Tensor) -> bool:
     return not _torch.is_watched() and has_memory(tensor)
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether code may branch on the tensor's values: that waits for no device and fixes no trace."""
+    return tensor.is_cpu and runs_eagerly(tensor)
+
+
 def may_hold(condition: Tensor) -> bool:
-    """Whether any entry may be true. It looks only where that waits for no device and fixes no trace."""
-    return not (condition.is_cpu and runs_eagerly(condition)) or bool(condition.any())
+    """Whether any entry may be true."""
+    return not is_readable(condition) or bool(condition.any())
 
 
 def carries_derivatives(tensor: Tensor) -> bool:
@@ -122,11 +127,16 @@ def plus(first: Tensor, second: Tensor, sign: int = 1) -> Tensor:
     return _from_parts(torch.add(parts(first), parts(second), alpha=sign))
 
 
+def as_reals(z: Tensor) -> Tensor:
+    """Complex rows `[..., D]` as `[..., 2D]`, and real rows as they are."""
+    return parts(z).flatten(-2) if z.is_complex() else z
+
+
 def times(z: Tensor, factor: Tensor) -> Tensor:
-    """Rows `[..., D]` times a real factor `[..., 1]`, in the same way."""
+    """Rows `[..., D]` times a real factor `[..., 1]`, in the same way as `plus`."""
     if certain(z.numel() < _FEW) or not (z.is_cpu and z.is_complex()):
         return z * factor
-    return _from_parts((parts(z).flatten(-2) * factor).unflatten(-1, (z.shape[-1], 2)))
+    return _from_parts((as_reals(z) * factor).unflatten(-1, (z.shape[-1], 2)))
 
 
 def _from_parts(pairs: Tensor) -> Tensor:
@@ -143,7 +153,8 @@ def squared_modulus(z: Tensor) -> Tensor:
 
 
 def squared_norm(kets: Tensor) -> Tensor:
-    return parts(kets).square().sum((-2, -1)) if kets.is_complex() else kets.square().sum(-1)
+    entries = as_reals(kets)
+    return (entries * entries).sum(-1)
 
 
 def divide(numerator: Tensor, denominator: Tensor) -> Tensor:

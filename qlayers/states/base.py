@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
 from qlayers._torch_workarounds import install_workarounds
+from qlayers.runtime import mps
 from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.tensors import real_dtype
 
@@ -105,7 +106,7 @@ class Batched:
             raise TypeError(f"dtype must be complex or floating point, got {target.dtype}")
         real = real_dtype(target)
         complex_ = torch.complex128 if real == torch.float64 else torch.complex64
-        casts = real != real_dtype(self._held) or target.device.type == "mps"
+        casts = real != real_dtype(self._held) or target.device.type in mps.WITHOUT_DOUBLE
         flags = kwargs.get("non_blocking", False), kwargs.get("copy", False)
 
         def convert(x: Tensor) -> Tensor:

@@ -142,6 +142,16 @@ def test_results_stay_right_without_any_private_name_of_torch():
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot simulate a device",
+)
+def test_every_layer_and_spectrum_runs_on_a_device_with_the_limits_of_mps():
+    command = [sys.executable, "-m", "tests.runtime.simulated_mps"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert done.returncode == 0, done.stdout[-100:] + done.stderr
+
+
 def test_only_two_files_name_what_is_private_to_torch():
     root = Path(ql.__file__).parent
     private = re.compile(r"torch(\.\w+)*\._(?!_)\w|\._(version|base|is_zerotensor)\b")

@@ -13,6 +13,7 @@ from torch import Tensor
 from qlayers.ops import operands
 from qlayers.ops.embedding.damp_short_rows import damp_short_rows
 from qlayers.ops.embedding.polar import polar
+from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.record import Buffer, Operand, Operation, Sizes, register
 from qlayers.runtime.tensors import certain
 
@@ -33,10 +34,10 @@ def _rows_of(table: Tensor, ids: Tensor) -> Tensor:
     return table[ids] if certain(table.shape[1] == 0) or certain(ids.numel() == 0) else torch.embedding(table, ids)
 
 
+@on_cpu_for_mps
 def _advanced(phase: Tensor, frequency: Tensor, positions: Tensor) -> Tensor:
     # In single precision the product would err by 1e-4 at a position in the thousands.
-    wide = torch.float32 if phase.device.type == "mps" else torch.float64
-    advance = frequency.to(wide) * positions.to(wide).unsqueeze(-1)
+    advance = frequency.double() * positions.double().unsqueeze(-1)
     advance = advance - math.tau * (advance.detach() / math.tau).round()
     return (advance + phase).to(torch.promote_types(phase.dtype, torch.float32))
 

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.ops.formulas import direction_and_norm, under_mask
+from qlayers.ops.formulas import under_mask, well_scaled
 from qlayers.runtime.record import Buffer, Operand, Operation, register
 
 
 def norms(kets: Tensor, mask: Tensor | None) -> Tensor:
-    return direction_and_norm(under_mask(kets, mask))[1]
+    return well_scaled(under_mask(kets, mask))[2]
 
 
 NORMS = register(

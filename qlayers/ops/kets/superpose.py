@@ -5,8 +5,9 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.embedding.polar import polar
-from qlayers.ops.formulas import unit, weighted_rows
+from qlayers.ops.formulas import coefficients, under_mask, unit, well_scaled
 from qlayers.runtime.record import Buffer, Operand, Operation, register
+from qlayers.runtime.tensors import times
 
 
 def superpose(
@@ -16,8 +17,8 @@ def superpose(
         kets = amplitude.to(torch.promote_types(amplitude.dtype, torch.float32))
     else:
         kets = amplitude if amplitude.is_complex() else polar(amplitude, phase, mask)
-    kets, weights = weighted_rows(kets, weights, mask, weighting)
-    found = unit((weights.unsqueeze(-1) * kets).sum(-2))
+    rows, squares, norms = well_scaled(under_mask(kets, mask))
+    found = unit(times(rows, (coefficients(norms, weights, weighting) * squares.rsqrt()).unsqueeze(-1)).sum(-2))
     return found if found.is_complex() else polar(found, None, None)
 
 

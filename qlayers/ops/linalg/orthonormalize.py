@@ -11,6 +11,7 @@ from qlayers.ops.linalg.matmul import MATMUL
 from qlayers.ops.tensor.add import ADD
 from qlayers.ops.tensor.constant import CONSTANT
 from qlayers.ops.tensor.einsum import EINSUM
+from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.programs import planned, run
 from qlayers.runtime.record import Buffer, Operand, Operation, name_of, register
 from qlayers.runtime.stages import Slot, emit
@@ -26,12 +27,18 @@ def _phases(triangle: Tensor) -> Tensor:
     return torch.where(diagonal.abs() < torch.finfo(diagonal.dtype).tiny, 1, diagonal.sgn())
 
 
-def _householder(matrix: Tensor) -> tuple[Tensor, Tensor]:
+@on_cpu_for_mps
+def _by_householder(matrix: Tensor, inverts: bool) -> tuple[Tensor, Tensor]:
+    """Q and, if that is wanted, R⁻†."""
     columns, triangle = torch.linalg.qr(matrix)
     phases = _phases(triangle)
-    return columns * phases.unsqueeze(-2), triangle * phases.conj().unsqueeze(-1)
+    if inverts:
+        identity = torch.eye(matrix.shape[1], dtype=matrix.dtype, device=matrix.device)
+        triangle = torch.linalg.solve_triangular(triangle.mH * phases, identity, upper=False)
+    return columns * phases, triangle
 
 
+@on_cpu_for_mps
 def orthonormal(matrix: Tensor) -> Tensor:
     columns, triangle = torch.linalg.qr(matrix)
     return columns * _phases(triangle).unsqueeze(-2)
@@ -93,13 +100,10 @@ def forward(call: Call) -> None:
     matrix, found = call.matrix.detach(), None
     if matrix.numel() >= _FEWEST_ENTRIES and matrix.dtype == torch.complex64:
         found = _by_cholesky(matrix) if matrix.is_cpu else by_shifted_cholesky(matrix) if matrix.is_cuda else None
-    columns, inverse = found or _householder(matrix)
+    columns, inverse = found or _by_householder(matrix, call.inverse is not None)
     call.result.copy_(columns)
     if call.inverse is not None:
-        identity = None if found else torch.eye(call.dim, dtype=matrix.dtype, device=matrix.device)
-        call.inverse.copy_(
-            inverse if identity is None else torch.linalg.solve_triangular(inverse.mH, identity, upper=False)
-        )
+        call.inverse.copy_(inverse)
 
 
 def _adjoint(call: Call) -> list[Slot]:

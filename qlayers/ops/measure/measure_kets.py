@@ -4,17 +4,21 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.ops.embedding.polar import polar
-from qlayers.ops.formulas import confined_if_true, unit, weighted_rows
+from qlayers.ops.formulas import confined_if_true, squared_overlaps, unit, weighted_rows
 from qlayers.ops.operands import padded
 from qlayers.runtime.record import Buffer, Operation, Work, register
-from qlayers.runtime.tensors import squared_modulus
+from qlayers.runtime.tensors import is_readable
 
 
 def factored(kets: Tensor, weights: Tensor | None, mask: Tensor | None, vectors: Tensor, weighting: str) -> Tensor:
     kets, weights = weighted_rows(kets, weights, mask, weighting)
-    kets = kets if kets.is_complex() or not vectors.is_complex() else polar(kets, None, None)
-    return confined_if_true((weights.unsqueeze(-1) * squared_modulus(kets @ unit(vectors).mH)).sum(-2), weighting)
+    if mask is not None and is_readable(kets) and is_readable(mask) and not mask.all():  # skip the padding
+        counted = mask.expand(weights.shape).flatten().nonzero().squeeze(1)
+        rows, shares = [x.index_select(0, counted) for x in (kets.flatten(0, -2), weights.reshape(-1, 1))]
+        terms = shares * squared_overlaps(rows, unit(vectors))
+        sums = terms.new_zeros(kets.shape[:-2].numel(), len(vectors)).index_add(0, counted // kets.shape[-2], terms)
+        return confined_if_true(sums.view(*kets.shape[:-2], len(vectors)), weighting)
+    return confined_if_true((weights.unsqueeze(-1) * squared_overlaps(kets, unit(vectors))).sum(-2), weighting)
 
 
 def work(batch: int, tokens: int, dim: int, operators: int, real: bool = False, real_kets: bool = False) -> Work:

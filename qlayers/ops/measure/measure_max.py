@@ -7,19 +7,20 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.ops.formulas import confined, maximum, under_mask, unit
+from qlayers.ops.formulas import confined, maximum, squared_overlaps, under_mask, unit, well_scaled
 from qlayers.ops.measure import measure_kets
 from qlayers.runtime.record import Buffer, Operand, Operation, Work, register
-from qlayers.runtime.tensors import kron, squared_modulus
+from qlayers.runtime.tensors import kron
 
 
 def peak(first: Tensor, second: Tensor | None, gate: Tensor | None, mask: Tensor, vectors: Tensor) -> Tensor:
     kets = unit(under_mask(first, mask))
     if second is not None:
         kets = kron(kets, unit(under_mask(second, mask)))
-    if gate is not None:
-        kets = unit(kets * unit(gate.flatten()))
-    return maximum(confined(squared_modulus(kets @ unit(vectors).mH)), mask)
+    if gate is None:
+        return confined(maximum(squared_overlaps(kets, unit(vectors)), mask))
+    kets, squares, _ = well_scaled(kets * unit(gate.flatten()))
+    return confined(maximum(squared_overlaps(kets, unit(vectors)) / squares.unsqueeze(-1), mask))
 
 
 def work(batch: int, tokens: int, dim: int, second_dim: int, operators: int, real: bool) -> Work:

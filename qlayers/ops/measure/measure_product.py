@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
-from qlayers.ops.formulas import confined, unit
+from qlayers.ops.formulas import confined, squared_overlaps, unit
 from qlayers.ops.measure import measure_kets
 from qlayers.runtime.record import Buffer, Operand, Operation, Work, register
-from qlayers.runtime.tensors import kron, squared_modulus
+from qlayers.runtime.tensors import kron
 
 
 def pair(first: Tensor, second: Tensor, vectors: Tensor) -> Tensor:
-    return confined(squared_modulus(kron(unit(first), unit(second)) @ unit(vectors).mH))
+    return confined(squared_overlaps(kron(unit(first), unit(second)), unit(vectors)))
 
 
 def work(batch: int, first_dim: int, second_dim: int, operators: int, real: bool) -> Work:

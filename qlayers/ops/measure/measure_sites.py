@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qlayers.ops import operands
+from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.record import DOUBLE, Buffer, Operand, Operation, Work, register
 from qlayers.runtime.tensors import contract, parts
 
@@ -19,7 +20,7 @@ def _sites(kets: Tensor) -> tuple[Tensor, Tensor]:
     """The parts `[..., dim, 1 or 2]` in double precision, and the squared norms, which are one for zero sites."""
     entries = parts(kets) if kets.is_complex() else kets.unsqueeze(-1)
     tiny = torch.finfo(entries.dtype).tiny
-    if kets.dtype in DOUBLE or kets.device.type == "mps":  # there is no wider dtype, but powers of two scale exactly
+    if kets.dtype in DOUBLE:  # there is no wider dtype, but powers of two scale exactly
         peak = entries.detach().abs().amax((-2, -1), True)
         entries = entries / torch.where(peak < tiny, torch.inf, peak.log2().floor().exp2())
     else:
@@ -29,6 +30,7 @@ def _sites(kets: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(zero[..., None, None], 0, entries), torch.where(zero, 1, squares)
 
 
+@on_cpu_for_mps
 def measure_sites(kets: Tensor, vectors: Tensor, log: bool, scaled: bool) -> Tensor:
     if kets.shape[-1] == 0:  # such kets count as zero
         kets, vectors = [torch.nn.functional.pad(x, (0, 1)) for x in (kets, vectors)]

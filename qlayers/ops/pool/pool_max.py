@@ -5,8 +5,22 @@ from torch import Tensor
 
 from qlayers.ops import operands
 from qlayers.ops.formulas import maximum
-from qlayers.ops.pool.pool import POOL, pool, pooling_operands
+from qlayers.ops.pool.pool import POOL, at_most_one, picked, pooling_operands, shares_and_picks, weighted_sums
 from qlayers.runtime.record import Buffer, Operation, Work, register
+from qlayers.runtime.tensors import is_readable
+
+
+def _from_winners(values: Tensor, shares: Tensor, picks: Tensor, over: Tensor) -> Tensor:
+    """The same maximum, with derivatives taken only of the positions that reach it."""
+    pooled = weighted_sums(values.detach(), shares.detach(), picks).masked_fill_(~over[..., None, None], -torch.inf)
+    best, (positions, windows, features) = pooled.amax(-3, True), pooled.shape[-3:]
+    sets, feature = (pooled == best.masked_fill(best == -torch.inf, torch.nan)).view(-1, features).nonzero().unbind(1)
+    shares, picks = [x.flatten(0, -2).index_select(0, sets) for x in (shares, picks)]
+    entries = picked(values.flatten(), torch.where(picks < 0, -1, picks * features + feature[:, None]))
+    terms, places = (shares * entries).sum(-1), (sets // (positions * windows) * windows + sets % windows) * features
+    ties = torch.bincount(places + feature, minlength=best.numel()).clamp_min(1)
+    change = terms.new_zeros(best.numel()).index_add(0, places + feature, terms - terms.detach()) / ties
+    return torch.where(over.any(-1)[..., None, None], (best + change.view_as(best)).squeeze(-3), 0)
 
 
 def pool_max(
@@ -18,8 +32,11 @@ def pool_max(
     weighting: str,
     bounded: bool,
 ) -> Tensor:
-    pooled = pool(values, sizes, torch.where(over[..., None, None], picks, -1), weights, weighting, bounded)
-    return maximum(pooled.flatten(-2), over).unflatten(-1, pooled.shape[-2:])
+    shares, picks = shares_and_picks(values, sizes, torch.where(over[..., None, None], picks, -1), weights, weighting)
+    if is_readable(values) and picks.numel() and values.numel():
+        return at_most_one(_from_winners(values, shares, picks, over), bounded)
+    pooled = weighted_sums(values, shares, picks)
+    return at_most_one(maximum(pooled.flatten(-2), over).unflatten(-1, pooled.shape[-2:]), bounded)
 
 
 _TOKENS = "... positions windows tokens"

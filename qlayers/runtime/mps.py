@@ -1,0 +1,44 @@
+"""Apple's GPUs have no float64 and no complex QR, so steps that need them are taken on the CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from qlayers.runtime.record import DOUBLE
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+WITHOUT_DOUBLE = ("mps",)  # kinds of device
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """Tensors and states, alone or in a tuple, in single precision on the device."""
+    if isinstance(value, tuple):
+        return tuple([_moved(item, device) for item in value])
+    if isinstance(value, Tensor) and value.dtype in DOUBLE:
+        value = value.to(torch.complex64 if value.is_complex() else torch.float32)
+    return value.to(device)
+
+
+def on_cpu_for_mps(function: Function) -> Function:
+    """Run a function on the CPU if its tensors or states are on an Apple GPU, and move its results back.
+
+    Gradients pass through the moves, so the function's backward pass runs on the CPU too.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        devices = [x.device for x in (*args, *kwargs.values()) if hasattr(x, "device")]
+        if not devices or getattr(devices[0], "type", None) not in WITHOUT_DOUBLE:
+            return function(*args, **kwargs)
+
+        def on_cpu(value: Any) -> Any:
+            return value.to("cpu") if hasattr(value, "device") else value
+
+        return _moved(function(*map(on_cpu, args), **{key: on_cpu(x) for key, x in kwargs.items()}), devices[0])
+
+    # torch.compile limits the graphs of each code object, which all these functions would otherwise share.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return cast(Function, functools.wraps(function)(call))
