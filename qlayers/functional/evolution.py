@@ -1,28 +1,31 @@
 """Evolutions of a state: unitaries, channels and the Lindblad equation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from qlayers.functional.subsystems import checked_dims, checked_positions
 from qlayers.ops.linalg.orthonormalize import orthonormal
 from qlayers.planning import operations, readers, subsystems
+from qlayers.planning.chain.bases import Dense
 from qlayers.planning.chain.link import CARRIED, RESCALED, Link
-from qlayers.planning.chain.maps import Channel, LindbladStep
+from qlayers.planning.chain.maps import Channel, LindbladStep, Transfer
 from qlayers.planning.chain.pools import Scale
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.precision import rounding_of
-from qlayers.runtime.tensors import broadcast
+from qlayers.runtime.tensors import broadcast, is_readable, real_dtype
 from qlayers.states import DensityMatrix, ProductState, Pure, State, links, pure
 from qlayers.states.aliasing import keep
 from qlayers.states.density_matrix import as_state, magnitude, readable, state_of
 
-_STEPS_BETWEEN_RESCALINGS = 64
+_STEPS_BETWEEN_RESCALINGS, _CALLS_BETWEEN_RESCALINGS = 64, 8
+_LARGEST_TRANSFER = 32  # dimension, at which the superoperator takes 4 MB
 Dims = Sequence[int] | None
 On = int | Sequence[int] | None
 Place = tuple[tuple[int, ...], tuple[int, ...]]  # checked dims and positions
@@ -215,17 +218,62 @@ def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: f
     hamiltonian = _checked_operator("hamiltonian", hamiltonian, "[D, D]", 2, link)
     jumps = _checked_operator("jumps", jumps, "[J, D, D]", 3, link)
     check_steps(step_size, steps)
-    return take_steps(state, *step_operators(hamiltonian, jumps, step_size), steps)
+    sources = hamiltonian, jumps
+    return take_steps(state, sources, step_size, lambda: step_operators(*sources, step_size), steps)
 
 
-def take_steps(state: State, whole: Tensor, half: Tensor, steps: int) -> DensityMatrix:
+def _settings(sources: Sequence[Tensor], step_size: float) -> tuple[Any, ...]:
+    return step_size, torch.is_grad_enabled(), *[x.requires_grad for x in sources]
+
+
+class Stepper:
+    """The operators of a Lindblad step. A state hands them on, so that a loop makes them only once."""
+
+    def __init__(self, sources: Sequence[Tensor], step_size: float, operators: tuple[Tensor, Tensor]) -> None:
+        self.sources, self.settings, self.operators = sources, _settings(sources, step_size), operators
+        self.values = [x.detach().clone() for x in sources if is_readable(x)]
+        self.taken = 0  # steps
+        self.transfer: Tensor | None = None
+
+    def serves(self, sources: Sequence[Tensor], step_size: float) -> bool:
+        """Fused optimisers write with no trace but the new values, so those are compared, where that is free."""
+        pairs = zip(sources, self.sources, self.values, strict=False)
+        same = [x is y and x.equal(old) for x, y, old in pairs]
+        return self.settings == _settings(sources, step_size) and len(same) == len(sources) and all(same)
+
+    def step(self, rho: DensityMatrix) -> DensityMatrix:
+        """Once D² states have been stepped, stepping a basis costs no more, and gives the step as one real matrix."""
+        link, self.taken = rho._chain, self.taken + 1
+        small = link.num_kets is None and rho._may_keep() and link.dim <= _LARGEST_TRANSFER
+        if not (small and self.taken > 1 and self.taken * math.prod(link.batch) >= link.dim**2):
+            return state_of(LindbladStep(link, *self.operators), None)
+        if self.transfer is None:
+            basis = torch.eye(link.dim**2, dtype=real_dtype(link.held), device=link.held.device)
+            stepped = LindbladStep(Dense(basis.view(-1, link.dim, link.dim), "packed"), *self.operators)
+            self.transfer = links.materialised(stepped, False).held.flatten(1)
+        return DensityMatrix(links.materialised(Transfer(link, self.transfer), False, True))
+
+
+def take_steps(
+    state: State, sources: Sequence[Tensor], step_size: float, operators: Callable[[], Any], steps: int
+) -> DensityMatrix:
+    """`operators` gives the `step_operators`, which depend on the sources and the step size alone."""
     start = rho = state_of(parent_of_a_map(as_state("state", state), True), None)
-    _checked_operator("jumps", whole, "[J, D, D]", 3, start._chain)
-    trace = None
+    hands_on = not is_dynamo_compiling() and start._may_keep()
+    stepper = getattr(state, "_stepper", None) if hands_on else None
+    continues = stepper is not None and stepper.serves(sources, step_size)
+    if stepper is None or not continues:
+        stepper = Stepper(sources, step_size, operators())
+        _checked_operator("jumps", stepper.operators[0], "[J, D, D]", 3, start._chain)
+    trace, period = None, _STEPS_BETWEEN_RESCALINGS if steps > 1 else _CALLS_BETWEEN_RESCALINGS
     for step in range(1, steps + 1):
-        rho = state_of(LindbladStep(rho._chain, whole, half), None)
+        rho = stepper.step(rho)
         # The few steps that a chain holds cannot drift far.
-        if rho._chain.flags & CARRIED and (step == steps or step % _STEPS_BETWEEN_RESCALINGS == 0):
+        if rho._chain.flags & CARRIED and (
+            stepper.taken % period == 0 or (step == steps and (steps > 1 or not continues))
+        ):
             trace = start.detach().trace() if trace is None else trace
             rho = _at_trace(rho, trace)
+    if hands_on:
+        rho._stepper = stepper
     return rho

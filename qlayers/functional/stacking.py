@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
 from qlayers import _torch
@@ -51,11 +52,18 @@ def _are_alike(chains: list[Link]) -> bool:
     return True
 
 
+def _computed(state: DensityMatrix) -> Link:
+    """The states of a loop extend each other, so each starts from the result for the one before."""
+    if not is_dynamo_compiling():
+        state._keep()
+    return state._parent([])
+
+
 def _joined(states: list[State], join: Joiner) -> State:
     if not any([isinstance(state, DensityMatrix) for state in states]):
         found = pure.join(states, lambda tensors: join(tensors, 1))  # type: ignore[arg-type]
         return pure.as_complex(found) if isinstance(found, Tensor) else found
-    chains = [state._chain if isinstance(state, DensityMatrix) else links.kets_link(state) for state in states]
+    chains = [_computed(state) if isinstance(state, DensityMatrix) else links.kets_link(state) for state in states]
     first, kind, counts = chains[0], min([chain.kind for chain in chains]), [chain.num_kets for chain in chains]
     if _are_alike(chains):
         columns = zip(
@@ -65,7 +73,7 @@ def _joined(states: list[State], join: Joiner) -> State:
         return DensityMatrix(links.rebuilt(first, tensors))
     if not all([links.is_smaller_as_kets(chain) for chain in chains]):
         layout = "hermitian" if all([chain.is_real for chain in chains]) else "packed"
-        return DensityMatrix(Dense(join([readers.matrices(chain, "packed") for chain in chains], 2), layout, kind))
+        return DensityMatrix(Dense(join([links.packed_matrices(chain) for chain in chains], 2), layout, kind))
     most, factors, weights = max(counts), [], []
     for chain in chains:
         *own, shares = readers.balanced_rows(chain)

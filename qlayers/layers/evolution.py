@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qlayers.functional import lindblad_step
 from qlayers.functional.evolution import check_steps, mapped, step_operators, take_steps
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
@@ -22,7 +21,6 @@ from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import hermitian_part
 from qlayers.states import DensityMatrix, State
-from qlayers.states.density_matrix import as_state
 
 
 class Unitary(Learned):
@@ -179,10 +177,12 @@ class Lindblad(Learned):
 
     @entry
     def forward(self, state: State) -> DensityMatrix:
-        frozen = self._if_frozen(self.step_size, lambda: step_operators(self.hamiltonian, self.jumps, self.step_size))
-        if frozen is not None and self.steps:
-            return take_steps(as_state("state", state), *frozen, self.steps)
-        return lindblad_step(state, from_pairs(self.hamiltonian_weight), self.jumps, self.step_size, self.steps)
+        def operators() -> tuple[Tensor, Tensor]:
+            return step_operators(from_pairs(self.hamiltonian_weight), self.jumps, self.step_size)
+
+        check_steps(self.step_size, self.steps)
+        frozen, sources = self._if_frozen(self.step_size, operators), (self.hamiltonian_weight, self.jump_weight)
+        return take_steps(state, sources, self.step_size, operators if frozen is None else lambda: frozen, self.steps)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.num_jumps}, step_size={self.step_size}, steps={self.steps}"

@@ -62,8 +62,8 @@ class DensityMatrix(Batched):
     _NAME = "DensityMatrix"
     _link = None  # the chain of those fields
     _table = None  # the states of a frozen table, if this state only pools them
-    _kept = None  # the state with its maps applied, once reading it has cost as much as that
-    _spent = -1.0  # on reads after the first, in the planner's estimate
+    _indexed = False
+    _stepper = None  # of the Lindblad step that made this state, for the next step of a loop
 
     def __init__(self, link: Any = None, shared: Any = (), *, signature: Any = None, tensors: Any = None) -> None:
         if isinstance(link, Link):
@@ -128,7 +128,7 @@ class DensityMatrix(Batched):
         link = self._link
         if link is None or link.tensors is not self.tensors:
             if link is not None:  # the field was replaced, as by a cast to half precision
-                self._shared, self._table, self._kept = versions_of(self.tensors), None, None
+                self._shared, self._table, self._stepper = versions_of(self.tensors), None, None
             whole = [x if x is None or not x.is_floating_point() else widened(x) for x in self.tensors]
             link = self._link = grow(self.signature, iter(whole))
             link.tensors = self.tensors = tuple(whole)
@@ -225,10 +225,10 @@ class DensityMatrix(Batched):
         link, tracks = self._intact()._chain, torch.is_grad_enabled() or tracks_gradients()
         if is_dynamo_compiling():
             return link if tracks else links.rebuilt(link, [x if x is None else x.detach() for x in link.tensors])
-        if self._kept is not None and self._may_keep():
-            return self._kept._parent(shared)
+        if link.flags & MAPPED and (short := links.shortened(link)) is not link and self._may_keep():
+            link = short
         if shared is not None:
-            shared += self._shared
+            shared += self._shared if link.parents or link is self._link else ()
         copied = dict(self._shared) if shared is None else {}
         if not copied and (tracks or not any([x is not None and x.requires_grad for x in link.tensors])):
             return link
@@ -247,19 +247,24 @@ class DensityMatrix(Batched):
         return runs_eagerly(self._held) and not _torch.may_hook_saved_tensors()
 
     def _keep(self) -> None:
+        """Apply the state's maps once and for all. Every state that extends it then starts from the result."""
         link = self._chain
+        if link.kept is not None or not link.flags & MAPPED or not self._may_keep():
+            return
         # A read under no_grad must not take the gradient from a later one.
         loses = not torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in link.tensors])
         if not (loses or (torch.is_inference_mode_enabled() and not link.held.is_inference())):
-            self._kept = DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link)))
+            in_a_loop = any([parent.spent >= 0 for parent in link.parents])  # each step is read and then extended
+            link.kept = links.materialised(links.shortened(link), links.is_smaller_as_kets(link), in_a_loop)
 
     def _note_read(self, cost: float) -> None:
-        """Apply the state's maps once for all, as soon as reading it again and again has cost as much as that would."""
-        self._spent, link = self._spent + cost, self._chain
+        """Keep the state as soon as reading it again and again has cost as much as that would."""
+        link = self._chain
+        link.spent += cost
         program = (
             (readers.balanced_rows, link) if links.is_smaller_as_kets(link) else (readers.matrices, link, "packed")
         )
-        if self._spent >= _cost_of(*program):
+        if link.spent >= _cost_of(*program):
             self._keep()
 
     @entry
@@ -269,10 +274,10 @@ class DensityMatrix(Batched):
         if all([item is None or (isinstance(item, slice) and item == slice(None)) for item in index]):
             places = tuple([place for place, item in enumerate(index) if item is None])
             return self._extended(NewAxes(self._parent(shared), places) if places else self._parent(shared), shared)
-        if not is_dynamo_compiling() and self._chain.flags & MAPPED and self._kept is None and self._may_keep():
-            if self._intact()._spent >= 0:  # a loop over the batch would apply the maps in every turn
+        if not is_dynamo_compiling() and self._chain.flags & MAPPED:
+            if self._intact()._indexed:  # a loop over the batch would apply the maps in every turn
                 self._keep()
-            self._spent = 0.0
+            self._indexed = True
         link = self._parent(shared)
         batched = link.batched()
         views = all([item is None or isinstance(item, (int, slice, torch.SymInt)) for item in index])
@@ -445,13 +450,13 @@ def read(program: Any, *arguments: Any) -> Any:
             if link.flags & MAPPED and not is_dynamo_compiling():
                 mapped[place] = state
     for place, state in mapped.items():
-        if state._spent < 0:
-            state._spent = 0.0  # the first read is free
-        elif state._may_keep():
-            if state._kept is None:
-                state._note_read(_cost_of(program, *given))
-            if state._kept is not None:
-                given[place] = Kept(given[place], state._kept._chain)
+        link = given[place]
+        if link.spent < 0:
+            link.spent = 0.0  # the first read is free
+        elif link.kept is None and state._may_keep():
+            state._note_read(_cost_of(program, *given))
+        if link.kept is not None and state._may_keep():
+            given[place] = Kept(link, link.kept)
     return program(*given)
 
 

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Dense, Kets, KetSum, Precise, are_sites
-from qlayers.planning.chain.link import Link
+from qlayers.planning.chain.link import MAPPED, Link
 from qlayers.planning.chain.views import Expand
 from qlayers.runtime.plans import grow
 from qlayers.runtime.precision import autocast_dtype
@@ -72,6 +72,14 @@ def rebuilt(link: Link, tensors: Sequence[Any]) -> Link:
     return grow(link.signature, iter(tensors))
 
 
+def shortened(link: Link) -> Link:
+    """The same states, from the last links of their chain whose maps have been applied already."""
+    if link.kept is not None:
+        return link.kept
+    parents = tuple([shortened(parent) if parent.flags & MAPPED else parent for parent in link.parents])
+    return link if parents == link.parents else type(link)(*parents, *link.own, *link.signature[2])
+
+
 def from_rows(found: Sequence[Tensor], kind: int, carried: bool = False) -> Link:
     """The link of the factors and the weights that a plan gave."""
     if found[0].ndim > found[-1].ndim + 1:
@@ -81,6 +89,12 @@ def from_rows(found: Sequence[Tensor], kind: int, carried: bool = False) -> Link
 
 def from_packed(entries: Tensor, source: Link, kind: int, carried: bool = False) -> Link:
     return Dense(entries, "hermitian" if source.is_real else "packed", kind, carried)
+
+
+def packed_matrices(link: Link) -> Tensor:
+    if isinstance(link, Dense) and link.layout != "any" and not link.held.is_complex():
+        return link.held
+    return readers.matrices(link, "packed")
 
 
 def is_smaller_as_kets(link: Link, parts: int = 1) -> bool:

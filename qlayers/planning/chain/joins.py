@@ -87,6 +87,12 @@ class TensorProduct(Link):
             "...ij,...kl->...ikjl", *[planner.matrices(x, False).hermitian().entries for x in self.parents]
         )
         yield Matrices(entries.reshape(*entries.shape[:-4], self.dim, self.dim), "hermitian")
+        first, second = [planner.matrices(parent, True) for parent in self.parents]
+        if first.is_complex and second.is_complex:  # packed, ρ ⊗ σ is P ⊗ Re σ + Pᵀ ⊗ Im σ for the packed P of ρ
+            halves = contract("...ij->...ji", first.entries).unsqueeze(-1)
+            ours = concat([first.entries.unsqueeze(-1), halves], -1)
+            entries = contract("...ijc,...klc->...ikjl", ours, second.hermitian().entries.unsqueeze(-1).as_real())
+            yield Matrices(entries.reshape(*entries.shape[:-4], self.dim, self.dim), "packed")
 
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
         if isinstance(operators, Basis) and operators.summed:

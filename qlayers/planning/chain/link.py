@@ -45,6 +45,9 @@ class Link(Tree):
     wanted: Slot | None = None  # in a plan, a mask of the states that anything reads; see `skipping`
     is_read_through = False  # whether a reader must pass it, since its own states would lose digits
     passes_tables = False  # whether the outcomes of a frozen table's states are enough to read it
+    # Outside plans, the states that share a link note here what it has cost them. See `DensityMatrix._note_read`.
+    kept: Link | None = None  # the same states as one base, with their maps applied
+    spent = -1.0  # on reads after the first, of this link or of those that it extends, in the planner's estimate
 
     def __init__(
         self,
@@ -64,6 +67,8 @@ class Link(Tree):
             tensors += parent.tensors
             length += parent.length
             flags |= parent.flags
+            if parent.spent > self.spent:
+                self.spent = parent.spent
         self.signature = signature
         self.tensors = tensors + own
         self.parents, self.own = parents, own

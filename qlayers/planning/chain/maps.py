@@ -108,24 +108,40 @@ class Channel(Map):
             return
         half = contract("...ij,...koj*->...iko", matrices.entries, kraus)
         yield Matrices(contract("...kpi,...iko->...po", kraus, half))
-        if all([size == 1 for size in kraus.shape[:-3]]):
-            matrices, dim = planner.matrices(self.parent, True), kraus.shape[-2]
-            entries = contract(
-                "...m,mn->...n", matrices.entries.flatten(-2), _superoperator(kraus.reshape(*kraus.shape[-3:]))
-            )
-            yield Matrices(
-                split(entries, (dim, dim)), "packed" if matrices.is_complex or kraus.is_complex() else "hermitian"
-            )
+        matrices, dim = planner.matrices(self.parent, True), kraus.shape[-2]
+        entries = contract("...m,...mn->...n", matrices.entries.flatten(-2), _superoperator(kraus))
+        yield Matrices(
+            split(entries, (dim, dim)), "packed" if matrices.is_complex or kraus.is_complex() else "hermitian"
+        )
 
 
 def _superoperator(kraus: Slot) -> Slot:
-    """The real `[D², D_out²]` that takes packed matrices to packed matrices."""
-    joint = contract("kia,kjb*->abij", kraus, kraus).flatten(-2)
+    """The real `[..., D², D_out²]` that takes packed matrices to packed matrices."""
+    joint = contract("...kia,...kjb*->...abij", kraus, kraus).flatten(-2)
     if joint.is_complex():
         parts = joint.unsqueeze(-1).as_real()
         real, imaginary = [narrow(parts, -1, part, 1).reshape(*joint.shape) for part in (0, 1)]
-        joint = add(real, contract("bam->abm", imaginary))
-    return joint.flatten(0, 1)
+        joint = add(real, contract("...bam->...abm", imaginary))
+    return joint.flatten(-3, -2)
+
+
+class Transfer(Map):
+    """A channel as its superoperator: the real matrix `[D², D²]` that multiplies flattened packed states."""
+
+    keeps_trace = True
+
+    def __init__(self, parent: Link, matrix: Any) -> None:
+        super().__init__((parent,), (matrix,), (), parent.batch, parent.dim, parent.kind, MAPPED)
+
+    num_kets = factor_dims = None
+    is_real = False
+
+    def adjoint(self, operators: Link) -> Link | None:
+        return None
+
+    def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
+        entries = contract("...m,mn->...n", planner.matrices(self.parent, True).entries.flatten(-2), self.own[0])
+        yield Matrices(split(entries, (self.dim, self.dim)), "packed")
 
 
 def _with_joined_kets(factors: tuple[Slot, ...], weights: Slot | None) -> Rows:
@@ -206,6 +222,15 @@ class PartialTrace(Map):
         blocks = split(matrices.entries.flatten(-2), self.dims * 2)
         found = contract(f"...{names}{columns}->...{word(names, self.keep)}{word(columns, self.keep)}", blocks)
         yield Matrices(found.reshape(*matrices.entries.shape[:-2], self.dim, self.dim), matrices.layout)
+        if isinstance(parent := self.parent, Channel) and parent.dims is None:
+            # Together they are one channel, with an operator for each basis state of what is traced out.
+            kraus, order = parent.kraus, word(names, (*self.traced, *self.keep))
+            blocks = contract(
+                f"...k{names}d->...k{order}d", kraus.reshape(*kraus.shape[:-2], *self.dims, kraus.shape[-1])
+            )
+            count = kraus.shape[-3] * size_of(self.dims, self.traced)
+            blocks = blocks.reshape(*kraus.shape[:-3], count, self.dim, kraus.shape[-1])
+            yield planner.matrices(Channel(parent.parent, blocks, False, False), packed)
         leading = self.keep == tuple(range(len(self.keep)))
         if leading and (rows := planner.rows(self.parent)) is not None and rows.is_plain and rows.is_complex:
             rows = rows.scaled()  # each ket is then a matrix X as it lies in memory, and adds X X†
