@@ -5,6 +5,8 @@
 
 enum Party { FIRST, SECOND, RESULT };
 
+constexpr int MOST_TERMS_IN_LANES = 256;
+
 struct Loop {
     Index size = 1, steps[3] = {};
     bool summed() const { return steps[RESULT] == 0; }
@@ -52,8 +54,9 @@ struct LoopNest {
     Loops kept, summed;  // all but the innermost
     Loop inner;          // it runs along the lanes of a vector
     bool conjugated[2] = {};
-    Index result_entries = 1;
+    Index entries[3] = {};
     bool leaves_gaps = false;  // as when it fills a diagonal
+    bool in_lanes = false;     // the inner loop is the batch, whose small items are worth transposing into the lanes
     bool empty = false;        // some loop has no turn, so the result is zero or has no entries
 
     explicit LoopNest(const Call& call) {
@@ -77,19 +80,36 @@ struct LoopNest {
             }
             return step;
         };
-        result_entries = read(RESULT, result, result + std::strlen(result));
-        read(FIRST, equation, comma ? comma : result - 2);
-        if (comma) read(SECOND, comma + 1, result - 2);
+        entries[RESULT] = read(RESULT, result, result + std::strlen(result));
+        entries[FIRST] = read(FIRST, equation, comma ? comma : result - 2);
+        if (comma) entries[SECOND] = read(SECOND, comma + 1, result - 2);
 
         int best = -1;
         for (int i = 0; i < count; ++i)
             if (best < 0 || merit(loops[order[i]]) >= merit(loops[best])) best = order[i];
+        in_lanes = *result && !empty && pays_to_transpose(loops, order, count, loops[best]);
+        if (in_lanes) best = order[0];
         if (best >= 0) inner = loops[best];
         for (int i = 0; i < count; ++i)
             if (order[i] != best) (loops[order[i]].summed() ? summed : kept).add(loops[order[i]]);
     }
 
   private:
+    // Tiny matrices fill no vector, but the same entry of W of them does. The costs are in nanoseconds for each item.
+    bool pays_to_transpose(const Loop* loops, const int* order, int count, const Loop& usual) const {
+        const Loop& batch = loops[order[0]];
+        double products = 1, terms = 1, item_entries = 0;
+        for (int i = 1; i < count; ++i)
+            products *= loops[order[i]].size, terms *= loops[order[i]].summed() ? loops[order[i]].size : 1;
+        for (int party = 0; party < 3; ++party) {
+            const Index step = batch.steps[party];
+            if (step && step * batch.size != entries[party]) return false;  // the batch is not its first axis
+            item_entries += step ? step : entries[party];
+        }
+        const bool fits = batch.size >= W && item_entries <= 4096 && terms <= MOST_TERMS_IN_LANES;
+        return fits && (4 * item_entries + 2 * products) / W < 4 * products / merit(usual);
+    }
+
     // A loop suits the lanes if it is long and its tensors lie side by side along it.
     static double merit(const Loop& loop) {
         const int scattered = (loop.steps[FIRST] > 1) + (loop.steps[SECOND] > 1) + 2 * (loop.steps[RESULT] > 1);

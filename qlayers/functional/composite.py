@@ -5,8 +5,9 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from qlayers.planning.chain.bases import are_sites
+from qlayers.planning.chain.bases import Kets, are_sites
 from qlayers.planning.chain.joins import TensorProduct
+from qlayers.planning.chain.link import Link
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast
@@ -19,6 +20,13 @@ def _aligned(what: str, factors: list[Tensor]) -> tuple[Tensor, ...]:
     """Give factors equally many axes. They are not expanded, so that one that broadcasts is read once."""
     axes = len(broadcast(what, *[factor.shape[:-1] for factor in factors])) + 1
     return tuple([factor if factor.ndim == axes else factor[(None,) * (axes - factor.ndim)] for factor in factors])
+
+
+def _product_of(chains: list[Link]) -> Link:
+    joint = chains[0]
+    for chain in chains[1:]:
+        joint = TensorProduct(joint, chain)
+    return joint
 
 
 def _as_factor(state: Pure) -> Tensor:
@@ -48,12 +56,16 @@ def tensor_product(*kets: State) -> ProductState | DensityMatrix:
         raise ValueError("kets is empty; pass at least one ket")
     if any([isinstance(ket, DensityMatrix) for ket in kets]):
         shared: Shared = []
-        joint, *others = [parent_link(as_state(f"kets[{position}]", ket), shared) for position, ket in enumerate(kets)]
-        for position, other in enumerate(others, 1):
-            checks.compatible(f"kets[{position}]", other.held, "kets[0]", joint.held)
-            broadcast("kets", joint.batch, other.batch)
-            joint = TensorProduct(joint, other)
-        return state_of(joint, shared)
+        chains = [parent_link(as_state(f"kets[{position}]", ket), shared) for position, ket in enumerate(kets)]
+        broadcast("kets", *[chain.batch for chain in chains])
+        runs: list[list[Link]] = []  # neighbouring pure states are joined first, so that they make one ket
+        for position, chain in enumerate(chains):
+            checks.compatible(f"kets[{position}]", chain.held, "kets[0]", chains[0].held)
+            if runs and isinstance(chain, Kets) and isinstance(runs[-1][-1], Kets):
+                runs[-1].append(chain)
+            else:
+                runs.append([chain])
+        return state_of(_product_of([_product_of(run) for run in runs]), shared)
     if (sites := _of_sites(kets)) is not None:
         return sites
     factors: list[Tensor] = []

@@ -91,7 +91,8 @@ class Planner:
 
     def paired(self, first: Link, second: Link) -> Slot:
         """tr(ρσ), `[...]`, of two batches that broadcast."""
-        choice = Choice[Slot]()
+        # Only the first is pulled back here, which keeps the search linear. `readers` tries both orders.
+        choice = Choice(first.pull_back_paired(self, second) if self._positive else ())
         for ours, theirs, values in self._products(first, second, choice, lambda form: form):
             is_sum_of_squares = isinstance(ours, Rows) and isinstance(theirs, Rows)
             if is_sum_of_squares or self._positive:

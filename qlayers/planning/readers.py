@@ -6,7 +6,7 @@ from typing import Any
 from qlayers.ops.measure.clamp_probabilities import CLAMP_PROBABILITIES
 from qlayers.planning import measure, traces
 from qlayers.planning.chain.bases import Basis
-from qlayers.planning.chain.link import ANY, Link
+from qlayers.planning.chain.link import ANY, ENLARGED, MAPPED, Link
 from qlayers.planning.chain.views import Reshape
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.cost_model import cheapest
@@ -77,7 +77,8 @@ def _overlap(first: Link, second: Link) -> Slot:
     planner, ways = planner_for(first, second), []
     if all([1 in sizes for sizes in zip(first.batch[::-1], second.batch[::-1], strict=False)]):
         ways = [_all_pairs(planner, first, second), _all_pairs(planner, second, first)]
-    found = cheapest(ways or [planner.paired(first, second)])
+    orders = [(first, second), (second, first)] if second.flags & (MAPPED | ENLARGED) else [(first, second)]
+    found = cheapest(ways or [planner.paired(*pair) for pair in orders])
     return expand(finished(found, first, second), *joint(first.batch, second.batch))
 
 

@@ -17,7 +17,7 @@ from qlayers.ops.tensor.reciprocal import RECIPROCAL
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Dense, Kept, KetSum
 from qlayers.planning.chain.joins import Sum
-from qlayers.planning.chain.link import ANY, CARRIED, MAPPED, POSITIVE, RAGGED, Link
+from qlayers.planning.chain.link import ANY, CARRIED, ENLARGED, MAPPED, POSITIVE, RAGGED, Link
 from qlayers.planning.chain.pools import Mix, Scale
 from qlayers.planning.chain.views import Index, NewAxes, Reshape, View
 from qlayers.planning.cost_model import total_cost
@@ -431,7 +431,8 @@ def _summand(other: object) -> DensityMatrix:
 
 def state_of(link: Link, shared: Shared | None) -> DensityMatrix:
     """The state of a new link. In a loop it is computed now, so that no chain grows and no step is taken twice."""
-    if link.length > _MOST_LINKS or (link.flags & CARRIED and link.parents and not isinstance(link, (View, Scale))):
+    ends_a_step = link.flags & (CARRIED | ENLARGED) == CARRIED and link.parents and not isinstance(link, (View, Scale))
+    if ends_a_step or link.length > _MOST_LINKS:
         return DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link), True))
     return DensityMatrix(link, shared or ())
 

@@ -1,3 +1,4 @@
+#include "simd/batch_lanes.h"
 #include "tensor/loop_nest.h"
 
 // `count` entries that lie `step` apart, or one entry in all lanes. Lanes past the count are zero.
@@ -49,8 +50,73 @@ class LongSum {
 
 enum class Second { absent, real, complex };
 
+// The factors with their conjugations. Real ones are not widened, or an infinity would turn into NaN.
+template <bool FirstComplex, Second Other>
+INLINE Complex multiply(Complex x, float first_sign, Complex y, float second_sign) {
+    if (FirstComplex) x.im *= first_sign;
+    if (Other == Second::absent) return x;
+    if (Other == Second::real) return Complex{x.re * y.re, FirstComplex ? x.im * y.re : Vec{}};
+    y.im *= second_sign;
+    return FirstComplex ? x * y : Complex{x.re * y.re, x.re * y.im};
+}
+
+// For a batch of small items: W of them are worked at once, one in each lane.
+template <bool FirstComplex, Second Other>
+void multiply_in_lanes(const Call& call, const LoopNest& nest) {
+    const float* const operands[2] = {call.operand("first"), call.operand("second")};
+    float* const result = call.buffer("result");
+    const bool complex_result = call.dtype("result") == Dtype::complex64;
+    const float scale = float(call.number("scale"));
+    const float first_sign = nest.conjugated[FIRST] ? -1 : 1, second_sign = nest.conjugated[SECOND] ? -1 : 1;
+    const Loop batch = nest.inner;
+    const Index parts[3] = {1 + FirstComplex, 1 + (Other == Second::complex), 1 + complex_result};
+    const Index terms = nest.summed.iterations(), outputs = nest.kept.iterations();
+    Index floats[3], starts[4] = {}, term_offsets[MOST_TERMS_IN_LANES][2], filled = 0;
+    for (int party = 0; party < 3; ++party) {
+        floats[party] = parts[party] * (batch.steps[party] ? batch.steps[party] : nest.entries[party]);
+        starts[party + 1] = starts[party] + padded(floats[party]);
+    }
+    nest.summed.run(0, terms, [&](const Index* at) {
+        term_offsets[filled][FIRST] = parts[FIRST] * at[FIRST],
+        term_offsets[filled++][SECOND] = parts[SECOND] * at[SECOND];
+    });
+    const WorkerScratch scratch(call.threads, starts[3] * W);
+    const Index work = W * (2 * outputs * terms + starts[3]);
+    parallel_ranges(call.threads, ceil_div(batch.size, W), work, [&](Index begin, Index end, int worker) {
+        Vec* const lanes = reinterpret_cast<Vec*>(scratch[worker]);
+        Vec* const found = lanes + starts[RESULT];
+        std::fill(found, lanes + starts[3], Vec{});
+        for (int party = 0; party < 2; ++party)  // an operand that the whole batch shares
+            for (Index i = 0; !batch.steps[party] && i < floats[party]; ++i)
+                lanes[starts[party] + i] = splat(operands[party][i]);
+        for (Index item = begin * W; item < std::min(batch.size, end * W); item += W) {
+            const Index count = std::min<Index>(W, batch.size - item);
+            for (int party = 0; party < 2; ++party)
+                if (batch.steps[party])
+                    into_lanes(operands[party] + item * floats[party], count, floats[party], lanes + starts[party]);
+            nest.kept.run(0, outputs, [&](const Index* at) __attribute__((always_inline)) {
+                const Vec* const first = lanes + (FirstComplex ? 2 : 1) * at[FIRST];
+                const Vec* const second = lanes + starts[SECOND] + (Other == Second::complex ? 2 : 1) * at[SECOND];
+                Complex total = {};
+                for (Index term = 0; term < terms; ++term) {
+                    const Vec *const x = first + term_offsets[term][FIRST], *const y =
+                                                                                second + term_offsets[term][SECOND];
+                    total = total + multiply<FirstComplex, Other>({x[0], FirstComplex ? x[1] : Vec{}}, first_sign,
+                                                                  {y[0], Other == Second::complex ? y[1] : Vec{}},
+                                                                  second_sign);
+                }
+                if (complex_result)
+                    found[2 * at[RESULT]] = total.re * scale, found[2 * at[RESULT] + 1] = total.im * scale;
+                else found[at[RESULT]] = total.re * scale;
+            });
+            out_of_lanes(found, count, floats[RESULT], result + item * floats[RESULT]);
+        }
+    });
+}
+
 template <bool FirstComplex, Second Other>
 void multiply_and_sum(const Call& call, const LoopNest& nest) {
+    if (nest.in_lanes) return multiply_in_lanes<FirstComplex, Other>(call, nest);
     const float *const first = call.operand("first"), *const second = call.operand("second");
     float* const result = call.buffer("result");
     const bool complex_result = call.dtype("result") == Dtype::complex64;
@@ -60,20 +126,17 @@ void multiply_and_sum(const Call& call, const LoopNest& nest) {
     const Index terms = nest.summed.iterations();
     const bool is_strided_copy = terms == 1 && scale == 1 && first_sign == 1 && complex_result == FirstComplex &&
                                  (inner.steps[FIRST] > 1 || inner.steps[RESULT] > 1);
-    if (nest.leaves_gaps || nest.empty) fill_zero(result, nest.result_entries * (complex_result ? 2 : 1));
+    if (nest.leaves_gaps || nest.empty) fill_zero(result, nest.entries[RESULT] * (complex_result ? 2 : 1));
     if (nest.empty) return;
 
-    // The entries of the inner loop from i on. Real factors are not widened, or an infinity would turn into NaN.
+    // The entries of the inner loop from i on.
     const auto product = [=](Index at_first, Index at_second, Index i) __attribute__((always_inline)) {
         const Index count = inner.size - i;
-        Complex x = gather<FirstComplex>(first, at_first + i * inner.steps[FIRST], inner.steps[FIRST], count);
-        if (FirstComplex) x.im *= first_sign;
-        if (Other == Second::absent) return x;
-        Complex y =
-            gather<Other == Second::complex>(second, at_second + i * inner.steps[SECOND], inner.steps[SECOND], count);
-        if (Other == Second::real) return Complex{x.re * y.re, FirstComplex ? x.im * y.re : Vec{}};
-        y.im *= second_sign;
-        return FirstComplex ? x * y : Complex{x.re * y.re, x.re * y.im};
+        const Complex x = gather<FirstComplex>(first, at_first + i * inner.steps[FIRST], inner.steps[FIRST], count);
+        const Index step = inner.steps[SECOND];
+        const Complex y =
+            Other == Second::absent ? x : gather<Other == Second::complex>(second, at_second + i * step, step, count);
+        return multiply<FirstComplex, Other>(x, first_sign, y, second_sign);
     };
 
     // A long inner loop that is not summed is cut into stretches, which the threads share.
@@ -137,7 +200,7 @@ void convert_and_sum(const Call& call, const LoopNest& nest) {
     const From* const first = call.operand<From>("first");
     To* const result = call.buffer<To>("result");
     const Loop inner = nest.inner;
-    std::fill_n(result, nest.result_entries, To{});
+    std::fill_n(result, nest.entries[RESULT], To{});
     if (nest.empty) return;
     nest.kept.run(0, nest.kept.iterations(), [&](const Index* at) {
         nest.summed.run(0, nest.summed.iterations(), [&](const Index* more) {

@@ -4,8 +4,11 @@ inline void forward(const Call& call) {
     const float *const values = call.operand("values"), *const floors = call.operand("floors");
     float *const result = call.buffer("result"), *const remaining = call.buffer("remaining");
     const float at_zero = float(call.number("at_zero"));
-    for (Index i = 0, count = call.size("entries"); i < count; ++i) {
-        const bool vanishes = std::abs(values[i]) < FLT_MIN || (floors && std::abs(values[i]) <= floors[i]);
-        result[i] = vanishes ? at_zero : 1 / values[i], remaining[i] = vanishes ? 0 : values[i];
+    const Index count = call.size("entries");
+    for (Index i = 0; i < count; i += W) {
+        const Vec x = load(values + i, count - i), size = absolute(x);
+        const Mask vanishes = floors ? (size < FLT_MIN) | (size <= load(floors + i, count - i)) : size < FLT_MIN;
+        store(result + i, Vec(select(vanishes, Bits(splat(at_zero)), Bits(1 / x))), count - i);
+        store(remaining + i, Vec(Bits(x) & ~Bits(vanishes)), count - i);
     }
 }

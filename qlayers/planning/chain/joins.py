@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from qlayers.planning.chain.bases import Basis
-from qlayers.planning.chain.link import POSITIVE, Link, Planner
+from qlayers.planning.chain.link import ENLARGED, POSITIVE, Link, Planner
 from qlayers.planning.contraction import contract
 from qlayers.planning.forms import Matrices, Rows, product
 from qlayers.planning.slots import add, concat, expand, ranked
@@ -50,13 +51,22 @@ class Sum(Link):
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
         yield add(*[planner.read(parent, operators) for parent in self.parents])
 
+    def pull_back_paired(self, planner: Planner, other: Link) -> Iterator[Slot]:
+        yield add(*[planner.paired(parent, other) for parent in self.parents])
+
 
 class TensorProduct(Link):
     def __init__(self, first: Link, second: Link) -> None:
         batch = broadcast("the states", first.batch, second.batch)
-        super().__init__(
-            (first, second), (), (), batch, fixed(first.dim) * fixed(second.dim), min(first.kind, second.kind)
-        )
+        self.dims = fixed(first.dim), fixed(second.dim)
+        super().__init__((first, second), (), (), batch, math.prod(self.dims), min(first.kind, second.kind), ENLARGED)
+
+    def pure_sides(self, planner: Planner) -> Iterator[tuple[int, Slot]]:
+        """Each side that is one ket, and that ket `[..., d]`. Joining a ket to a state is a linear map of the state."""
+        for side, parent in enumerate(self.parents):
+            if (rows := planner.rows(parent)) is not None and rows.is_one_unit_ket:
+                kets = rows.written_out().scaled().factors[0]
+                yield side, kets.reshape(*kets.shape[:-2], kets.shape[-1])
 
     @property
     def num_kets(self) -> Any:
@@ -73,6 +83,9 @@ class TensorProduct(Link):
     def as_rows(self, planner: Planner) -> Iterator[Rows]:
         pair = [planner.rows(parent) for parent in self.parents]
         if pair[0] is None or pair[1] is None:
+            return
+        if all([rows and rows.is_one_unit_ket and rows.mask is None and rows.gate is None for rows in pair]):
+            yield Rows(tuple([x for rows in pair if rows for x in rows.separate().factors]))
             return
         first, second = [
             x.scaled().separate().map(lambda slot, own: ranked(slot, len(self.batch) + own)) for x in pair if x

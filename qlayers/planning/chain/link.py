@@ -26,6 +26,7 @@ UNBOUNDED = 2  # one of those maps may change the trace by any factor
 RESCALED = 4  # and the result was scaled by a factor of any size
 RAGGED = 8  # the number of kets was read off the values of offsets
 CARRIED = 16  # it goes back to a state that a loop carries
+ENLARGED = 32  # a subsystem was joined to it, and none has been traced out since
 
 
 class Planner(Protocol):
@@ -35,6 +36,7 @@ class Planner(Protocol):
     def matrices(self, link: Link, packed: bool) -> Matrices: ...
     def read(self, link: Link, operators: Link) -> Slot: ...
     def read_largest(self, link: Link, operators: Link, over: Slot) -> Slot: ...
+    def paired(self, first: Link, second: Link) -> Slot: ...
     def trace(self, link: Link) -> Slot: ...
 
 
@@ -119,6 +121,10 @@ class Link(Tree):
 
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
         """tr(ρ A_g), `[..., G]`, for operators with the batch `[G]`, by reading the parents."""
+        return iter(())
+
+    def pull_back_paired(self, planner: Planner, other: Link) -> Iterator[Slot]:
+        """tr(ρσ), `[...]`, for states σ whose batch broadcasts with the link's, by pairing the parents."""
         return iter(())
 
     def pull_back_largest(self, planner: Planner, operators: Link, over: Slot) -> Iterator[Slot]:

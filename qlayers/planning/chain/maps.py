@@ -10,7 +10,7 @@ from qlayers.ops.kets.reduced_matrix import REDUCED_MATRIX
 from qlayers.planning import subsystems
 from qlayers.planning.chain.bases import Basis
 from qlayers.planning.chain.joins import Sum, TensorProduct
-from qlayers.planning.chain.link import MAPPED, POSITIVE, UNBOUNDED, Derived, Link, Planner
+from qlayers.planning.chain.link import ENLARGED, MAPPED, POSITIVE, UNBOUNDED, Derived, Link, Planner
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.forms import Matrices, Rows, common_blocks, kron, product
 from qlayers.planning.slots import add, expand, narrow, ranked, squared_norm, times
@@ -79,14 +79,33 @@ class Channel(Map):
         return self.cleared(kraus, 3)
 
     def adjoint(self, operators: Link) -> Link | None:
-        kraus, dims, on = self.kraus, self.dims, self.on
-        if any([size != 1 for size in kraus.shape[:-3]]):
-            return None
+        kraus = self.kraus
+        is_shared = all([size == 1 for size in kraus.shape[:-3]])
+        return self._adjoint(operators, kraus.reshape(*kraus.shape[-3:])) if is_shared else None
+
+    def _adjoint(self, other: Link, kraus: Slot) -> Link | None:
+        dims, on = self.dims, self.on
         if dims is not None and fixed(kraus.shape[-2]) != size_of(dims, on):
             if subsystems.runs_of(on) != [list(on)]:  # one subsystem would have to become several that lie apart
                 return None
             dims, on = (*dims[: on[0]], fixed(kraus.shape[-2]), *dims[on[-1] + 1 :]), on[:1]
-        return Channel(operators, dagger(kraus.reshape(*kraus.shape[-3:])), False, False, dims, on)
+        return Channel(other, dagger(kraus), False, False, dims, on)
+
+    def _without_kets(self, planner: Planner) -> Iterator[Channel]:
+        """The same states, if the parent is a product with a ket: that ket then becomes part of the operators."""
+        if isinstance(joint := self.parent, TensorProduct) and self.dims is None:
+            for side, ket in joint.pure_sides(planner):
+                kraus = contract(f"...ko{'ji' if side == 0 else 'ij'},...j->...koi", split(self.kraus, joint.dims), ket)
+                yield Channel(joint.parents[1 - side], kraus, False, False)
+
+    def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
+        yield from super().pull_back(planner, operators)
+        yield from (planner.read(channel, operators) for channel in self._without_kets(planner))
+
+    def pull_back_paired(self, planner: Planner, other: Link) -> Iterator[Slot]:
+        if (pulled := self._adjoint(other, self.kraus)) is not None:
+            yield planner.paired(self.parent, pulled)
+        yield from (planner.paired(channel, other) for channel in self._without_kets(planner))
 
     def as_rows(self, planner: Planner) -> Iterator[Rows]:
         if (rows := planner.rows(self.parent)) is None:
@@ -106,6 +125,7 @@ class Channel(Map):
         if self.dims is not None:
             yield from map(Matrices, subsystems.on_matrices(matrices.entries, kraus, self.dims, self.on))
             return
+        yield from (planner.matrices(channel, packed) for channel in self._without_kets(planner))
         half = contract("...ij,...koj*->...iko", matrices.entries, kraus)
         yield Matrices(contract("...kpi,...iko->...po", kraus, half))
         matrices, dim = planner.matrices(self.parent, True), kraus.shape[-2]
@@ -158,6 +178,7 @@ class PartialTrace(Map):
     def __init__(self, parent: Link, dims: Dims, keep: Dims) -> None:
         self.dims, self.keep, self.traced = dims, keep, others(dims, keep)
         super().__init__((parent,), (), (dims, keep), parent.batch, size_of(dims, keep), parent.kind, MAPPED)
+        self.flags &= ~ENLARGED
 
     @property
     def num_kets(self) -> Any:

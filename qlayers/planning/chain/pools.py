@@ -325,6 +325,9 @@ class Scale(Link):
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
         yield times(planner.read(self.parent, operators), self.cleared(self.own[0], 0), 1)
 
+    def pull_back_paired(self, planner: Planner, other: Link) -> Iterator[Slot]:
+        yield times(planner.paired(self.parent, other), self.cleared(self.own[0], 0))
+
 
 class Normalize(Derived):
     """Each state over its trace, and zero where that is zero."""

@@ -1,0 +1,133 @@
+"""Loops and trees that users write in Python: they are right, and each step is computed about once."""
+
+import pytest
+import torch
+
+import qlayers as ql
+from qlayers import functional as F
+from tests.contract.harness import kets
+from tests.dropin.cases import assert_close
+
+
+def unitary(*shape):
+    return torch.linalg.qr(kets(*shape, shape[-1])).Q
+
+
+def dense(rho):
+    return ql.DensityMatrix.from_dense(rho)
+
+
+def outer(x):
+    x = x / x.norm(dim=-1, keepdim=True)
+    return x[..., None] * x[..., None, :].conj()
+
+
+def kron(a, b):
+    return (a[..., :, None, :, None] * b[..., None, :, None, :]).flatten(-4, -3).flatten(-2)
+
+
+def traced(rho, dims, keep):
+    return torch.einsum(
+        "...ajbj->...ab" if keep == 0 else "...jajb->...ab", rho.unflatten(-1, dims).unflatten(-3, dims)
+    )
+
+
+def assert_same(ours, formula, *tensors):
+    results = []
+    for function, dtype in (ours, torch.complex64), (formula, torch.complex128):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in tensors]
+        found = function(*leaves).real
+        weights = torch.linspace(1, 2, found.numel()).view_as(found)
+        results.append([found, *torch.autograd.grad((found * weights).sum(), leaves)])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("reads_each_step", [False, True])
+def test_the_work_of_a_loop_grows_with_its_length_and_no_faster(reads_each_step):
+    kraus, vectors = unitary(12)[:, :6].reshape(2, 6, 6), kets(9, 6)
+
+    def loop(steps):
+        history = [F.mix(kets(5, 8, 6))]
+        for _ in range(steps):
+            history.append(F.apply_channel(history[-1], kraus))
+            if reads_each_step:
+                F.measure(history[-1], vectors)
+        return F.measure(F.stack(history), vectors)
+
+    assert len(ql.explain(loop, 28)) < 2.5 * len(ql.explain(loop, 14))
+
+
+def test_a_tree_of_unitaries_and_partial_traces():
+    def ours(state, gates):
+        for level in gates.split([4, 2, 1]):
+            state = F.partial_trace(F.evolve(F.tensor_product(state[:, 0::2], state[:, 1::2]), level), (3, 3), 0)
+        return F.measure(state[:, 0])
+
+    def formula(state, gates):
+        state = outer(state)
+        for level in gates.split([4, 2, 1]):
+            state = traced(level @ kron(state[:, 0::2], state[:, 1::2]) @ level.mH, (3, 3), 0)
+        return state[:, 0].diagonal(0, -2, -1)
+
+    assert_same(ours, formula, kets(37, 8, 3), unitary(7, 9))
+
+
+@pytest.mark.parametrize("memory", [0, 1])
+def test_a_memory_that_meets_fresh_kets_in_every_step(memory):
+    dims, order = ((5, 4), (4, 5))[memory], slice(None, None, 1 - 2 * memory)
+
+    def ours(start, inputs, gate):
+        state, found = F.mix(start), []
+        for ket in inputs.unbind(1):
+            joint = F.evolve(F.tensor_product(*[state, ket, ket][order]), gate)
+            found.append(F.measure(F.partial_trace(joint, dims, 1 - memory)))
+            state = F.partial_trace(joint, dims, memory)
+        return torch.stack(found)
+
+    def formula(start, inputs, gate):
+        state, found = outer(start).mean(-3), []
+        for ket in outer(inputs).unbind(1):
+            joint = gate @ kron(*[state, kron(ket, ket)][order]) @ gate.mH
+            found.append(traced(joint, dims, 1 - memory).diagonal(0, -2, -1))
+            state = traced(joint, dims, memory)
+        return torch.stack(found)
+
+    assert_same(ours, formula, kets(33, 7, 5), kets(33, 9, 2), unitary(20))
+
+
+def test_an_overlap_of_pairs_goes_back_through_the_maps_of_either_side():
+    def ours(x, y, gate, blank):
+        decoded = 0.9 * F.evolve(F.tensor_product(F.mix(y), blank), gate) + 0.1 * F.mix(x[:, None])
+        return torch.stack([F.overlap(x, decoded), F.overlap(decoded, x)])
+
+    def formula(x, y, gate, blank):
+        decoded = 0.9 * gate @ kron(outer(y).mean(-3), outer(blank)) @ gate.mH + 0.1 * outer(x)
+        return (outer(x).mT * decoded).sum((-2, -1)).expand(2, -1)
+
+    tensors = kets(40, 48), kets(40, 24, 12), unitary(48), kets(4)
+    assert_same(ours, formula, *tensors)
+    sizes = [
+        torch.Size(step.sizes.values()).numel() for step in ql.explain(ours, *tensors) if step.operation == "matmul"
+    ]
+    assert max(sizes) <= 40 * 48 * 48  # the gate meets one ket of each pair, and not 24
+
+
+def test_a_loop_of_lindblad_steps_equals_steps_that_share_nothing():
+    def loop(start, hamiltonian, jumps, share):
+        history = [start]
+        for _ in range(40):
+            history.append(F.lindblad_step(history[-1], hamiltonian if share else hamiltonian + 0, jumps, 0.05))
+        return F.measure(F.stack(history[1:]))
+
+    assert_same(lambda *xs: loop(*xs, True), lambda *xs: loop(*xs, False), kets(6, 4), kets(4, 4), kets(2, 4, 4) / 3)
+
+
+def test_a_loop_of_lindblad_steps_follows_operators_that_change_on_the_way():
+    hamiltonian, jumps, rho = kets(3, 3), kets(1, 3, 3), F.mix(kets(20, 5, 3))
+    for _ in range(4):
+        rho = F.lindblad_step(rho, hamiltonian, jumps, 0.1)
+    hamiltonian.numpy()[0, 0] += 3  # torch counts no change
+    for step_size in (0.1, 0.3):
+        expected = F.lindblad_step(dense(rho.to_dense()), hamiltonian, jumps, step_size)
+        rho = F.lindblad_step(rho, hamiltonian, jumps, step_size)
+        assert_close(rho.to_dense(), expected.to_dense())
