@@ -37,7 +37,7 @@ def assert_same(ours, formula, *tensors):
     for function, dtype in (ours, torch.complex64), (formula, torch.complex128):
         leaves = [x.to(dtype).detach().requires_grad_() for x in tensors]
         found = function(*leaves).real
-        weights = torch.linspace(1, 2, found.numel()).view_as(found)
+        weights = torch.arange(found.numel()).square().sin().view_as(found)
         results.append([found, *torch.autograd.grad((found * weights).sum(), leaves)])
     assert_close(*results)
 
@@ -64,8 +64,9 @@ def test_a_tree_of_unitaries_and_partial_traces():
         return F.measure(state[:, 0])
 
     def formula(state, gates):
-        state = outer(state)
-        for level in gates.split([4, 2, 1]):
+        pairs = (state[:, 0::2, :, None] * state[:, 1::2, None]).flatten(-2)
+        state = traced(outer((gates[:4] @ pairs[..., None])[..., 0]), (3, 3), 0)
+        for level in gates[4:].split([2, 1]):
             state = traced(level @ kron(state[:, 0::2], state[:, 1::2]) @ level.mH, (3, 3), 0)
         return state[:, 0].diagonal(0, -2, -1)
 

@@ -11,6 +11,8 @@ from qlayers.ops.embedding.embedding import EMBEDDING
 from qlayers.ops.embedding.embedding_bag import EMBEDDING_BAG
 from qlayers.ops.embedding.unique_ids import UNIQUE_IDS
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
+from qlayers.ops.tensor.einsum import EINSUM
+from qlayers.ops.tensor.elementwise import ELEMENTWISE
 from qlayers.runtime.programs import run
 from tests.native.shapes import OPERATIONS, threads
 from tests.records import REAL, check, make
@@ -93,3 +95,23 @@ def test_picks_and_offsets_are_checked_before_memory_is_touched(picks, offsets):
     refused = offsets and not (ordered and max(picks, default=0) < 5)
     with pytest.raises((IndexError, ValueError)) if refused else contextlib.nullcontext():
         run(POOL_SEGMENTS, values, None, tensors[0], None, tensors[1], "trace", False).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "equation", ["abc,ade->abdce", "abc*,acd->abd", "abcd,cd*->ab", "abc->acb", "ab->abb", "abcb->ac", "bc,ad->abcd"]
+)
+@settings(max_examples=10)
+@given(batch=sizes(70), sides=st.tuples(*[st.integers(1, 5)] * 4), real=st.tuples(st.booleans(), st.booleans()))
+def test_sums_over_a_batch_of_tiny_tensors(level, equation, batch, sides, real):
+    torch.manual_seed(batch)
+    terms, known = equation.replace("*", "").split("->")[0].split(","), dict(zip("abcde", (batch, *sides), strict=True))
+    dtypes = [torch.float32 if flag else torch.complex64 for flag in real[: len(terms)]]
+    operands = [torch.randn([known[x] for x in term], dtype=dtype) for term, dtype in zip(terms, dtypes, strict=True)]
+    letters = len(set(equation) & set(known))
+    options = equation, (batch, *sides)[:letters], 0.5, "complex64" if torch.complex64 in dtypes else "float32"
+    check(EINSUM, [*operands, None][:2], options, tolerance=1e-5 if batch > 2 else 1e-3)
+
+
+def test_logarithms_keep_their_digits_at_every_magnitude(level):
+    values = torch.cat([torch.logspace(-44, 38, 4001), torch.linspace(0.5, 2, 4001), torch.tensor([0, torch.inf])])
+    torch.testing.assert_close(run(ELEMENTWISE, values, "log"), values.double().log().float(), rtol=2.4e-7, atol=0)
