@@ -150,3 +150,18 @@ def test_a_product_built_by_hand_may_have_real_factors():
     found, expected = (F.measure(state, vectors) for state in (ql.ProductState((x, y)), F.tensor_product(x, y)))
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(p.sum(), x) for p in (found, expected)))
+
+
+@every_class
+def test_a_state_is_refused_as_a_buffer_at_once(kind):
+    module = torch.nn.Module()
+    with pytest.raises(TypeError, match="buffer"):
+        module.register_buffer("state", example(kind))
+    assert not module.state_dict()
+
+
+def test_a_product_too_large_for_a_tensor_says_so():
+    state = F.tensor_product(*kets(70, 2))
+    for call in (lambda: state.shape, lambda: F.measure(state)):
+        with pytest.raises(ValueError, match="too large"):
+            call()

@@ -37,7 +37,9 @@ def checked_max_over(max_over: object, link: Link) -> Tensor:
 def measured(state: State, vectors: Link | None, max_over: Tensor | None, scaled: bool, log: bool) -> Tensor:
     """`measure` for the link of the vectors. `scaled` multiplies by D."""
     source, link = readable("state", state)
-    if vectors is not None:
+    if vectors is None:
+        checks.fits_an_axis(link.dim)
+    else:
         checks.compatible("vectors", vectors.held, "state", link.held)
         if vectors.dim != link.dim:
             raise ValueError(

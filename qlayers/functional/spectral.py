@@ -26,7 +26,7 @@ from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.programs import run, run_in_any_precision
 from qlayers.runtime.record import DOUBLE, Operation
-from qlayers.runtime.tensors import expand, hermitian_part, known, may_hold, real_dtype
+from qlayers.runtime.tensors import carries_derivatives, expand, hermitian_part, known, may_hold, real_dtype
 from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
 from qlayers.states.density_matrix import as_matrix_state, read
 
@@ -165,13 +165,13 @@ def entanglement_entropy(state: Pure, dims: Sequence[int] | None = None) -> Tens
 
 
 def _is_plain(rho: Source) -> bool:
-    """Whether it is a positive sum of kets that are in one piece, and none of whose learned weights is zero."""
-    return (
-        rho.num_kets is not None
-        and rho.is_positive
-        and rho.link.factor_dims is None
-        and not rho.may_learn_a_zero_weight()
-    )
+    """Whether it is a positive sum of kets, none of whose learned weights is zero."""
+    return rho.num_kets is not None and rho.is_positive and not rho.may_learn_a_zero_weight()
+
+
+def _keeps_its_rank(rho: Source) -> bool:
+    """Whether no derivative leads out of its support, where a distance has a kink."""
+    return _is_plain(rho) or not any([x is not None and carries_derivatives(x) for x in rho.link.tensors])
 
 
 def _meet_as_kets(narrow: Source, wide: Source) -> bool:
@@ -262,7 +262,7 @@ def fidelity(a: State, b: State) -> Tensor:
     if narrow.dim == 0 or (narrow.num_kets is not None and known(narrow.num_kets <= 1)):
         found = overlap(narrow.state, wide.state)  # with no root, the gradient is exact at zero too
         return found - found.detach().clamp_max(0)
-    if _is_plain(narrow) and _is_plain(wide) and _meet_as_kets(narrow, wide):
+    if all([_is_plain(x) and x.link.factor_dims is None for x in (narrow, wide)]) and _meet_as_kets(narrow, wide):
         return read(spectral.fidelity_of_kets, narrow.state, wide.state)
     return _bounded(_root_of_fidelity(narrow, wide).square(), narrow, wide)
 
@@ -364,7 +364,7 @@ def trace_distance(a: State, b: State) -> Tensor:
     ours, theirs = rho.num_kets, sigma.num_kets
     if ours is not None and theirs is not None and known(ours + theirs < rho.dim) and known(ours + theirs > 0):
         return _bounded(_distance_in_span(rho, sigma, batch), rho, sigma)
-    if rho.held.is_cpu and _is_plain(rho) and _is_plain(sigma) and known(rho.dim > 0):
+    if rho.held.is_cpu and _keeps_its_rank(rho) and _keeps_its_rank(sigma) and known(rho.dim > 0):
         found = read(spectral.trace_distance, rho.state, sigma.state)
         if not may_hold((found > 0) & (found < 1e-3)):  # the matrices' rounding would show in so small a distance
             return found

@@ -10,7 +10,7 @@ from qlayers.planning.chain.link import TRUE, Link
 from qlayers.planning.contraction import contract
 from qlayers.planning.forms import Rows, unit
 from qlayers.planning.planner import Planner
-from qlayers.planning.slots import add, elementwise, expand, joint, ones, select, times
+from qlayers.planning.slots import add, alike, elementwise, expand, joint, ones, select, times
 from qlayers.runtime.programs import planned
 from qlayers.runtime.stages import Slot, emit
 from qlayers.runtime.tensors import known
@@ -58,7 +58,7 @@ def _fidelity_of_kets(first: Link, second: Link) -> Slot:
 
 def _trace_distance(first: Link, second: Link) -> Slot:
     """From matrices in the states' own precision."""
-    ours, theirs = [Planner().matrices(link, False).entries for link in (first, second)]
+    ours, theirs = alike(*[Planner().matrices(link, False).entries for link in (first, second)])
     norm = emit(SPECTRAL_SUM, add(ours, contract("...->...", theirs, scale=-1)), "absolute", 1.0)
     found = traces.clamped(
         contract("...->...", norm, scale=0.5), "true" if first.kind == second.kind == TRUE else "any"

@@ -216,3 +216,12 @@ def weights(
     if value.is_complex():
         raise TypeError(f"weights must be real, got {value.dtype}; put their phases into the kets")
     return value.to(dtype), weighting
+
+
+def fits_an_axis(dim: int) -> int:
+    if type(dim) is int and dim >= 2**63:
+        raise ValueError(
+            f"a state of about 2^{dim.bit_length() - 1} dimensions is too large for the axis of a tensor; "
+            "use its .batch_shape and .dims, and measure it with vectors that are products too"
+        )
+    return dim

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from qlayers.runtime.executor import Bound, listener
+from qlayers.runtime.executor import LENIENT, STRICT, Bound, listener
 from qlayers.runtime.interpreters import evaluated, server_of
 from qlayers.runtime.stages import Block
 
@@ -40,7 +40,8 @@ def _steps(bound: Bound) -> Iterator[Step]:
     plan, values = bound.plan, bound.values
     names: dict[Block, str] = {slot.block: f"x{place}" for place, slot in enumerate(plan.inputs)}
     inputs = ", ".join(f"{names[slot.block]} {list(evaluated(slot.shape, values))}" for slot in plan.inputs)
-    title = f"plan {plan.request.program.rpartition('.')[2].lstrip('_')}({inputs})"
+    program = plan.request.arguments[0] if plan.request.program in (LENIENT, STRICT) else plan.request.program
+    title = f"plan {program.rpartition('.')[2].lstrip('_')}({inputs})"
     for stage in plan.forward:
         operation = stage.operation
         written = [names.setdefault(stage.writes[name], f"x{len(names)}") for name in operation.results]

@@ -137,7 +137,7 @@ class DensityMatrix(Batched):
     @property
     def shape(self) -> torch.Size:
         link = self._chain
-        return torch.Size((*link.batch, link.dim, link.dim))
+        return torch.Size((*link.batch, checks.fits_an_axis(link.dim), link.dim))
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -536,5 +536,15 @@ def _unflatten(children: Any, context: Sequence[Any]) -> DensityMatrix:
     )
 
 
+def _refuse_as_buffer(module: torch.nn.Module, name: str, buffer: object) -> None:
+    """torch accepts any object with a `__torch_function__` as a buffer, and would then fail to move or load it."""
+    if isinstance(buffer, DensityMatrix):
+        raise TypeError(
+            f"cannot register a DensityMatrix as the buffer {name!r}; register its .to_dense(), and wrap that with "
+            "DensityMatrix.from_dense where it is used"
+        )
+
+
+torch.nn.modules.module.register_module_buffer_registration_hook(_refuse_as_buffer)
 _torch.register_pytree(DensityMatrix, "qlayers.DensityMatrix", _flatten, _unflatten)
 torch.serialization.add_safe_globals([DensityMatrix])

@@ -69,7 +69,7 @@ class Composite(Batched):
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.batch_shape, self._dim))
+        return torch.Size((*self.batch_shape, checks.fits_an_axis(self._dim)))
 
     @property
     def _dim(self) -> int:
