@@ -174,7 +174,7 @@ def _mixtures(query: State, key: State, value: DensityMatrix, rule: Rule) -> Den
     value = _cleared(value, rule.mask)
     if known(dim * dim <= 2 * count):
         packed = _attend_states(query, key, _packed(value), rule).unflatten(-1, (dim, dim))
-        return DensityMatrix(links.from_packed(packed, value._chain, min(value._chain.kind, POSITIVE)))
+        return DensityMatrix(links.from_matrices(packed, value._chain, min(value._chain.kind, POSITIVE)))
     weights, own = _weights(query, key, rule), len(value.batch_shape) - 1
     added = max(weights.ndim - 2 - own, 0)
     shared: Shared = []

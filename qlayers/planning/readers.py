@@ -99,6 +99,13 @@ def _matrices(state: Link, layout: str) -> Slot:
     return expand((found.hermitian() if layout == "hermitian" else found).entries, *state.batch)
 
 
+def _cheaper_matrices(state: Link) -> Slot:
+    """`[..., D, D]`, either packed or complex. A loop that multiplies them need not convert in every step."""
+    planner = Planner()
+    packed, plain = [planner.matrices(state, packs).entries for packs in (True, False)]
+    return expand(cheapest([packed], [plain] if plain.is_complex() else []), *state.batch)
+
+
 def outputs_of(rows: Rows, weights: Slot, batch: tuple[Any, ...]) -> tuple[Slot, ...]:
     """Factors that lie side by side come as `[..., R, sites, D_i]`. Several factors may broadcast."""
     tokens = joint(rows.tokens, (*batch, 1))
@@ -131,5 +138,5 @@ def _balanced_rows(state: Link) -> tuple[Slot, ...]:
 
 read, expectation = planned(_read, strict=True), planned(_read, name="expectation")
 log_terms, trace, overlap, purity = planned(_log_terms), planned(_trace), planned(_overlap), planned(_purity)
-to_dense, matrices = planned(_to_dense), planned(_matrices)
+to_dense, matrices, cheaper_matrices = planned(_to_dense), planned(_matrices), planned(_cheaper_matrices)
 terms, balanced_rows = planned(_terms), planned(_balanced_rows)

@@ -17,7 +17,7 @@ from qlayers.ops.tensor.reciprocal import RECIPROCAL
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Dense, Kept, KetSum
 from qlayers.planning.chain.joins import Sum
-from qlayers.planning.chain.link import ANY, CARRIED, ENLARGED, MAPPED, POSITIVE, RAGGED, Link
+from qlayers.planning.chain.link import ANY, CARRIED, ENLARGED, MAPPED, POSITIVE, RAGGED, UNBOUNDED, Link
 from qlayers.planning.chain.pools import Mix, Scale
 from qlayers.planning.chain.views import Index, NewAxes, Reshape, View
 from qlayers.planning.cost_model import total_cost
@@ -180,7 +180,10 @@ class DensityMatrix(Batched):
     @entry
     def trace(self) -> Tensor:
         """The traces, real `[...]`."""
-        return read(readers.trace, self._intact())
+        link = self._intact()._chain
+        if link.flags & UNBOUNDED and not is_dynamo_compiling() and link.kept is None and self._may_keep():
+            self._note_read(2 * _cost_of(readers.trace, link))  # a state is nearly always read again, over its trace
+        return read(readers.trace, self)
 
     @entry
     def materialize(self) -> DensityMatrix:

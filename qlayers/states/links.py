@@ -87,8 +87,9 @@ def from_rows(found: Sequence[Tensor], kind: int, carried: bool = False) -> Link
     return KetSum(*found, 1, kind, carried)
 
 
-def from_packed(entries: Tensor, source: Link, kind: int, carried: bool = False) -> Link:
-    return Dense(entries, "hermitian" if source.is_real else "packed", kind, carried)
+def from_matrices(entries: Tensor, source: Link, kind: int, carried: bool = False) -> Link:
+    """The link of matrices that a plan made from the source. Real ones are packed."""
+    return Dense(entries, "any" if entries.is_complex() else "hermitian" if source.is_real else "packed", kind, carried)
 
 
 def packed_matrices(link: Link) -> Tensor:
@@ -104,11 +105,12 @@ def is_smaller_as_kets(link: Link, parts: int = 1) -> bool:
 
 
 def materialised(link: Link, as_kets: bool, carried: bool = False) -> Link:
-    """The same states as one base, of rows or of packed matrices. It is made in full precision, since it lasts."""
+    """The same states as one base, of rows or of matrices. It is made in full precision, since it lasts."""
     if isinstance(link, Precise):
         return link
     device_type = link.held.device.type
     with torch.autocast(device_type, enabled=False) if autocast_dtype(device_type) else contextlib.nullcontext():
         if as_kets:
             return from_rows(readers.balanced_rows(link), link.kind, carried)
-        return from_packed(readers.matrices(link, "packed"), link, link.kind, carried)
+        entries = readers.cheaper_matrices(link) if carried else readers.matrices(link, "packed")
+    return from_matrices(entries, link, link.kind, carried)

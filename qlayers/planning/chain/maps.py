@@ -126,6 +126,11 @@ class Channel(Map):
             yield from map(Matrices, subsystems.on_matrices(matrices.entries, kraus, self.dims, self.on))
             return
         yield from (planner.matrices(channel, packed) for channel in self._without_kets(planner))
+        if isinstance(joint := self.parent, TensorProduct):  # K (ρ ⊗ σ), one side at a time
+            first, second = [planner.matrices(parent, False).hermitian().entries for parent in joint.parents]
+            half = contract("...koij,...jb->...koib", split(kraus, joint.dims), second)
+            half = contract("...koib,...ia->...koab", half, first).flatten(-2)
+            yield Matrices(contract("...kod,...kpd*->...op", half, kraus))
         half = contract("...ij,...koj*->...iko", matrices.entries, kraus)
         yield Matrices(contract("...kpi,...iko->...po", kraus, half))
         matrices, dim = planner.matrices(self.parent, True), kraus.shape[-2]
