@@ -16,7 +16,7 @@ from qlayers.runtime.dispatch import active_backend, use_backend
 from qlayers.runtime.explain import explain
 from qlayers.states import DensityMatrix, EntangledState, ProductState
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "POVM",
