@@ -66,10 +66,10 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
     Example:
         >>> import torch, qlayers as ql
-        >>> rho = ql.functional.mix(torch.randn(256, 64, 8, dtype=torch.complex64))
-        >>> step = explain(ql.Measurement(8, 200), rho)[-1]
+        >>> rho = ql.functional.mix(torch.randn(4, 10, 256, dtype=torch.complex64))
+        >>> step = explain(ql.Measurement(256, 20), rho)[-1]
         >>> step.operation, step.sizes["tokens"]
-        ('measure_kets_via_matrix', 64)
+        ('measure_kets', 10)
     """
     outer, calls = listener.calls, list[Bound]()
     listener.calls = calls

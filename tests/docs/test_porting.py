@@ -136,3 +136,11 @@ def test_activation_and_dropout(page):
     dropped = page.dephase(from_dense(rho), 0.5).to_dense()
     assert (dropped == 0).any()
     assert torch.linalg.eigvalsh(dropped).min() > -1e-6
+
+
+def test_three_lines_replace_a_torch_layer(page):
+    pytest.importorskip("pennylane")
+    theirs, x = page.pennylane_layer(qubits=3, layers=2), torch.randn(B, 3)
+    ours = page.from_torch_layer(theirs.weights)
+    assert_close(ours(x), theirs(x))
+    assert_close(*[torch.autograd.grad(layer(x).square().sum(), list(layer.parameters())) for layer in (ours, theirs)])
