@@ -50,7 +50,7 @@ def purity(rho: State) -> Tensor:
 
 @entry
 def product(a: State, b: State, diagonal: bool = False) -> Tensor:
-    """Multiply two states as matrices, ρσ. The result is no state, and is Hermitian only if they commute.
+    """Multiply two states as matrices, ρσ. The result is a plain tensor, and is Hermitian only if they commute.
 
     Args:
         a: ρ, a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.

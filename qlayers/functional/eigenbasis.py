@@ -130,8 +130,8 @@ def _cross_entropy(a: State, b: State, relative: bool) -> Tensor:
 def relative_entropy(a: State, b: State) -> Tensor:
     """The relative entropy tr ρ(ln ρ − ln σ): zero for equal states, and +∞ where ρ has weight outside σ's support.
 
-    Weight that rounding could have put there does not count. An infinite entry sends no gradient; to keep it finite,
-    give the maximally mixed state a share of 1e-5 or more in σ.
+    The support is the space that σ's kets span, and weight outside it is ignored if it is only rounding. An infinite
+    result sends no gradient. To keep it finite, mix at least 1e-5 of the maximally mixed state into σ.
 
     Args:
         a: ρ, any kind of state. A bare tensor means kets.

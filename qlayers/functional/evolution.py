@@ -103,8 +103,8 @@ def evolve(state: State, unitary: Tensor, *, dims: Dims = None, on: On = None) -
         state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
         unitary: `[D, D]`, or `[..., D, D]` with batch axes that broadcast. It is used as it is.
         dims: the dimension of each subsystem, first slowest as in `torch.kron`; by default a composite state's own.
-        on: the position in `dims` of the subsystem that the unitary acts on, or several, in the order that they have
-            in it. It is then only as large as those are, and no Kronecker product is formed.
+        on: the position in `dims` of the subsystem that the unitary acts on, or several positions, in the unitary's own
+            order. The unitary is then only as large as those subsystems, and no Kronecker product is formed.
 
     Returns:
         Kets `[..., D]` or a `DensityMatrix` `[..., D, D]`. A `ProductState` stays one if `on` leaves some of its
@@ -190,8 +190,12 @@ def _at_trace(rho: DensityMatrix, trace: Tensor) -> DensityMatrix:
 def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: float, steps: int = 1) -> DensityMatrix:
     """Take steps of dρ/dt = −i[H, ρ] + Σ_j (J_j ρ J_j† − ½{J_j† J_j, ρ}).
 
-    Each step is a channel: completely positive and trace-keeping at any step size. The error at a given time falls with
-    the square of the step size, and with no jumps there is none. A step costs 2J + 2 products with a `[D, D]` matrix.
+    The scheme is a second-order quantum-jump method. For the step size τ and Γ = ½ Σ_j J_j† J_j, the operator for no
+    jump is exp(−τ (iH + Γ)), and that for jump j at the midpoint is √τ J_j exp(−iHτ/2) (I + τΓ/2)⁻¹. Gram-Schmidt makes
+    these a channel. The part that has jumped then passes through the same channel for the remaining time τ/2.
+
+    So each step is completely positive and keeps the trace, at any step size. The error at a given time falls with the
+    square of the step size, and with no jumps there is none.
 
     Args:
         state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.

@@ -79,7 +79,7 @@ def measure(state: State, vectors: Pure | None = None, *, max_over: Tensor | Non
         vectors: complex or real `[G, D]`, or a `ProductState` of that shape, which measures products factor by factor.
             Without them, the standard basis is measured, which gives the diagonal of ρ.
         max_over: a mask over the state's first batch axes, such as `[B, L]` for states `[B, L, ...]`. The result is
-            then the largest probability along the mask's last axis, as by `masked_max`.
+            then the largest probability along the mask's last axis, among the positions where the mask is true.
         log: return ln p_g, which is −∞ at zero. For products and product vectors it is a sum over the factors, so it
             does not underflow however many there are.
 

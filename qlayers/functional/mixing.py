@@ -84,10 +84,10 @@ def mix(
         weights: `[..., L]` or `[L]`, not negative; "norm" for the masked softmax of the tokens' norms; None for equal
             weights. Tokens `[B, 1, L, D]` broadcast against weights `[B, T, L]`, and are measured once.
         mask: bool or integer `[..., L]` or `[L]`, nonzero where a token counts.
-        window: n for one mixture at each position t, of the tokens t to t + n - 1 (fewer at the end), or W such
-            lengths. The softmax and the trace are taken inside each window. Measuring reads each token once.
+        window: a length n gives one mixture at each position t, of the tokens t to t + n − 1 (fewer at the end). A
+            tuple of W lengths gives W at each position. The softmax and the trace are taken inside each window.
         offsets: `[B]`, where each set starts among flat tokens `[N, D]`, as in `nn.EmbeddingBag`. Weights and mask are
-            then `[N]`. A jagged nested tensor of tokens brings its own.
+            then `[N]`. A jagged nested tensor of tokens needs no offsets.
 
     Returns:
         A `DensityMatrix` `[..., D, D]`, with a window `[..., L, D, D]`, with W windows `[..., L, W, D, D]`; zero where

@@ -101,8 +101,8 @@ def recurred(
 def recur(start: State, kraus: Tensor, inputs: State, mask: Tensor | None = None) -> DensityMatrix:
     """Give every h_t = Σ_k K_k h_{t−1} K_k† + ρ_t of a sequence. Nothing is run until the result is read.
 
-    A reader has the states scanned, in time and memory linear in T. With one operator, `measure` instead pulls its
-    vectors back through time where that costs less, as for short sequences of large states.
+    Reading the result takes time and memory linear in T. With a single operator, `measure` may instead move its vectors
+    backwards through time, which is cheaper for short sequences of large states.
 
     Args:
         start: h_0, a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`. Its batch axes broadcast.
@@ -166,14 +166,15 @@ def _is_precise(link: Link) -> bool:
 def observe(start: State, kraus: Tensor, outcomes: Tensor, mask: Tensor | None = None) -> tuple[Tensor, DensityMatrix]:
     """Follow a hidden quantum Markov model through sequences of outcomes, in time and memory linear in T.
 
-    The outcome a has the probability p = tr σ, where σ = Σ_k K_ak h K_ak†, and leaves the state h = σ / p. One with
-    p = 0 is impossible. It leaves the zero state, so it and all later ones give −∞, and they send no gradient. So is
-    one whose terms cancel to within the rounding of its operators, about 1e-12 Σ_k ‖K_ak‖², as rotated projectors do.
+    In the state h, the outcome a has the probability p = tr σ, where σ = Σ_k K_ak h K_ak†. The next state is σ / p.
+    If each symbol has one operator and the start is pure, the state stays a single ket.
 
-    The state is carried in double precision and kept positive. A population off the axes of the basis is held down to
-    about 1e-14, and a smaller one counts as that much, so evidence that later turns to it is found too likely. Matrices
-    that are given in float32 hold one only down to about 1e-7. The state that this returns keeps its double precision,
-    so a stream may be passed in chunks. With one operator to a symbol, a pure start stays a ket.
+    An outcome is impossible if p is zero, or if its terms cancel to within rounding, about 1e-12 Σ_k ‖K_ak‖². It leaves
+    the zero state, so it and all later outcomes give −∞ and send no gradient.
+
+    The state is carried and returned in double precision, so scoring a stream in chunks equals scoring it whole. That
+    precision resolves the state's eigenvalues down to about 1e-14, or 1e-7 for a start of float32 matrices. A smaller
+    one may count as that much, so later outcomes that depend on it are scored as too likely.
 
     Args:
         start: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`, which is scaled to trace one. Its batch axes

@@ -71,12 +71,12 @@ def _entropy_of_terms(kets: Pure, weights: Tensor, rule: str, alpha: float) -> T
 def entropy(rho: State, *, alpha: float = 1) -> Tensor:
     """The von Neumann entropy −tr ρ ln ρ, from 0 for a pure state to ln D for the maximally mixed one.
 
-    A mixture of at most D kets is read from their Gram matrix. ρ is not rescaled to trace one, and an eigenvalue
-    that is not positive adds nothing.
+    ρ is not rescaled to trace one, and eigenvalues that are not positive are left out. For a mixture of L ≤ D kets,
+    only a matrix of L × L is solved.
 
     Args:
         rho: a `DensityMatrix` `[..., D, D]` or a composite pure state. A bare tensor is refused.
-        alpha: any other number above zero gives Rényi's entropy ln tr ρ^α / (1 − α), and zero for the zero state.
+        alpha: a number α > 0. Unless it is one, the result is the Rényi entropy ln(tr ρ^α) / (1 − α), or zero if ρ is.
 
     Returns:
         Real `[...]`, in nats.
@@ -240,7 +240,8 @@ def _root_of_fidelity(narrow: Source, wide: Source, precise: bool = False) -> Te
 def fidelity(a: State, b: State) -> Tensor:
     """The fidelity (tr √(√ρ σ √ρ))², from 0 for orthogonal states to 1 for equal ones. QuTiP's is its square root.
 
-    If either state is pure it equals `overlap`. The matrix that is solved is about as large as the smaller mixture.
+    If either state is pure, it equals `overlap`. Otherwise it solves a matrix with about as many rows as the smaller
+    mixture has kets.
 
     Args:
         a: ρ, any kind of state. A bare tensor means kets.

@@ -87,7 +87,7 @@ def stack(states: Sequence[State], dim: int = 0) -> State:
         dim: the place of the new axis among the batch axes; -1 puts it last, where `mix` looks for tokens.
 
     Returns:
-        Kets or a `ProductState` if all are pure, else a `DensityMatrix`, which is dense if any of them is.
+        Kets or a `ProductState` if all are pure, else a `DensityMatrix`. The states are copied at once.
 
     Example:
         >>> from qlayers.functional import mix
@@ -110,7 +110,7 @@ def cat(states: Sequence[State], dim: int = 0) -> State:
         dim: one of the batch axes.
 
     Returns:
-        Kets or a `ProductState` if all are pure, else a `DensityMatrix`.
+        Kets or a `ProductState` if all are pure, else a `DensityMatrix`. The states are copied at once.
 
     Example:
         >>> from qlayers.functional import mix

@@ -45,7 +45,7 @@ def checked_positions(name: str, value: int | Sequence[int], count: int) -> Dims
 
 @entry
 def partial_trace(state: State, dims: Sequence[int], keep: int | Sequence[int]) -> DensityMatrix:
-    """Trace some subsystems out. Kets are reshaped and products lose factors; the whole ρ is never formed.
+    """Give the state of some subsystems alone, by summing the others out, as for a marginal distribution.
 
     Args:
         state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
@@ -69,7 +69,9 @@ def partial_trace(state: State, dims: Sequence[int], keep: int | Sequence[int]) 
 
 @entry
 def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[int]) -> tuple[DensityMatrix, Tensor]:
-    """Find a subsystem in the ket φ: the others are left in ⟨φ|ρ|φ⟩ / p, where p = tr ⟨φ|ρ|φ⟩ is the probability.
+    """Condition on measuring a subsystem with the outcome φ, as for a conditional distribution.
+
+    That outcome has the probability p = tr ⟨φ|ρ|φ⟩, and leaves the other subsystems in the state ⟨φ|ρ|φ⟩ / p.
 
     Args:
         state: a pure state `[..., D]` or a `DensityMatrix` `[..., D, D]`.
@@ -79,7 +81,7 @@ def condition(state: State, ket: Pure, dims: Sequence[int], on: int | Sequence[i
 
     Returns:
         The `DensityMatrix` of the other subsystems, at trace one, and the probability `[...]`. Both are zero for an
-        outcome that cannot occur, or only by rounding.
+        outcome whose probability is zero to within rounding.
 
     Example:
         >>> rho, p = condition(torch.tensor([1.0, 0, 0, 1]), torch.tensor([0.6, 0.8]), dims=(2, 2), on=0)

@@ -14,9 +14,9 @@ from qlayers.states.pure import as_complex, unit_kets
 def estimate_state(probabilities: Tensor, vectors: Tensor) -> DensityMatrix:
     """Undo `measure` by linear inversion: find the Hermitian ρ of trace one with ⟨v_g|ρ|v_g⟩ = p_g.
 
-    If no ρ fits, the squared error is least. If many do, it is the one nearest to I / D; it takes D² - 1 independent
-    projectors to leave only one. Probabilities that no state can give yield a ρ with a negative eigenvalue, which for
-    a qubit shows as a `purity` above one.
+    If no ρ fits exactly, the result has the least squared error. If many fit, it is the one nearest to I / D. Only
+    D² − 1 independent projectors or more determine ρ. If no valid state gives these probabilities, the result can have
+    a negative eigenvalue, which for a qubit shows as a `purity` above one.
 
     Args:
         probabilities: real `[..., G]`.

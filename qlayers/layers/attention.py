@@ -71,7 +71,7 @@ def _joined(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 
 
 class OverlapAttention(Learned):
-    """Several heads of `functional.attention`. It takes and returns what `nn.MultiheadAttention` does.
+    """Multi-head attention whose scores are overlaps of kets. It takes and returns what `nn.MultiheadAttention` does.
 
     Each head projects queries and keys to complex kets of D = embed_dim / num_heads entries, and weighs the values by
     softmax(D · exp(log_scale) · |⟨q|k⟩|²). It stores no scores, unless weights are returned or dropped out, or

@@ -290,7 +290,9 @@ class ComplexEmbeddingBag(_PoolingTable):
 
 
 class ComplexEmbeddingMixture(_PoolingTable):
-    """Look ids `[..., L]` up and mix them into a `DensityMatrix` `[..., D, D]`, whose readers see each word once.
+    """Look ids `[..., L]` up and mix them into a `DensityMatrix` `[..., D, D]`.
+
+    This is faster than a separate embedding and mixture, because each distinct word of a batch is measured only once.
 
     `forward(ids, weights, mask, offsets=...)` is `mix(ComplexEmbedding(ids), weights, mask, window, offsets=...)`. The
     other arguments, the parameters and the state dict are those of `ComplexEmbedding`.

@@ -157,13 +157,13 @@ class DensityMatrix(Batched):
 
     @property
     def num_kets(self) -> int | None:
-        """How many kets make up each matrix, which bounds its rank; None if it counts as dense."""
+        """How many kets make up each matrix, which bounds its rank. It is None if the state is treated as matrices."""
         link = self._chain
         return None if link.flags & RAGGED else link.num_kets
 
     @entry
     def to_dense(self) -> Tensor:
-        """The complex matrices `[..., D, D]`, made with no outer product stored."""
+        """The matrices as an ordinary complex tensor `[..., D, D]`."""
         return read(readers.to_dense, self._intact())
 
     @entry
@@ -184,9 +184,9 @@ class DensityMatrix(Batched):
 
     @entry
     def materialize(self) -> DensityMatrix:
-        """The same state with its work done: its own kets or packed matrices, whichever is smaller.
+        """Compute the state now, and return it held as kets or as matrices, whichever takes less memory.
 
-        It is the form to save, or to search many times. Gradients pass through it.
+        Use it for a state that you save, or read many times. Gradients pass through it.
 
         Example:
             >>> from qlayers.functional import mix, overlap
@@ -328,7 +328,7 @@ class DensityMatrix(Batched):
 
     @entry
     def mean(self, dim: int) -> DensityMatrix:
-        """`sum` over the size of the axis, and zero for an empty axis."""
+        """The mean over a batch axis. It is zero if the axis is empty."""
         return self.sum(dim) * (1 / at_least_one(self.batch_shape[self._checked_axis(dim)]))
 
     def _checked_factor(self, factor: object) -> Tensor:
