@@ -1,6 +1,7 @@
-// One pass of an operation, as the Python binding hands it to a SIMD level. Everything has the name that the
-// operation's record in qlayers/ops/ gives it. Tensors are contiguous, and complex numbers are interleaved floats.
-// An option that is a tuple of ints is read like a tensor of them.
+// `Call`: the arguments of one forward or backward pass of a kernel.
+//
+// Arguments have the names that the operation's record in qlayers/ops/ gives them. Tensors are contiguous, and complex
+// numbers are interleaved floats. An option that is a tuple of ints is read like an int64 tensor.
 #pragma once
 
 #include "binding/runtime.h"
@@ -9,6 +10,7 @@ namespace qlayers {
 
 enum class Dtype { other, float32, bfloat16, float16, float64, int64, boolean, complex64, complex128 };
 
+// Kernels throw these three errors, and module.cpp turns them into Python exceptions.
 struct MissingName {
     const char *name, *suffix;
 };
@@ -24,7 +26,7 @@ struct Call {
         const char *name, *text;
         Index integer;
         double number;
-        void* address;  // null for None alone
+        void* address;  // null only for None; an empty tensor has an address too
         Index bytes;
         Dtype dtype;
     };
@@ -41,7 +43,7 @@ struct Call {
     const char* text(const char* name) const { return at(name).text; }
     bool is(const char* name, const char* value) const { return !std::strcmp(text(name), value); }
     Dtype dtype(const char* name) const { return at(name).dtype; }
-    Index floats_in_an_entry(const char* name) const { return is_complex(name) ? 2 : 1; }
+    Index floats_per_entry(const char* name) const { return is_complex(name) ? 2 : 1; }
     bool is_complex(const char* name) const { return dtype(name) >= Dtype::complex64; }
 
     template <class T = float>
@@ -49,7 +51,8 @@ struct Call {
         return static_cast<const T*>(at(name).address);
     }
 
-    // To be filled in the forward pass. In the backward pass it is null unless the record saves it.
+    // A result, or a buffer that is kept for the backward pass. The forward pass fills it. In the backward pass it is
+    // null unless the record saves it.
     template <class T = float>
     T* buffer(const char* name) const {
         if (!backward) return static_cast<T*>(to_fill(at(name)));
@@ -57,7 +60,8 @@ struct Call {
         return saved ? static_cast<T*>(saved->address) : nullptr;
     }
 
-    // Both are null in the forward pass, and an operand's gradient also where it is not wanted.
+    // The gradient of a result, and the buffer for the gradient of an operand. Both are null in the forward pass, and
+    // the second is also null if that gradient is not wanted.
     template <class T = float>
     const T* upstream(const char* result) const {
         return backward ? static_cast<const T*>(at(result, "_gradient").address) : nullptr;
@@ -68,7 +72,7 @@ struct Call {
     }
 
   private:
-    // The rest of a text after a prefix, or null. Names are so short that this is quicker than the C library.
+    // Returns the rest of `text` after `prefix`, or null. Names are so short that this is faster than strncmp.
     static const char* after(const char* text, const char* prefix) {
         while (*prefix && *text == *prefix) ++text, ++prefix;
         return *prefix ? nullptr : text;
@@ -95,7 +99,7 @@ struct Kernel {
     void (*backward)(const Call&);
 };
 
-// Each level is the same source, compiled for one instruction set.
+// Each SIMD level is the same source compiled for one instruction set, and has its own table of kernels.
 namespace baseline {
 extern const Kernel* const kernels;
 }

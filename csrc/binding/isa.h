@@ -1,5 +1,6 @@
-// The body of one SIMD level. The including file names the level and its instruction set. Everything but `kernels` has
-// internal linkage, so the linker can never hand one level's code to another.
+// The body of one SIMD level. The including file names the level and selects its instruction set.
+//
+// Everything except `kernels` has internal linkage, so the linker cannot give one level's code to another.
 
 namespace qlayers::QLAYERS_LEVEL {
 namespace {
@@ -31,7 +32,7 @@ namespace {
 #include "sequence/scan.h"
 #include "eigen/jacobi_lanes.h"
 
-// Each file of ops/ defines `forward`, and hides this unless its record has a backward pass in torch.
+// Every operation defines `forward`. One that defines no `backward` of its own finds this one.
 constexpr std::nullptr_t backward = nullptr;
 
 #include "index.h"  // written by qlayers/backends/sources.py

@@ -1,3 +1,4 @@
+// All kernels, compiled for AVX2 with FMA.
 #include "binding/call.h"
 #include "eigen/jacobi_job.h"
 

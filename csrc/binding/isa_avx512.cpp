@@ -1,3 +1,4 @@
+// All kernels, compiled for AVX-512.
 #include "binding/call.h"
 #include "eigen/jacobi_job.h"
 

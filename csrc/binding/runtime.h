@@ -1,4 +1,7 @@
-// Threads and scratch memory. Included before a level picks its instruction set, so it is safe on any CPU.
+// Thread pool access and scratch memory.
+//
+// This file and the standard headers are included before a SIMD level selects its instruction set, so their code is
+// safe on any CPU.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +30,8 @@ using Index = std::int64_t;
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 inline Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// A borrowed callable. It keeps the matrix product one function, however many operands it is given.
+// A non-owning reference to a callable. Unlike a template parameter, it does not compile the callee again for each
+// caller.
 template <class Signature>
 class Callback;
 
@@ -45,12 +49,12 @@ class Callback<void(Arguments...)> {
     void (*invoke_)(const void*, Arguments...);
 };
 
-// torch's `torch_parallel_for`: borrowing its pool avoids a second one that would fight it for the cores.
+// Points to torch's `torch_parallel_for`. A thread pool of our own would compete with torch's for the cores.
 using ParallelFor = int (*)(Index begin, Index end, Index grain, void (*work)(Index, Index, void*), void* context);
 inline ParallelFor parallel_for = nullptr;
 
-// Runs task(index, worker) for each index below `tasks`, with worker below `threads`. Which worker gets a task
-// varies, so it may select scratch memory but never the order of a sum.
+// Runs task(index, worker) for each index below `tasks`, where `worker` is below `threads`. Which worker gets a task
+// varies between runs, so `worker` may select scratch memory but must not affect the order of a sum.
 inline void parallel(int threads, Index tasks, Callback<void(Index, int)> task) {
     if (threads <= 1 || tasks <= 1 || !parallel_for) {
         for (Index index = 0; index < tasks; ++index) task(index, 0);
@@ -75,13 +79,13 @@ inline void parallel(int threads, Index tasks, Callback<void(Index, int)> task) 
     if (queue.error) std::rethrow_exception(queue.error);
 }
 
-// How many threads a job that touches this many floats repays.
+// The number of threads that is worth starting for a job that touches this many floats.
 inline int threads_for(int threads, double floats) { return int(std::clamp(floats / 32768, 1.0, double(threads))); }
 
 // Runs body(begin, end, worker) over ranges of items that each touch about `floats` floats.
 inline void parallel_ranges(int threads, Index items, Index floats, Callback<void(Index, Index, int)> body) {
     threads = threads_for(threads, double(items) * double(floats + 32));
-    // Long ranges keep two threads from waiting on the same fresh huge page.
+    // Long ranges keep two threads from waiting for the same huge page to be faulted in.
     const Index step = std::max<Index>(1, ceil_div(items, threads == 1 ? 1 : 4 * threads));
     parallel(threads, ceil_div(items, step),
              [&](Index range, int worker) { body(range * step, std::min(items, (range + 1) * step), worker); });
@@ -89,8 +93,8 @@ inline void parallel_ranges(int threads, Index items, Index floats, Callback<voi
 
 using Clock = std::chrono::steady_clock;
 
-// Whether memory at this address was fresh within the last second too, as it is in a loop.
-inline bool comes_again(const void* start) {
+// Whether this address was also passed within the last second, as happens in a training loop.
+inline bool seen_recently(const void* start) {
     static thread_local std::pair<const void*, Clock::time_point> recent[16];
     auto* entry = std::find_if(recent, std::end(recent), [=](auto seen) { return seen.first == start; });
     const bool again = entry != std::end(recent) && Clock::now() - entry->second < std::chrono::seconds(1);
@@ -99,9 +103,12 @@ inline bool comes_again(const void* start) {
     return *entry = {start, Clock::now()}, again;
 }
 
-// Faulting fresh memory in by small pages is several times slower than writing it. Huge pages are slower still when
-// the system must compact memory for them, or a virtual machine must get them back from its host. A loop pays that
-// once. Elsewhere one page of each stretch is timed, and after a slow one the rest is left to small pages.
+// Asks Linux for transparent huge pages, since faulting memory in by small pages is several times slower than writing
+// it.
+//
+// Huge pages are slower still if the system must compact memory for them, or a virtual machine must get them back from
+// its host. A loop pays that cost only once. For other memory, the first page of each stretch is timed, and after a
+// slow one the rest is left to small pages.
 inline void prefer_huge_pages([[maybe_unused]] const void* start, [[maybe_unused]] Index bytes) {
 #if defined(MADV_HUGEPAGE)
     constexpr Index PAGE = 2 << 20, STRETCH = 8 * PAGE;
@@ -111,7 +118,7 @@ inline void prefer_huge_pages([[maybe_unused]] const void* start, [[maybe_unused
         madvise(reinterpret_cast<void*>(at), length, advice);
     };
     const Index begin = round_up(Index(start), PAGE), end = (Index(start) + bytes) / PAGE * PAGE;
-    if (comes_again(start)) return advise(begin, end - begin, MADV_HUGEPAGE);
+    if (seen_recently(start)) return advise(begin, end - begin, MADV_HUGEPAGE);
     for (Index first = begin; first < end; first += STRETCH) {
         const auto before = Clock::now();
         advise(first, PAGE, MADV_HUGEPAGE), advise(first, PAGE, POPULATE_WRITE);
@@ -135,7 +142,7 @@ class Scratch {
     Scratch& operator=(const Scratch&) = delete;
     ~Scratch() { std::free(block_); }
 
-    // Growing discards the contents.
+    // Makes room for `count` items. Growing discards the contents.
     T* reserve(Index count) {
         if (count <= capacity_) return data_;
         std::free(block_);
@@ -156,7 +163,7 @@ class Scratch {
     Index capacity_ = 0;
 };
 
-// A stretch of floats for each worker.
+// A separate array of floats for each worker thread.
 class WorkerScratch {
   public:
     WorkerScratch(int threads, Index floats) : stride_(round_up(floats, 32)), memory_(threads * stride_) {}

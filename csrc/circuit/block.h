@@ -1,26 +1,27 @@
-// Moving a block of amplitudes between kets in memory and vectors in the cache.
+// Moves a block of a ket's amplitudes between memory and the vectors that a circuit's steps work on.
 #pragma once
 
-#include "circuit/program.h"
+#include "circuit/schedule.h"
 
-// Between stages a ket is `split`: each W amplitudes lie as a vector of real parts and one of imaginary parts.
-enum class Form { interleaved, split };
+// Between stages a ket is `split`: each W amplitudes are one vector of real parts and then one of imaginary parts.
+enum class KetLayout { interleaved, split };
 
-constexpr std::uint32_t AHEAD = 16;
+// the prefetch distance, in vectors
+constexpr std::uint32_t VECTORS_AHEAD = 16;
 
-// The first `count` vectors of one sample's block.
-inline void load_block(const float* ket, Form form, const Places& places, Index block, std::uint32_t count,
+// Loads the first `count` vectors of one sample's block.
+inline void load_block(const float* ket, KetLayout layout, const Places& places, Index block, std::uint32_t count,
                        Complex* vectors) {
     std::uint32_t place = places.of_block(block);
     if (places.whole) {
-        // The vectors lie far apart, in an order that the hardware cannot foresee.
+        // The vectors lie far apart, in an order that the hardware prefetcher cannot predict.
         std::uint32_t ahead = place, next = 0;
         for (std::uint32_t i = 0; i < count; place ^= places.vectors.move(++i)) {
-            for (; next < count && next < i + AHEAD; ahead ^= places.vectors.move(++next))
+            for (; next < count && next < i + VECTORS_AHEAD; ahead ^= places.vectors.move(++next))
                 for (int line = 0; line < 2 * W; line += 16) __builtin_prefetch(ket + 2 * Index(ahead & -W) + line);
             const float* const source = ket + 2 * Index(place & -W);
             const Complex found =
-                form == Form::split ? Complex{load(source), load(source + W)} : load_complex(source, W);
+                layout == KetLayout::split ? Complex{load(source), load(source + W)} : load_complex(source, W);
             put(vectors + i, permute(found, lane_numbers() ^ int(place % W)));
         }
         return;
@@ -29,18 +30,18 @@ inline void load_block(const float* ket, Form form, const Places& places, Index 
     for (std::uint32_t i = 0; i < count; place ^= places.vectors.move(++i))
         for (int lane = 0; lane < W; ++lane)
             std::memcpy(pairs + 2 * (i * W + lane), ket + 2 * Index(place ^ places.lanes[lane]), 2 * sizeof(float));
-    // In a pass of its own, so that no load waits for the small stores that it reads.
+    // This is a separate pass, so that no load stalls on the small stores that it reads.
     for (std::uint32_t i = 0; i < count; ++i) put(vectors + i, load_complex(pairs + 2 * i * W, W));
 }
 
-inline void store_block(const Complex* vectors, std::uint32_t count, const Places& places, Index block, Form form,
+inline void store_block(const Complex* vectors, std::uint32_t count, const Places& places, Index block, KetLayout layout,
                         float* ket) {
     std::uint32_t place = places.of_block(block);
     if (places.whole) {
         for (std::uint32_t i = 0; i < count; place ^= places.vectors.move(++i)) {
             float* const target = ket + 2 * Index(place & -W);
             const Complex ordered = permute(get(vectors + i), lane_numbers() ^ int(place % W));
-            if (form == Form::split) store(target, ordered.re), store(target + W, ordered.im);
+            if (layout == KetLayout::split) store(target, ordered.re), store(target + W, ordered.im);
             else store_complex(target, ordered, W);
         }
         return;
@@ -53,15 +54,15 @@ inline void store_block(const Complex* vectors, std::uint32_t count, const Place
     }
 }
 
-// The whole kets of up to W samples, one in each lane. `spare` has room for them and for W more vectors.
-inline void load_samples(const float* kets, Index samples, const Places& places, Vec* spare, Complex* vectors) {
-    into_lanes(kets, samples, 2 * places.vectors.count, spare);
+// Loads the whole kets of up to W samples, one in each lane. `scratch` has room for them and for W more vectors.
+inline void load_samples(const float* kets, Index samples, const Places& places, Vec* scratch, Complex* vectors) {
+    into_lanes(kets, samples, 2 * places.vectors.count, scratch);
     for (std::uint32_t i = 0, place = 0; i < places.vectors.count; place ^= places.vectors.move(++i))
-        put(vectors + i, {spare[2 * place], spare[2 * place + 1]});
+        put(vectors + i, {scratch[2 * place], scratch[2 * place + 1]});
 }
 
-inline void store_samples(const Complex* vectors, const Places& places, Vec* spare, Index samples, float* kets) {
+inline void store_samples(const Complex* vectors, const Places& places, Vec* scratch, Index samples, float* kets) {
     for (std::uint32_t i = 0, place = 0; i < places.vectors.count; place ^= places.vectors.move(++i))
-        spare[2 * place] = vectors[i].re, spare[2 * place + 1] = vectors[i].im;
-    out_of_lanes(spare, samples, 2 * places.vectors.count, kets);
+        scratch[2 * place] = vectors[i].re, scratch[2 * place + 1] = vectors[i].im;
+    out_of_lanes(scratch, samples, 2 * places.vectors.count, kets);
 }

@@ -1,4 +1,4 @@
-// One-qubit gates as unit quaternions, on vectors or on doubles.
+// One-qubit gates as unit quaternions, and the gradients of their angles. `T` is a scalar or a SIMD vector.
 #pragma once
 
 // The gate w - i (x X + y Y + z Z).
@@ -7,14 +7,14 @@ struct Quaternion {
     T w, x, y, z;
 };
 
-// Im <gradient| P |ket> for P = X, Y, Z at one place in the circuit. A rotation about P by a small angle t at that
-// place changes the loss by t / 2 times it.
+// The gradient with respect to rotations at one place in a circuit: Im <gradient| P |ket> for P = X, Y and Z. Inserting
+// a rotation about P by a small angle t there changes the loss by t / 2 times that component.
 template <class T>
 struct Torque {
     T x, y, z;
 };
 
-// The gate `second` after `first`.
+// The gate that applies `first` and then `second`.
 template <class T>
 INLINE Quaternion<T> after(const Quaternion<T>& second, const Quaternion<T>& first) {
     const Quaternion<T>&a = second, &b = first;
@@ -22,7 +22,7 @@ INLINE Quaternion<T> after(const Quaternion<T>& second, const Quaternion<T>& fir
             a.w * b.y + a.y * b.w + (a.z * b.x - a.x * b.z), a.w * b.z + a.z * b.w + (a.x * b.y - a.y * b.x)};
 }
 
-// The torque before a gate, from the torque after it.
+// The torque before the gate q, given the torque after it.
 template <class T>
 INLINE Torque<T> before(const Quaternion<T>& q, const Torque<T>& t) {
     T x = t.y * q.z - t.z * q.y, y = t.z * q.x - t.x * q.z, z = t.x * q.y - t.y * q.x;
@@ -30,8 +30,9 @@ INLINE Torque<T> before(const Quaternion<T>& q, const Torque<T>& t) {
     return {t.x + q.w * x + y * q.z - z * q.y, t.y + q.w * y + z * q.x - x * q.z, t.z + q.w * z + x * q.y - y * q.x};
 }
 
-// A rounded gate is not quite of length one, and where gates repeat, that error adds up with one sign. `drift` is how
-// much the gates so far have stretched the ket. This takes it out of the next gate, and adds what is left of it.
+// A rounded gate is not exactly unitary, and where gates repeat, the errors add up with the same sign. `drift` is the
+// relative amount by which the gates so far have stretched the ket. This scales the next gate to cancel it, and updates
+// `drift` with the error that remains.
 INLINE void take_out_drift(Quaternion<Vec>& q, Vec& drift) {
     Vec coarse = splat(-1), fine = {};
     const auto add_square = [&](Vec& part) __attribute__((always_inline)) {

@@ -1,7 +1,7 @@
-// Singular values and left singular vectors by reduction to a bidiagonal matrix and implicit QR steps (Golub and
-// Kahan), one matrix in each lane. A lane that has converged moves by exactly the identity.
+// Singular values and left singular vectors by bidiagonalisation and implicit QR steps (Golub and Kahan), with one
+// matrix in each lane. A lane that has converged is rotated by exactly the identity.
 //
-// The wide input becomes lower bidiagonal. The steps work on the transpose, whose right vectors are the wanted ones.
+// The wide input becomes lower bidiagonal. The steps work on its transpose, whose right vectors are the wanted ones.
 #pragma once
 
 #include "eigen/householder.h"
@@ -9,7 +9,7 @@
 template <class Team, bool kComplex>
 class Bidiagonal : Householder<Team, kComplex> {
     using Base = Householder<Team, kComplex>;
-    using Base::all, Base::beside, Base::diagonal, Base::n, Base::phases, Base::row, Base::taus;
+    using Base::all, Base::off_diagonal, Base::diagonal, Base::n, Base::phases, Base::row, Base::taus;
     using Real = typename Team::Real;
     using Scalar = Number<Real, kComplex>;
     static constexpr int kColumns = jacobi::kColumns;
@@ -28,11 +28,11 @@ class Bidiagonal : Householder<Team, kComplex> {
         Scalar* const v = row(k) + k + 1;
         for (int i = 0; i < below; ++i) v[i] = corner[(i + 1) * pitch];
         const auto left = Base::reflection_of(v, below, negligible);
-        taus[k] = left.tau, beside[k] = left.norm, phases[k + 1] = phases[k] * left.phase * conjugate(right.phase);
+        taus[k] = left.tau, off_diagonal[k] = left.norm, phases[k + 1] = phases[k] * left.phase * conjugate(right.phase);
         Base::reflect_lines(corner + pitch + 1, width - 1, 1, below, pitch, v, left.tau);
     }
 
-    // (cosine, sine) times the norm is (f, g).
+    // A Givens rotation: (f, g) = norm (cosine, sine).
     struct Givens {
         Real cosine, sine, norm;
     };
@@ -47,7 +47,7 @@ class Bidiagonal : Householder<Team, kComplex> {
     // One step with Wilkinson's shift, over the rows from `start` to l.
     template <class Flags>
     void shifted_step(int l, Real start, Flags active) const {
-        Real *const d = diagonal, *const e = beside;
+        Real *const d = diagonal, *const e = off_diagonal;
         const Real above = l > 1 ? e[l - 2] : all(0), coupling = d[l - 1] * e[l - 1];
         const Real last = d[l] * d[l] + e[l - 1] * e[l - 1];
         const Real lean = (d[l - 1] * d[l - 1] + above * above - last) / (2.0 * coupling);
@@ -69,10 +69,11 @@ class Bidiagonal : Householder<Team, kComplex> {
         e[l - 1] = active ? f : e[l - 1];
     }
 
-    // A zero on the diagonal would stop a shifted step. This one (Demmel and Kahan) moves it to l and splits it off.
+    // A zero on the diagonal would stall a shifted step. This zero-shift step (Demmel and Kahan) moves it to row l and
+    // deflates it.
     template <class Flags>
     void unshifted_step(int l, Real start, Flags active, Real tolerance) const {
-        Real *const d = diagonal, *const e = beside;
+        Real *const d = diagonal, *const e = off_diagonal;
         const auto flushed = [&](Real x) { return magnitude(x) <= tolerance ? all(0) : x; };
         Givens right = {all(1), all(0), all(0)}, left = right;
         for (int i = 0; i < l; ++i) {
@@ -87,13 +88,14 @@ class Bidiagonal : Householder<Team, kComplex> {
         e[l - 1] = active ? rest * left.sine : e[l - 1], d[l] = active ? rest * left.cosine : d[l];
     }
 
-    // One step toward the singular value at l, in each active lane over the rows from that lane's last split.
+    // One step toward the singular value at l. Each active lane works on the rows after its last negligible
+    // off-diagonal entry.
     template <class Flags>
     void step(int l, Flags active, Real tolerance) const {
         Real start = all(0);
         Flags singular = magnitude(diagonal[0]) <= tolerance;
         for (int i = 1; i <= l; ++i) {
-            const auto split = magnitude(beside[i - 1]) <= tolerance;
+            const auto split = magnitude(off_diagonal[i - 1]) <= tolerance;
             start = split ? all(i) : start, singular = (singular & ~split) | (magnitude(diagonal[i]) <= tolerance);
         }
         if (Team::any(active & singular)) unshifted_step(l, start, active & singular, tolerance);
@@ -108,14 +110,14 @@ class Bidiagonal : Householder<Team, kComplex> {
           space(space),
           block(reinterpret_cast<Scalar*>(this->basis + n * this->pitch)) {}
 
-    // Does what `Jacobi::orthogonalise` does.
+    // The results are those of `Jacobi::orthogonalise`.
     void run(Real negligible) const {
         for (int k = 0; k < n; ++k) reduce(k, negligible);
         this->start_basis();
         const Real tolerance = Team::sqrt(negligible);
         for (int l = n - 1; l > 0; --l)
-            for (int count = 0; count < Base::kMaxSteps && Team::any(magnitude(beside[l - 1]) > tolerance); ++count)
-                step(l, magnitude(beside[l - 1]) > tolerance, tolerance);
+            for (int count = 0; count < Base::kMaxSteps && Team::any(magnitude(off_diagonal[l - 1]) > tolerance); ++count)
+                step(l, magnitude(off_diagonal[l - 1]) > tolerance, tolerance);
         for (int i = 0; i < n; ++i) space.reals[i] = magnitude(diagonal[i]);
         if (!this->wants_vectors) return;
         const int pitch = space.pitch, length = int(space.length);

@@ -1,6 +1,7 @@
-// What the two direct solvers share, with one matrix in each lane. Each reduces its matrix to a real one of two
-// diagonals by Householder reflections, diagonalises that by plane rotations, and takes the vectors back through the
-// reflections. Past a few rows this is a tenth of the work of Jacobi's rotations.
+// What tridiagonal.h and bidiagonal.h share, with one matrix in each lane.
+//
+// Each reduces its matrix to a real one with two diagonals by Householder reflections, diagonalises that by Givens
+// rotations, and transforms the vectors back. Beyond a few rows, this is a tenth of the work of Jacobi's method.
 #pragma once
 
 #include "eigen/workspace.h"
@@ -14,7 +15,7 @@ struct Householder {
     const int n;
     const bool wants_vectors;
     Scalar *const triangle, *const work, *const phases;
-    Real *const diagonal, *const beside, *const taus;
+    Real *const diagonal, *const off_diagonal, *const taus;
     Real* const basis;  // [n, pitch]: the vectors of the real matrix, as rows
     const int pitch;
 
@@ -27,16 +28,17 @@ struct Householder {
           work(triangle + n * (n + 1) / 2),
           phases(work + n),
           diagonal(reinterpret_cast<Real*>(phases + n)),
-          beside(diagonal + n),
-          taus(beside + n),
+          off_diagonal(diagonal + n),
+          taus(off_diagonal + n),
           basis(basis),
           pitch(pitch) {
-        phases[0] = Scalar{all(1)}, beside[n - 1] = all(0);
+        phases[0] = Scalar{all(1)}, off_diagonal[n - 1] = all(0);
     }
 
     static INLINE Real all(double x) { return Real{} + x; }
 
-    // Row i of the upper triangle, indexed by column. In the end it holds the vector of reflection i, right of i.
+    // Row i of the upper triangle, indexed by column. Its part right of the diagonal ends up holding Householder vector
+    // i.
     Scalar* row(int i) const { return triangle + i * n - i * (i + 1) / 2; }
 
     // I - tau v v^H takes x to (norm phase, 0, ..., 0).
@@ -58,12 +60,12 @@ struct Householder {
         return {active ? 1.0 / (norm * (norm + head)) : all(0), norm, -phase};
     }
 
-    // Takes `count` lines of `size` entries to line - tau (line . conj(v)) v, a few at a time.
+    // Replaces each of `count` lines of `size` entries by line - tau (line . conj(v)) v.
     static INLINE void reflect_lines(Scalar* lines, int count, int line_step, int size, int step, const Scalar* v,
                                      Real tau) {
         constexpr int kGroup = kComplex ? 2 : 4;
         for (int first = 0; first < count; first += kGroup) {
-            Scalar *group[kGroup], along[kGroup] = {};  // past the end the last line repeats
+            Scalar *group[kGroup], along[kGroup] = {};  // past the end, the last line is repeated
             JACOBI_UNROLL
             for (int g = 0; g < kGroup; ++g) group[g] = lines + std::min(first + g, count - 1) * line_step;
             for (int j = 0; j < size; ++j) {
@@ -97,7 +99,7 @@ struct Householder {
         }
     }
 
-    // Writes the vectors of the first matrix, as rows that are `step` apart.
+    // Transforms the basis back into the vectors of the original matrix, as rows that are `step` apart.
     void restore(Scalar* vectors, int step) const {
         for (int i = 0; i < n; ++i)
             for (int j = 0; j < n; ++j) vectors[i * step + j] = phases[j] * basis[i * pitch + j];

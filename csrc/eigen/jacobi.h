@@ -18,19 +18,19 @@ class Jacobi : public Workspace<Team, kComplex> {
     struct Rotation {
         Real c;
         Scalar s;
-        Real shift;  // what moves from the first diagonal entry to the second
+        Real shift;  // moves from the first diagonal entry to the second
     };
 
-    // (x, y) times the unitary [[c, s], [-conj(s), c]].
-    JACOBI_FUNCTION static void turn(Scalar& first, Scalar& second, Real c, Scalar s) {
+    // Multiplies the row (first, second) by the unitary [[c, s], [-conj(s), c]].
+    JACOBI_FUNCTION static void rotate_entries(Scalar& first, Scalar& second, Real c, Scalar s) {
         const Scalar x = first, y = second;
         Scalar new_x = x * c, new_y = y * c;
         add_conjugate_product(new_x, y, -s), add_product(new_y, x, s);
         first = new_x, second = new_y;
     }
 
-    // The rotation that makes the Hermitian [[first, a], [conj(a), second]] diagonal. A lane that is not active turns
-    // by exactly the identity, so a matrix gets the same numbers whichever others lie beside it.
+    // The rotation that diagonalises the Hermitian [[first, a], [conj(a), second]]. An inactive lane gets exactly the
+    // identity, so a matrix's result does not depend on the matrices in the other lanes.
     template <class Flags>
     JACOBI_FUNCTION static Rotation rotation_for(Real first, Real second, Scalar a, Flags active) {
         const Real square = squared_modulus(a), half_gap = (second - first) * 0.5;
@@ -40,7 +40,7 @@ class Jacobi : public Workspace<Team, kComplex> {
                 active ? 2.0 * radius * inverse * lean * square : all(0)};
     }
 
-    // The pairs with p + q = round (mod n) share no index, so they can be taken side by side.
+    // The pairs with p + q = round (mod n) share no index, so they can be rotated in parallel.
     template <class Body>
     JACOBI_FUNCTION void for_each_pair(int round, const Body& body) const {
         const int low = (round + 1) / 2, pairs = low + (n - 1 - round) / 2;
@@ -51,8 +51,9 @@ class Jacobi : public Workspace<Team, kComplex> {
         team.sync();
     }
 
-    // Find the rotation that zeroes the entry (p, q), p < q, apply it to that 2 x 2 block, and leave its c and s at p.
-    JACOBI_FUNCTION void aim(int p, int q, Real negligible) const {
+    // Finds the rotation that zeroes the entry (p, q) for p < q, applies it to that 2 x 2 block, and stores its c and s
+    // at index p.
+    JACOBI_FUNCTION void find_rotation(int p, int q, Real negligible) const {
         const Scalar a = matrix.upper(p, q);
         const auto active = squared_modulus(a) > negligible;
         const Rotation rotation = rotation_for(matrix.diagonal(p), matrix.diagonal(q), a, active);
@@ -61,33 +62,34 @@ class Jacobi : public Workspace<Team, kComplex> {
         reals[p] = rotation.c, column[p] = rotation.s;
     }
 
-    // Turn the entries (k, p) and (k, q). Those below the diagonal are stored as their conjugates.
+    // Rotates the entries (k, p) and (k, q). Those below the diagonal are stored as their conjugates above it.
     template <bool kBelowP, bool kBelowQ>
-    JACOBI_FUNCTION void turn_row(int k, int p, int q, Real c, Scalar s) const {
+    JACOBI_FUNCTION void rotate_row(int k, int p, int q, Real c, Scalar s) const {
         Scalar x = kBelowP ? conjugate(matrix.upper(p, k)) : matrix.upper(k, p);
         Scalar y = kBelowQ ? conjugate(matrix.upper(q, k)) : matrix.upper(k, q);
-        turn(x, y, c, s);
+        rotate_entries(x, y, c, s);
         kBelowP ? matrix.set_upper(p, k, conjugate(x)) : matrix.set_upper(k, p, x);
         kBelowQ ? matrix.set_upper(q, k, conjugate(y)) : matrix.set_upper(k, q, y);
     }
 
-    // Apply that rotation to the rest of the matrix and to the eigenvectors. Say whether it moved anything.
+    // Applies the stored rotation to the rest of the matrix and to the eigenvectors. Returns whether it changed
+    // anything.
     JACOBI_FUNCTION bool rotate(int p, int q) const {
         const Real c = reals[p];
         const Scalar s = column[p];
         if (!Team::any(largest_part(s) > 0.0)) return false;
-        for (int k = team.rank; k < p; k += team.size) turn_row<false, false>(k, p, q, c, s);
-        for (int k = p + 1 + team.rank; k < q; k += team.size) turn_row<true, false>(k, p, q, c, s);
-        for (int k = q + 1 + team.rank; k < n; k += team.size) turn_row<true, true>(k, p, q, c, s);
+        for (int k = team.rank; k < p; k += team.size) rotate_row<false, false>(k, p, q, c, s);
+        for (int k = p + 1 + team.rank; k < q; k += team.size) rotate_row<true, false>(k, p, q, c, s);
+        for (int k = q + 1 + team.rank; k < n; k += team.size) rotate_row<true, true>(k, p, q, c, s);
         if (job.matrices.data) {
-            for (int k = team.rank; k < n; k += team.size) turn(vectors[p * pitch + k], vectors[q * pitch + k], c, s);
+            for (int k = team.rank; k < n; k += team.size) rotate_entries(vectors[p * pitch + k], vectors[q * pitch + k], c, s);
         }
         team.sync();
         return true;
     }
 
     JACOBI_FUNCTION bool run_round(int round, Real negligible) const {
-        for_each_pair(round, [&](int p, int q) { aim(p, q, negligible); });
+        for_each_pair(round, [&](int p, int q) { find_rotation(p, q, negligible); });
         const int low = (round + 1) / 2;
         bool moved = false;
         for (int p = 0; p < low; ++p) moved |= rotate(p, round - p);
@@ -96,7 +98,7 @@ class Jacobi : public Workspace<Team, kComplex> {
         return moved;
     }
 
-    // Leaves a nonzero mark in column[p] if the rows turn.
+    // Sets column[p] to a nonzero value if it rotates the rows.
     JACOBI_FUNCTION void orthogonalise_pair(int p, int q, Real negligible) const {
         Real first = all(0), second = all(0);
         Scalar a = {};
@@ -109,7 +111,7 @@ class Jacobi : public Workspace<Team, kComplex> {
         if (!Team::any(active)) return;
         const Rotation rotation = rotation_for(first, second, a, active);
         const int width = job.matrices.data ? length + n : length;
-        for (int k = 0; k < width; ++k) turn(vectors[p * pitch + k], vectors[q * pitch + k], rotation.c, rotation.s);
+        for (int k = 0; k < width; ++k) rotate_entries(vectors[p * pitch + k], vectors[q * pitch + k], rotation.c, rotation.s);
         column[p].re = all(1);
     }
 
@@ -137,9 +139,9 @@ class Jacobi : public Workspace<Team, kComplex> {
         }
     }
 
-    // `vectors` holds the scaled input X. Leaves its singular values in `reals` and, if gradients are wanted,
-    // [E X | E] in `vectors`, for a unitary E that makes the rows orthogonal. X is never squared, so small singular
-    // values survive.
+    // `vectors` holds the scaled input X. This leaves its singular values in `reals` and, if gradients are wanted, [E X
+    // | E] in `vectors`, where the unitary E makes the rows orthogonal. X is never squared, so small singular values
+    // stay accurate.
     JACOBI_FUNCTION void orthogonalise(Real negligible) const {
         if constexpr (Team::kDirect) {
             if (n > 3) return team.singular(*this, negligible);

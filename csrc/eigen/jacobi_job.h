@@ -1,4 +1,4 @@
-// What Python asks of the spectral solver, on a CPU or a GPU. qlayers/backends/jacobi.py mirrors these types.
+// The arguments of the spectral solver, on a CPU or a GPU. qlayers/backends/jacobi.py mirrors these types.
 #pragma once
 
 #ifndef JACOBI_FUNCTION
@@ -14,7 +14,7 @@ namespace jacobi {
 #endif
 
 constexpr int kMaxSide = 32;  // on a GPU
-constexpr int kColumns = 4;   // that products take at a time
+constexpr int kColumns = 4;  // the columns that a product takes at a time
 constexpr double kEpsilon = 0x1p-52;
 
 enum Kind : int {
@@ -40,21 +40,21 @@ struct Array {
 struct Job {
     Kind kind;
     Rule rule;
-    int is_complex;  // true of the input and of `matrices`, or of neither
+    int is_complex;  // applies to both `input` and `matrices`
     double alpha;
     long long batch, rows, columns;
     Array input;
-    Array weights;  // [batch, rows], optional for kEntanglement: X is then the unit rows times their roots
+    Array weights;  // optional [batch, rows] for kEntanglement: X is then the unit rows times their weights' roots
     Array values;
     Array matrices;       // eigenvectors or gradients, shaped like the input; absent if they are not wanted
     Array weight_slopes;  // the gradient of the weights, filled together with `matrices`
 
     JACOBI_FUNCTION int side() const { return int(rows < columns ? rows : columns); }
-    // Odd, so that a column's entries do not compete for one cache set or bank.
+    // The pitch is odd, so that a column's entries do not compete for one cache set or shared memory bank.
     JACOBI_FUNCTION int pitch() const {
         return (kind == kNuclearNorm ? int(rows + columns) : side() < kColumns ? kColumns : side()) | 1;
     }
-    // The number of Reals that one team works in. `Workspace` lays them out.
+    // The number of Reals that one team needs. `Workspace` lays them out.
     JACOBI_FUNCTION int workspace() const {
         const int parts = is_complex ? 2 : 1, packed = kind == kNuclearNorm ? 0 : pitch();
         const int weighted = !weights.data ? 0 : rows > columns ? parts * kColumns : pitch() + 2;

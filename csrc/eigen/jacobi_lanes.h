@@ -1,11 +1,11 @@
-// The spectral solver's team on a CPU: one thread, with one matrix in each lane of a vector.
+// The spectral solver on a CPU. Its team (see workspace.h) is one thread, with one matrix in each SIMD lane.
 #pragma once
 
 #include "eigen/bidiagonal.h"
 #include "eigen/solver.h"
 #include "eigen/tridiagonal.h"
 
-struct Lanes {
+struct LaneTeam {
     static constexpr int count = W / 2, rank = 0, size = 1;
     using Real = double __attribute__((vector_size(8 * count)));
     using Flags = std::int64_t __attribute__((vector_size(8 * count)));
@@ -15,18 +15,18 @@ struct Lanes {
     static constexpr bool kDirect = true;
 
     Index matrix[count];
-    Real* spare;  // for the direct solvers
+    Real* scratch;  // extra memory for the Householder solvers
 
     void sync() const {}
 
     template <bool kComplex>
-    void eigen(const Workspace<Lanes, kComplex>& space, Real negligible) const {
-        Tridiagonal<Lanes, kComplex>(space, spare).run(negligible);
+    void eigen(const Workspace<LaneTeam, kComplex>& space, Real negligible) const {
+        Tridiagonal<LaneTeam, kComplex>(space, scratch).run(negligible);
     }
 
     template <bool kComplex>
-    void singular(const Workspace<Lanes, kComplex>& space, Real negligible) const {
-        Bidiagonal<Lanes, kComplex>(space, spare).run(negligible);
+    void singular(const Workspace<LaneTeam, kComplex>& space, Real negligible) const {
+        Bidiagonal<LaneTeam, kComplex>(space, scratch).run(negligible);
     }
 
 #if QLAYERS_WIDTH == 16
@@ -113,16 +113,16 @@ void solve_in_lanes(const Call& call, jacobi::Kind kind) {
     }
     if (kind == jacobi::kEntanglement) job.weights = operand("weights"), job.weight_slopes = buffer("weight_slopes");
     const Index side = job.side(), work = side * side * (job.is_complex ? 16 : 8) * (8 * side + job.rows + job.columns);
-    parallel_ranges(call.threads, ceil_div(job.batch, Lanes::count), work, [&](Index begin, Index end, int) {
-        Scratch<double> memory((job.workspace() + Bidiagonal<Lanes, true>::reals(int(side))) * Lanes::count);
-        auto* const workspace = reinterpret_cast<Lanes::Real*>(static_cast<double*>(memory));
+    parallel_ranges(call.threads, ceil_div(job.batch, LaneTeam::count), work, [&](Index begin, Index end, int) {
+        Scratch<double> memory((job.workspace() + Bidiagonal<LaneTeam, true>::reals(int(side))) * LaneTeam::count);
+        auto* const workspace = reinterpret_cast<LaneTeam::Real*>(static_cast<double*>(memory));
         for (Index group = begin; group < end; ++group) {
-            Lanes lanes{{}, workspace + job.workspace()};
-            for (int lane = 0; lane < Lanes::count; ++lane) {  // spare lanes repeat the last matrix
-                lanes.matrix[lane] = std::min<Index>(group * Lanes::count + lane, job.batch - 1);
+            LaneTeam lanes{{}, workspace + job.workspace()};
+            for (int lane = 0; lane < LaneTeam::count; ++lane) {  // unused lanes repeat the last matrix
+                lanes.matrix[lane] = std::min<Index>(group * LaneTeam::count + lane, job.batch - 1);
             }
-            if (job.is_complex) Solver<Lanes, true>(job, lanes, workspace).run();
-            else Solver<Lanes, false>(job, lanes, workspace).run();
+            if (job.is_complex) Solver<LaneTeam, true>(job, lanes, workspace).run();
+            else Solver<LaneTeam, false>(job, lanes, workspace).run();
         }
     });
 }

@@ -1,7 +1,7 @@
-// The spectral solver's team on a GPU: a few threads of one warp share one matrix, in shared memory.
+// The spectral solver on a GPU. Its team (see workspace.h) is a few threads of one warp, which work on one matrix in
+// shared memory.
 //
-// Warp supplies the barrier, so that a host program can run this very code on its own threads. Such a program
-// includes <math.h> first; device code needs no header of the standard library.
+// The template parameter `Warp` supplies the barrier, so that tests can run this same code on host threads.
 #pragma once
 
 #include "eigen/jacobi_job.h"
@@ -15,7 +15,7 @@ namespace jacobi {
 constexpr int kWarp = 32;
 
 template <class Warp>
-struct Threads {
+struct ThreadTeam {
     using Real = double;
     static constexpr bool kDirect = false;
     int rank, size;
@@ -47,7 +47,8 @@ struct Threads {
     }
 };
 
-// A block is one warp, with at most 36 KB of shared memory, which every GPU has. qlayers/backends/jacobi.py fills this.
+// A block is one warp with at most 36 KB of shared memory, which every GPU has. qlayers/backends/jacobi.py fills this
+// in.
 struct Launch {
     int team_size, teams;
     unsigned blocks;
@@ -59,9 +60,9 @@ JACOBI_FUNCTION void run_thread(const Job& job, const Launch& launch, unsigned b
     const unsigned members = (0xffffffffu >> (kWarp - size)) << (team * size);
     const long long step = (long long)launch.blocks * launch.teams;
     for (long long matrix = (long long)block * launch.teams + team; matrix < job.batch; matrix += step) {
-        const Threads<Warp> threads = {lane % size, size, members, matrix};
-        Solver<Threads<Warp>, kComplex>(job, threads, shared + team * job.workspace()).run();
-        threads.sync();  // the next matrix takes the same memory
+        const ThreadTeam<Warp> threads = {lane % size, size, members, matrix};
+        Solver<ThreadTeam<Warp>, kComplex>(job, threads, shared + team * job.workspace()).run();
+        threads.sync();  // the next matrix reuses the memory
     }
 }
 

@@ -1,4 +1,4 @@
-// The functions of a spectrum, as qlayers/ops/spectral/rules.py defines them.
+// Sums of a function over a spectrum, and their derivatives, as qlayers/ops/spectral/rules.py defines them.
 #pragma once
 
 #include "eigen/workspace.h"
@@ -7,11 +7,12 @@ template <class Real>
 struct SpectralSum {
     Real value;
     Real floor;       // an eigenvalue up to this, in the units of the diagonal, counts as zero
-    Real null_slope;  // the slope at such an eigenvalue
-    Real mean_slope;  // the sum of the slopes times their eigenvalues
+    Real null_slope;  // the derivative at such an eigenvalue
+    Real mean_slope;  // the sum of the derivatives times their eigenvalues
 };
 
-// The job's rule on the eigenvalues that are `unit` times the diagonal. Leaves the slope at each in `reals`.
+// Evaluates the job's rule on the eigenvalues, which are `unit` times the diagonal. It leaves the derivative with
+// respect to each in `reals`.
 template <class Team, bool kComplex, class Real>
 JACOBI_FUNCTION SpectralSum<Real> apply_rule(const Workspace<Team, kComplex>& space, Real unit) {
     using namespace jacobi;
@@ -38,7 +39,7 @@ JACOBI_FUNCTION SpectralSum<Real> apply_rule(const Workspace<Team, kComplex>& sp
         } else if (rule == kEntropy) {
             const Real logarithm = Team::log(x > floor ? x : one) + log_unit;
             slope = x > floor ? -1.0 - logarithm : null_slope, term = x > floor ? -x * logarithm : zero;
-        } else {  // powers are taken relative to the largest eigenvalue, so that their sum cannot vanish
+        } else {  // powers are relative to the largest eigenvalue, so that their sum cannot underflow
             term = x > floor ? Team::pow(x > floor ? x / top : one, alpha) : zero;
             slope = x > floor ? alpha * term / x : zero;
         }

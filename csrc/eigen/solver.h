@@ -1,4 +1,5 @@
-// The kinds of job: each reads its input, finds a spectrum, and writes the values and gradients.
+// The spectral solver. For each kind of job it reads the input, finds the spectrum, and writes the values and
+// gradients.
 #pragma once
 
 #include "eigen/jacobi.h"
@@ -14,7 +15,7 @@ class Solver : Jacobi<Team, kComplex> {
     static constexpr int kColumns = jacobi::kColumns;
     static constexpr double kNegligible = jacobi::kEpsilon * jacobi::kEpsilon / 4;  // as a share of the sum of squares
 
-    // With weights, the rows of a wide input are the kets, and so are the columns of a transposed tall one.
+    // With weights, each input row is a ket. A tall input is read transposed, so its kets are then the columns.
     JACOBI_FUNCTION bool weighs_rows() const { return job.weights.data && !this->is_tall(); }
     JACOBI_FUNCTION bool weighs_columns() const { return job.weights.data && this->is_tall(); }
 
@@ -22,6 +23,7 @@ class Solver : Jacobi<Team, kComplex> {
     JACOBI_FUNCTION Real* inverse_norms() const { return scales + n; }
     JACOBI_FUNCTION Real* roots() const { return scales + 2 * n; }
     JACOBI_FUNCTION PackedHermitian<Real, kComplex> unit_gram() const { return {scales + 3 * n, pitch}; }
+// A ket counts as zero below the smallest normal number of its dtype.
 
     // Below its dtype's smallest normal number a ket counts as zero.
     JACOBI_FUNCTION auto is_zero(Real peak, Real squares) const {
@@ -37,7 +39,8 @@ class Solver : Jacobi<Team, kComplex> {
         team.sync();
     }
 
-    // Of a column that is a ket: x * scale * inverse_norm is its unit ket. A zero ket has no weight.
+    // The factors of a column x that is a ket: x * scale * inverse_norm is its unit ket. A zero ket gets a weight of
+    // zero.
     struct Ket {
         Real scale, inverse_norm, weight;
     };
@@ -90,8 +93,8 @@ class Solver : Jacobi<Team, kComplex> {
         team.sync();
     }
 
-    // Turns the Gram matrix of the rows into that of their unit kets times the roots of their weights.
-    // `reals` holds the rows' peaks.
+    // Turns the Gram matrix of the rows into that of their unit kets times the roots of their weights. `reals` holds
+    // the largest entry of each row.
     JACOBI_FUNCTION void weigh_gram_matrix() const {
         for (int i = team.rank; i < n; i += team.size) {
             const auto zero = is_zero(reals[i], matrix.diagonal(i));
@@ -174,7 +177,7 @@ class Solver : Jacobi<Team, kComplex> {
 
     // With rho = sum_i p_i u_i u_i^H and F = f'(rho), both gradients follow from q_i = u_i^H F u_i: that of p_i is q_i,
     // and that of u_i is 2 p_i (F u_i - q_i u_i). Here q_i is summed over the eigenvectors of rho, which come from
-    // those of the Gram matrix. No step divides by a small weight, so a weight of zero gets its slope too.
+    // those of the Gram matrix. Nothing is divided by a small weight, so a weight of zero gets its gradient too.
     JACOBI_FUNCTION void find_row_slopes(const SpectralSum<Real>& sum, Real factor) const {
         for (int i = team.rank; i < n; i += team.size) {
             Real slope = sum.null_slope;
@@ -185,7 +188,7 @@ class Solver : Jacobi<Team, kComplex> {
                 for (int j = 0; is_small && j < n; ++j)
                     add_product(overlap, unit_gram().entry(i, j), vectors[k * pitch + j] * roots()[j]);
                 const Real value = matrix.diagonal(k);
-                // The eigenvalue equation gives that sum in one step.
+                // For a weight that is not small, the eigenvalue equation gives that sum directly.
                 const Real share =
                     is_small ? squared_modulus(overlap) * factor / value
                              : squared_modulus(vectors[k * pitch + i]) * value / (weight > 0.0 ? weight : all(1));
@@ -197,7 +200,7 @@ class Solver : Jacobi<Team, kComplex> {
         team.sync();
     }
 
-    // Turns f' of the weighted Gram matrix into what multiplies the scaled rows to give their gradients.
+    // Turns f' of the weighted Gram matrix into the matrix that maps the scaled rows to their gradients.
     JACOBI_FUNCTION void weigh_slopes(Real factor) const {
         for (int i = team.rank; i < n; i += team.size) {
             matrix.diagonal(i) -= column[i].re;
@@ -208,7 +211,7 @@ class Solver : Jacobi<Team, kComplex> {
         }
     }
 
-    // The same where the matrix is rho itself, so that F u is a plain product.
+    // Writes both gradients when the kets are columns. The matrix is then F itself, so F u is a plain product.
     JACOBI_FUNCTION void write_column_gradients(const SpectralSum<Real>& sum, Real factor) const {
         Scalar* const images = reinterpret_cast<Scalar*>(scales + n);  // F u, [n, kColumns]
         for (long long first = 0; first < length; first += kColumns) {
@@ -256,8 +259,8 @@ class Solver : Jacobi<Team, kComplex> {
             for (int j = 0; j < n; ++j) vectors[i * pitch + length + j] = vectors[i * pitch + length + j] * inverse;
         }
         team.sync();
-        // The gradient is E^H diag(1 / values) E X. A block may read past the end of X, into E, but is not stored
-        // there.
+        // The gradient is E^H diag(1 / values) E X. A block may read past the end of X into E, but those sums are
+        // dropped.
         for (int i = team.rank; i < n; i += team.size) {
             for (int first = 0; first < length; first += kColumns) {
                 Scalar sums[kColumns];
@@ -289,7 +292,7 @@ class Solver : Jacobi<Team, kComplex> {
             return;
         }
         const SpectralSum<Real> sum = apply_rule<Team, kComplex>(*this, unit);
-        const Real value = sum.value * one;  // a state's is negative only by rounding
+        const Real value = sum.value * one;  // for a state it can be negative only by rounding
         if (team.rank == 0) team.store(job.values, 1, 0, is_state ? (value <= 0.0 ? all(0) : value) : value);
         if (!job.matrices.data) return;
         const Real factor = inverse_trace * one;
@@ -298,7 +301,7 @@ class Solver : Jacobi<Team, kComplex> {
         if (weighs_columns()) return write_column_gradients(sum, factor);
         if (weighs_rows()) weigh_slopes(factor);
         for (int i = team.rank; !job.weights.data && i < n; i += team.size) {
-            if (is_state) matrix.diagonal(i) -= sum.mean_slope;  // the share of the division by the trace
+            if (is_state) matrix.diagonal(i) -= sum.mean_slope;  // the gradient of the division by the trace
             for (int j = 0; !is_state && j < n; ++j) this->write(i, j, matrix.entry(i, j) * one);
         }
         if (is_state) write_product(weighs_rows() ? all(2) : 2.0 * factor);

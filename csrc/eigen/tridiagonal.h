@@ -1,5 +1,5 @@
-// Eigenvalues and eigenvectors by reduction to a tridiagonal matrix and implicit QL steps, one matrix in each lane.
-// A lane that has converged moves by exactly the identity.
+// Eigenvalues and eigenvectors by tridiagonalisation and implicit QL steps, with one matrix in each lane. A lane that
+// has converged is rotated by exactly the identity.
 #pragma once
 
 #include "eigen/householder.h"
@@ -7,7 +7,7 @@
 template <class Team, bool kComplex>
 class Tridiagonal : Householder<Team, kComplex> {
     using Base = Householder<Team, kComplex>;
-    using Base::all, Base::beside, Base::diagonal, Base::n, Base::phases, Base::row, Base::taus, Base::work;
+    using Base::all, Base::off_diagonal, Base::diagonal, Base::n, Base::phases, Base::row, Base::taus, Base::work;
     using Real = typename Team::Real;
     using Scalar = Number<Real, kComplex>;
 
@@ -18,11 +18,12 @@ class Tridiagonal : Householder<Team, kComplex> {
         Scalar* const v = row(k);
         for (int j = k + 1; j < n; ++j) v[j] = conjugate(v[j]), work[j] = Scalar{};
         const auto [tau, norm, phase] = Base::reflection_of(v + k + 1, n - k - 1, negligible);
-        taus[k] = tau, beside[k] = norm, phases[k + 1] = phases[k] * phase;
+        taus[k] = tau, off_diagonal[k] = norm, phases[k + 1] = phases[k] * phase;
         Real along = all(0);
         for (int i = k + 1; i < n; ++i) {
             const Scalar *const a = row(i), own = v[i];
-            // The real and imaginary parts of the row have separate sums, which halves the chain of additions.
+            // The real and imaginary parts of the row have separate sums, which halves the chain of dependent
+            // additions.
             Scalar total = work[i] + own * a[i].re;
             [[maybe_unused]] Scalar other = {};
             for (int j = i + 1; j < n; ++j) {
@@ -46,10 +47,11 @@ class Tridiagonal : Householder<Team, kComplex> {
         }
     }
 
-    // One step toward the eigenvalue at l, in each active lane over the rows up to that lane's first split.
+    // One step toward the eigenvalue at l. Each active lane works on the rows up to its first negligible off-diagonal
+    // entry.
     template <class Flags>
     void step(int l, Flags active, Real tolerance) const {
-        Real *const d = diagonal, *const e = beside, end = all(n - 1);
+        Real *const d = diagonal, *const e = off_diagonal, end = all(n - 1);
         for (int i = n - 2; i > l; --i) end = magnitude(e[i]) <= tolerance ? all(i) : end;
         const Real lean = (d[l + 1] - d[l]) / (2.0 * e[l]), radius = Team::sqrt(lean * lean + 1.0);
         const Real shift = d[l] - e[l] / (lean < 0.0 ? lean - radius : lean + radius);
@@ -72,11 +74,11 @@ class Tridiagonal : Householder<Team, kComplex> {
     }
 
   public:
-    // Once the matrix is copied, its memory holds the basis.
+    // Once the matrix has been copied, its memory is reused for the basis.
     Tridiagonal(const Workspace<Team, kComplex>& space, Real* memory)
         : Base(space.n, space.job.matrices.data, memory, space.matrix.data, space.pitch), space(space) {}
 
-    // Does what `Jacobi::diagonalise` does.
+    // The results are those of `Jacobi::diagonalise`.
     void run(Real negligible) const {
         for (int i = 0; i < n; ++i) {
             row(i)[i] = Scalar{space.matrix.diagonal(i)};
@@ -87,8 +89,8 @@ class Tridiagonal : Householder<Team, kComplex> {
         this->start_basis();
         const Real tolerance = Team::sqrt(negligible);
         for (int l = 0; l + 1 < n; ++l)
-            for (int count = 0; count < Base::kMaxSteps && Team::any(magnitude(beside[l]) > tolerance); ++count)
-                step(l, magnitude(beside[l]) > tolerance, tolerance);
+            for (int count = 0; count < Base::kMaxSteps && Team::any(magnitude(off_diagonal[l]) > tolerance); ++count)
+                step(l, magnitude(off_diagonal[l]) > tolerance, tolerance);
         if (this->wants_vectors) this->restore(space.vectors, space.pitch);
         for (int i = 0; i < n; ++i) space.matrix.diagonal(i) = diagonal[i];
     }

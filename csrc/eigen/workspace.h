@@ -1,14 +1,12 @@
 // The memory of the spectral solver, and its access to the job's tensors. All arithmetic is in double precision.
 //
-// The solver is one source for the CPU and for CUDA. A Team says how it meets the machine:
+// The same source serves the CPU and CUDA. The template parameter `Team` describes the hardware:
 //
-//   Real                     one double, or a vector that holds the same entry of several matrices
-//   rank, size, sync()       the threads that share the work and its memory; each takes every size-th row
-//   load(), store()          a real or complex number at the same place in each of the team's matrices
-//   any(), sqrt(), log(), pow()   over the lanes of a Real
-//   kDirect                  whether it has eigen() and singular(), which are quicker than Jacobi rotations
-//
-// Include it after jacobi_job.h, inside the namespace of a SIMD level or of the GPU's team.
+//   Real                          one double, or a vector that holds the same entry of several matrices
+//   rank, size, sync()            the threads that share the work and its memory; each takes every size-th row
+//   load(), store()               move the number at the same place in each of the team's matrices
+//   any(), sqrt(), log(), pow()   work on the lanes of a Real
+//   kDirect                       whether it has eigen() and singular(), which are faster than Jacobi's method
 #pragma once
 
 #include "simd/number.h"
@@ -29,7 +27,7 @@ JACOBI_FUNCTION Real largest_part(Number<Real, kComplex> z) {
     else return magnitude(z.re);
 }
 
-// A Hermitian matrix with the real parts from the diagonal up, and the imaginary parts, if it has any, below it.
+// A Hermitian matrix with its real parts on and above the diagonal, and any imaginary parts below it.
 template <class Real, bool kComplex>
 struct PackedHermitian {
     using Scalar = Number<Real, kComplex>;
@@ -65,8 +63,8 @@ struct Workspace {
     const PackedHermitian<Real, kComplex> matrix;
     Scalar* const vectors;  // [n, pitch]; eigenvector j is row j
     Scalar* const column;   // n numbers that the threads pass to each other
-    Real* const reals;      // and n more
-    Real* const scales;     // what each of the n rows is multiplied by when it is read; a job with weights has more
+    Real* const reals;  // n more, which are real
+    Real* const scales;  // the factor of each of the n rows when it is read; a job with weights has more memory here
 
     JACOBI_FUNCTION Workspace(const jacobi::Job& job, const Team& team, Real* memory)
         : job(job),
@@ -99,12 +97,12 @@ struct Workspace {
         if constexpr (kComplex) team.store(job.matrices, 2 * n * length, 2 * place(i, k) + 1, z.im);
     }
 
-    // Dividing by the peak keeps fourth powers in range, as they are anyway for single-precision input.
+    // Dividing by the largest entry keeps fourth powers in range. Single-precision input needs no such scaling.
     JACOBI_FUNCTION static Real divisor_for(Real peak) {
         return peak < 0x1p-1022 ? all(0x1p-1022) : peak > 0x1p1022 ? all(0x1p1022) : peak;
     }
 
-    // The largest part of any entry of a row, or one for single-precision input.
+    // The largest real or imaginary part in a row, or one for single-precision input.
     JACOBI_FUNCTION Real peak_of_row(int i) const {
         if (!job.input.is_double) return all(1);
         Real peak = all(0);
@@ -112,7 +110,7 @@ struct Workspace {
         return peak;
     }
 
-    // Gives every row the scale that the whole input needs, and returns the input's peak.
+    // Gives all rows the same scale, and returns the largest real or imaginary part in the input.
     JACOBI_FUNCTION Real scale_alike() const {
         for (int i = team.rank; i < n; i += team.size) reals[i] = peak_of_row(i);
         team.sync();

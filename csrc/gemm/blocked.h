@@ -1,20 +1,24 @@
-// A blocked matrix product whose operands are computed as they are packed and whose result is consumed in cache.
-// That is where normalising, Kronecker products, projectors and the Born rule fuse in.
-// A complex product takes three real ones: re·re, im·im and (re + im)·(re + im).
+// A cache-blocked matrix product (GEMM) that reads its operands and writes its result through callbacks.
+//
+// Operands are computed as they are packed, and the result is consumed while it is in cache. That is how normalisation,
+// Kronecker products, projectors and the Born rule are fused into the product. A complex product takes three real ones
+// (the 3M method): re·re, im·im and (re + im)·(re + im).
 #pragma once
 
-// Writes elements [first, first + count) of a line into `re` (and `im`, if the product is complex). It may write
-// anything finite into the W floats that follow, and must do so up to the next multiple of W.
+// Writes the elements [first, first + count) of a line (a row or column) into `re`, and into `im` if the product is
+// complex. It must write finite values up to the next multiple of W, and may write up to W floats past the count.
 using Reader = Callback<void(Index line, Index first, Index count, float* re, float* im)>;
 
-// Takes `count` results of one row, readable up to the next multiple of W. The rows of a band arrive in order.
+// Receives `count` results of one row, which can be read up to the next multiple of W. The rows of a band arrive in
+// order.
 using Writer = Callback<void(Index row, Index first, Index count, const float* re, const float* im)>;
 
 struct Factor {
     Reader read;
-    bool along_terms;  // whether a line runs along the summed axis
+    bool along_terms;  // whether its lines run along the summed axis
 };
 
+// The threads and the precision that a matrix product may use.
 struct Engine {
     int threads;
     bool bfloat16;
@@ -23,9 +27,11 @@ struct Engine {
 
 enum class Field { real, complex };
 
-class Product {
+// Computes a [rows, terms] by [terms, columns] product. Each task is a band of rows, a strip of columns and a part of
+// the terms.
+class Gemm {
   public:
-    Product(Engine engine, Field field, Index rows, Index columns, Index terms)
+    Gemm(Engine engine, Field field, Index rows, Index columns, Index terms)
         : bfloat16_(engine.bfloat16),
           planes_(field == Field::real ? 1 : 3),
           rows_(rows),
@@ -76,7 +82,7 @@ class Product {
 
   private:
     static constexpr Index MAX_BAND = 6 * MC, MAX_STRIP = 512;
-    static constexpr Index MAX_PART = 256 * KC;  // longer sums go in two levels, to keep their accuracy
+    static constexpr Index MAX_PART = 256 * KC;  // longer sums are split, to keep their accuracy
     static constexpr Index LINE = MAX_STRIP + 2 * W;
     static_assert(2 * KC <= MAX_STRIP && MC % W == 0 && MC % MR == 0);
 
@@ -84,7 +90,7 @@ class Product {
         Index row, rows, column, columns, term, terms;
     };
 
-    // Cuts the longest side until the tasks share out evenly.
+    // Splits the longest side of a task until the tasks divide evenly among the threads.
     void cut() {
         Index bands = ceil_div(rows_, MAX_BAND), strips = ceil_div(columns_, MAX_STRIP);
         Index parts = std::max<Index>(1, ceil_div(terms_, MAX_PART));
@@ -102,13 +108,14 @@ class Product {
 
     Index steps_for(Index terms) const { return bfloat16_ ? (terms + 1) / 2 : terms; }
 
+    // Reads a line as one plane if it is real, and otherwise as the three planes re, im and re + im.
     void read_planes(const Factor& factor, Index line, Index first, Index count, float* target, Index plane) const {
         factor.read(line, first, count, target, target + (planes_ > 1 ? plane : 0));
         if (planes_ == 1) return;
         for (Index i = 0; i < count; i += W) store(target + 2 * plane + i, load(target + i) + load(target + plane + i));
     }
 
-    // The steps of one row or column, into planes that lie `plane` floats apart.
+    // Reads the terms of one row or column into planes that lie `plane` floats apart.
     void read_along(const Factor& factor, Index line, Index term, Index terms, float* target, Index plane) const {
         if (!bfloat16_) return read_planes(factor, line, term, terms, target, plane);
         alignas(64) float wide[3 * LINE];
@@ -122,7 +129,7 @@ class Product {
         }
     }
 
-    // One step of many rows or columns. `end` is where the block's terms end.
+    // Reads one step of many rows or columns. `end` is the end of the block's terms.
     void read_across(const Factor& factor, Index term, Index end, Index first, Index count, float* target,
                      Index plane) const {
         if (!bfloat16_) return read_planes(factor, term, first, count, target, plane);
@@ -139,18 +146,18 @@ class Product {
 
     void pack_left(const Factor& left, Index row, Index rows, Index term, Index terms, float* block,
                    Index plane) const {
-        const Index steps = steps_for(terms), spare = round_up(rows, HEIGHT_STEP) - rows;
+        const Index steps = steps_for(terms), padding = round_up(rows, HEIGHT_STEP) - rows;
         if (left.along_terms) {
             for (Index i = 0; i < rows; ++i) read_along(left, row + i, term, terms, block + i * ROW_PITCH, plane);
             for (int p = 0; p < planes_; ++p)
-                for (Index i = rows; i < rows + spare; ++i) fill_zero(block + p * plane + i * ROW_PITCH, steps);
+                for (Index i = rows; i < rows + padding; ++i) fill_zero(block + p * plane + i * ROW_PITCH, steps);
             return;
         }
         for (Index step = 0; step < steps; ++step)
             read_across(left, term + (step << bfloat16_), term + terms, row, rows, block + step * STEP_PITCH, plane);
     }
 
-    // Panels of NR columns, one step after another. `depth` is the room for steps in a panel.
+    // Packs panels of NR columns, one step after another. Each panel has room for `depth` steps.
     void pack_right(const Factor& right, Index column, Index columns, Index term, Index terms, float* block,
                     Index plane, Index depth) const {
         const Index steps = steps_for(terms);
@@ -193,10 +200,11 @@ class Product {
         const Index depth = padded(ceil_div(steps_for(tile.terms), blocks)), block_terms = depth << bfloat16_;
         const Index pitch = round_up(tile.columns, 32) + 16;
         const Index left_plane = (left.along_terms ? MC * ROW_PITCH : depth * STEP_PITCH) + 16;
-        // Panels get a spare step, or they would all start in the same cache set.
+        // Each panel has one extra step, or all panels would start in the same cache set.
         const Index right_plane = round_up(tile.columns, NR) * (depth + 1);
         const Index result_plane = round_up(blocks > 1 ? tile.rows : std::min(MC, tile.rows), MR) * pitch;
-        // At most 6 MB a thread, kept between calls because fresh pages would cost more than a small product.
+        // This is at most 6 MB a thread. It is kept between calls, since page faults would cost more than a small
+        // product.
         static thread_local Scratch<float> memory;
         float* const left_block = memory.reserve(planes_ * (left_plane + right_plane + result_plane));
         float* const right_block = left_block + planes_ * left_plane;
@@ -249,9 +257,9 @@ Factor across_terms(const Read& read) {
     return {read, false};
 }
 
-// Readers and writers for matrices that lie in memory as they are.
+// Readers and writers for matrices that are stored in memory.
 
-constexpr Index LINES_AHEAD = 4;  // short pieces of long rows defeat the hardware's prefetcher
+constexpr Index LINES_AHEAD = 4;  // the hardware prefetcher misses short pieces of long rows
 
 struct RealRows {
     const float* data;
@@ -275,7 +283,7 @@ struct ComplexRows {
         if (count < length) prefetch(source + 2 * LINES_AHEAD * length, 2 * count);
         for (Index i = 0; i < count; i += W) {
             const Complex value = load_complex(source + 2 * i, count - i);
-            store(im + i, value.im * im_factor), store(re + i, value.re * re_factor);  // a real product has im == re
+            store(im + i, value.im * im_factor), store(re + i, value.re * re_factor);  // a real product passes im == re
         }
     }
 };
@@ -298,7 +306,8 @@ struct IntoComplexRows {
     }
 };
 
-// Splits elements [first, first + count) of a flattened [*, width] array into body(row, column, run, offset).
+// Splits the elements [first, first + count) of a flattened [*, width] array into runs within one row, and calls
+// body(row, column, length of the run, offset from `first`) for each.
 template <class Body>
 INLINE void for_each_run(Index first, Index count, Index width, const Body& body) {
     if (!count) return;

@@ -1,10 +1,10 @@
-// Products of matrices as they lie in memory: real or complex, transposed, conjugated or repeated over the batch.
+// Products of strided matrices, which may be real or complex, transposed or conjugated. `multiply` picks the kernel.
 #pragma once
 
 struct Matrix {
     float* data;
     bool real;
-    Index rows, columns, batch_step, row_step, column_step;  // in entries; one of the last two is one
+    Index rows, columns, batch_step, row_step, column_step;  // steps count entries; the row or the column step is 1
     float im_sign = 1;
 
     Matrix operator[](Index index) const {
@@ -18,7 +18,7 @@ struct Matrix {
     bool by_columns() const { return row_step == 1 || rows == 1; }
     INLINE float* address(Index i, Index j) const { return data + (i * row_step + j * column_step) * (real ? 1 : 2); }
 
-    // These four take a matrix that lies by rows.
+    // These four need by_rows(). The last two are a `Reader` and a `Writer` for `Gemm`.
     INLINE Complex at(Index i, Index j) const {
         if (real) return {load(address(i, j), columns - j), Vec{}};
         const Complex value = load_complex(address(i, j), columns - j);
@@ -42,7 +42,7 @@ struct Matrix {
     }
 };
 
-// Each entry as a dot product, for few rows and columns that both lie along the terms.
+// Computes each entry as a dot product. This suits a small result whose operands are both contiguous along the terms.
 inline void multiply_by_dots(const Matrix& a, const Matrix& b_transposed, const Matrix& c) {
     for (Index i = 0; i < c.rows; ++i) {
         for (Index j = 0; j < c.columns; ++j) {
@@ -58,9 +58,9 @@ inline void multiply_by_dots(const Matrix& a, const Matrix& b_transposed, const 
     }
 }
 
-// For a matrix too small to repay packing: W columns of b wait on the stack, and a is read where it lies.
 constexpr Index SMALL_TERMS = 128;
 
+// For matrices that are too small to be worth packing. W columns of b are copied to the stack, and a is read in place.
 template <bool RealLeft>
 void multiply_small(const Matrix& a, const Matrix& b, const Matrix& c) {
     constexpr int HEIGHT = 4;
@@ -104,7 +104,7 @@ inline void multiply(Engine engine, const Matrix& a, const Matrix& b, const Matr
     if (!c.by_rows() || (c.columns == 1 && c.rows > 1 && c.row_step == 1 && a.by_columns()))
         return multiply(engine, b.transposed(), a.transposed(), c.transposed());
     const Index terms = a.columns, entries = c.rows * c.columns;
-    if (terms == 1 && b.by_rows() && a.real) {  // as in the gradient of a dot product
+    if (terms == 1 && b.by_rows() && a.real) {  // an outer product, as in the gradient of a dot product
         for (Index i = 0; i < c.rows; ++i)
             for (Index j = 0; j < c.columns; j += W) c.put(i, j, b.at(0, j) * *a.address(i, 0), c.columns - j);
         return;
@@ -115,7 +115,7 @@ inline void multiply(Engine engine, const Matrix& a, const Matrix& b, const Matr
         return (a.real ? multiply_small<true> : multiply_small<false>)(a, b, c);
     const Matrix left = a.by_rows() ? a : a.transposed(), right = b.by_rows() ? b : b.transposed();
     const bool real = c.real && (a.real || b.real);
-    Product(engine, real ? Field::real : Field::complex, c.rows, c.columns, terms)
+    Gemm(engine, real ? Field::real : Field::complex, c.rows, c.columns, terms)
         .run({left, a.by_rows()}, {right, !b.by_rows()}, c.writer());
 }
 

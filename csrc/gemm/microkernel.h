@@ -1,14 +1,15 @@
-// The innermost loop of the matrix product: a few rows by two vectors of the result, held in registers.
+// The innermost loop of `Gemm`, which keeps a tile of up to MR rows and NR columns in registers. The block sizes have
+// the names that BLIS gives them.
 #pragma once
 
 constexpr int MR = QLAYERS_REGISTERS == 32 ? 12 : 6;
 constexpr int NR = 2 * W;
 constexpr Index KC = 256;  // steps in a block; a step is one float32 term or two bfloat16 terms
 constexpr Index MC = 96;   // rows of the left operand in a block
-// Lines of the left block are an odd number of cache lines long, so that they spread over the cache's sets.
+// Lines of the left block are an odd number of cache lines long, so that they spread over the cache sets.
 constexpr Index ROW_PITCH = KC + 16, STEP_PITCH = MC + 16;
 
-// bfloat16 pairs are written as assembly so that one level serves AVX-512 with and without the extension.
+// The bfloat16 instructions are written in assembly, so that one level serves AVX-512 with and without them.
 template <bool Bfloat16>
 INLINE void multiply_add(Vec& total, Vec left, Vec right) {
 #if QLAYERS_WIDTH == 16
@@ -20,7 +21,7 @@ INLINE void multiply_add(Vec& total, Vec left, Vec right) {
     total += left * right;
 }
 
-// 2W floats as W pairs of neighbouring bfloat16.
+// Rounds 2 W floats to bfloat16, with two neighbours in each lane.
 INLINE Vec to_pairs([[maybe_unused]] Vec low, [[maybe_unused]] Vec high) {
     Vec pairs = {};
 #if QLAYERS_WIDTH == 16
@@ -62,7 +63,7 @@ void microkernel(Index steps, const float* left, const float* right, float* resu
     }
 }
 
-// Edges take a third or two thirds of the height, and one vector instead of two.
+// At the edges of the result, a tile may have one or two thirds of the height, and one vector instead of two.
 constexpr int HEIGHT_STEP = MR / 3;
 
 template <bool ByRow, bool Bfloat16>

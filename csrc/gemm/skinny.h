@@ -1,14 +1,14 @@
-// Matrices against a few kets. Moving the matrix then costs more than the arithmetic, so it is streamed once and never
+// Products of a large matrix with a few kets. Memory traffic dominates these, so the matrix is streamed once and never
 // transposed.
 #pragma once
 
-constexpr Index THIN = 7;
-inline bool is_thin(Index count, Index dim) { return count <= THIN && dim >= 2 * W; }
+constexpr Index SKINNY = 7;
+inline bool is_skinny(Index count, Index dim) { return count <= SKINNY && dim >= 2 * W; }
 
-// Σ c ψ ψ† over unit kets x + iy.
-inline void outer_sum_thin(int threads, const Kets& kets, const float* coefficients, Index count, float* matrix) {
+// matrix = Σ c ψ ψ† over the unit kets ψ = x + iy.
+inline void outer_sum_skinny(int threads, const Kets& kets, const float* coefficients, Index count, float* matrix) {
     const Index dim = kets.dim;
-    // Row i is Σ c x[i] conj(ψ) + c y[i] i conj(ψ): a real combination of two interleaved lines for each ket.
+    // Row i is Σ c x[i] conj(ψ) + c y[i] i conj(ψ), which is a real combination of two interleaved lines for each ket.
     constexpr int HEIGHT = 4;
     const Index pitch = 2 * padded(dim);
     const Scratch<float> lines(2 * count * pitch);
@@ -23,7 +23,7 @@ inline void outer_sum_thin(int threads, const Kets& kets, const float* coefficie
     parallel_ranges(threads, ceil_div(dim, HEIGHT), 2 * HEIGHT * dim, [&](Index begin, Index end, int) {
         for (Index top = begin * HEIGHT; top < end * HEIGHT; top += HEIGHT) {
             const Index height = std::min<Index>(HEIGHT, dim - top);
-            float factors[2 * THIN][HEIGHT] = {};
+            float factors[2 * SKINNY][HEIGHT] = {};
             for (Index k = 0; k < 2 * count; ++k)
                 for (Index i = 0; i < height; ++i)
                     factors[k][i] = coefficients[k / 2] * lines[k * pitch + 2 * (top + i)];
@@ -48,8 +48,8 @@ inline void outer_sum_thin(int threads, const Kets& kets, const float* coefficie
     });
 }
 
-// Each row of `images` becomes `scale` times (U + U†) applied to a unit ket. A few rows of U serve both terms.
-inline void apply_thin(int threads, const float* matrix, float scale, const Kets& kets, Index count, float* images) {
+// Each row of `images` becomes `scale` times U + U† applied to a unit ket. Each row of U is read once for both terms.
+inline void apply_skinny(int threads, const float* matrix, float scale, const Kets& kets, Index count, float* images) {
     constexpr int HEIGHT = QLAYERS_REGISTERS / 8;
     const Index dim = kets.dim, half = padded(dim), size = 2 * count * half;
     const Index bands = threads_for(threads, 2.0 * dim * dim), band = round_up(ceil_div(dim, bands), HEIGHT);
@@ -65,11 +65,11 @@ inline void apply_thin(int threads, const float* matrix, float scale, const Kets
                 const float* rows[HEIGHT];
                 Complex entries[HEIGHT], dots[HEIGHT] = {};
 #pragma GCC unroll 4
-                for (int i = 0; i < HEIGHT; ++i) {  // past the last row the entries are the padding's zeros
+                for (int i = 0; i < HEIGHT; ++i) {  // past the last row, x and y are zero padding
                     rows[i] = matrix + 2 * std::min(top + i, dim - 1) * dim;
                     entries[i] = {splat(x[top + i]), splat(y[top + i])};
                 }
-                // The next rows arrive while these are worked on, a share with each ket.
+                // The next rows are prefetched while these are in use, one share with each ket.
                 const float* ahead = rows[0] + 2 * HEIGHT * dim + l * (2 * HEIGHT * dim / count);
                 const Index ahead_step = ceil_div(2 * HEIGHT * W, count);
                 for (Index j = 0; j < dim; j += W, ahead += ahead_step) {

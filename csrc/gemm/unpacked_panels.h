@@ -1,14 +1,14 @@
-// Real products of operands that already lie in cache. Unlike `Product` they pack nothing, so one copy of a matrix
+// Real matrix products for operands that are already in cache. Unlike `Gemm` they pack nothing, so one copy of a matrix
 // serves both as it is and transposed.
 #pragma once
 
-// Read one number at a time, in any order.
+// A left operand. It is read one number at a time, so it may have any strides.
 struct Entries {
     const float* data;
     Index row_step, term_step;
 };
 
-// Rows of whole vectors.
+// A matrix whose rows are padded to whole vectors.
 struct Panel {
     float* data;
     Index pitch;
@@ -19,9 +19,9 @@ struct Panel {
     Entries transposed() const { return {data, 1, pitch}; }
 };
 
-constexpr Index DEPTH = 128;  // terms that are summed at a time; so many rows of a strip stay in the first cache
+constexpr Index DEPTH = 128;  // the terms of one pass, few enough that a strip stays in the L1 cache
 
-// Takes rows of the result `Height` at a time, and what is left of them in lower tiles.
+// Computes a strip of the result, `Height` rows at a time. The remaining rows take smaller tiles.
 template <int Height, int Vectors>
 void multiply_strip(Index rows, Index terms, Entries left, Panel right, Panel result, bool add) {
     for (; rows >= Height; rows -= Height, left.data += Height * left.row_step, result.data += Height * result.pitch) {
@@ -51,7 +51,7 @@ void multiply_strip(Index rows, Index terms, Entries left, Panel right, Panel re
     }
 }
 
-// result = left · right, or with `add` that much more. Columns go up to the next multiple of W.
+// result = left · right, or result += left · right with `add`. Columns are computed up to the next multiple of W.
 inline void multiply_panels(Index rows, Index columns, Index terms, Entries left, Panel right, Panel result, bool add) {
     constexpr Index WIDEST = QLAYERS_REGISTERS / 8;
     for (Index term = 0; term < terms || (term == 0 && !add); term += DEPTH) {
@@ -68,7 +68,7 @@ inline void multiply_panels(Index rows, Index columns, Index terms, Entries left
     }
 }
 
-// Reads so many rows and columns, and writes whole squares of W, which are filled up with zeros.
+// Transposes a [rows, columns] matrix. It writes whole W x W tiles, which it pads with zeros.
 inline void transpose_panel(Index rows, Index columns, Panel source, Panel target) {
     for (Index row = 0; row < rows; row += W) {
         for (Index column = 0; column < columns; column += W) {

@@ -1,12 +1,12 @@
-// Real products of rows that lie in cache, padded with zeros to whole vectors. Nothing is packed or transposed, which
-// for a few dozen rows would cost as much as the arithmetic.
+// Real products of rows that are in cache and padded with zeros to whole vectors. Nothing is packed or transposed,
+// since for a few dozen rows that would cost as much as the arithmetic.
 #pragma once
 
 struct AlignedRows {
     float* data;
     Index count, floats;
 
-    // Rows that are a power of two apart would share their sets of the cache.
+    // Rows that are a large power of two apart would compete for the same cache sets.
     static Index pitch_for(Index floats) { return padded(floats) + (padded(floats) % 256 ? 0 : W); }
     Index pitch() const { return pitch_for(floats); }
     float* operator[](Index row) const { return data + row * pitch(); }
@@ -14,8 +14,8 @@ struct AlignedRows {
     Matrix matrix() const { return {data, true, count, padded(floats), 0, pitch(), 1}; }
 };
 
-// Whether the blocked product is the better: on several threads, beyond the cache, or for the accuracy of a long sum.
-inline bool wants_blocks(Engine engine, const AlignedRows& rows) {
+// `Gemm` is better on several threads, for rows that do not fit in the cache, and for the accuracy of a long sum.
+inline bool prefers_gemm(Engine engine, const AlignedRows& rows) {
     return engine.threads > 1 || rows.count > 512 || rows.count * rows.floats > (1 << 17);
 }
 
@@ -54,7 +54,7 @@ void dot_rows(const AlignedRows& left, const AlignedRows& right, float* result) 
 
 // result[i, j] = left[i] · right[j].
 inline void dot_rows(Engine engine, const AlignedRows& left, const AlignedRows& right, float* result) {
-    if (wants_blocks(engine, right))
+    if (prefers_gemm(engine, right))
         return multiply(engine, left.matrix(), right.matrix().transposed(),
                         {result, true, left.count, right.count, 0, right.count, 1});
     constexpr Index TALLEST = QLAYERS_REGISTERS == 32 ? 5 : 2;
@@ -65,11 +65,11 @@ inline void dot_rows(Engine engine, const AlignedRows& left, const AlignedRows& 
 }
 
 // result[i] = Σ_k shares[i, k] rows[k].
-inline void blend_rows(Engine engine, const Matrix& shares, const AlignedRows& rows, const AlignedRows& result) {
-    if (wants_blocks(engine, rows)) return multiply(engine, shares, rows.matrix(), result.matrix());
+inline void combine_rows(Engine engine, const Matrix& shares, const AlignedRows& rows, const AlignedRows& result) {
+    if (prefers_gemm(engine, rows)) return multiply(engine, shares, rows.matrix(), result.matrix());
     multiply_panels(shares.rows, rows.floats, shares.columns, {shares.data, shares.row_step, shares.column_step},
                     {rows.data, rows.pitch()}, {result.data, rows.pitch()}, false);
 }
 
-// Complex numbers that lie interleaved, times i.
+// Multiplies interleaved complex numbers by i.
 INLINE Vec times_i(Vec pairs) { return Vec(Bits(shuffle<Swap<1>>(pairs, pairs)) ^ (~Bits(lane_numbers()) << 31)); }

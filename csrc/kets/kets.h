@@ -1,4 +1,4 @@
-// Kets of any length read as unit kets, and the gradient of that.
+// `Kets`, which reads kets of any length as unit kets and backpropagates through that, and the norms that it needs.
 #pragma once
 
 inline float scaled_dot(const float* x, float scale, const float* y, Index floats) {
@@ -22,14 +22,14 @@ inline bool all_zero(const float* x, Index floats) {
     return !any_above(__builtin_convertvector(Mask(any & 0x7fffffffu), Vec), 0);
 }
 
-// Where no square of a float vanishes or overflows, but slowly.
+// A slow norm in double precision, in which no square of a float underflows or overflows.
 inline double wide_norm_of(const float* x, Index floats) {
     double squares = 0;
     for (Index i = 0; i < floats; ++i) squares += double(x[i]) * x[i];
     return std::sqrt(squares);
 }
 
-// Zero for padding and below the smallest normal number; NaN for what float32 cannot hold.
+// The Euclidean norm. It is zero below the smallest normal float, and NaN above the largest float.
 inline float norm_of(const float* x, Index floats) {
     double squares = 0;
     for (Index i = 0; i < floats; i += 2048) squares += scaled_dot(x + i, 1, x + i, std::min<Index>(2048, floats - i));
@@ -39,32 +39,34 @@ inline float norm_of(const float* x, Index floats) {
     return norm < FLT_MIN ? 0 : norm > FLT_MAX ? NAN : float(norm);
 }
 
-// A row of a learned matrix, and the factor of its gradient. qlayers/ops/embedding/damp_short_rows.py defines both.
+// A row of a learned matrix, and the factor that scales its gradient. qlayers/ops/embedding/damp_short_rows.py defines
+// both.
 struct DampedRow {
     const float* values;
     float damping;
 };
 
-// The values are the row itself, or a lengthened copy in `spare`.
-inline DampedRow damped(const float* x, Index floats, float shortest, float* spare) {
+// The values are the row itself or, if it is tiny, a scaled-up copy in `scratch`.
+inline DampedRow damped(const float* x, Index floats, float shortest, float* scratch) {
     constexpr float LENGTH_FLOOR = 1e-20f;
     const float norm = shortest == 0 ? 0 : norm_of(x, floats);
     if (!(norm < shortest) || (norm == 0 && all_zero(x, floats))) return {x, 1};
     if (norm >= LENGTH_FLOOR) return {x, norm / shortest};
     const double factor = LENGTH_FLOOR / wide_norm_of(x, floats);
-    for (Index i = 0; i < floats; ++i) spare[i] = float(x[i] * factor);
-    return {spare, LENGTH_FLOOR / shortest};
+    for (Index i = 0; i < floats; ++i) scratch[i] = float(x[i] * factor);
+    return {scratch, LENGTH_FLOOR / shortest};
 }
 
 INLINE float inverse_of(float norm) { return norm == 0 ? 0 : 1 / norm; }
 
-// A ket of norm zero is never read, so NaN under a mask goes nowhere.
+// Rows of real or complex numbers with their norms. A ket of norm zero is padding and is never read, so a NaN under a
+// mask does not spread.
 struct Kets {
     const float* data;
     float* norms;
     Index dim;
-    bool real = false;  // and then so are their gradients
-    float im_sign = 1;
+    bool real = false;  // if so, their gradients are real too
+    float im_sign = 1;  // -1 reads their conjugates
 
     Index floats() const { return real ? dim : 2 * dim; }
     Field field() const { return real ? Field::real : Field::complex; }
@@ -72,12 +74,12 @@ struct Kets {
     Kets from(Index index) const { return {row(index), norms + index, dim, real, im_sign}; }
     Kets conjugate() const { return {data, norms, dim, real, -im_sign}; }
 
-    // The entries of a ket from i on, as they lie.
+    // Loads one vector of a ket, from entry i on, without normalising it.
     INLINE Complex at(Index index, Index i) const {
         return real ? Complex{load(row(index) + i, dim - i), Vec{}} : load_complex(row(index) + 2 * i, dim - i);
     }
 
-    // Stores entries from i on in rows that are laid out like the kets.
+    // Stores one vector, from entry i on, in an array that has the layout of the kets.
     INLINE void put(float* rows, Index index, Index i, Complex value) const {
         float* const target = rows + index * floats();
         real ? store(target + i, value.re, dim - i) : store_complex(target + 2 * i, value, dim - i);
@@ -91,7 +93,7 @@ struct Kets {
         });
     }
 
-    // W short kets share the sum across lanes and the root, which would cost each more than its squares.
+    // Takes W short kets at once, since the horizontal sum and the root would otherwise cost more than the squares.
     INLINE void find_norms_in_lanes(Index first, const bool* mask) const {
         const Index length = floats();
         Vec squares[W] = {};
@@ -113,7 +115,7 @@ struct Kets {
         }
     }
 
-    // A reader of unit kets, for a product over their own field.
+    // A `Reader` of the unit kets, for a `Gemm` over field().
     void operator()(Index line, Index first, Index count, float* re, float* im) const {
         const float inverse = inverse_of(norms[line]);
         if (inverse == 0) return fill_zero(re, padded(count)), fill_zero(im, padded(count));
@@ -126,7 +128,7 @@ struct Kets {
         return norms[index] == 0 ? 0 : scaled_dot(row(index), 1 / norms[index], other, floats());
     }
 
-    // Turns y, the gradient of a unit ket, into that of the ket itself. `along` is dot(index, y).
+    // Turns y, the gradient of a unit ket, into that of the ket itself, times `coefficient`. `along` is dot(index, y).
     void pull_back(Index index, float* y, float along, float coefficient, float norm_gradient) const {
         const Index floats = this->floats();
         if (norms[index] == 0) return fill_zero(y, floats);
@@ -145,24 +147,24 @@ struct Kets {
     }
 };
 
-// The tokens that count, in their order. Products run over these alone, so padding costs them nothing.
-class Live {
+// The indices of the tokens that are not padding, in order. Products run over these alone, so padding is free.
+class LiveTokens {
   public:
-    template <class Counts>
-    Live(Index tokens, const Counts& counts) : tokens_(tokens) {
-        for (Index token = 0; token < tokens; ++token) tokens_[count] = token, count += counts(token);
+    template <class IsLive>
+    LiveTokens(Index tokens, const IsLive& is_live) : tokens_(tokens) {
+        for (Index token = 0; token < tokens; ++token) tokens_[count] = token, count += is_live(token);
     }
-    Live(const Kets& kets, Index tokens) : Live(tokens, [&](Index token) { return kets.norms[token] != 0; }) {}
+    LiveTokens(const Kets& kets, Index tokens) : LiveTokens(tokens, [&](Index token) { return kets.norms[token] != 0; }) {}
 
     Index operator[](Index line) const { return tokens_[line]; }
 
-    // A reader or writer of tokens, as one of the lines of a product.
+    // Adapts a reader or writer of all tokens to a product whose lines are the live ones.
     template <class Rows>
     auto only(const Rows& rows) const {
         return [this, rows](Index line, auto... rest) { rows(tokens_[line], rest...); };
     }
 
-    // Writes a product's lines as the rows of these tokens, laid out like the kets.
+    // A `Writer` that stores each line in its token's row of an array that has the layout of the kets.
     auto into(float* rows, const Kets& like) const {
         return only([=](Index token, auto... rest) {
             like.real ? IntoRealRows{rows, like.dim}(token, rest...) : IntoComplexRows{rows, like.dim}(token, rest...);

@@ -1,7 +1,7 @@
-// The coefficients of the kets of a mixture or superposition, and their gradients.
+// The coefficients of the kets in a mixture or superposition, and their gradients.
 #pragma once
 
-// What every operation has.
+// The arguments that every operation has. Each operation derives a struct that reads its own.
 struct Pass {
     const Call& call;
     int threads = call.threads;
@@ -11,30 +11,31 @@ struct Pass {
     explicit Pass(const Call& call) : call(call) {}
 };
 
-// Runs body(state, engine, spare) for each state: side by side if there are enough, else each on all threads.
-inline void for_each_state(const Pass& pass, Index floats, Index spare_floats,
+// Runs body(state, engine, scratch) for each state of the batch, where a state touches about `floats` floats. States
+// run in parallel if there are enough of them. Otherwise they run in turn, and each gets all threads.
+inline void for_each_state(const Pass& pass, Index floats, Index scratch_floats,
                            Callback<void(Index, Engine, float*)> body) {
     const bool few = pass.batch == 1 || (pass.batch < 0.8 * round_up(pass.batch, pass.threads) && floats > (1 << 18));
     const Engine engine = few ? pass.engine : pass.engine.alone();
     const int threads = few ? 1 : int(std::min<Index>(pass.threads, pass.batch));
     if (!pass.batch) return;
-    const WorkerScratch spare(threads, spare_floats);
+    const WorkerScratch scratch(threads, scratch_floats);
     parallel_ranges(threads, pass.batch, floats, [&](Index begin, Index end, int worker) {
-        for (Index state = begin; state < end; ++state) body(state, engine, spare[worker]);
+        for (Index state = begin; state < end; ++state) body(state, engine, scratch[worker]);
     });
 }
 
-// qlayers/ops/formulas.py defines the weightings.
+// Sets of weighted tokens. qlayers/ops/formulas.py defines how each weighting turns weights into coefficients.
 struct Weighted : Pass {
     using Pass::Pass;
     const Index tokens = call.size("tokens");
-    const Index* offsets = nullptr;  // if there are any, `tokens` counts those of all states
+    const Index* offsets = nullptr;  // if they are given, `tokens` is the total over all states
     const bool by_norm = call.is("weighting", "norm"), by_length = call.is("weighting", "length");
     const bool sums_to_one = by_norm || call.is("weighting", "trace");
     const float* const weights = call.operand("weights");
     float *norms = call.buffer("norms"), *const weights_gradient = call.gradient("weights");
 
-    // For an operation that has several sets of tokens, under other names.
+    // For an operation with several sets of tokens, which therefore have other names.
     Weighted(const Call& call, const char* tokens, const char* weights, const char* norms)
         : Pass(call),
           tokens(call.size(tokens)),
@@ -42,7 +43,7 @@ struct Weighted : Pass {
           norms(call.buffer(norms)),
           weights_gradient(call.gradient(weights)) {}
 
-    // Reads the tokens as so many sets, which start at these offsets or, with none, are equally large.
+    // Splits the tokens into `sets` sets that begin at `starts`. If `starts` is null, the sets are equally large.
     void cut(Index sets, const Index* starts) {
         batch = sets, offsets = starts;
         for (Index set = 0; offsets && set < sets; ++set)
@@ -53,7 +54,7 @@ struct Weighted : Pass {
     Index begin(Index state) const { return !offsets ? state * tokens : state < batch ? offsets[state] : tokens; }
     float weight(Index token) const { return weights ? weights[token] : 1; }
 
-    // Fills the coefficients of one state's unit kets, and returns what their weights were divided by.
+    // Fills the coefficients of one state's unit kets, and returns the total by which their weights were divided.
     double weigh(Index state, float* coefficients) const {
         const Index first = begin(state), tokens = begin(state + 1) - first;
         const float* const own = norms + first;
@@ -70,12 +71,14 @@ struct Weighted : Pass {
         return total;
     }
 
-    // The adjoint. From the coefficients' gradients it stores the weights' and leaves the norms' in their place.
-    void unweigh(Index state, const float* coefficients, double total, float* gradients) const {
+    // `gradients` holds those of the coefficients, and is overwritten with those of the norms. The gradients of the
+    // weights are stored too.
+    void weigh_backward(Index state, const float* coefficients, double total, float* gradients) const {
         const Index first = begin(state), tokens = begin(state + 1) - first;
         double mean = 0;
         if (sums_to_one) {
-            double mass = 0;  // one but for rounding, which would swamp the gradient when a single token dominates
+            // The mass is one up to rounding, but that rounding would swamp the gradient when one token dominates.
+            double mass = 0;
             for (Index l = 0; l < tokens; ++l) mean += double(coefficients[l]) * gradients[l], mass += coefficients[l];
             mean = mass == 0 ? 0 : mean / mass;
         }
@@ -96,21 +99,22 @@ inline void weigh_all(const Weighted& sets, float* coefficients) {
                     });
 }
 
-// The adjoint. `norms_gradient` may be null.
-inline void unweigh_all(const Weighted& sets, const float* upstream, float* norms_gradient) {
-    const Scratch<float> coefficients(sets.count()), spare(norms_gradient ? 0 : sets.count());
-    float* const gradients = norms_gradient ? norms_gradient : spare;
+// The backward pass of `weigh_all`. `norms_gradient` may be null.
+inline void weigh_all_backward(const Weighted& sets, const float* upstream, float* norms_gradient) {
+    const Scratch<float> coefficients(sets.count()), scratch(norms_gradient ? 0 : sets.count());
+    float* const gradients = norms_gradient ? norms_gradient : scratch;
     parallel_ranges(sets.threads, sets.batch, 32 * sets.count() / std::max<Index>(1, sets.batch),
                     [&](Index first, Index last, int) {
                         for (Index set = first; set < last; ++set) {
                             const Index begin = sets.begin(set);
                             std::copy(upstream + begin, upstream + sets.begin(set + 1), gradients + begin);
-                            sets.unweigh(set, coefficients + begin, sets.weigh(set, coefficients + begin),
+                            sets.weigh_backward(set, coefficients + begin, sets.weigh(set, coefficients + begin),
                                          gradients + begin);
                         }
                     });
 }
 
+// A batch of mixtures ρ = Σ_l c_l ψ_l ψ_l† of unit kets.
 struct Mixture : Weighted {
     using Weighted::Weighted;
     const Index dim = call.size("dim");
@@ -126,15 +130,16 @@ struct Mixture : Weighted {
           kets{call.operand(name), this->norms, dim, call.dtype(name) == Dtype::float32},
           kets_gradient(call.gradient(name)) {}
 
-    // Finishes the gradients of one state's kets and weights. Each row of `images` holds 2 H ψ, for the Hermitian
-    // upstream gradient H and the unit ket ψ, and becomes that ket's gradient. `spare` holds 3 L floats.
-    void finish(Index state, float* images, float* spare) const {
+    // Computes the gradients of one state's kets and weights. Each row of `images` holds 2 H ψ, for the Hermitian
+    // upstream gradient H and the unit ket ψ, and is overwritten with that ket's gradient. `scratch` holds 3 floats for
+    // each token.
+    void finish(Index state, float* images, float* scratch) const {
         const Index floats = kets.floats();
         const Kets own = kets.from(state * tokens);
-        float *const coefficients = spare, *const along = spare + tokens, *const gradients = spare + 2 * tokens;
+        float *const coefficients = scratch, *const along = scratch + tokens, *const gradients = scratch + 2 * tokens;
         const double total = weigh(state, coefficients);
         for (Index l = 0; l < tokens; ++l) gradients[l] = (along[l] = own.dot(l, images + l * floats)) / 2;
-        unweigh(state, coefficients, total, gradients);
+        weigh_backward(state, coefficients, total, gradients);
         for (Index l = 0; kets_gradient && l < tokens; ++l)
             own.pull_back(l, images + l * floats, along[l], coefficients[l], gradients[l]);
     }

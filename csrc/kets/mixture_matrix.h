@@ -1,20 +1,21 @@
-// Density matrices from kets, and back. A Hermitian matrix is computed packed, as the one real matrix S = Re + Im:
-// its symmetric part is Re and the rest is Im.
+// The density matrices of mixtures, their gradients, and conversions of Hermitian matrices.
+//
+// A packed Hermitian matrix is the real matrix S = Re + Im. Its symmetric part is Re, and its antisymmetric part is Im.
 #pragma once
 
 #include "kets/short_kets.h"
 
-// S = Σ c [(x + y) xᵀ + (y - x) yᵀ] over unit kets x + iy: one real product, half the work of the complex one.
+// S = Σ c [(x + y) xᵀ + (y - x) yᵀ] over unit kets x + iy. This real product is half the work of the complex one.
 inline void gram(Engine engine, const Kets& kets, const float* coefficients, Index count, float* packed) {
     const auto directly = [&](auto field, auto size) { gram_of_short<field, size>(kets, coefficients, count, packed); };
     if (if_short(engine, kets, count, directly)) return;
-    const Live live(kets, count);
+    const LiveTokens live(kets, count);
     if (kets.real) {
         const auto weighted = [&](Index token, Index first, Index n, float* target, float*) {
             kets(token, first, n, target, target);
             for (Index i = 0; i < n; i += W) store(target + i, load(target + i) * coefficients[token]);
         };
-        return Product(engine, Field::real, kets.dim, kets.dim, live.count)
+        return Gemm(engine, Field::real, kets.dim, kets.dim, live.count)
             .run(across_terms(live.only(weighted)), across_terms(live.only(kets)), IntoRealRows{packed, kets.dim});
     }
     // Line 2l stands for the first term of ket l and line 2l + 1 for the second.
@@ -32,11 +33,11 @@ inline void gram(Engine engine, const Kets& kets, const float* coefficients, Ind
     const auto right = [&](Index line, Index first, Index n, float* target, float*) {
         blend(line, first, n, target, line % 2 ? 0 : 1, line % 2 ? 1 : 0);
     };
-    Product(engine, Field::real, kets.dim, kets.dim, 2 * live.count)
+    Gemm(engine, Field::real, kets.dim, kets.dim, 2 * live.count)
         .run(across_terms(left), across_terms(right), IntoRealRows{packed, kets.dim});
 }
 
-// Runs body(top, left, height, width) over the W by W squares of a matrix.
+// Runs body(top, left, height, width) over the W x W tiles of a square matrix.
 template <class Body>
 void for_each_square(int threads, Index dim, const Body& body) {
     parallel_ranges(threads, ceil_div(dim, W), 3 * W * dim, [&](Index begin, Index end, int) {
@@ -49,12 +50,12 @@ void for_each_square(int threads, Index dim, const Body& body) {
     });
 }
 
-// Such a part of a square does not repay a transposition.
-INLINE bool is_sliver(Index height, Index width) { return height * width <= 4 * W; }
+// A tile this small is not worth a transpose in registers.
+INLINE bool is_tiny_tile(Index height, Index width) { return height * width <= 4 * W; }
 
 inline void unpack(int threads, const float* packed, Index dim, float* matrix) {
     for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
-        if (is_sliver(height, width)) {
+        if (is_tiny_tile(height, width)) {
             for (Index i = top; i < top + height; ++i) {
                 for (Index j = left; j < left + width; ++j) {
                     const float own = packed[i * dim + j], other = packed[j * dim + i];
@@ -82,10 +83,10 @@ inline void unpack(int threads, const float* packed, Index dim, float* matrix) {
     });
 }
 
-// The packed form of (U + U†) / 2.
+// packed = (U + U†) / 2, in packed form.
 inline void pack_hermitian_part(int threads, const float* matrix, Index dim, float* packed) {
     for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
-        if (is_sliver(height, width)) {
+        if (is_tiny_tile(height, width)) {
             for (Index i = top; i < top + height; ++i) {
                 for (Index j = left; j < left + width; ++j) {
                     const float *const own = matrix + 2 * (i * dim + j), *const other = matrix + 2 * (j * dim + i);
@@ -114,10 +115,10 @@ inline void pack_hermitian_part(int threads, const float* matrix, Index dim, flo
     });
 }
 
-// scale (U + U†).
+// target = scale (U + U†).
 inline void add_adjoint(int threads, const float* matrix, Index dim, float* target, float scale = 1) {
     for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
-        if (is_sliver(height, width)) {
+        if (is_tiny_tile(height, width)) {
             for (Index i = top; i < top + height; ++i) {
                 for (Index j = left; j < left + width; ++j) {
                     const float *const own = matrix + 2 * (i * dim + j), *const other = matrix + 2 * (j * dim + i);
@@ -154,33 +155,33 @@ inline void apply(Engine engine, const float* hermitian, float scale, const Kets
         apply_to_short<field, size>(hermitian, scale, kets, count, images);
     };
     if (if_short(engine, kets, count, directly)) return;
-    // Needing no U + U† here, the product overtakes the thin kernel at fewer kets.
-    if (is_thin(count + 3, kets.dim)) return apply_thin(engine.threads, hermitian, scale / 2, kets, count, images);
-    const Live live(kets, count);
+    // The product need not form U + U† here, so it overtakes the skinny kernel at fewer kets.
+    if (is_skinny(count + 3, kets.dim)) return apply_skinny(engine.threads, hermitian, scale / 2, kets, count, images);
+    const LiveTokens live(kets, count);
     const ComplexRows rows{hermitian, kets.dim, scale, -scale};
-    Product(engine, kets.field(), live.count, kets.dim, kets.dim)
+    Gemm(engine, kets.field(), live.count, kets.dim, kets.dim)
         .run(along_terms(live.only(kets)), across_terms(rows), live.into(images, kets));
 }
 
-// The same for U + U†, given any U. `spare` holds 2 packed_floats(count, D).
+// Like `apply`, for the matrix U + U† of any U. `scratch` holds 2 packed_floats(count, dim) floats.
 inline void apply_with_adjoint(Engine engine, const float* matrix, float scale, const Kets& kets, Index count,
-                               float* spare, float* images) {
-    if (is_thin(count, kets.dim)) return apply_thin(engine.threads, matrix, scale, kets, count, images);
-    add_adjoint(engine.threads, matrix, kets.dim, spare);
-    apply(engine, spare, scale, kets, count, images);
+                               float* scratch, float* images) {
+    if (is_skinny(count, kets.dim)) return apply_skinny(engine.threads, matrix, scale, kets, count, images);
+    add_adjoint(engine.threads, matrix, kets.dim, scratch);
+    apply(engine, scratch, scale, kets, count, images);
 }
 
 inline Index work_of(const Mixture& mixture) {
     return mixture.dim * (mixture.dim * (2 + mixture.tokens / 16) + 4 * mixture.tokens);
 }
 
-// Σ c ψ ψ†. `spare` holds packed_floats(count, D).
-inline Index packed_floats(Index count, Index dim) { return is_thin(count, dim) ? 0 : dim * dim; }
-inline void outer_sum(Engine engine, const Kets& kets, const float* coefficients, Index count, float* spare,
+inline Index packed_floats(Index count, Index dim) { return is_skinny(count, dim) ? 0 : dim * dim; }
+// matrix = Σ c ψ ψ†. `scratch` holds packed_floats(count, dim) floats.
+inline void outer_sum(Engine engine, const Kets& kets, const float* coefficients, Index count, float* scratch,
                       float* matrix) {
-    if (is_thin(count, kets.dim)) return outer_sum_thin(engine.threads, kets, coefficients, count, matrix);
-    gram(engine, kets, coefficients, count, spare);
-    unpack(engine.threads, spare, kets.dim, matrix);
+    if (is_skinny(count, kets.dim)) return outer_sum_skinny(engine.threads, kets, coefficients, count, matrix);
+    gram(engine, kets, coefficients, count, scratch);
+    unpack(engine.threads, scratch, kets.dim, matrix);
 }
 
 // Finds the norms and the coefficients of one state's kets, and returns the kets.
@@ -192,26 +193,26 @@ inline Kets prepare_mixture(const Mixture& mixture, Index state, int threads, fl
     return kets;
 }
 
-// The gradients of all kets and weights. find_images(state, engine, kets, spare, images) applies twice the state's
-// Hermitian upstream gradient to its unit kets, with `spare_floats` to work in.
-inline void pull_back_mixtures(const Mixture& mixture, Index spare_floats,
+// Computes the gradients of all kets and weights. find_images(state, engine, kets, scratch, images) must apply twice
+// the state's Hermitian upstream gradient to its unit kets, and may use `scratch_floats` of scratch memory.
+inline void pull_back_mixtures(const Mixture& mixture, Index scratch_floats,
                                Callback<void(Index, Engine, const Kets&, float*, float*)> find_images) {
     const Index tokens = mixture.tokens, floats = tokens * mixture.kets.floats();
     float* const gradient = mixture.kets_gradient;
     const Index own_floats = 3 * tokens + (gradient ? 0 : floats);
-    for_each_state(mixture, work_of(mixture), spare_floats + own_floats, [&](Index state, Engine engine, float* spare) {
-        float *const own = spare + spare_floats, *const images =
+    for_each_state(mixture, work_of(mixture), scratch_floats + own_floats, [&](Index state, Engine engine, float* scratch) {
+        float *const own = scratch + scratch_floats, *const images =
                                                      gradient ? gradient + state * floats : own + 3 * tokens;
-        find_images(state, engine, mixture.kets.from(state * tokens), spare, images);
+        find_images(state, engine, mixture.kets.from(state * tokens), scratch, images);
         mixture.finish(state, images, own);
     });
 }
 
 // Fills the packed matrix of each state.
 inline void pack_mixtures(const Mixture& mixture, float* packed) {
-    for_each_state(mixture, work_of(mixture), mixture.tokens, [&](Index state, Engine engine, float* spare) {
-        const Kets kets = prepare_mixture(mixture, state, engine.threads, spare);
-        gram(engine, kets, spare, mixture.tokens, packed + state * mixture.dim * mixture.dim);
+    for_each_state(mixture, work_of(mixture), mixture.tokens, [&](Index state, Engine engine, float* scratch) {
+        const Kets kets = prepare_mixture(mixture, state, engine.threads, scratch);
+        gram(engine, kets, scratch, mixture.tokens, packed + state * mixture.dim * mixture.dim);
     });
 }
 

@@ -1,5 +1,5 @@
-// Tokens given as amplitudes and phases, which may be rows of tables. No token's ket is stored; the backward pass
-// computes sines and cosines again.
+// Tokens that are given as amplitudes and phases, possibly as rows of embedding tables. Their kets are not kept for the
+// backward pass, which computes the sines and cosines again.
 #pragma once
 
 struct Tokens : Pass {
@@ -16,25 +16,25 @@ struct Tokens : Pass {
 
     Tokens(const Call& call, Index each_state) : Pass(call), count(batch * each_state) {}
 
-    bool counts(Index token) const { return (!mask || mask[token]) && (padding < 0 || ids[token] != padding); }
+    bool is_live(Index token) const { return (!mask || mask[token]) && (padding < 0 || ids[token] != padding); }
 };
 
 struct TableRows : Tokens {
-    // Python has checked the ids, except in a traced graph, where its assert may run late or have been dropped.
+    // Python has checked the ids, except in a traced graph, where its assertion may run late or not at all.
     TableRows(const Call& call, Index each_state) : Tokens(call, each_state) {
         rows = call.size("rows"), ids = call.operand<Index>("ids");
         padding = call.size("padding"), shortest = float(call.number("shortest"));
         for (Index token = 0; token < count; ++token)
-            if ((ids[token] < 0 || ids[token] >= rows) && counts(token)) throw IdOutOfRange{ids[token], rows};
+            if ((ids[token] < 0 || ids[token] >= rows) && is_live(token)) throw IdOutOfRange{ids[token], rows};
     }
 };
 
-// One token: complex (no phase, interleaved), real (no phase) or an amplitude with a phase.
+// One token: an amplitude with a phase, or a real or interleaved complex ket with no phase.
 struct Token {
     const float *amplitude, *phase;
     bool complex;
     Index dim;
-    float damping;  // of the amplitude's gradient
+    float damping;  // scales the amplitude's gradient
 
     float norm() const { return norm_of(amplitude, complex ? 2 * dim : dim); }
 
@@ -46,7 +46,7 @@ struct Token {
         if (angle) {
             for (Index i = 0; i < n; i += W) {
                 const Vec length = load(a + i, n - i) * scale;
-                const Complex turn = rotation(load(angle + i, n - i));
+                const Complex turn = exp_i(load(angle + i, n - i));
                 body(i, Complex{length * turn.re, length * turn.im});
             }
         } else if (complex) {
@@ -60,24 +60,24 @@ struct Token {
     }
 };
 
-// A worker's view of the amplitudes, the phases and their gradients.
-class Source {
+// One thread's access to the amplitudes, the phases and their gradients.
+class TokenSource {
   public:
     static Index floats(const Tokens& all) { return 5 * padded(all.dim); }
 
-    Source(const Tokens& all, float* spare) : all_(all), spare_(spare), pitch_(padded(all.dim)) {}
+    TokenSource(const Tokens& all, float* scratch) : all_(all), scratch_(scratch), pitch_(padded(all.dim)) {}
 
     Index row_of(Index token) const { return all_.ids ? all_.ids[token] : token; }
 
     Token read(Index row) const {
-        const DampedRow amplitude = damped(rows(all_.amplitude).read(row, spare_), all_.dim, all_.shortest, spare_);
-        const float* const phase = rows(all_.phase).read(row, spare_ + pitch_);
+        const DampedRow amplitude = damped(rows(all_.amplitude).read(row, scratch_), all_.dim, all_.shortest, scratch_);
+        const float* const phase = rows(all_.phase).read(row, scratch_ + pitch_);
         return {amplitude.values, phase, all_.dtype == Dtype::complex64, all_.dim, amplitude.damping};
     }
 
-    // Rows of a table lie anywhere, so the hardware cannot guess the next.
+    // The hardware prefetcher cannot predict the next row of a table.
     void prefetch_token(Index token) const {
-        if (!all_.ids || token >= all_.count || !all_.counts(token)) return;
+        if (!all_.ids || token >= all_.count || !all_.is_live(token)) return;
         const Index floats = std::min<Index>(256, all_.dim * bytes_of(all_.dtype) / 4);
         for (void* table : {all_.amplitude, all_.phase})
             if (table) prefetch(reinterpret_cast<const float*>(rows(table).address(row_of(token))), floats);
@@ -87,13 +87,13 @@ class Source {
         rows(all_.amplitude_gradient).clear(row, count), rows(all_.phase_gradient).clear(row, count);
     }
 
-    // Stores a row's gradients, given `coefficient` times `upstream` as the gradient of its ket. With a norm, that
-    // ket is the unit one, and the result is Re <ket, upstream>.
+    // Stores a row's gradients, where the gradient of its ket is `coefficient` times `upstream`. If `norm` is given,
+    // that ket is the unit ket, and the return value is Re <ket, upstream>.
     float pull_back(Index row, const float* upstream, float coefficient, const float* norm, float norm_gradient) const {
         const Token token = read(row);
         const Index dim = all_.dim;
         const Rows amplitudes = rows(all_.amplitude_gradient), phases = rows(all_.phase_gradient);
-        float* const of_amplitude = amplitudes.draft(row, spare_ + 2 * pitch_);
+        float* const of_amplitude = amplitudes.draft(row, scratch_ + 2 * pitch_);
         if (token.complex) {
             float length = *norm;
             const Kets ket{token.amplitude, &length, dim};
@@ -103,15 +103,15 @@ class Source {
             ket.pull_back(0, of_amplitude, along, coefficient, norm_gradient);
             return along;
         }
-        float *const of_phase = phases.draft(row, spare_ + 3 * pitch_), *const radial = spare_ + 4 * pitch_;
+        float *const of_phase = phases.draft(row, scratch_ + 3 * pitch_), *const radial = scratch_ + 4 * pitch_;
         const float inverse = norm ? 1 / *norm : 1;
         Vec products = {};
         for (Index i = 0; i < dim; i += W) {
-            const Complex pull = load_complex(upstream + 2 * i, dim - i);
-            const Complex turn = token.phase ? rotation(load(token.phase + i, dim - i)) : Complex{splat(1), Vec{}};
+            const Complex grad = load_complex(upstream + 2 * i, dim - i);
+            const Complex turn = token.phase ? exp_i(load(token.phase + i, dim - i)) : Complex{splat(1), Vec{}};
             const Vec length = load(token.amplitude + i, dim - i) * inverse;
-            const Vec outward = token.phase ? pull.re * turn.re + pull.im * turn.im : pull.re;
-            if (of_phase) store(of_phase + i, coefficient * length * (pull.im * turn.re - pull.re * turn.im), dim - i);
+            const Vec outward = token.phase ? grad.re * turn.re + grad.im * turn.im : grad.re;
+            if (of_phase) store(of_phase + i, coefficient * length * (grad.im * turn.re - grad.re * turn.im), dim - i);
             if (norm) store(radial + i, outward), products += outward * length;
             else if (of_amplitude) store(of_amplitude + i, outward, dim - i);
         }
@@ -129,18 +129,18 @@ class Source {
     Rows rows(void* data) const { return {data, all_.dtype, all_.dim}; }
 
     const Tokens& all_;
-    float* spare_;
+    float* scratch_;
     Index pitch_;
 };
 
-// A sum of many rows. Adding them in groups keeps the rounding error of a long sum small.
+// A sum of many rows. It adds them in groups, which keeps the rounding error of a long sum small.
 class RowSum {
   public:
     RowSum(float* memory, Index floats) : group(memory), total_(memory + floats), floats_(floats) {
         fill_zero(group, floats);
     }
 
-    // Call after each row that is added to `group`.
+    // Call this after adding each row to `group`.
     void added() {
         if (++rows_ % GROUP) return;
         for (Index i = 0; i < floats_; i += W)
@@ -161,23 +161,24 @@ class RowSum {
     Index floats_, rows_ = 0;
 };
 
-// Runs body(item, source, spare) over items, giving each worker a Source and `spare_floats` more floats.
+// Runs body(item, source, scratch) for each item. Each thread has its own `TokenSource` and `scratch_floats` more
+// floats.
 template <class Body>
-void for_each_with_source(const Tokens& all, Index items, Index floats, Index spare_floats, const Body& body) {
+void for_each_with_source(const Tokens& all, Index items, Index floats, Index scratch_floats, const Body& body) {
     if (!items) return;
     const int threads = int(std::min<Index>(all.threads, items));
-    const WorkerScratch scratch(threads, Source::floats(all) + spare_floats);
+    const WorkerScratch memory(threads, TokenSource::floats(all) + scratch_floats);
     parallel_ranges(threads, items, floats, [&](Index begin, Index end, int worker) {
-        const Source source(all, scratch[worker]);
-        for (Index item = begin; item < end; ++item) body(item, source, scratch[worker] + Source::floats(all));
+        const TokenSource source(all, memory[worker]);
+        for (Index item = begin; item < end; ++item) body(item, source, memory[worker] + TokenSource::floats(all));
     });
 }
 
 inline void store_kets(const Tokens& all, float* kets) {
     const Index dim = all.dim;
-    for_each_with_source(all, all.batch, 4 * dim, 0, [&](Index token, const Source& source, float*) {
+    for_each_with_source(all, all.batch, 4 * dim, 0, [&](Index token, const TokenSource& source, float*) {
         float* const ket = kets + 2 * token * dim;
-        if (!all.counts(token)) return fill_zero(ket, 2 * dim);
+        if (!all.is_live(token)) return fill_zero(ket, 2 * dim);
         source.prefetch_token(token + 1);
         source.read(source.row_of(token)).for_each_vector(1, [=](Index i, Complex value) {
             store_complex(ket + 2 * i, value, dim - i);

@@ -1,11 +1,11 @@
-// Matrices against kets of a few entries. Packing them for the blocked product would cost more than the arithmetic.
+// Matrix kernels for kets of a few entries, where packing for `Gemm` would cost more than the arithmetic.
 #pragma once
 
 #include "kets/kets.h"
 
 constexpr Index SHORT_DIM = 16;
 
-// The packed matrix Σ c [(x + y) xᵀ + (y - x) yᵀ] of unit kets x + iy, which each fit in so many vectors.
+// Like `gram`, for kets that fit in `Vectors` vectors.
 template <bool kComplex, int Vectors>
 void gram_of_short(const Kets& kets, const float* coefficients, Index count, float* packed) {
     const Index dim = kets.dim;
@@ -43,8 +43,7 @@ void gram_of_short(const Kets& kets, const float* coefficients, Index count, flo
             store(packed + i * dim + v * W, totals[i][v] + parts[i][v], dim - v * W);
 }
 
-// Each row of `images` becomes `scale` times the Hermitian matrix applied to a unit ket, or for a real ket its real
-// part. The rows of zero kets are left as they are.
+// Like `apply`, for kets that fit in `Vectors` vectors.
 template <bool kComplex, int Vectors>
 void apply_to_short(const float* hermitian, float scale, const Kets& kets, Index count, float* images) {
     const Index dim = kets.dim;
@@ -71,7 +70,7 @@ void apply_to_short(const float* hermitian, float scale, const Kets& kets, Index
     }
 }
 
-// Calls body(is_complex, vectors) with both as constants, if the kets are short. It returns whether they are.
+// Returns whether the kets are short. If so, it calls body(is_complex, vectors) with both as compile-time constants.
 template <class Body>
 INLINE bool if_short(Engine engine, const Kets& kets, Index count, const Body& body) {
     const auto with_field = [&](auto vectors) {

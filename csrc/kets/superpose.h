@@ -1,4 +1,4 @@
-// unit(Σ_l c_l unit(ket_l)), for tokens or for the rows of tables.
+// The superposition unit(Σ_l c_l unit(ket_l)) of tokens, which may be rows of embedding tables.
 #pragma once
 
 struct Superposition : Weighted {
@@ -10,17 +10,17 @@ struct Superposition : Weighted {
 
 inline void superpose(const Superposition& sum, const Tokens& all) {
     const Index tokens = sum.tokens, dim = sum.dim, pitch = padded(dim);
-    const auto add_up = [&](Index state, const Source& source, float* spare) {
+    const auto add_up = [&](Index state, const TokenSource& source, float* scratch) {
         const Index first = state * tokens;
-        float *const norms = sum.norms + first, *const softmax = spare + 4 * pitch;
+        float *const norms = sum.norms + first, *const softmax = scratch + 4 * pitch;
         if (sum.by_norm) {
             for (Index l = 0; l < tokens; ++l)
-                norms[l] = all.counts(first + l) ? source.read(source.row_of(first + l)).norm() : 0;
+                norms[l] = all.is_live(first + l) ? source.read(source.row_of(first + l)).norm() : 0;
             sum.weigh(state, softmax);
         }
-        RowSum rows(spare, 2 * pitch);
+        RowSum rows(scratch, 2 * pitch);
         for (Index l = 0; l < tokens; ++l) {
-            if (!all.counts(first + l)) {
+            if (!all.is_live(first + l)) {
                 norms[l] = 0;
                 continue;
             }
@@ -45,8 +45,8 @@ inline void superpose(const Superposition& sum, const Tokens& all) {
     for_each_with_source(all, sum.batch, 2 * (tokens + 1) * dim, 4 * pitch + tokens, add_up);
 }
 
-// The gradient of a state's sum before it was scaled to length one.
-inline void pull_through_unit(const Superposition& sum, Index state, float* target) {
+// The gradient of a state's sum before it was normalised.
+inline void pull_back_sum(const Superposition& sum, Index state, float* target) {
     const Index floats = 2 * sum.dim;
     const float *const unit = sum.result + state * floats, *const upstream = sum.upstream + state * floats;
     const float inverse = inverse_of(sum.lengths[state]), along = scaled_dot(unit, 1, upstream, floats);

@@ -1,19 +1,19 @@
-// What every measurement has: its vectors, and probabilities that rounding must not leave outside [0, 1].
+// The arguments that all measurements share, and the clamp that keeps their probabilities in [0, 1].
 #pragma once
 
 struct Measurement : Pass {
     const Index dim, operators = call.size("operators");
     const Scratch<float> norms{operators};
     const Kets vectors = {call.operand("vectors"), norms, dim, call.dtype("vectors") == Dtype::float32};
-    const Index parts = vectors.real ? 1 : 2;  // of the vectors' entries; real vectors meet only real states
+    const Index parts = vectors.real ? 1 : 2;  // floats in an entry; real vectors come only with real states
     float *result = call.buffer("result"), *const vectors_gradient = call.gradient("vectors");
     const float* upstream = call.upstream("result");
 
     Measurement(const Call& call, Index dim) : Pass(call), dim(dim) { vectors.find_norms(threads, operators); }
     explicit Measurement(const Call& call) : Measurement(call, call.size("dim")) {}
 
-    // `confined` of qlayers/ops/formulas.py.
-    void confine_true_states() const {
+    // Removes rounding errors that leave [0, 1], as `confined` in qlayers/ops/formulas.py does.
+    void clamp_probabilities() const {
         parallel_ranges(threads, batch, operators, [&](Index begin, Index end, int) {
             for (Index i = begin * operators, last = end * operators; i < last; i += W) {
                 const Vec p = load(result + i, last - i);
@@ -23,7 +23,7 @@ struct Measurement : Pass {
         });
     }
 
-    void confine_for(const Mixture& mixture) const {
-        if (mixture.sums_to_one) confine_true_states();
+    void clamp_if_normalised(const Mixture& mixture) const {
+        if (mixture.sums_to_one) clamp_probabilities();
     }
 };

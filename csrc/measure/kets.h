@@ -1,12 +1,14 @@
-// The factored Born rule, p = Σ_l c_l |<v|ψ_l>|², for any unit kets. A token's amplitudes
-// are kept as G real parts followed, unless the vectors are real, by G imaginary parts.
+// The Born rule for a mixture of unit kets, p = Σ_l c_l |<v|ψ_l>|², as one matrix product.
+//
+// For G vectors, a token's amplitudes are kept as G real parts and then, unless the vectors are real, G imaginary
+// parts.
 #pragma once
 
-struct Born : Measurement {
+struct BornRule : Measurement {
     const Index tokens;
     float* const amplitudes = call.buffer("amplitudes");
 
-    Born(const Call& call, Index tokens, Index dim) : Measurement(call, dim), tokens(tokens) {}
+    BornRule(const Call& call, Index tokens, Index dim) : Measurement(call, dim), tokens(tokens) {}
 };
 
 // Reads the real or the imaginary part of a unit vector.
@@ -19,13 +21,13 @@ inline void read_part(const Kets& vectors, Index g, bool imaginary, Index first,
     }
 }
 
-// Null coefficients are ones. Real kets take a real product, with two columns for each complex vector.
-inline void apply_born_rule(const Born& born, const Live& live, Field field, const Reader& unit_kets,
+// Null coefficients stand for ones. Real kets take a real product, with two columns for each complex vector.
+inline void apply_born_rule(const BornRule& born, const LiveTokens& live, Field field, const Reader& unit_kets,
                             const float* coefficients) {
     const Index tokens = born.tokens, operators = born.operators;
-    const Product product(born.engine, field, live.count, field == Field::real ? born.parts * operators : operators,
+    const Gemm product(born.engine, field, live.count, field == Field::real ? born.parts * operators : operators,
                           born.dim);
-    // A state that began in an earlier band is summed apart, so that no two threads add to the same row.
+    // A state that began in an earlier band is summed separately, so that no two threads add to the same row.
     const Index band = product.band(), bands = tokens > 1 && operators ? ceil_div(live.count, band) : 0;
     const Scratch<float> carried(bands * operators);
     const auto continues = [&](Index line, Index state) { return line > 0 && live[line - 1] >= state * tokens; };
@@ -74,16 +76,17 @@ inline void apply_born_rule(const Born& born, const Live& live, Field field, con
             store(total + i, load(total + i, n) + load(carried + index * operators + i, n), n);
         }
     }
-    for (Index state = 0, line = 0; state < born.batch; ++state) {  // those in which nothing counts
+    for (Index state = 0, line = 0; state < born.batch; ++state) {  // states of padding alone give zero
         const Index before = line;
         while (line < live.count && live[line] < (state + 1) * tokens) ++line;
         if (line == before) fill_zero(born.result + state * operators, operators);
     }
 }
 
-// Reads 2 c u <v|ψ> for the upstream gradient u, a token to a line. A real product gets all the parts as one line.
+// A `Reader` of 2 c u <v|ψ> for the upstream gradient u, with one line for each token. In a real product, the line
+// holds the real parts and then the imaginary parts.
 struct AmplitudeGradients {
-    const Born& born;
+    const BornRule& born;
     Field field;
     const float* coefficients;
     float im_sign;
@@ -106,25 +109,25 @@ struct AmplitudeGradients {
     }
 };
 
-// The gradients of the unit kets, but for their coefficients.
-inline void pull_back_unit_kets(const Born& born, const Live& live, const Kets& kets, float* gradient) {
+// Computes the gradients of the unit kets, without the factors c_l.
+inline void pull_back_unit_kets(const BornRule& born, const LiveTokens& live, const Kets& kets, float* gradient) {
     const Index operators = born.operators;
     const auto parts = [&](Index line, Index first, Index n, float* target, float*) {
         read_part(born.vectors.conjugate(), line % operators, line / operators, first, n, target);
     };
-    Product(born.engine, kets.field(), live.count, born.dim, kets.real ? born.parts * operators : operators)
+    Gemm(born.engine, kets.field(), live.count, born.dim, kets.real ? born.parts * operators : operators)
         .run(along_terms(live.only(AmplitudeGradients{born, kets.field(), nullptr, 1})),
              kets.real ? across_terms(parts) : across_terms(born.vectors), live.into(gradient, kets));
 }
 
-inline void pull_back_vectors(const Born& born, const Live& live, Field field, const Reader& unit_kets,
+inline void pull_back_vectors(const BornRule& born, const LiveTokens& live, Field field, const Reader& unit_kets,
                               const float* coefficients) {
     const Index dim = born.dim, operators = born.operators, pitch = padded(dim);
-    const bool parted = field == Field::real && !born.vectors.real;  // real and imaginary parts are rows of their own
+    const bool parted = field == Field::real && !born.vectors.real;  // the real and imaginary parts are separate rows
     const IntoComplexRows complex_rows{born.vectors_gradient, dim};
     const Scratch<float> parts(parted ? 2 * operators * pitch : 0);
     const IntoRealRows real_rows = parted ? IntoRealRows{parts, pitch} : IntoRealRows{born.vectors_gradient, dim};
-    Product(born.engine, field, parted ? 2 * operators : operators, dim, live.count)
+    Gemm(born.engine, field, parted ? 2 * operators : operators, dim, live.count)
         .run(across_terms(live.only(AmplitudeGradients{born, field, coefficients, -1})),
              across_terms(live.only(unit_kets)), field == Field::real ? Writer(real_rows) : Writer(complex_rows));
     for (Index g = 0; parted && g < operators; ++g)
@@ -132,8 +135,8 @@ inline void pull_back_vectors(const Born& born, const Live& live, Field field, c
     born.vectors.pull_back_all(born.threads, operators, born.vectors_gradient);
 }
 
-// The weights' gradients, and each token's coefficient and norm gradient, from the amplitudes alone.
-inline void pull_back_coefficients(const Born& born, const Mixture& mixture, float* coefficients,
+// Computes the gradients of the weights and norms from the kept amplitudes alone, and fills in the coefficients.
+inline void pull_back_coefficients(const BornRule& born, const Mixture& mixture, float* coefficients,
                                    float* norm_gradients) {
     const Index tokens = born.tokens, operators = born.operators;
     for_each_state(born, 2 * tokens * (operators + W), 0, [&](Index state, Engine, float*) {
@@ -148,7 +151,7 @@ inline void pull_back_coefficients(const Born& born, const Mixture& mixture, flo
             }
             norm_gradients[token] = sum(total);
         }
-        mixture.unweigh(state, coefficients + first, mixture.weigh(state, coefficients + first),
+        mixture.weigh_backward(state, coefficients + first, mixture.weigh(state, coefficients + first),
                         norm_gradients + first);
     });
 }

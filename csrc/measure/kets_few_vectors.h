@@ -1,16 +1,16 @@
-// The factored Born rule for a few vectors. A matrix product would leave most lanes idle and pack every ket three
-// times, so each ket is instead dotted with the vectors where it lies.
+// The Born rule for a mixture and only a few vectors. A matrix product would leave most lanes idle and pack every ket
+// three times, so this takes dot products with the kets in place.
 #pragma once
 
-inline bool has_few_vectors(const Born& born) { return 2 * born.parts * born.operators <= W && born.dim >= 2 * W; }
+inline bool has_few_vectors(const BornRule& born) { return 2 * born.parts * born.operators <= W && born.dim >= 2 * W; }
 
-// For interleaved floats, Re <v|x> = v·x and Im <v|x> = (iv)·x. Line 2g holds the unit v_g and line 2g + 1 holds i v_g.
-// For real kets they hold only the real parts of those. A real vector has the one line g.
+// For interleaved floats, Re <v|x> = v·x and Im <v|x> = (iv)·x. So line 2g holds the unit vector v_g, and line 2g + 1
+// holds i v_g. For real kets, the lines hold only the real parts. A real vector has the single line g.
 struct VectorLines {
     Index pitch;
     Scratch<float> memory;
 
-    VectorLines(const Born& born, bool real)
+    VectorLines(const BornRule& born, bool real)
         : pitch(2 * padded(born.dim) + W), memory(born.parts * born.operators * pitch) {
         for (Index g = 0; g < born.operators; ++g) {
             const float inverse = inverse_of(born.norms[g]);
@@ -30,7 +30,7 @@ struct VectorLines {
     float* operator[](Index line) const { return memory + line * pitch; }
 };
 
-inline void few_vectors_forward(const Born& born, const Mixture& mixture) {
+inline void few_vectors_forward(const BornRule& born, const Mixture& mixture) {
     const Index tokens = born.tokens, operators = born.operators, floats = mixture.kets.floats();
     const VectorLines lines(born, mixture.kets.real);
     const Kets kets = mixture.kets;
@@ -65,7 +65,7 @@ inline void few_vectors_forward(const Born& born, const Mixture& mixture) {
     });
 }
 
-inline void few_vectors_backward(const Born& born, const Mixture& mixture) {
+inline void few_vectors_backward(const BornRule& born, const Mixture& mixture) {
     const Index tokens = born.tokens, count = born.batch * tokens, operators = born.operators,
                 floats = mixture.kets.floats();
     const VectorLines lines(born, mixture.kets.real);
@@ -86,21 +86,21 @@ inline void few_vectors_backward(const Born& born, const Mixture& mixture) {
                 if (gradient) fill_zero(gradient, floats);
                 continue;
             }
-            float pulls[W], along = 0;
+            float grads[W], along = 0;
             for (Index line = 0; line < line_count; ++line) {
                 const Index g = born.vectors.real ? line : line / 2, part = line - born.parts * g;
                 const float amplitude = born.amplitudes[(born.parts * token + part) * operators + g];
-                pulls[line] = 2 * born.upstream[token / tokens * operators + g] * amplitude;
-                along += pulls[line] * amplitude;
+                grads[line] = 2 * born.upstream[token / tokens * operators + g] * amplitude;
+                along += grads[line] * amplitude;
             }
             for (Index i = 0; i < floats; i += W) {
                 const Vec unit = load(ket + i, floats - i) * inverse;
                 if (born.vectors_gradient)
                     for (Index line = 0; line < line_count; ++line)
-                        add_to(of_lines.group + line * lines.pitch + i, pulls[line] * (coefficient * unit));
+                        add_to(of_lines.group + line * lines.pitch + i, grads[line] * (coefficient * unit));
                 if (!gradient) continue;
                 Vec across = -along * unit;
-                for (Index line = 0; line < line_count; ++line) across += pulls[line] * load(lines[line] + i);
+                for (Index line = 0; line < line_count; ++line) across += grads[line] * load(lines[line] + i);
                 store(gradient + i, across * coefficient * inverse + norm_gradients[token] * unit, floats - i);
             }
             of_lines.added();

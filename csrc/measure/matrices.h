@@ -1,10 +1,12 @@
-// Measuring whole matrices. tr(ρ P) is the dot product of the packed ρ and the packed projector
-// P[i, j] = (x + y)[i] x[j] + (y - x)[i] y[j] of a unit vector x + iy, whose entries are made as they are needed.
-// With real vectors both are symmetric, and only their lower triangles are multiplied.
+// The measurement of dense matrices.
+//
+// tr(ρ P) is the dot product of the packed ρ and the packed projector P[i, j] = (x + y)[i] x[j] + (y - x)[i] y[j] of a
+// unit vector x + iy. The entries of P are computed as they are needed. With real vectors both matrices are symmetric,
+// and only their lower triangles are multiplied.
 #pragma once
 
-// The entries of a matrix that the products run over, row after row. Each entry of a state's triangle that lies off the
-// diagonal also stands for its mirror image, and so is doubled.
+// The entries of a matrix that the products run over, row by row. In a state's triangle, each entry off the diagonal
+// also stands for its mirror image, and so is doubled.
 struct PackedEntries {
     Index dim;
     bool triangle;
@@ -24,19 +26,19 @@ struct PackedEntries {
         }
     }
 
-    // The whole of a symmetric matrix, whose triangle is not doubled.
+    // Fills a symmetric matrix from a triangle whose entries are not doubled.
     void expand(const float* entries, float* matrix) const {
         for (Index i = 0; i < dim; ++i)
             for (Index j = 0; j <= i; ++j) matrix[i * dim + j] = matrix[j * dim + i] = entries[start(i) + j];
     }
 };
 
-// The unit vectors as columns: D rows of real parts, then D of imaginary parts.
-struct Columns {
+// The unit vectors as columns: `dim` rows of real parts, and then `dim` rows of imaginary parts.
+struct VectorColumns {
     Index dim, pitch;
     Scratch<float> memory;
 
-    explicit Columns(const Measurement& all) : dim(all.dim), pitch(padded(all.operators) | W), memory(2 * dim * pitch) {
+    explicit VectorColumns(const Measurement& all) : dim(all.dim), pitch(padded(all.operators) | W), memory(2 * dim * pitch) {
         parallel_ranges(all.threads, ceil_div(all.operators, W), 4 * W * dim, [&](Index begin, Index end, int) {
             for (Index g = begin * W; g < end * W; g += W) {
                 for (Index i = 0; i < dim; i += W) {
@@ -59,12 +61,12 @@ struct Columns {
 };
 
 // Packed matrices of the states [first, first + count).
-struct Packed {
+struct PackedStates {
     const float* data;
     Index first, count;
 };
 
-inline void measure_packed(const Measurement& all, const Columns& columns, Packed states) {
+inline void measure_packed(const Measurement& all, const VectorColumns& columns, PackedStates states) {
     const PackedEntries entries(all);
     const auto projectors = [&](Index entry, Index first, Index count, float* target, float*) {
         const Index i = entries.row_of(entry), j = entry - entries.start(i);
@@ -75,12 +77,12 @@ inline void measure_packed(const Measurement& all, const Columns& columns, Packe
             store(target + g, entries.triangle ? x * load(xj + g) : (x + y) * load(xj + g) + (y - x) * load(yj + g));
         }
     };
-    Product(all.engine, Field::real, states.count, all.operators, entries.count())
+    Gemm(all.engine, Field::real, states.count, all.operators, entries.count())
         .run(along_terms(RealRows{states.data, all.dim * all.dim}), across_terms(projectors),
              IntoRealRows{all.result + states.first * all.operators, all.operators});
 }
 
-// Σ_g u_g P_g, packed, for each state's upstream gradient u.
+// Computes Σ_g u_g P_g in packed form, for each state's upstream gradient u.
 inline void sum_projectors(const Measurement& all, float* target, Index pitch) {
     const Index dim = all.dim, half = padded(dim) + W;
     const PackedEntries entries(all);
@@ -107,51 +109,51 @@ inline void sum_projectors(const Measurement& all, float* target, Index pitch) {
         }
         store(line + count, Vec{});
     };
-    Product(all.engine, Field::real, all.batch, entries.count(), all.operators)
+    Gemm(all.engine, Field::real, all.batch, entries.count(), all.operators)
         .run(along_terms(RealRows{all.upstream, all.operators}), across_terms(projectors), IntoRealRows{target, pitch});
 }
 
-// The vectors' gradient. Each tile of the projectors' gradient is contracted with the vectors and forgotten.
-// for_each_piece(body) calls body with packed matrices that together cover the batch.
+// Computes the gradient of the vectors. Each tile of the projectors' gradient is contracted with the vectors at once,
+// and is never stored. for_each_piece(body) must call body with packed matrices that together cover the batch.
 template <class Pieces>
 void pull_back_projectors(const Measurement& all, const Pieces& for_each_piece) {
     const Index dim = all.dim, operators = all.operators;
     if (!dim || !operators) return;
-    const Columns columns(all);
+    const VectorColumns columns(all);
     const PackedEntries entries(all);
     const int threads = threads_for(all.threads, double(dim) * dim * (all.batch + 16) * (operators + 32) / 32);
     const Index strip = round_up(ceil_div(operators, ceil_div(operators, 256)), NR),
                 strips = ceil_div(operators, strip);
-    Index parts = 1;  // of the entries, each with sums of its own
+    Index parts = 1;  // the entries are split into parts, each with its own sums
     while (parts < dim && strips * parts < 0.9 * round_up(strips * parts, threads)) ++parts;
     const Index size = 2 * dim * columns.pitch;
     const Scratch<float> sums(parts * size);
     fill_zero(sums, parts * size);
-    const auto add_part = [&](Packed states, Index task) {
+    const auto add_part = [&](PackedStates states, Index task) {
         const Index part = task / strips, column = task % strips * strip;
         const Index begin = part * entries.count() / parts, end = (part + 1) * entries.count() / parts;
         float *const of_x = sums + part * size + column, *const of_y = of_x + size / 2;
-        const auto contract = [&](Index row, Index first, Index count, const float* pulls, const float*) {
+        const auto contract = [&](Index row, Index first, Index count, const float* grads, const float*) {
             const Index down = entries.row_of(begin + row), i = down * columns.pitch + first;
             const Index j = (begin + row - entries.start(down)) * columns.pitch + first;
             const float *const x = columns.x(0) + column, *const y = columns.y(0) + column;
             for (Index g = 0; entries.triangle && g < count; g += W) {
-                const Vec pull = load(pulls + g);
-                add_to(of_x + i + g, pull * load(x + j + g)), add_to(of_x + j + g, pull * load(x + i + g));
+                const Vec grad = load(grads + g);
+                add_to(of_x + i + g, grad * load(x + j + g)), add_to(of_x + j + g, grad * load(x + i + g));
             }
             for (Index g = 0; !entries.triangle && g < count; g += W) {
-                const Vec pull = load(pulls + g), xi = load(x + i + g), yi = load(y + i + g);
+                const Vec grad = load(grads + g), xi = load(x + i + g), yi = load(y + i + g);
                 const Vec xj = load(x + j + g), yj = load(y + j + g);
-                add_to(of_x + i + g, pull * (xj - yj)), add_to(of_y + i + g, pull * (xj + yj));
-                add_to(of_x + j + g, pull * (xi + yi)), add_to(of_y + j + g, pull * (yi - xi));
+                add_to(of_x + i + g, grad * (xj - yj)), add_to(of_y + i + g, grad * (xj + yj));
+                add_to(of_x + j + g, grad * (xi + yi)), add_to(of_y + j + g, grad * (yi - xi));
             }
         };
-        Product(all.engine.alone(), Field::real, end - begin, std::min(strip, operators - column), states.count)
+        Gemm(all.engine.alone(), Field::real, end - begin, std::min(strip, operators - column), states.count)
             .run(across_terms(RealRows{states.data + begin, dim * dim}),
                  across_terms(RealRows{all.upstream + states.first * operators + column, operators}), contract);
     };
     for_each_piece(
-        [&](Packed states) { parallel(threads, strips * parts, [&](Index task, int) { add_part(states, task); }); });
+        [&](PackedStates states) { parallel(threads, strips * parts, [&](Index task, int) { add_part(states, task); }); });
     parallel_ranges(threads, ceil_div(operators, W), 4 * W * dim * parts, [&](Index begin, Index end, int) {
         for (Index g = begin * W; g < end * W; g += W) {
             const Index height = std::min<Index>(W, operators - g);

@@ -1,13 +1,14 @@
-// Two mixtures that meet through the inner products of their kets, so that neither matrix is formed.
+// Products of two mixtures from the inner products of their kets, so that neither matrix is formed.
 //
-// All the arithmetic is real, on interleaved parts. Each complex ket x of the first mixture has two rows, x and ix,
-// whose dot products with y are the two parts of <x|y>.
+// All arithmetic is real, on interleaved parts. Each complex ket x of the first mixture has two rows, x and ix, whose
+// dot products with y are the real and imaginary parts of <x|y>.
 #pragma once
 
-// The kets that count of some states of one operand, and their coefficients. They have length one unless lengths count.
+// A compact copy of the kets of some states, without padding, and their coefficients. The kets are normalised unless
+// the weighting is "length".
 class LiveKets {
   public:
-    // The room for rows is `copies` times theirs.
+    // The memory that the constructor needs, with room for `copies` rows for each ket.
     static Index floats(const Mixture& mixture, Index states, Index copies) {
         const Index tokens = states * mixture.tokens;
         return tokens * copies * AlignedRows::pitch_for(mixture.kets.floats()) + 5 * padded(tokens);
@@ -42,7 +43,7 @@ class LiveKets {
         count = live, rows.count = parts * live;
     }
 
-    // Runs body(s, first, end) over the live kets of each state.
+    // Runs body(s, first, end) for each state s, whose kets are [first, end).
     template <class Body>
     INLINE void for_each_state(const Body& body) const {
         for (Index s = 0, first = 0; s < states_; ++s) {
@@ -75,7 +76,7 @@ class LiveKets {
         }
         if (of_weights && plain) std::copy_n(slopes_, states_ * each, of_weights + first);
         for (Index s = 0; of_weights && !plain && s < states_; ++s)
-            mixture_.unweigh(state_ + s, all_, mixture_.weigh(state_ + s, all_), slopes_ + s * each);
+            mixture_.weigh_backward(state_ + s, all_, mixture_.weigh(state_ + s, all_), slopes_ + s * each);
     }
 
     Index count;
@@ -85,28 +86,29 @@ class LiveKets {
   private:
     const Mixture& mixture_;
     const Index state_, states_, parts_;
-    float *all_, *slopes_;  // for every token: its coefficient, and that coefficient's gradient
+    float *all_, *slopes_;  // each token's coefficient, and that coefficient's gradient
     Index* tokens_;
 };
 
-// Each state of `first` meets `positions` states of `second`.
-struct Meeting : Pass {
+// Each state of `first` is paired with `positions` states of `second`.
+struct MixturePairs : Pass {
     const Mixture first{call, "first", "tokens", "weights", "mask", "norms", call.size("dim")};
     const Mixture second{call, "second", "other_tokens", "other_weights", "other_mask", "other_norms", first.dim};
     const Index positions, parts = first.kets.real ? 1 : 2;
 
-    Meeting(const Call& call, Index positions) : Pass(call), positions(positions) {}
+    MixturePairs(const Call& call, Index positions) : Pass(call), positions(positions) {}
 
-    // What the body of `for_each` gets.
+    // The operands and the scratch memory of one state, as `for_each` passes them to its body.
     struct Pair {
         Engine engine;
         Index parts;
         const LiveKets &x, &y;
         float* products;                // [rows of x, kets of y]
-        float *shares, *others, *line;  // room for `copies` such matrices, for one fewer, and for one of their rows
+        float *shares, *others, *line;  // room for `copies` such matrices, for copies - 1 more, and for one row
         AlignedRows images;             // room for `copies` times the rows of x, or for those of y
 
-        // Rows of `shares` from those of `source`, times the coefficients of x if `of_x`, and times `of_y` if given.
+        // Fills copy number `copy` of `shares` from `source`. It scales the rows by the coefficients of x if `of_x` is
+        // set, and the columns by `of_y` if that is given.
         Matrix weighed(const float* source, Index copy, bool of_x, const float* of_y) const {
             const Index width = y.count, height = x.rows.count;
             for (Index i = 0; i < height; ++i) {
@@ -119,10 +121,10 @@ struct Meeting : Pass {
             return {shares, true, (copy + 1) * height, width, 0, width, 1};
         }
 
-        // Σ_s c_s y_s <y_s|x> in the first row of each ket x, from shares c_s times the dot products.
+        // Leaves Σ_s c_s y_s <y_s|x> in the first row of each ket x. `of` holds the dot products times c_s.
         AlignedRows through_second(const Matrix& of) const {
             const AlignedRows found = images.part(0, of.rows);
-            blend_rows(engine, of, y.rows, found);
+            combine_rows(engine, of, y.rows, found);
             for (Index row = 0; parts == 2 && row < found.count; row += 2) {
                 float *const re = found[row], *const im = found[row + 1];
                 for (Index i = 0; i < found.floats; i += W) store(re + i, load(re + i) - times_i(load(im + i)));
@@ -131,7 +133,7 @@ struct Meeting : Pass {
         }
     };
 
-    // Runs body(state, pair). In the forward pass it finds the products first.
+    // Runs body(state, pair) for each state. The forward pass computes the dot products first.
     void for_each(Index copies, Callback<void(Index, const Pair&)> body) const {
         const Index height = parts * first.tokens, width = positions * second.tokens, floats = first.kets.floats();
         const Index of_x = LiveKets::floats(first, 1, parts * copies), of_y = LiveKets::floats(second, positions, 1);
@@ -139,13 +141,13 @@ struct Meeting : Pass {
         const Index of_images = std::max(copies * height, width) * AlignedRows::pitch_for(floats);
         const Index work = floats * (2 * (height + width) + height * width / 8);
         float* const products = call.buffer("products");
-        const auto meet = [&](Index state, Engine engine, float* spare) {
-            const LiveKets x(first, state, 1, parts, spare), y(second, state * positions, positions, 1, spare + of_x);
-            float *const own = products + state * 2 * first.tokens * width, *const shares = spare + of_x + of_y;
+        const auto run_pair = [&](Index state, Engine engine, float* scratch) {
+            const LiveKets x(first, state, 1, parts, scratch), y(second, state * positions, positions, 1, scratch + of_x);
+            float *const own = products + state * 2 * first.tokens * width, *const shares = scratch + of_x + of_y;
             if (!call.backward) dot_rows(engine, x.rows, y.rows, own);
             float *const others = shares + copies * height * width, *const line = shares + of_shares;
             body(state, {engine, parts, x, y, own, shares, others, line, {line + of_line, 0, floats}});
         };
-        for_each_state(*this, work, of_x + of_y + of_shares + of_line + of_images, meet);
+        for_each_state(*this, work, of_x + of_y + of_shares + of_line + of_images, run_pair);
     }
 };

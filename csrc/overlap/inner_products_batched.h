@@ -1,8 +1,9 @@
-// The overlaps of mixtures of short kets, with one state in each lane of a vector. Along such a ket, a dot product
-// would be mostly padding and a sum across lanes.
+// The overlaps of mixtures of short kets, with one state in each SIMD lane. Vectorising along such a ket would mostly
+// process padding, and would need a horizontal sum for each dot product.
 #pragma once
 
-INLINE Vec only(Mask mask, Vec value) { return Vec(Bits(mask) & Bits(value)); }
+// Zeroes the lanes outside the mask.
+INLINE Vec masked(Mask mask, Vec value) { return Vec(Bits(mask) & Bits(value)); }
 
 INLINE Vec dot_in_lanes(const Vec* x, const Vec* y, Index floats) {
     Vec even = {}, odd = {};
@@ -10,8 +11,8 @@ INLINE Vec dot_in_lanes(const Vec* x, const Vec* y, Index floats) {
     return floats % 2 ? even + x[floats - 1] * y[floats - 1] + odd : even + odd;
 }
 
-// As `LiveKets`, for `count` lanes that each hold `states` states. Kets that do not count are zero, with no
-// coefficient.
+// Like `LiveKets`, for `count` lanes that each hold `states` states. Padding becomes a zero ket with a coefficient of
+// zero.
 class KetsInLanes {
   public:
     static Index vectors(const Mixture& mixture, Index states, Index copies) {
@@ -32,14 +33,14 @@ class KetsInLanes {
             Mask live = lane_numbers() < int(count);
             for (Index lane = 0; mixture.mask && lane < count; ++lane)
                 live[lane] = -int(mixture.mask[first_ + lane * tokens + l]);
-            const Vec scale = scales_[l] = only(live, mixture.by_length ? splat(1) : inverse_norms(l, live));
-            for (Index i = 0; i < floats; ++i) row[i] = only(scale != 0, row[i] * scale);
-            coefficients[l] = only(scale != 0, coefficients[l]);
+            const Vec scale = scales_[l] = masked(live, mixture.by_length ? splat(1) : inverse_norms(l, live));
+            for (Index i = 0; i < floats; ++i) row[i] = masked(scale != 0, row[i] * scale);
+            coefficients[l] = masked(scale != 0, coefficients[l]);
         }
         for (Index s = 0; mixture.sums_to_one && s < states; ++s) {
             Vec total = {}, *const own = coefficients + s * each;
             for (Index l = 0; l < each; ++l) total += own[l];
-            for (Index l = 0; l < each; ++l) own[l] = only(total != 0, own[l] / total);
+            for (Index l = 0; l < each; ++l) own[l] = masked(total != 0, own[l] / total);
             totals_[s] = total;
         }
     }
@@ -57,13 +58,13 @@ class KetsInLanes {
             const Mask live = scales_[l] != 0;
             const Vec along = dot_in_lanes(ket, image, floats), radial = plain ? Vec{} : along;
             const Vec gain = coefficients[l] * scales_[l];
-            for (Index i = 0; gradient && i < floats; ++i) image[i] = only(live, (image[i] - radial * ket[i]) * gain);
-            slopes_[l] = only(live, along * 0.5f);
+            for (Index i = 0; gradient && i < floats; ++i) image[i] = masked(live, (image[i] - radial * ket[i]) * gain);
+            slopes_[l] = masked(live, along * 0.5f);
         }
         if (gradient) out_of_lanes(images, count_, tokens * floats, gradient + first_ * floats);
         if (!of_weights) return;
         for (Index s = 0; mixture_.sums_to_one && s < states_; ++s) {
-            // Measured from the slope of the heaviest token, the mean does not swamp that token's small gradient.
+            // The mean is taken relative to the heaviest token, so that it does not swamp that token's small gradient.
             Vec heaviest = {}, origin = {}, mean = {}, *const slopes = slopes_ + s * each;
             const Vec* const shares = coefficients + s * each;
             for (Index l = 0; l < each; ++l) {
@@ -73,7 +74,7 @@ class KetsInLanes {
             }
             for (Index l = 0; l < each; ++l) mean += shares[l] * (slopes[l] -= origin);
             for (Index l = 0; l < each; ++l)
-                slopes[l] = only((scales_[s * each + l] != 0) & (totals_[s] != 0), (slopes[l] - mean) / totals_[s]);
+                slopes[l] = masked((scales_[s * each + l] != 0) & (totals_[s] != 0), (slopes[l] - mean) / totals_[s]);
         }
         out_of_lanes(slopes_, count_, tokens, of_weights + first_);
     }
@@ -116,7 +117,7 @@ void dot_tile_in_lanes(const Vec* left, const Vec* right, Index count, Index flo
 }
 
 template <int Terms>
-void blend_tile_in_lanes(const Vec* shares, const Vec* rows, Index floats, Vec* result, bool add) {
+void combine_tile_in_lanes(const Vec* shares, const Vec* rows, Index floats, Vec* result, bool add) {
     Vec held[Terms];
 #pragma GCC unroll 6
     for (int k = 0; k < Terms; ++k) held[k] = shares[k];
@@ -130,10 +131,10 @@ void blend_tile_in_lanes(const Vec* shares, const Vec* rows, Index floats, Vec* 
 
 // result[j] = Σ_k share(j, k) rows[k], over at least one term.
 template <class Share>
-void blend_in_lanes(const Share& share, Index count, const Vec* rows, Index terms, Index floats, Vec* result) {
-    static constexpr decltype(&blend_tile_in_lanes<1>) table[] = {blend_tile_in_lanes<1>, blend_tile_in_lanes<2>,
-                                                                  blend_tile_in_lanes<3>, blend_tile_in_lanes<4>,
-                                                                  blend_tile_in_lanes<5>, blend_tile_in_lanes<6>};
+void combine_in_lanes(const Share& share, Index count, const Vec* rows, Index terms, Index floats, Vec* result) {
+    static constexpr decltype(&combine_tile_in_lanes<1>) table[] = {combine_tile_in_lanes<1>, combine_tile_in_lanes<2>,
+                                                                  combine_tile_in_lanes<3>, combine_tile_in_lanes<4>,
+                                                                  combine_tile_in_lanes<5>, combine_tile_in_lanes<6>};
     for (Index first = 0; first < terms; first += 6) {
         const Index some = std::min<Index>(6, terms - first);
         for (Index j = 0; j < count; ++j) {
@@ -144,23 +145,24 @@ void blend_in_lanes(const Share& share, Index count, const Vec* rows, Index term
     }
 }
 
-struct MeetingInLanes : Meeting {
-    using Meeting::Meeting;
+struct MixturePairsInLanes : MixturePairs {
+    using MixturePairs::MixturePairs;
     const Index floats = first.kets.floats(), height = parts * first.tokens, width = positions * second.tokens;
 
-    bool pays() const {
+    bool is_faster() const {
         return 2 * batch >= W && height && width && floats && floats <= 64 && (height + width) * floats <= 4096 &&
                height * width <= 4096;
     }
 
-    // Runs body(first state, count, x, y, products, spare). Products are [kets of y, rows of x], where the rows ix
-    // follow all the rows x. They cost less to find again than to keep.
+    // Runs body(first state, count, x, y, products, scratch) for each group of W states. The products are [kets of y,
+    // rows of x], where the rows ix follow all the rows x. Computing them again is cheaper than keeping them for the
+    // backward pass.
     template <class Body>
     void for_each_group(const Body& body) const {
         const Index of_x = KetsInLanes::vectors(first, 1, parts), of_y = KetsInLanes::vectors(second, positions, 1);
-        const Index of_spare = positions + std::max(height, width) * floats + 2 * W, groups = ceil_div(batch, W);
+        const Index of_scratch = positions + std::max(height, width) * floats + 2 * W, groups = ceil_div(batch, W);
         const WorkerScratch memory(int(std::min<Index>(threads, groups)),
-                                   W * (of_x + of_y + height * width + of_spare));
+                                   W * (of_x + of_y + height * width + of_scratch));
         static constexpr decltype(&dot_tile_in_lanes<1>) table[] = {dot_tile_in_lanes<1>, dot_tile_in_lanes<2>,
                                                                     dot_tile_in_lanes<3>, dot_tile_in_lanes<4>,
                                                                     dot_tile_in_lanes<5>, dot_tile_in_lanes<6>};
@@ -200,26 +202,26 @@ struct MeetingInLanes : Meeting {
 
     void pull_back(const float* upstream) const {
         for_each_group(
-            [&](Index state, Index count, const KetsInLanes& x, const KetsInLanes& y, Vec* products, Vec* pulls) {
-                Vec* const images = pulls + positions + W;
-                into_lanes(upstream + state * positions, count, positions, pulls);
+            [&](Index state, Index count, const KetsInLanes& x, const KetsInLanes& y, Vec* products, Vec* grads) {
+                Vec* const images = grads + positions + W;
+                into_lanes(upstream + state * positions, count, positions, grads);
                 const Index half = x.tokens * floats;
                 for (Index position = 0, at = 0; position < positions; ++position)
-                    for (; at < (position + 1) * second.tokens * height; ++at) products[at] *= 2 * pulls[position];
+                    for (; at < (position + 1) * second.tokens * height; ++at) products[at] *= 2 * grads[position];
                 const auto of_y = [&](Index i, Index j) { return products[j * height + i] * y.coefficients[j]; };
                 if (x.wanted()) {
-                    blend_in_lanes(of_y, height, y.rows, width, floats, images);
+                    combine_in_lanes(of_y, height, y.rows, width, floats, images);
                     for (Index i = 0; parts == 2 && i < half; i += 2)
                         images[i] += images[half + i + 1], images[i + 1] -= images[half + i];
                     x.pull_back(images);
                 }
                 if (!y.wanted()) return;
-                // Where the kets are not needed again, their images take their place in the cache.
+                // If the kets are not needed again, their images overwrite them, which saves cache.
                 Vec* const others = second.by_length && !second.weights ? y.rows : images;
                 const auto of_x = [&](Index j, Index i) {
                     return products[j * height + i] * x.coefficients[i < x.tokens ? i : i - x.tokens];
                 };
-                blend_in_lanes(of_x, width, x.rows, height, floats, others);
+                combine_in_lanes(of_x, width, x.rows, height, floats, others);
                 y.pull_back(others);
             });
     }

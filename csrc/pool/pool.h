@@ -1,11 +1,13 @@
-// The pooling primitive: each set is a weighted sum of the rows that its tokens pick. The adjoint is the same sum, over
-// the tokens sorted by row, so its order is fixed whatever the threads.
+// Pooling: each set's result is a weighted sum of the rows that its tokens pick.
+//
+// The backward pass is the same kind of sum, over the tokens sorted by row, so its order does not depend on the
+// threads.
 #pragma once
 
-// Σ c row. Rows are added a group at a time in registers, which also keeps the rounding error of a long sum small.
-class Combination {
+// Computes Σ c row. It adds a group of rows at a time in registers, which also keeps the rounding error small.
+class WeightedSum {
   public:
-    Combination(float* target, Index floats) : target_(target), floats_(floats) {}
+    WeightedSum(float* target, Index floats) : target_(target), floats_(floats) {}
 
     void add(const float* row, float coefficient) {
         if (count_ == GROUP) flush();
@@ -49,18 +51,18 @@ class Combination {
     bool started_ = false;
 };
 
-// The tokens that count, sorted by the row that they pick.
+// The tokens that are not padding, grouped by the row that they pick with a stable counting sort.
 class Segments {
   public:
-    template <class Counts>
-    Segments(const Index* ids, Index count, Index rows, const Counts& counts)
+    template <class IsLive>
+    Segments(const Index* ids, Index count, Index rows, const IsLive& is_live)
         : rows_(rows), starts_(rows + 2), tokens_(count) {
         std::fill_n(&starts_[0], rows + 2, 0);
         for (Index t = 0; t < count; ++t)
-            if (counts(t)) ++starts_[ids[t] + 2];
+            if (is_live(t)) ++starts_[ids[t] + 2];
         for (Index row = 0; row < rows; ++row) starts_[row + 2] += starts_[row + 1];
         for (Index t = 0; t < count; ++t)
-            if (counts(t)) tokens_[starts_[ids[t] + 1]++] = t;
+            if (is_live(t)) tokens_[starts_[ids[t] + 1]++] = t;
     }
 
     struct Range {
@@ -71,8 +73,8 @@ class Segments {
     };
     Range operator[](Index row) const { return {tokens_ + starts_[row], tokens_ + starts_[row + 1]}; }
 
-    // For a row that no token picks: how many such rows to clear from it on, or zero if an earlier row does that.
-    // One long write is several times quicker than many short ones.
+    // For a row that no token picks, returns how many such rows to clear from it on, or zero if an earlier row's run
+    // covers it. One long memset is several times faster than many short ones.
     Index gap_from(Index row) const {
         if (row % LONGEST_GAP && (*this)[row - 1].empty()) return 0;
         const Index *const first = starts_ + row, *const last =
@@ -86,7 +88,7 @@ class Segments {
     Scratch<Index> starts_, tokens_;
 };
 
-// `batch` counts the sets. Each token's entry of `norms` is the size of its row, and zero if it picks none.
+// Here `batch` is the number of sets. A token's entry of `norms` is the size of its row, or zero if it picks none.
 struct Pooling : Weighted {
     const Index rows = call.size("rows"), features = call.size("features");
     const float *const values = call.operand("values"), *const sizes = call.operand("sizes");
@@ -103,19 +105,20 @@ struct Pooling : Weighted {
         if (!norms) norms = own_norms.reserve(count());
     }
 
-    Index work_of_a_set() const { return (features / 2 + 32) * (1 + count() / std::max<Index>(1, batch)); }
+    Index work_per_set() const { return (features / 2 + 32) * (1 + count() / std::max<Index>(1, batch)); }
     const float* row_of(Index token) const { return values + picks[token] * features; }
 
-    // Fills the norms and the coefficients of a set's tokens, and returns what their weights were divided by.
+    // Fills the norms and the coefficients of a set's tokens, and returns the total by which their weights were
+    // divided.
     double prepare(Index set) const {
         for (Index t = begin(set); !call.backward && t < begin(set + 1); ++t)
             norms[t] = picks[t] < 0 ? 0 : sizes ? sizes[picks[t]] : 1;
         return weigh(set, coefficients + begin(set));
     }
 
-    // The features [first, first + n) of a set.
+    // Pools the features [first, first + n) of a set.
     void pool(Index set, Index first, Index n, float* target) const {
-        Combination sum(target, n);
+        WeightedSum sum(target, n);
         for (Index t = begin(set); t < begin(set + 1); ++t)
             if (norms[t] != 0) sum.add(row_of(t) + first, coefficients[t]);
         sum.finish();
@@ -127,7 +130,7 @@ struct Pooling : Weighted {
 
     bool wants_dots() const { return weights_gradient || (sizes_gradient && by_norm); }
 
-    // Each token's entry of `gradients` is what `unweigh` has left there.
+    // `gradients` holds those of the tokens' norms, as `weigh_backward` leaves them.
     void sum_into_sizes(const float* gradients) const {
         if (!sizes_gradient) return;
         fill_zero(sizes_gradient, rows);
@@ -137,7 +140,7 @@ struct Pooling : Weighted {
 
     void forward() const {
         float* const result = call.buffer("result");
-        parallel_ranges(threads, batch, work_of_a_set(), [&](Index first, Index last, int) {
+        parallel_ranges(threads, batch, work_per_set(), [&](Index first, Index last, int) {
             for (Index set = first; set < last; ++set) prepare(set), pool(set, 0, features, result + set * features);
         });
     }
@@ -145,16 +148,16 @@ struct Pooling : Weighted {
     void backward() const {
         const float* const upstream = call.upstream("result");
         const Scratch<float> gradients(count());
-        const Scratch<const float*> pulls(count());
+        const Scratch<const float*> grads(count());
         if (weights_gradient && !batch) fill_zero(weights_gradient, offsets ? tokens : 0);
-        parallel_ranges(threads, batch, work_of_a_set(), [&](Index first, Index last, int) {
+        parallel_ranges(threads, batch, work_per_set(), [&](Index first, Index last, int) {
             for (Index set = first; set < last; ++set) {
                 const double total = prepare(set);
-                for (Index t = begin(set); t < begin(set + 1); ++t) pulls[t] = upstream + set * features;
+                for (Index t = begin(set); t < begin(set + 1); ++t) grads[t] = upstream + set * features;
                 if (!wants_dots()) continue;
                 for (Index t = begin(set); t < begin(set + 1); ++t)
-                    gradients[t] = norms[t] == 0 ? 0 : scaled_dot(row_of(t), 1, pulls[t], features);
-                unweigh(set, coefficients + begin(set), total, gradients + begin(set));
+                    gradients[t] = norms[t] == 0 ? 0 : scaled_dot(row_of(t), 1, grads[t], features);
+                weigh_backward(set, coefficients + begin(set), total, gradients + begin(set));
             }
         });
         sum_into_sizes(gradients);
@@ -163,8 +166,8 @@ struct Pooling : Weighted {
         const Index work = features * (1 + count() / std::max<Index>(1, rows));
         parallel_ranges(threads, rows, work, [&](Index first, Index last, int) {
             for (Index row = first; row < last; ++row) {
-                Combination sum(values_gradient + row * features, features);
-                for (const Index t : segments[row]) sum.add(pulls[t], coefficients[t]);
+                WeightedSum sum(values_gradient + row * features, features);
+                for (const Index t : segments[row]) sum.add(grads[t], coefficients[t]);
                 sum.finish();
             }
         });

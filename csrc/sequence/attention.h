@@ -1,10 +1,11 @@
-// What the two layouts of attention share.
+// The arguments and the arithmetic that attention_lanes.h and attention_tiles.h share.
+#pragma once
 
 enum class Score { dot, real, complex };
 
-// exp(x) for x ≤ 0, to about 1e-7. It is zero well before its products would be subnormal, which is slow.
-INLINE Vec decay(Vec x) {
-    const float rounder = 12582912 + 127;  // adding it leaves the exponent's bits at the low end
+// exp(x) for x ≤ 0, to about 1e-7. It returns zero below -64, so that its products are never subnormal, which is slow.
+INLINE Vec softmax_exp(Vec x) {
+    const float rounder = 12582912 + 127;  // adding it leaves the biased exponent in the low bits
     const Vec shifted = x * 1.44269504f + rounder, doublings = shifted - rounder;
     const Vec r = x - doublings * 0.693359375f + doublings * 2.12194440e-4f;
     const Vec high = ((1.38368463e-3f * r + 8.37481581e-3f) * r + 4.16682251e-2f) * r + 0.166664198f;
@@ -13,22 +14,22 @@ INLINE Vec decay(Vec x) {
 }
 
 // The queries or the keys.
-struct Side {
+struct AttentionInput {
     Kets kets;
     float* gradient;
 };
 
 struct Attention : Pass {
-    explicit Attention(const Call& call) : Pass(call) {}  // an inherited one would lack the instruction set
+    explicit Attention(const Call& call) : Pass(call) {}  // an inherited one would lack the level's target options
 
     const Index positions = call.size("positions"), tokens = call.size("tokens"), features = call.size("second_dim");
     const bool causal = call.size("causal"), real = call.dtype("query") == Dtype::float32;
     const Score score = call.is("score", "dot") ? Score::dot : real ? Score::real : Score::complex;
     const Index dim = call.size("dim") * (score == Score::dot && !real ? 2 : 1);
 
-    const Side query = {{call.operand("query"), call.buffer("query_norms"), dim, score != Score::complex, -1},
+    const AttentionInput query = {{call.operand("query"), call.buffer("query_norms"), dim, score != Score::complex, -1},
                         call.gradient("query")};
-    const Side key = {{call.operand("key"), call.buffer("key_norms"), dim, score != Score::complex},
+    const AttentionInput key = {{call.operand("key"), call.buffer("key_norms"), dim, score != Score::complex},
                       call.gradient("key")};
     const float *const value = call.operand("value"), *const scale = call.operand("scale");
     const float *const bias = call.operand("bias"), *const upstream = call.upstream("result");
@@ -36,8 +37,8 @@ struct Attention : Pass {
     float *const result = call.buffer("result"), *const value_gradient = call.gradient("value");
     float *const scale_gradient = call.gradient("scale"), *const bias_gradient = call.gradient("bias");
 
-    // The token is numbered among those of all states.
-    bool counts(Index token) const { return (!mask || mask[token]) && (!bias || bias[token] != -INFINITY); }
+    // `token` is an index into the tokens of the whole batch.
+    bool is_live(Index token) const { return (!mask || mask[token]) && (!bias || bias[token] != -INFINITY); }
 };
 
 template <Score Kind>
@@ -45,17 +46,17 @@ INLINE Vec score_of(Complex z) {
     return Kind == Score::dot ? z.re : Kind == Score::real ? z.re * z.re : z.re * z.re + z.im * z.im;
 }
 
-// For the query in each lane, the sums over its keys of pull · score, of the pulls, which are the logits' gradients,
-// and of weight · score.
+// What the gradient of the scale needs, for the query in each lane: the sums over its keys of grad · score, of grad and
+// of weight · score, where grad is a logit's gradient.
 struct ScaleSums {
-    Vec weighed, pulls, mean_score;
+    Vec weighed, grads, mean_score;
 
-    INLINE void add(Vec pull, Vec weight, Vec score) {
-        weighed += pull * score, pulls += pull, mean_score += weight * score;
+    INLINE void add(Vec grad, Vec weight, Vec score) {
+        weighed += grad * score, grads += grad, mean_score += weight * score;
     }
     INLINE void add(const ScaleSums& more) {
-        weighed += more.weighed, pulls += more.pulls, mean_score += more.mean_score;
+        weighed += more.weighed, grads += more.grads, mean_score += more.mean_score;
     }
-    // The pulls sum to zero but for rounding, which large scores would magnify.
-    INLINE Vec gradient() const { return weighed - pulls * mean_score; }
+    // The grads sum to zero up to rounding. That rounding is subtracted, since large scores would magnify it.
+    INLINE Vec gradient() const { return weighed - grads * mean_score; }
 };

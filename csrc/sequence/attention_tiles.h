@@ -1,16 +1,19 @@
-// Attention, a tile of scores at a time. A tile has a row for each key and a lane for each query. So the softmax needs
-// no sums across lanes, and keys that do not count are simply left out. The backward pass computes each tile again.
+// Attention with an online softmax, one tile of scores at a time, as in FlashAttention.
 //
-// Each token is packed as one line: the planes of its ket, and then its value or its result's gradient. A complex ket
-// has the three planes re, im and re + im, whose three real products make the complex one, in both passes.
+// A tile has a row for each key and a lane for each query. So the softmax needs no sums across lanes, and masked keys
+// are simply left out. The backward pass computes each tile again.
+//
+// Each token is packed as one line: the planes of its ket, and then its value or the gradient of its result. A complex
+// ket has the three planes re, im and re + im, whose three real products give the complex one in both passes.
+#pragma once
 
 constexpr Index QUERIES = 64, KEYS = 48, TILE = QUERIES * KEYS;
 
-struct Tiled : Attention {
-    explicit Tiled(const Attention& attention) : Attention(attention) {}
+struct TiledAttention : Attention {
+    explicit TiledAttention(const Attention& attention) : Attention(attention) {}
 
     const Index planes = score == Score::complex ? 3 : 1, plane = padded(dim), ket = planes * plane;
-    // An odd number of cache lines, so that lines spread over the cache's sets.
+    // The pitch is an odd number of cache lines, so that the lines spread over the cache sets.
     const Index line = ket + padded(features), pitch = round_up(line, 16) | 16;
     float *const peaks = call.buffer("peaks"), *const shares = call.buffer("shares");
 
@@ -20,7 +23,7 @@ struct Tiled : Attention {
         return int(std::clamp<Index>(blocks(), 1, threads_for(engine.threads, floats_touched())));
     }
 
-    // Fills the lines [begin, end) from the tokens that `token_of` names. `rest` is null, or what follows the kets.
+    // Packs the tokens token_of(i) into the lines [begin, end). `rest` is null, or holds the rows that follow the kets.
     template <class Tokens>
     void pack(const Kets kets, const float* rest, Index begin, Index end, const Tokens& token_of, Panel lines) const {
         for (Index i = begin; score != Score::dot && !call.backward && i < end; ++i)
@@ -40,36 +43,36 @@ struct Tiled : Attention {
         }
     }
 
-    // From a token's planes and their gradient, to that of its ket.
-    INLINE void unpack(const Kets& kets, Index token, const float* unit, const float* pull, float* target) const {
+    // Computes the gradient of a token's ket from its planes, `unit`, and their gradient.
+    INLINE void unpack(const Kets& kets, Index token, const float* unit, const float* grad, float* target) const {
         float along = 0, inverse = 1;
         if (score != Score::dot) {
             Vec total = {};
-            for (Index j = 0; j < ket; j += W) total += load(unit + j) * load(pull + j);
+            for (Index j = 0; j < ket; j += W) total += load(unit + j) * load(grad + j);
             along = sum(total), inverse = inverse_of(kets.norms[token]);
         }
         for (Index j = 0; j < dim; j += W) {
-            const Vec re = load(pull + j) - along * load(unit + j);
+            const Vec re = load(grad + j) - along * load(unit + j);
             if (kets.real) {
                 store(target + j, re * inverse, dim - j);
                 continue;
             }
-            const Vec both = load(pull + 2 * plane + j), im = load(pull + plane + j) - along * load(unit + plane + j);
+            const Vec both = load(grad + 2 * plane + j), im = load(grad + plane + j) - along * load(unit + plane + j);
             store_complex(target + 2 * j, {(re + both) * inverse, (im + both) * (inverse * kets.im_sign)}, dim - j);
         }
     }
 };
 
-// Those of one state's keys [first, first + count) that count, packed.
-struct Keys {
-    const Index first, origin;  // among the state's tokens, and among all
-    const Live live;
+// The unmasked keys among one state's keys [first, first + count), packed.
+struct PackedKeys {
+    const Index first, origin;  // the first key's index in its state, and in the whole batch
+    const LiveTokens live;
     const Panel lines;
 
-    Keys(const Tiled& a, int threads, Index state, Index first, Index count, float* memory)
+    PackedKeys(const TiledAttention& a, int threads, Index state, Index first, Index count, float* memory)
         : first(first),
           origin(state * a.tokens + first),
-          live(count, [&](Index i) { return a.counts(origin + i) && (!a.causal || first + i < a.positions); }),
+          live(count, [&](Index i) { return a.is_live(origin + i) && (!a.causal || first + i < a.positions); }),
           lines{memory, a.pitch} {
         parallel_ranges(threads, live.count, a.line, [&](Index begin, Index end, int) {
             a.pack(a.key.kets, a.value, begin, end, [&](Index i) { return token(i); }, lines);
@@ -80,13 +83,13 @@ struct Keys {
     Index position(Index i) const { return first + live[i]; }
 };
 
-// A block of one state's queries, against some keys.
+// Attention from a block of one state's queries to some of its keys.
 template <Score Kind>
-class Block {
+class QueryBlock {
   public:
-    static Index floats(const Tiled& a) { return QUERIES * (a.pitch + 2 * a.line) + 4 * TILE; }
+    static Index floats(const TiledAttention& a) { return QUERIES * (a.pitch + 2 * a.line) + 4 * TILE; }
 
-    Block(const Tiled& a, const Keys& keys, Index state, Index block, float* memory)
+    QueryBlock(const TiledAttention& a, const PackedKeys& keys, Index state, Index block, float* memory)
         : a(a),
           keys(keys),
           first(block * QUERIES),
@@ -116,10 +119,10 @@ class Block {
                     store(top + j * lanes, logit), peak = logit > peak ? logit : peak;
                 }
                 for (Index j = 0; j < tile.keys; ++j) {
-                    const Vec weight = decay(load(top + j * lanes) - peak);
+                    const Vec weight = softmax_exp(load(top + j * lanes) - peak);
                     store(top + j * lanes, weight), sum += weight;
                 }
-                const Vec kept = decay(before - peak);
+                const Vec kept = softmax_exp(before - peak);
                 peaks[lane / W] = peak, sums[lane / W] = sums[lane / W] * kept + sum;
                 if (tile.key == 0 || !any_above(peak - before, 0)) continue;
                 for (Index i = 0; i < a.features; ++i) store(totals[i] + lane, load(totals[i] + lane) * kept);
@@ -138,10 +141,11 @@ class Block {
                       a.features - j);
     }
 
-    // Adds to the gradients of the keys' lines and biases, and to its queries' part of the scale's. Keys after the
-    // first add to the queries' gradient too.
+    // Adds to the gradients of the keys' lines, of their biases and of the scale. The first span of keys sets the
+    // gradient of the queries, and later spans add to it.
     void pull_back(Panel of_keys, float* of_biases, ScaleSums* of_scale) const {
-        // The mean of each query's weights' gradients. It is summed in their order, so a lone weight's cancels exactly.
+        // For each query, this is the weighted mean of its weights' gradients. It is summed in the same order as those
+        // gradients, so the two cancel exactly if there is only one key.
         alignas(64) float means[QUERIES];
         transpose_panel(count, a.features, {a.result + origin * a.features, a.features}, totals);
         for (Index lane = 0; lane < lanes; lane += W) {
@@ -179,9 +183,9 @@ class Block {
   private:
     struct Tile {
         Index key, keys;
-        Index lane;  // the lanes before it see none of these keys
+        Index lane;  // under a causal mask, earlier lanes see none of these keys
         float biases[KEYS];
-        int hidden[KEYS];  // from how many lanes
+        int hidden[KEYS];  // the number of leading lanes that cannot see each key
     };
 
     Panel plane_of(const Tile& tile, Index p) const { return {tiles.data + p * TILE + tile.lane, lanes}; }
@@ -216,7 +220,8 @@ class Block {
         return lane_numbers() + int(lane) < tile.hidden[j] ? splat(-INFINITY) : score * scale + tile.biases[j];
     }
 
-    // Turns each plane's products into their gradients, and the weights' gradients, in the last, into the weights.
+    // Overwrites each plane's products with their gradients. The last plane holds the weights' gradients, and is
+    // overwritten with the weights.
     void differentiate(const Tile& tile, const float* means, float* of_biases, ScaleSums* of_scale) const {
         Vec of_bias[KEYS];
         if (of_biases) std::fill_n(of_bias, tile.keys, Vec{});
@@ -228,16 +233,16 @@ class Block {
             float* place = tiles.data + lane;
             for (Index j = 0, step = lanes; j < tile.keys; ++j, place += step) {
                 const Complex z = amplitude_at(place);
-                const Vec score = score_of<Kind>(z), weight = decay(logit_of(tile, j, lane, score) - peak) * share;
-                const Vec of_logit = weight * (load(place + 3 * TILE) - mean), pull = of_logit * factor;
+                const Vec score = score_of<Kind>(z), weight = softmax_exp(logit_of(tile, j, lane, score) - peak) * share;
+                const Vec of_logit = weight * (load(place + 3 * TILE) - mean), grad = of_logit * factor;
                 store(place + 3 * TILE, weight);
                 if (of_scale) sums.add(of_logit, weight, score);
                 if (of_biases) of_bias[j] += of_logit;
                 if constexpr (Kind == Score::complex) {
-                    const Vec re = pull * z.re, im = pull * z.im;
+                    const Vec re = grad * z.re, im = grad * z.im;
                     store(place, re - im), store(place + TILE, -re - im), store(place + 2 * TILE, im);
                 } else {
-                    store(place, Kind == Score::dot ? pull : pull * z.re);
+                    store(place, Kind == Score::dot ? grad : grad * z.re);
                 }
             }
             if (of_scale) of_scale[lane / W].add(sums);
@@ -247,39 +252,39 @@ class Block {
 
     void write_gradient() const {
         const Index floats = a.query.kets.floats();
-        const Panel pulls = {columns.data, a.ket};
-        transpose_panel(a.ket, lanes, totals, pulls);
+        const Panel grads = {columns.data, a.ket};
+        transpose_panel(a.ket, lanes, totals, grads);
         for (Index i = 0; i < count; ++i) {
-            float *const target = a.query.gradient + (origin + i) * floats, *const spare = totals.data;
-            a.unpack(a.query.kets, origin + i, lines[i], pulls[i], keys.first ? spare : target);
+            float *const target = a.query.gradient + (origin + i) * floats, *const scratch = totals.data;
+            a.unpack(a.query.kets, origin + i, lines[i], grads[i], keys.first ? scratch : target);
             for (Index j = 0; keys.first && j < floats; j += W)
-                store(target + j, load(target + j, floats - j) + load(spare + j, floats - j), floats - j);
+                store(target + j, load(target + j, floats - j) + load(scratch + j, floats - j), floats - j);
         }
     }
 
-    const Tiled& a;
-    const Keys& keys;
+    const TiledAttention& a;
+    const PackedKeys& keys;
     const Index first, origin, count, lanes;
     const float scale;
     const Panel tiles, lines, columns, totals;  // the last two have a lane for each query
 };
 
 template <Score Kind>
-void attend_all(const Tiled& a) {
-    const Index own = Block<Kind>::floats(a);
-    for_each_state(a, a.floats_touched(), own + a.tokens * a.pitch, [&](Index state, Engine engine, float* spare) {
+void attend_all(const TiledAttention& a) {
+    const Index own = QueryBlock<Kind>::floats(a);
+    for_each_state(a, a.floats_touched(), own + a.tokens * a.pitch, [&](Index state, Engine engine, float* scratch) {
         const int threads = a.threads_of(engine);
-        const Keys keys(a, engine.threads, state, 0, a.tokens, spare + own);
+        const PackedKeys keys(a, engine.threads, state, 0, a.tokens, scratch + own);
         const WorkerScratch others(threads - 1, own);
-        parallel(threads, a.blocks(), [&](Index task, int worker) {  // under causality the last take longest
-            Block<Kind>(a, keys, state, a.blocks() - 1 - task, worker ? others[worker - 1] : spare).attend();
+        parallel(threads, a.blocks(), [&](Index task, int worker) {  // with a causal mask the last blocks are slowest
+            QueryBlock<Kind>(a, keys, state, a.blocks() - 1 - task, worker ? others[worker - 1] : scratch).attend();
         });
     });
 }
 
-// Sums what each part of the queries has found for the keys, in the order of the parts.
+// Each thread has summed the keys' gradients over its own queries. This adds those sums in a fixed order.
 template <class Parts>
-void write_keys(const Tiled& a, const Keys& keys, Index count, Index biases, int threads, const Parts& part) {
+void write_keys(const TiledAttention& a, const PackedKeys& keys, Index count, Index biases, int threads, const Parts& part) {
     const Index floats = a.key.kets.floats();
     if (keys.live.count < count) {
         if (a.key.gradient) fill_zero(a.key.gradient + keys.origin * floats, count * floats);
@@ -301,28 +306,28 @@ void write_keys(const Tiled& a, const Keys& keys, Index count, Index biases, int
     });
 }
 
-// Keys are taken a span at a time, which bounds the sums that each part of the queries keeps for itself.
+// Keys are taken one span at a time, which bounds the memory of each thread's sums.
 template <Score Kind>
-void pull_back_all(const Tiled& a) {
+void pull_back_all(const TiledAttention& a) {
     const Index longest = std::max<Index>(10 * KEYS, (1 << 17) / a.pitch / KEYS * KEYS);
     const Index span = std::clamp<Index>(a.tokens, 1, longest), biases = span * a.pitch;
-    const Index sums = biases + round_up(span, 16), own = sums + Block<Kind>::floats(a);
-    for_each_state(a, 3 * a.floats_touched(), own + span * a.pitch, [&](Index state, Engine engine, float* spare) {
+    const Index sums = biases + round_up(span, 16), own = sums + QueryBlock<Kind>::floats(a);
+    for_each_state(a, 3 * a.floats_touched(), own + span * a.pitch, [&](Index state, Engine engine, float* scratch) {
         const int threads = a.threads_of(engine);
         const WorkerScratch others(threads - 1, own);
-        const auto part = [&](Index index) { return index ? others[int(index) - 1] : spare; };
+        const auto part = [&](Index index) { return index ? others[int(index) - 1] : scratch; };
         const Index vectors = a.scale_gradient ? ceil_div(a.positions, W) : 0;
         const Scratch<ScaleSums> of_scale(vectors);
         for (Index i = 0; i < vectors; ++i) of_scale[i] = ScaleSums{};
         for (Index first = 0; first == 0 || first < a.tokens; first += span) {
             const Index count = std::min(span, a.tokens - first);
-            const Keys keys(a, engine.threads, state, first, count, spare + own);
+            const PackedKeys keys(a, engine.threads, state, first, count, scratch + own);
             parallel(threads, threads, [&](Index index, int) {
                 float* const memory = part(index);
                 fill_zero(memory, keys.live.count * a.pitch), fill_zero(memory + biases, keys.live.count);
                 if (first && !keys.live.count) return;
                 for (Index block = (a.causal ? first / QUERIES : 0) + index; block < a.blocks(); block += threads)
-                    Block<Kind>(a, keys, state, block, memory + sums)
+                    QueryBlock<Kind>(a, keys, state, block, memory + sums)
                         .pull_back({memory, a.pitch}, a.bias_gradient ? memory + biases : nullptr, of_scale);
             });
             write_keys(a, keys, count, biases, threads, part);

@@ -1,17 +1,18 @@
-// What the scans of matrices share: packed operators, their gradients, and sequences dealt out among the threads.
+// What the scans over density matrices share: packed Kraus operators, their gradients, and the division of the
+// sequences among threads.
 #pragma once
 
 #include "sequence/scan_step.h"
 #include "sequence/symbols.h"
 
-// The gradient of some operators, in panels. Two levels keep a long sum of floats accurate, and each is cleared on
+// The gradient of one symbol's operators, in panels. Summing in two levels keeps it accurate. Each level is cleared on
 // first use.
 template <class Real>
-class LongSum {
+class TwoLevelSum {
   public:
     static Index levels(Index terms) { return (terms > 0) + (terms > RUN); }
 
-    LongSum(Real* memory, Index size) : memory_(memory), size_(size) {}
+    TwoLevelSum(Real* memory, Index size) : memory_(memory), size_(size) {}
 
     Real* for_next_term() {
         if (terms_ == RUN) fill_zero(memory_ + size_, size_);
@@ -47,7 +48,7 @@ struct Scan : Outcomes {
     Scan(const Call& call, Index symbols, const Index* outcomes) : Outcomes(call, symbols, outcomes) {
         const double step_floats = double(size) * (dim + 16) * sizeof(Real) / 64;
         const bool few = batch < 0.8 * round_up(batch, threads) && step_floats > (1 << 16);
-        if (few) {  // groups meet once in a step and keep their operators in their own caches, so they come first
+        if (few) {  // groups are preferred: they synchronise once a step, and each keeps its operators in cache
             const int groups = int(std::min<Index>(count, threads_for(threads, step_floats)));
             const int bands = threads_for(threads, step_floats / count);
             (groups >= bands ? step_threads_.groups : step_threads_.bands) = std::max(groups, bands);
@@ -59,16 +60,16 @@ struct Scan : Outcomes {
 
     const Real* operators(Index slot) const { return panels_ + slot * size; }
 
-    // Runs body(sequence, part, stepper, its start, room for a state and a row). A part's sequences, and so its sums,
-    // have a fixed order.
+    // Runs body(sequence, part, stepper, start state, room for one state and one row) for each sequence. Each part
+    // takes its sequences in a fixed order, so its sums are reproducible.
     template <class Body>
     void for_each_sequence(const Body& body) const {
-        const Index spare = Step::spare_size(dim, step_threads_), room = round_up(area, W);
-        const Index stride = round_up(spare + 2 * room + dim + W, 32);
-        const Scratch<Real> scratch(parts_ * stride);
+        const Index scratch = Step::scratch_size(dim, step_threads_), room = round_up(area, W);
+        const Index stride = round_up(scratch + 2 * room + dim + W, 32);
+        const Scratch<Real> memory(parts_ * stride);
         parallel(parts_, parts_, [&](Index part, int) {
-            const Step stepper(dim, count, step_threads_, scratch + part * stride);
-            Real* const first = scratch + part * stride + spare;
+            const Step stepper(dim, count, step_threads_, memory + part * stride);
+            Real* const first = memory + part * stride + scratch;
             for (Index sequence = part; sequence < batch; sequence += parts_) {
                 stepper.add(nullptr, start + sequence * area, first);
                 fill_zero(first + room, room);
@@ -77,10 +78,10 @@ struct Scan : Outcomes {
         });
     }
 
-    // Turn the gradient of a step's result into that of the state `before` it.
-    void step_back(Index token, Index part, const Step& stepper, const Real* before, Real* pull) {
+    // Turns `grad`, the gradient of a step's result, into that of the state `before` the step.
+    void step_back(Index token, Index part, const Step& stepper, const Real* before, Real* grad) {
         Real* const sums = kraus_gradient ? sums_[slot(token) * parts_ + part].for_next_term() : nullptr;
-        stepper.step(pull, operators(slot(token)), pull, before, sums);
+        stepper.step(grad, operators(slot(token)), grad, before, sums);
     }
 
     void write_kraus_gradient() const {
@@ -104,17 +105,18 @@ struct Scan : Outcomes {
     void copy(const Real* source, Real* target) const { copy_bytes(target, source, area * sizeof(Real)); }
 
   private:
-    // One for each symbol and part, with memory only if they meet. So many symbols on many threads cost no more.
+    // There is a sum for each symbol and part, but it gets memory only if that symbol occurs in that part. So many
+    // symbols on many threads need little memory.
     void make_sums() {
         std::vector<Index> terms(used.size() * parts_);
         for (Index sequence = 0; sequence < batch; ++sequence)
             for (Index token = sequence * tokens; token < (sequence + 1) * tokens; ++token)
-                if (counts(token)) ++terms[slot(token) * parts_ + sequence % parts_];
+                if (is_live(token)) ++terms[slot(token) * parts_ + sequence % parts_];
         Index levels = 0;
-        for (const Index number : terms) levels += LongSum<Real>::levels(number);
+        for (const Index number : terms) levels += TwoLevelSum<Real>::levels(number);
         Real* memory = sum_memory_.reserve(levels * size);
         for (const Index number : terms)
-            sums_.emplace_back(memory, size), memory += LongSum<Real>::levels(number) * size;
+            sums_.emplace_back(memory, size), memory += TwoLevelSum<Real>::levels(number) * size;
     }
 
     void pack_operators() {
@@ -130,7 +132,7 @@ struct Scan : Outcomes {
         });
     }
 
-    // Of Kᵀ in the forward pass, and of conj(K) in the backward pass.
+    // Packs one tile of Kᵀ in the forward pass, and of conj(K) in the backward pass.
     void pack_square(const float* matrix, Index top, Index left, Real* target) const {
         const Index row = call.backward ? top : left, column = call.backward ? left : top;
         VecOf<Real> parts[PARTS][W];
@@ -148,7 +150,7 @@ struct Scan : Outcomes {
         }
     }
 
-    std::vector<LongSum<Real>> sums_;
+    std::vector<TwoLevelSum<Real>> sums_;
     Scratch<Real> panels_, sum_memory_;
     StepThreads step_threads_;
     int parts_;

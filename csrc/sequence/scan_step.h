@@ -1,8 +1,9 @@
 // One step ρ → Σ_k K_k ρ K_k† of a scan, on packed matrices S = Re ρ + Im ρ.
 //
-// With R = Kᵀ, half a step is U = (Sᵀ − iS) R, and the other half adds Re(U†R) to the result: six real products, where
-// complex matrices take eight. The adjoint step is the same with R = conj(K), and its half U gives the gradient of K as
-// conj(U) (S − iSᵀ). Only right operands are read as vectors, so they are packed once, and no state is moved.
+// With R = Kᵀ, the first half of a step is U = (Sᵀ − iS) R, and the second half adds Re(U†R) to the result. That takes
+// six real products, where complex matrices take eight. The adjoint step is the same with R = conj(K), and its U gives
+// the gradient of K as conj(U) (S − iSᵀ). Only right operands are read as vectors, so the operators are packed once and
+// the states are read in place.
 //
 // With real operators the states are symmetric. Then U = S R, only the upper triangle of UᵀR is computed, and the
 // gradient is 2 U S.
@@ -15,8 +16,8 @@ struct StepThreads {
     int groups = 1, bands = 1;
 };
 
-// The products of one sequence. A right operand lies in panels, whose rows are two vectors: the real and imaginary
-// parts of W columns, or 2 W real columns.
+// The products of one sequence. A right operand is stored in panels, whose rows are two vectors: the real and imaginary
+// parts of one vector of columns, or two vectors of real columns.
 template <class Real, bool kComplex>
 class Stepper {
   public:
@@ -24,21 +25,21 @@ class Stepper {
     static constexpr int W = Simd<Real>::width, COLUMNS = kComplex ? W : 2 * W;
 
     static Index panel_size(Index dim) { return ceil_div(dim, COLUMNS) * dim * 2 * W; }
-    // The place in panels of the vector of this row that starts at this column. Its imaginary part follows it.
+    // The offset in the panels of the vector that starts at this row and column. Its imaginary part follows it.
     static INLINE Index place(Index dim, Index row, Index column) {
         return (column / COLUMNS * dim + row) * 2 * W + column % COLUMNS;
     }
-    static Index spare_size(Index dim, StepThreads threads) {
+    static Index scratch_size(Index dim, StepThreads threads) {
         return panel_size(dim) + threads.groups * group_size(dim);
     }
 
-    Stepper(Index dim, Index count, StepThreads threads, Real* spare)
-        : dim_(dim), count_(count), threads_(threads), state_panels_(spare), groups_(spare + panel_size(dim)) {
-        fill_zero(spare, spare_size(dim, threads));
+    Stepper(Index dim, Index count, StepThreads threads, Real* scratch)
+        : dim_(dim), count_(count), threads_(threads), state_panels_(scratch), groups_(scratch + panel_size(dim)) {
+        fill_zero(scratch, scratch_size(dim, threads));
     }
 
-    // The result may be the state. An adjoint step also adds the operators' gradients to panels, if it is given those
-    // and the state that the forward step had acted on.
+    // `result` may be the same as `state`. An adjoint step also adds the operators' gradients to `gradients`, if it is
+    // given those panels and the state `before` the forward step.
     void step(const Real* state, const Real* operators, Real* result, const Real* before = nullptr,
               Real* gradients = nullptr) const {
         if (gradients) pack_state(before);
@@ -55,7 +56,8 @@ class Stepper {
         collect(result);
     }
 
-    // target = base + addend, where a null base is zero. Of a real state's addend only the symmetric part counts.
+    // target = base + addend, where a null base is zero. For real states, only the symmetric part of the addend is
+    // used.
     void add(const Real* base, const Real* addend, Real* target) const {
         const Index dim = dim_;
         const auto put = [=](Index at, Vec value, Index count) {
@@ -78,11 +80,11 @@ class Stepper {
     }
 
   private:
-    // Rows of a tile, whose sums take two registers each.
+    // The rows of a tile. Each row's sums take two registers.
     static constexpr int HEIGHT = kComplex ? QLAYERS_REGISTERS / 4 : QLAYERS_REGISTERS * 3 / 8;
 
     static Index padded(Index dim) { return round_up(dim, COLUMNS); }
-    // Odd in vectors, so that a column spreads over the cache's sets.
+    // The pitch is an odd number of vectors, so that a column spreads over the cache sets.
     static Index half_pitch(Index dim) { return (kComplex ? 2 : 1) * padded(dim) + W; }
     static Index group_size(Index dim) { return round_up(dim * (half_pitch(dim) + padded(dim)), 32); }
 
@@ -92,7 +94,7 @@ class Stepper {
         INLINE Real operator()(Index row, Index term) const { return data[row * row_step + term * term_step]; }
     };
 
-    // Rows of (a − ib) times a panel, or of a alone if all is real.
+    // Adds some rows of (a − ib) times a panel to the totals. With real operators, b is not used.
     template <int Height, int Vectors>
     static INLINE void multiply(Vec (&totals)[Height][Vectors], Scalars a, Scalars b, const Real* panel, Index terms) {
         for (Index j = 0; j < terms; ++j, panel += 2 * W) {
@@ -159,7 +161,7 @@ class Stepper {
         });
     }
 
-    // The square at (top, left) of the transpose of a matrix.
+    // Loads the tile at (top, left) of a matrix's transpose.
     INLINE void load_transposed(const Real* matrix, Index pitch, Index top, Index left, Vec (&square)[W]) const {
 #pragma GCC unroll 16
         for (int i = 0; i < W; ++i)
@@ -167,7 +169,7 @@ class Stepper {
         transpose(square);
     }
 
-    // S − iSᵀ, or 2 S, as panels.
+    // Packs S − iSᵀ, or 2 S if it is real, into panels.
     void pack_state(const Real* state) const {
         const Index dim = dim_;
         for_each_square([&](Index top, Index left) __attribute__((always_inline)) {
@@ -228,7 +230,7 @@ class Stepper {
         if constexpr (Height > 1) for_rows<Height % 3 ? Height / 2 : Height / 3 * 2>(top, end, body);
     }
 
-    // Runs body(zeroed registers for some rows, first row, first column) over a matrix.
+    // Runs body(zeroed accumulators, first row, first column) over the tiles of a matrix.
     template <class Body>
     void for_each_tile(const Body& body) const {
         const auto rows = [&](Index top, Index end)

@@ -1,7 +1,7 @@
-// Moving items into the lanes of vectors, one in each, and back.
+// Transposes between consecutive items in memory and vectors that hold one item in each lane.
 #pragma once
 
-// Makes each float of up to W consecutive items a vector over the items. It may write W - 1 more.
+// Lane i of lanes[j] becomes float j of item i, for up to W items. It may write W - 1 vectors past the last.
 inline void into_lanes(const float* items, Index count, Index floats, Vec* lanes) {
     for (Index first = 0; first < floats; first += W) {
         Vec square[W];
@@ -20,8 +20,8 @@ inline void into_lanes(const float* items, Index count, Index floats, Vec* lanes
     }
 }
 
-// A masked store is slow on some CPUs. So a whole vector is stored wherever it only runs over into the beginning of
-// later items, which are written afterwards.
+// The inverse of `into_lanes`. Masked stores are slow on some CPUs, so a whole vector is stored wherever its excess
+// falls on later items, which are written afterwards.
 inline void out_of_lanes(const Vec* lanes, Index count, Index floats, float* items) {
     for (Index first = round_up(floats, W) - W; first >= 0; first -= W) {
         Vec square[W];

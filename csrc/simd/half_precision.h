@@ -26,6 +26,7 @@ INLINE Bits to_bfloat16(Vec value) {
     return select(value != value, Bits{} + 0x7fc0u, (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16);
 }
 
+// A table with `dim` entries in each row. Null `data` stands for an absent table, on which all methods do nothing.
 struct Rows {
     void* data;
     Dtype dtype;
@@ -33,8 +34,8 @@ struct Rows {
 
     char* address(Index row) const { return static_cast<char*>(data) + row * dim * bytes_of(dtype); }
 
-    // The row itself, or its copy in `spare`, which holds padded(dim) floats. Null if there are no rows.
-    const float* read(Index row, float* spare) const {
+    // Returns the row as float32: in place, or converted into `scratch`, which holds padded(dim) floats.
+    const float* read(Index row, float* scratch) const {
         if (!data) return nullptr;
         if (!is_half(dtype)) return reinterpret_cast<const float*>(address(row));
         for (Index i = 0; i < dim; i += W) {
@@ -42,14 +43,14 @@ struct Rows {
             if (dim - i >= W) std::memcpy(&halves, address(row) + 2 * i, 2 * W);
             else std::memcpy(&halves, address(row) + 2 * i, 2 * (dim - i));
             const Bits bits = __builtin_convertvector(halves, Bits);
-            store(spare + i, dtype == Dtype::float16 ? from_float16(bits) : Vec(bits << 16));
+            store(scratch + i, dtype == Dtype::float16 ? from_float16(bits) : Vec(bits << 16));
         }
-        return spare;
+        return scratch;
     }
 
-    // Where to write a row, before `commit`.
-    float* draft(Index row, float* spare) const {
-        return !data ? nullptr : is_half(dtype) ? spare : reinterpret_cast<float*>(address(row));
+    // Returns where to write a row as float32. `commit` then converts it, if the table is in half precision.
+    float* draft(Index row, float* scratch) const {
+        return !data ? nullptr : is_half(dtype) ? scratch : reinterpret_cast<float*>(address(row));
     }
 
     void commit(Index row, const float* drafted) const {

@@ -1,6 +1,6 @@
 // A real or a complex number, so that one kernel serves both. `Real` is a scalar or a SIMD vector.
 //
-// The includer defines INLINE. Nothing here needs the standard library, so CUDA device code can use it too.
+// Nothing here needs the standard library, so CUDA device code can use it too.
 #pragma once
 
 template <class Real, bool kComplex>

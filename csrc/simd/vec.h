@@ -1,5 +1,7 @@
-// Vectors of W floats, or of half as many doubles. A `count` is the number of valid elements from the pointer on; it
-// may exceed the width.
+// SIMD vectors of W floats or of WD doubles, and the basic operations on them.
+//
+// Wherever a function takes a `count`, that is the number of valid elements from the pointer on. It may exceed the
+// width of a vector.
 #pragma once
 
 #define INLINE inline __attribute__((always_inline))
@@ -10,7 +12,7 @@ template <class Real>
 struct Simd {
     static constexpr int width = 4 * QLAYERS_WIDTH / sizeof(Real);
     typedef Real Vec __attribute__((vector_size(4 * QLAYERS_WIDTH)));
-    // Not memcpy, whose stores could change any variable and so would keep pointers out of registers.
+    // This is used instead of memcpy, whose stores may alias any variable and so keep pointers out of registers.
     typedef Real Unaligned __attribute__((vector_size(4 * QLAYERS_WIDTH), aligned(sizeof(Real))));
 };
 template <class Real>
@@ -29,7 +31,7 @@ INLINE Number<Vec, kComplex> operator*(Number<Vec, kComplex> x, float y) {
     return x * (y - Vec{});
 }
 
-// Part by part, since GCC may copy a whole struct through the stack in halves.
+// These copy the two parts separately, since GCC may otherwise copy the struct through the stack.
 INLINE Complex get(const Complex* source) { return {source->re, source->im}; }
 INLINE void put(Complex* target, Complex value) { target->re = value.re, target->im = value.im; }
 
@@ -51,6 +53,8 @@ INLINE void add_to(Real* target, VecOf<Real> value) {
     store(target, load(target) + value);
 }
 
+// `load_few` and `store_few` move fewer than W elements. `any_above` says whether any lane exceeds a limit, and
+// `lanes_of` turns a mask into one bit for each lane.
 #if QLAYERS_WIDTH == 16
 INLINE __mmask16 first_lanes(Index count) { return __mmask16((1u << count) - 1); }
 INLINE Vec load_few(const float* source, Index count) { return _mm512_maskz_loadu_ps(first_lanes(count), source); }
@@ -62,7 +66,7 @@ INLINE unsigned lanes_of(Mask mask) { return _mm512_movepi32_mask(__m512i(mask))
 #elif QLAYERS_WIDTH == 8
 INLINE __m256i first_lanes(Index count) { return __m256i(Mask{0, 1, 2, 3, 4, 5, 6, 7} < int(count)); }
 INLINE Vec load_few(const float* source, Index count) { return _mm256_maskload_ps(source, first_lanes(count)); }
-// In pieces, since a masked store takes some CPUs tens of cycles.
+// This stores in pieces, since a masked store takes tens of cycles on some CPUs.
 INLINE void store_few(float* target, Vec value, Index count) {
     if (count <= 0) return;
     __m128 four = _mm256_castps256_ps128(value);
@@ -140,13 +144,14 @@ struct Swap {
     static constexpr int from(int lane) { return lane ^ Distance; }
 };
 
+// The sum over all lanes.
 template <class Vector, int Distance = WIDTH_OF<Vector> / 2>
 INLINE auto sum(Vector x) {
     if constexpr (Distance == 0) return +x[0];
     else return sum<Vector, Distance / 2>(x + shuffle<Swap<Distance>>(x, x));
 }
 
-// Leaves the sum of each of N vectors in the first N numbers.
+// Reduces N vectors at once. Sum i ends up in lane i % width of vectors[i / width].
 template <int N, class Vector, int Lanes = WIDTH_OF<Vector>>
 INLINE void sum_each(Vector* vectors) {
     if constexpr (Lanes > 1) {
@@ -177,6 +182,7 @@ INLINE Vec permute(Vec x, Mask order) {
 }
 INLINE Complex permute(Complex x, Mask order) { return {permute(x.re, order), permute(x.im, order)}; }
 
+// These two convert between interleaved complex numbers in memory and separate vectors of parts.
 INLINE Complex load_complex(const float* source, Index count) {
     Vec low, high = {};
     if (count >= W) {
@@ -198,10 +204,10 @@ INLINE void store_complex(float* target, Complex value, Index count) {
     }
 }
 
-// The first W / 2 floats as doubles, and back.
+// These two convert the first WD floats to doubles, and back.
 template <class Vector>
 INLINE VecOf<double> widened(Vector x) {
-    // Compilers split a conversion of generic vectors into several.
+    // Compilers would split a conversion of generic vectors into several instructions.
 #if QLAYERS_WIDTH == 16
     __m256 half;
     return std::memcpy(&half, &x, sizeof(half)), _mm512_maskz_cvtps_pd(0xff, half);
@@ -219,7 +225,7 @@ INLINE Vec narrowed(VecOf<double> x) {
     return std::memcpy(&result, &half, sizeof(half)), result;
 }
 
-// Real or complex numbers, which lie in memory in single precision whatever their precision in registers.
+// These two move real or complex numbers that are float32 in memory, and float32 or float64 in registers.
 template <bool kComplex, class Real = float>
 INLINE Number<VecOf<Real>, kComplex> load_numbers(const float* source, Index count) {
     if constexpr (sizeof(Real) == 4 && kComplex) return load_complex(source, count);
@@ -244,14 +250,14 @@ INLINE void store_numbers(float* target, Number<Vector, kComplex> value, Index c
     } else store_few(target, narrowed(value.re), count);
 }
 
-// The number at an address, in every lane.
+// Broadcasts the number at an address to every lane.
 template <bool kComplex>
 INLINE Number<Vec, kComplex> splat_number(const float* source) {
     if constexpr (kComplex) return {splat(source[0]), splat(source[1])};
     else return {splat(source[0])};
 }
 
-// Numbers whose imaginary parts, if they have any, lie `step` floats after their real parts.
+// In the planar layout, the imaginary parts, if there are any, lie `step` floats after the real parts.
 template <bool kComplex>
 INLINE Number<Vec, kComplex> load_planar(const float* source, Index step, Index count = W) {
     if constexpr (kComplex) return {load(source, count), load(source + step, count)};
@@ -290,7 +296,8 @@ INLINE void transpose(Vector (&rows)[Width]) {
     }
 }
 
-// `Zip` within each four lanes, and `Zip` of whole fours. Either is one instruction, where `Zip` may take three.
+// `Zip` within each group of four lanes, and `Zip` of whole groups. Each is one instruction, while `Zip` may take
+// three.
 template <int Half>
 struct ZipInFours {
     static constexpr int from(int lane) { return lane / 4 * 4 + Half * 2 + lane % 4 / 2 + lane % 2 * W; }
@@ -300,7 +307,7 @@ struct ZipFours {
     static constexpr int from(int lane) { return Half * W / 2 + lane / 8 * 4 + lane % 4 + lane / 4 % 2 * W; }
 };
 
-// First each square of four by four is transposed in its place, and then the squares change places.
+// Transposes each 4 x 4 block in place, and then swaps the blocks.
 INLINE void transpose(Vec (&rows)[W]) {
     Vec zipped[W];
 #pragma GCC unroll 2
@@ -330,7 +337,7 @@ INLINE void prefetch(const float* start, Index floats) {
     for (Index i = 0; i < floats; i += 16) __builtin_prefetch(start + i, 0, 2);
 }
 
-// An empty tensor has no address, which the C library's copies do not allow.
+// An empty tensor may have a null address, which memmove and memset do not allow even for zero bytes.
 INLINE void copy_bytes(void* target, const void* source, Index count) {
     if (count > 0) std::memmove(target, source, count);
 }
@@ -350,16 +357,16 @@ INLINE void fill_zero(float* target, Index count) {
 }
 INLINE void fill_zero(double* target, Index count) { fill_zero(reinterpret_cast<float*>(target), 2 * count); }
 
-__attribute__((noinline)) inline Complex rotation_of_large(Vec angle) {
+__attribute__((noinline)) inline Complex exp_i_of_large(Vec angle) {
     Complex result;
     for (int i = 0; i < W; ++i) result.re[i] = std::cos(angle[i]), result.im[i] = std::sin(angle[i]);
     return result;
 }
 
-// exp(i angle), to about 1e-7.
-INLINE Complex rotation(Vec angle) {
-    // Up to here, whole half turns times the short pieces of pi below are exact.
-    if (__builtin_expect(any_above(absolute(angle), 12000), 0)) return rotation_of_large(angle);
+// Computes exp(i angle), to about 1e-7.
+INLINE Complex exp_i(Vec angle) {
+    // Below this limit, the products of `turns` with the three short pieces of pi are exact (Cody-Waite reduction).
+    if (__builtin_expect(any_above(absolute(angle), 12000), 0)) return exp_i_of_large(angle);
     const float rounder = 12582912;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
     const Vec shifted = angle * 0.318309886f + rounder, turns = shifted - rounder;
     Vec x = angle - turns * 3.140625f;

@@ -19,6 +19,6 @@ int main() {
         for (Index rows = 16; rows <= 2048; rows += 16)
             for (const Index columns : {2, 8, 16})
                 for (const Index terms : {24, 64, 96, 300, 768})
-                    planned += Product({threads, false}, Field::complex, rows, columns, terms).band() % MR == 0;
+                    planned += Gemm({threads, false}, Field::complex, rows, columns, terms).band() % MR == 0;
     std::printf("%d", planned);
 }

@@ -1,5 +1,7 @@
-// <X>, <Y> and <Z> of each qubit. Kets are read in blocks that stay in the cache. The lanes of a vector hold W samples
-// of few qubits, or else the lowest bits of one sample's index.
+// The expectations <X>, <Y> and <Z> of each qubit.
+//
+// Kets are read in blocks that stay in the cache. The lanes of a vector hold W samples if there are few qubits, and
+// otherwise the lowest bits of one sample's index.
 #pragma once
 
 constexpr int LANE_BITS = __builtin_ctz(W), BLOCK_BITS = 10, MOST_IN_LANES = 6, MOST_BITS = 64;
@@ -17,7 +19,7 @@ struct Readout : Pass {
     const Index places[3] = {call.size("x_place"), call.size("y_place"), call.size("z_place")};  // negative if absent
     const bool flips = places[0] >= 0 || places[1] >= 0, in_lanes = qubits <= MOST_IN_LANES;
 
-    // The bits of an index select the lane, then the vector, and then the block.
+    // From the lowest up, the bits of an index select the lane, the vector and the block.
     const int lane_bits = in_lanes ? 0 : LANE_BITS, block_bits = std::min(qubits, BLOCK_BITS);
     const int vector_bits = block_bits - lane_bits;
     const Index size = Index(1) << vector_bits, blocks = kets.dim >> block_bits;
@@ -34,12 +36,12 @@ struct Block {
     Block(const Readout& r, float* memory)
         : ket(reinterpret_cast<Complex*>(memory)),
           weights(reinterpret_cast<Vec*>(ket + r.size)),
-          spare(weights + r.size),
-          outputs(spare + 2 * r.size + W),
+          scratch(weights + r.size),
+          outputs(scratch + 2 * r.size + W),
           values(outputs + r.outputs + W) {}
 
     Complex* ket;
-    Vec *weights, *spare, *outputs, *values;
+    Vec *weights, *scratch, *outputs, *values;
 };
 
 INLINE Vec sign_of_lanes(int bit) { return (lane_numbers() >> bit & 1) == 0 ? splat(1) : splat(-1); }
@@ -47,14 +49,14 @@ INLINE Vec inverse_of_lanes(Vec norms) { return norms == 0 ? Vec{} : 1 / norms; 
 INLINE Vec clamped(Vec x) { return x > 1 ? splat(1) : x < -1 ? splat(-1) : x; }
 INLINE Complex times(Complex x, Vec y) { return {x.re * y, x.im * y}; }
 
-// The kets of a tile of samples, as they lie, in `spare`.
+// Loads the kets of up to W samples into `block.scratch`, without normalising them.
 inline void load_samples(const Readout& r, Index first, Index count, const Block& block) {
-    into_lanes(r.kets.row(first), count, r.kets.floats(), block.spare);
+    into_lanes(r.kets.row(first), count, r.kets.floats(), block.scratch);
 }
 
 inline void scale_samples(const Readout& r, Vec factors, const Block& block) {
     for (Index i = 0; i < r.size; ++i) {
-        const Vec* const x = block.spare;
+        const Vec* const x = block.scratch;
         block.ket[i].re = x[r.kets.real ? i : 2 * i] * factors;
         block.ket[i].im = r.kets.real ? Vec{} : x[2 * i + 1] * factors;
     }
@@ -73,7 +75,7 @@ INLINE Vec read_vector_bits(const Readout& r, const Block& block, const Found& f
         }
         found(0, r.lane_bits + bit, cross.re * 2), found(1, r.lane_bits + bit, cross.im * 2);
     }
-    // Summing out the highest bit halves what is left, so all the Z together take two passes.
+    // Summing out the highest bit halves what is left, so all Z expectations together take two passes.
     Vec* const squares = block.weights;
     for (Index i = 0; i < r.size; ++i) squares[i] = ket[i].re * ket[i].re + ket[i].im * ket[i].im;
     for (int bit = r.vector_bits; bit-- > 0;) {
@@ -90,7 +92,7 @@ inline void read_samples(const Readout& r, Index first, const Block& block) {
     load_samples(r, first, count, block);
     Vec even = {}, odd = {}, norms;
     for (Index i = 0; i + 1 < r.kets.floats(); i += 2)
-        even += block.spare[i] * block.spare[i], odd += block.spare[i + 1] * block.spare[i + 1];
+        even += block.scratch[i] * block.scratch[i], odd += block.scratch[i + 1] * block.scratch[i + 1];
     const Vec squares = even + odd;
     for (int lane = 0; lane < W; ++lane) norms[lane] = std::sqrt(squares[lane]);
     for (unsigned rare = ~lanes_of((squares > 1e-25f) & (squares < 1e37f)) & ((1u << count) - 1); rare;
@@ -104,7 +106,7 @@ inline void read_samples(const Readout& r, Index first, const Block& block) {
     out_of_lanes(block.outputs, count, r.outputs, r.result + first * r.outputs);
 }
 
-// Fills `sums` with the block's part of <ket| P |ket> for each output, and then with its squared length.
+// Fills `sums` with the block's part of <ket| P |ket> for each output, followed by the block's squared norm.
 inline void read_block(const Readout& r, Index sample, Index number, const Block& block, double* sums) {
     const Index first = number << r.block_bits, floats = r.kets.floats() / r.blocks;
     const float norm = norm_of(r.kets.row(sample) + number * floats, floats), inverse = inverse_of(norm);
@@ -134,7 +136,7 @@ inline void read_block(const Readout& r, Index sample, Index number, const Block
     }
 }
 
-// Adds the sums of a sample's blocks, in their order.
+// Adds up the sums of a sample's blocks, in a fixed order.
 inline void finish(const Readout& r, Index sample, double* sums) {
     for (Index number = 1; number < r.blocks; ++number)
         for (Index i = 0; i <= r.outputs; ++i) sums[i] += sums[number * (r.outputs + 1) + i];
@@ -165,8 +167,8 @@ inline void forward(const Call& call) {
 }
 
 // The gradient is 2 (G - <G>) unit(ket) / norm, where G is the sum of the Pauli matrices times their upstream
-// gradients. `block.outputs` holds those, and `diagonal` the part of G - <G> that is the same for every vector. The
-// other bits' flips are left to `rest`.
+// gradients. `block.outputs` holds those gradients, and `diagonal` is the part of G - <G> that is the same for every
+// vector. This applies the bits that select a vector, and rest(i, total) must apply the others.
 template <class Rest>
 INLINE void pull_back(const Readout& r, const Block& block, Vec diagonal, const Rest& rest) {
     const auto upstream = [&](int letter, int bit) {
@@ -189,7 +191,7 @@ INLINE void pull_back(const Readout& r, const Block& block, Vec diagonal, const 
     }
 }
 
-inline void pull_samples(const Readout& r, Index first, const Block& block) {
+inline void pull_back_samples(const Readout& r, Index first, const Block& block) {
     const Index count = std::min<Index>(W, r.batch - first);
     const Vec inverses = inverse_of_lanes(load(r.kets.norms + first, count));
     load_samples(r, first, count, block), scale_samples(r, inverses, block);
@@ -199,13 +201,13 @@ inline void pull_samples(const Readout& r, Index first, const Block& block) {
     for (Index i = 0; i < r.outputs; ++i) mean += block.outputs[i] * block.values[i];
     const Vec factors = inverses * 2;
     pull_back(r, block, -mean, [&](Index i, Complex total) {
-        if (r.kets.real) block.spare[i] = total.re * factors;
-        else block.spare[2 * i] = total.re * factors, block.spare[2 * i + 1] = total.im * factors;
+        if (r.kets.real) block.scratch[i] = total.re * factors;
+        else block.scratch[2 * i] = total.re * factors, block.scratch[2 * i + 1] = total.im * factors;
     });
-    out_of_lanes(block.spare, count, r.kets.floats(), r.gradient + first * r.kets.floats());
+    out_of_lanes(block.scratch, count, r.kets.floats(), r.gradient + first * r.kets.floats());
 }
 
-inline void pull_block(const Readout& r, Index sample, Index number, const Block& block) {
+inline void pull_back_block(const Readout& r, Index sample, Index number, const Block& block) {
     const Index first = number << r.block_bits;
     const float inverse = inverse_of(r.kets.norms[sample]), *const upstream = r.upstream + sample * r.outputs;
     for (Index i = 0; i < r.size; ++i) put(block.ket + i, r.kets.at(sample, first + i * W) * inverse);
@@ -242,8 +244,8 @@ inline void backward(const Call& call) {
     parallel_ranges(r.threads, r.tasks, floats, [&](Index begin, Index end, int thread) {
         const Block block(r, memory[thread]);
         for (Index task = begin; task < end; ++task) {
-            if (r.in_lanes) pull_samples(r, task * W, block);
-            else pull_block(r, task / r.blocks, task % r.blocks, block);
+            if (r.in_lanes) pull_back_samples(r, task * W, block);
+            else pull_back_block(r, task / r.blocks, task % r.blocks, block);
         }
     });
 }

@@ -1,4 +1,7 @@
-// Runs body(first float of a row, that row, the result's or the gradient's row).
+// Copies the rows of a learned matrix, and scales down the gradients of short rows.
+#pragma once
+
+// Runs body(offset of a row, that row, its row in `target`) for each row.
 template <class Body>
 void for_each_row(const Call& call, float* target, const Body& body) {
     const Index dim = call.size("dim");

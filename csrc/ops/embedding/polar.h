@@ -1,4 +1,8 @@
-// Runs pass(tokens, first ket entry). With no mask the work is element-wise, so short rows run as one long one.
+// Kets from amplitudes and phases: amplitude · exp(i phase).
+#pragma once
+
+// Runs pass(tokens, index of the first entry). Without a mask the work is element-wise, so short rows are merged into
+// long ones.
 template <class Body>
 void in_long_rows(Tokens all, const Body& pass) {
     constexpr Index LONG = 512;
@@ -20,8 +24,8 @@ inline void forward(const Call& call) {
 inline void backward(const Call& call) {
     const float* const upstream = call.upstream("result");
     in_long_rows(Tokens(call, 1), [&](const Tokens& all, Index first) {
-        for_each_with_source(all, all.batch, 6 * all.dim, 0, [&](Index token, const Source& source, float*) {
-            if (all.counts(token)) source.pull_back(token, upstream + 2 * (first + token * all.dim), 1, nullptr, 0);
+        for_each_with_source(all, all.batch, 6 * all.dim, 0, [&](Index token, const TokenSource& source, float*) {
+            if (all.is_live(token)) source.pull_back(token, upstream + 2 * (first + token * all.dim), 1, nullptr, 0);
             else source.clear_gradient(token);
         });
     });

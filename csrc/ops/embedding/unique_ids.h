@@ -1,4 +1,7 @@
-// The distinct ids come in the order in which they first appear.
+// The distinct ids in order of first appearance, and each token's place among them. It uses a hash table with linear
+// probing.
+#pragma once
+
 inline void forward(const Call& call) {
     const Index count = call.size("tokens"), *const ids = call.operand<Index>("ids");
     const bool* const mask = call.operand<bool>("mask");

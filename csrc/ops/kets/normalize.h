@@ -1,3 +1,6 @@
+// Unit kets and their norms. Both are zero for a ket that is zero or masked.
+#pragma once
+
 #include "kets/kets.h"
 
 inline Kets kets_of(const Call& call) {
@@ -10,7 +13,7 @@ inline void forward(const Call& call) {
     float* const result = call.buffer("result");
     const Index floats = kets.floats();
     parallel_ranges(call.threads, call.size("batch"), 2 * floats, [&](Index begin, Index end, int) {
-        const Index group = floats <= 16 * W ? 4 * W : 1;  // which is still in the cache when it is scaled
+        const Index group = floats <= 16 * W ? 4 * W : 1;  // a group is still in the cache when it is scaled
         for (Index row = begin; row < end; ++row) {
             if ((row - begin) % group == 0)
                 kets.from(row).find_norms(1, std::min(group, end - row), mask ? mask + row : nullptr);

@@ -1,3 +1,6 @@
+// The norm of each ket, which is zero for a masked one.
+#pragma once
+
 inline Kets kets_of(const Call& call) {
     return {call.operand("kets"), call.buffer("result"), call.size("dim"), call.dtype("kets") == Dtype::float32};
 }

@@ -1,3 +1,6 @@
+// Σ_r w_r X_r X_r† for matrices X_r, which is the state of kets whose later subsystems are traced out.
+#pragma once
+
 struct Reduction : Pass {
     using Pass::Pass;
     const Index tokens = call.size("tokens"), dim = call.size("dim"), terms = call.size("terms");
@@ -14,30 +17,31 @@ inline void forward(const Call& call) {
     const Reduction all(call);
     const Index floats = all.floats;
     float* const result = call.buffer("result");
-    for_each_state(all, all.work, 3 * padded(floats), [&](Index state, Engine engine, float* spare) {
-        RowSum total(spare + padded(floats), padded(floats));
+    for_each_state(all, all.work, 3 * padded(floats), [&](Index state, Engine engine, float* scratch) {
+        RowSum total(scratch + padded(floats), padded(floats));
         for (Index token = state * all.tokens; token < (state + 1) * all.tokens; ++token) {
             const Matrix factor = all.factor(all.factors, token);
-            multiply(engine, factor, factor.adjoint(), all.square(spare));
+            multiply(engine, factor, factor.adjoint(), all.square(scratch));
             for (Index i = 0; i < floats; i += W)
-                add_to(total.group + i, all.weights[token] * load(spare + i, floats - i));
+                add_to(total.group + i, all.weights[token] * load(scratch + i, floats - i));
             total.added();
         }
         copy_bytes(result + state * floats, total.finish(), floats * sizeof(float));
     });
 }
 
-// With H = U + U† for the upstream gradient U, a factor gets w H X, and its weight Re <X, H X> / 2.
+// With H = U + U† for the upstream gradient U, the gradient of a factor is w H X, and that of its weight is Re <X, H X>
+// / 2.
 inline void backward(const Call& call) {
     const Reduction all(call);
     const Index floats = 2 * all.dim * all.terms;
     const float* const upstream = call.upstream("result");
     float *const factors_gradient = call.gradient("factors"), *const weights_gradient = call.gradient("weights");
-    for_each_state(all, all.work, all.floats + floats, [&](Index state, Engine engine, float* spare) {
-        add_adjoint(engine.threads, upstream + state * all.floats, all.dim, spare);
+    for_each_state(all, all.work, all.floats + floats, [&](Index state, Engine engine, float* scratch) {
+        add_adjoint(engine.threads, upstream + state * all.floats, all.dim, scratch);
         for (Index token = state * all.tokens; token < (state + 1) * all.tokens; ++token) {
-            float* const image = factors_gradient ? factors_gradient + token * floats : spare + all.floats;
-            multiply(engine, all.square(spare), all.factor(all.factors, token), all.factor(image, 0));
+            float* const image = factors_gradient ? factors_gradient + token * floats : scratch + all.floats;
+            multiply(engine, all.square(scratch), all.factor(all.factors, token), all.factor(image, 0));
             if (weights_gradient)
                 weights_gradient[token] = scaled_dot(all.factors + token * floats, 0.5f, image, floats);
             scale_floats(image, all.weights[token], floats, image);

@@ -1,25 +1,27 @@
-// Rows of real or interleaved complex numbers, at offsets that count floats.
+// Applies a small matrix to two subsystems of each ket, in one pass over the kets.
+#pragma once
+
+// Rows of real or interleaved complex numbers. The offsets count floats.
 struct Strip {
     float* data;
     const Index* offsets;
 };
 
-// A ket is a matrix whose rows are the values of the gate's two subsystems, and whose columns are those of all the
-// rest. It is worked on in strips of columns: where it lies if long runs of them are neighbours, else in a copy in
-// cache.
+// A ket is viewed as a matrix whose rows index the gate's two subsystems, and whose columns index all the others. It is
+// processed in strips of columns: in place if long runs of columns are contiguous, and otherwise in a copy.
 template <bool kComplex>
 struct Subsystems : Pass {
     using Pass::Pass;
     static constexpr int PARTS = kComplex ? 2 : 1;
-    static constexpr Index STRIP = 128, SHARE = 32 * STRIP;  // columns at a time, and in one task
+    static constexpr Index STRIP = 128, SHARE = 32 * STRIP;  // the columns of one strip, and of one task
     const Index first_dim = call.size("first_dim"), gap = call.size("positions"), second_dim = call.size("second_dim");
     const Index inner = call.size("inner"), side = first_dim * second_dim, columns = call.size("tokens") * gap * inner;
     const Index shares = ceil_div(columns, SHARE);
     const bool in_place = inner >= W;
 
-    // Runs body(task, floats, inputs, output, spare) over the strips of each task, and finish(task, spare) after them.
+    // Runs body(task, floats, inputs, output, scratch) over the strips of each task, and then finish(task, scratch).
     template <int Inputs, class Body, class Finish>
-    void for_each_strip(const float* const (&sources)[Inputs], float* target, Index spare_floats, const Body& body,
+    void for_each_strip(const float* const (&sources)[Inputs], float* target, Index scratch_floats, const Body& body,
                         const Finish& finish) const {
         if (!side || !batch || !columns) return;
         constexpr Index PITCH = PARTS * STRIP + W;
@@ -28,10 +30,10 @@ struct Subsystems : Pass {
             in_ket[row] = PARTS * (row / second_dim * gap * second_dim + row % second_dim) * inner;
             in_copy[row] = row * PITCH;
         }
-        const WorkerScratch memory(threads, (Inputs + 1) * side * PITCH + spare_floats);
+        const WorkerScratch memory(threads, (Inputs + 1) * side * PITCH + scratch_floats);
         const Index work = std::min(columns, SHARE) * side * (4 + side);
         parallel_ranges(threads, batch * shares, work, [&](Index begin, Index end, int worker) {
-            float *const copies = memory[worker], *const spare = copies + (Inputs + 1) * side * PITCH;
+            float *const copies = memory[worker], *const scratch = copies + (Inputs + 1) * side * PITCH;
             for (Index task = begin; task < end; ++task) {
                 const Index first = task % shares * SHARE, last = std::min(columns, first + SHARE);
                 Index c = first % inner, b = first / inner % gap, a = first / inner / gap;
@@ -43,13 +45,13 @@ struct Subsystems : Pass {
                     c = 0, at += PARTS * (second_dim - 1) * inner;
                     if (++b == gap) b = 0, at += PARTS * (first_dim - 1) * gap * second_dim * inner;
                 };
-                fill_zero(spare, spare_floats);
+                fill_zero(scratch, scratch_floats);
                 for (Index column = first, count; column < last; column += count) {
                     count = std::min({last - column, in_place ? inner - c : STRIP, 4 * STRIP});
                     Strip inputs[Inputs];
                     if (in_place) {
                         for (int k = 0; k < Inputs; ++k) inputs[k] = {const_cast<float*>(sources[k]) + at, in_ket};
-                        body(task, PARTS * count, inputs, Strip{target ? target + at : nullptr, in_ket}, spare);
+                        body(task, PARTS * count, inputs, Strip{target ? target + at : nullptr, in_ket}, scratch);
                         advance(count);
                         continue;
                     }
@@ -65,7 +67,7 @@ struct Subsystems : Pass {
                         }
                     }
                     float* const output = copies + Inputs * side * PITCH;
-                    body(task, PARTS * count, inputs, Strip{output, in_copy}, spare);
+                    body(task, PARTS * count, inputs, Strip{output, in_copy}, scratch);
                     for (Index row = 0; target && row < side; ++row) {
                         float* const to = target + in_ket[row];
 #pragma GCC unroll 4
@@ -73,7 +75,7 @@ struct Subsystems : Pass {
                             std::memcpy(to + starts[n], output + row * PITCH + PARTS * n, 4 * PARTS);
                     }
                 }
-                finish(task, spare);
+                finish(task, scratch);
             }
         });
     }
@@ -127,7 +129,7 @@ void gate_forward(const Call& call) {
     all.for_each_strip(sources, call.buffer("result"), 0, body, [](Index, float*) {});
 }
 
-// Adds the parts of Σ upstream[i] conj(ket[j]) to vectors of sums, for each entry of the gate.
+// Adds Σ upstream[i] conj(ket[j]) to the vectors that accumulate the gradient of each entry (i, j) of the gate.
 template <bool kComplex>
 void add_outer(Index side, Index floats, Strip upstream, Strip ket, float* sums) {
     for (Index i = 0; i < side; i += 2) {

@@ -1,4 +1,9 @@
-// Row by row, [A | I] becomes [R | L⁻¹] with A = L R and R = L†. A matrix that is not positive gives NaN.
+// The inverse L⁻¹ of the Cholesky factor of A = L L†.
+//
+// Row by row, elimination turns [A | I] into [L† | L⁻¹]. A matrix that is not positive definite gives NaN.
+#pragma once
+
+// Subtracts Σ_k factors[k] rows[k], for k in [first_row, i), from `Vectors` vectors of `target` that start at column j.
 template <int Vectors>
 INLINE void subtract_rows(const float* rows, Index pitch, Index first_row, Index i, const float* factors, Index j,
                           float* target) {

@@ -1,8 +1,11 @@
+// The Hermitian part of each matrix. A real operand or result is packed as Re + Im.
+#pragma once
+
 #include "kets/mixture_matrix.h"
 
 inline void forward(const Call& call) {
     const Index dim = call.size("dim"), square = dim * dim;
-    const Index from = call.floats_in_an_entry("matrices"), to = call.floats_in_an_entry("result");
+    const Index from = call.floats_per_entry("matrices"), to = call.floats_per_entry("result");
     const float* const matrices = call.operand("matrices");
     float* const result = call.buffer("result");
     for_each_state(Pass(call), 3 * square, 0, [&](Index state, Engine engine, float*) {

@@ -1,3 +1,6 @@
+// A batch of matrix products, written as an einsum with the letters a (batch), b (rows), c (columns) and d (summed).
+#pragma once
+
 #include "gemm/dispatch.h"
 
 // The operand that a term of the equation describes, as [rows, columns]. `row` is the letter of its rows.

@@ -1,8 +1,9 @@
-// Gram-Schmidt for small matrices, in double precision. A column that nearly cancels is cleared again.
+// Modified Gram-Schmidt for small matrices, in double precision. A column that nearly cancels is orthogonalised again.
+#pragma once
 #include "simd/vec.h"
 
 using Doubles = double __attribute__((vector_size(4 * W)));
-constexpr int LANES = W / 2;
+constexpr int WD = W / 2;
 
 // A column, as its real parts followed by its imaginary parts, each padded with zeros to whole vectors.
 struct Column {
@@ -19,7 +20,7 @@ struct Column {
             re += data[v] * other.data[v] + data[vectors + v] * other.data[vectors + v];
             im += data[v] * other.data[vectors + v] - data[vectors + v] * other.data[v];
         }
-        for (int lane = 1; lane < LANES; ++lane) re[0] += re[lane], im[0] += im[lane];
+        for (int lane = 1; lane < WD; ++lane) re[0] += re[lane], im[0] += im[lane];
         return {re[0], im[0]};
     }
     double norm() const { return std::sqrt(dot(*this).first); }
@@ -35,40 +36,40 @@ struct Column {
     }
 };
 
-// Each column of the matrix carries below it the column of R⁻¹ that makes it from the given ones.
+// Each column is stored with its column of R⁻¹, and the same operations apply to both.
 inline void forward(const Call& call) {
     const Index rows = call.size("rows"), dim = call.size("dim");
-    const Index tall = ceil_div(rows, LANES), wide = ceil_div(dim, LANES), pitch = 2 * (tall + wide);
+    const Index tall = ceil_div(rows, WD), wide = ceil_div(dim, WD), pitch = 2 * (tall + wide);
     const float* const matrix = call.operand("matrix");
     float *const result = call.buffer("result"), *const inverse = call.buffer("inverse");
-    const Scratch<double> memory(dim * pitch * LANES);
-    std::fill_n(static_cast<double*>(memory), dim * pitch * LANES, 0.0);
+    const Scratch<double> memory(dim * pitch * WD);
+    std::fill_n(static_cast<double*>(memory), dim * pitch * WD, 0.0);
     Doubles* const all = reinterpret_cast<Doubles*>(static_cast<double*>(memory));
     const auto column = [&](Index j) { return Column{all + j * pitch, tall}; };
-    const auto recipe = [&](Index j) { return Column{all + j * pitch + 2 * tall, wide}; };
+    const auto inverse_column = [&](Index j) { return Column{all + j * pitch + 2 * tall, wide}; };
     const auto remove_earlier = [&](Index j) {
         for (Index k = 0; k < j; ++k) {
             const auto [re, im] = column(k).dot(column(j));
-            column(j).subtract(column(k), re, im), recipe(j).subtract(recipe(k), re, im);
+            column(j).subtract(column(k), re, im), inverse_column(j).subtract(inverse_column(k), re, im);
         }
         return column(j).norm();
     };
     for (Index j = 0; j < dim; ++j) {
         for (Index i = 0; i < rows; ++i)
             column(j).re(i) = matrix[2 * (i * dim + j)], column(j).im(i) = matrix[2 * (i * dim + j) + 1];
-        recipe(j).re(j) = 1;
+        inverse_column(j).re(j) = 1;
         const double length = column(j).norm();
         double left = remove_earlier(j);
-        if (left <= 1e-9 * length) {  // the column adds no direction, so a nudge below float32's rounding gives it one
+        if (left <= 1e-9 * length) {  // a dependent column gets a direction from a nudge below float32's rounding
             for (Index i = 0; i < rows; ++i)
                 column(j).re(i) += 1e-8 * (length ? length : 1) * std::cos(double(i * dim + j) * double(i * dim + j));
         }
         if (left <= 1e-4 * length) remove_earlier(j), left = remove_earlier(j);
-        column(j).scale(1 / left), recipe(j).scale(1 / left);
+        column(j).scale(1 / left), inverse_column(j).scale(1 / left);
         for (Index i = 0; i < rows; ++i)
             result[2 * (i * dim + j)] = float(column(j).re(i)), result[2 * (i * dim + j) + 1] = float(column(j).im(i));
         for (Index k = 0; inverse && k < dim; ++k)
-            inverse[2 * (j * dim + k)] = float(recipe(j).re(k)),
-                                   inverse[2 * (j * dim + k) + 1] = -float(recipe(j).im(k));
+            inverse[2 * (j * dim + k)] = float(inverse_column(j).re(k)),
+                                   inverse[2 * (j * dim + k) + 1] = -float(inverse_column(j).im(k));
     }
 }

@@ -1,6 +1,10 @@
+// Moves values that rounding has left just outside [0, 1] onto that range, and scales them. The record in
+// qlayers/ops/measure/clamp_probabilities.py says which values count as rounding.
+#pragma once
+
 #include "kets/mixture.h"
 
-// The diagonals of some matrices, as the record lays them out.
+// The diagonals of some matrices, in the record's layout. Null `data` stands for identity matrices.
 struct Diagonals {
     const float* data;
     Index dim, width;
@@ -44,7 +48,7 @@ inline void forward(const Call& call) {
         call.threads, call.size("batch") * stretches, std::min(width, STRETCH), [&](Index begin, Index end, int) {
             for (Index item = begin; item < end; ++item) {
                 const Index row = stretches == 1 ? item : item / stretches, first = (item - row * stretches) * STRETCH;
-                float reach = -1;  // no rounding goes further below zero; it is found only for a row that needs it
+                float reach = -1;  // a bound on negative rounding errors, computed only for a row that needs it
                 for (Index g = first; g < std::min(width, first + STRETCH); g += W) {
                     Vec p = load(values + row * width + g, width - g);
                     p = Vec(select((p > 1) & (p <= ceiling), Bits(splat(1)), Bits(p)));

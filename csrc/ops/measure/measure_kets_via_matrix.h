@@ -1,3 +1,6 @@
+// Measures a mixture by forming its packed density matrix.
+#pragma once
+
 inline void forward(const Call& call) {
     const Mixture mixture(call);
     const Measurement all(call);
@@ -8,8 +11,8 @@ inline void forward(const Call& call) {
         for_each_state(all, square, 0,
                        [&](Index state, Engine, float*) { entries.keep_triangle(matrices + state * square); });
     }
-    measure_packed(all, Columns(all), {matrices, 0, all.batch});
-    all.confine_for(mixture);
+    measure_packed(all, VectorColumns(all), {matrices, 0, all.batch});
+    all.clamp_if_normalised(mixture);
 }
 
 inline void backward(const Call& call) {
@@ -17,7 +20,7 @@ inline void backward(const Call& call) {
     const Measurement all(call);
     const Index square = all.dim * all.dim;
     if (all.vectors_gradient)
-        pull_back_projectors(all, [&](const auto& body) { body(Packed{call.buffer("matrices"), 0, all.batch}); });
+        pull_back_projectors(all, [&](const auto& body) { body(PackedStates{call.buffer("matrices"), 0, all.batch}); });
     if (!mixture.kets_gradient && !mixture.weights_gradient) return;
     const Scratch<float> packed(all.batch * square);
     sum_projectors(all, packed, square);
@@ -25,8 +28,8 @@ inline void backward(const Call& call) {
     pull_back_mixtures(
         mixture, square, [&](Index state, Engine engine, const Kets& kets, float* matrix, float* images) {
             PackedEntries(all).expand(packed + state * square, matrix);
-            const Live live(kets, mixture.tokens);
-            Product(engine, Field::real, live.count, all.dim, all.dim)
+            const LiveTokens live(kets, mixture.tokens);
+            Gemm(engine, Field::real, live.count, all.dim, all.dim)
                 .run(along_terms(live.only(kets)), across_terms(RealRows{matrix, all.dim, 2}), live.into(images, kets));
         });
 }

@@ -1,4 +1,6 @@
-// For a few matrices the projectors cost more than they save, so each matrix is applied to the vectors instead.
+// Measures a few dense matrices by applying each to the vectors. For so few, building the projectors would cost more
+// than it saves.
+#pragma once
 
 inline Index work_of_applying(const Measurement& all) {
     return all.dim * (all.dim * (2 + all.operators / 16) + 4 * all.operators);
@@ -10,10 +12,10 @@ inline void forward(const Call& call) {
     float* const kept = call.buffer("images");
     const Index operators = all.operators, floats = 2 * all.dim;
     for_each_state(all, work_of_applying(all), 2 * packed_floats(operators, all.dim),
-                   [&](Index state, Engine engine, float* spare) {
+                   [&](Index state, Engine engine, float* scratch) {
                        float* const images = kept + state * operators * floats;
                        apply_with_adjoint(engine, matrices + state * all.dim * floats, 0.5f, all.vectors, operators,
-                                          spare, images);
+                                          scratch, images);
                        parallel_ranges(engine.threads, operators, 2 * floats, [&](Index begin, Index end, int) {
                            for (Index g = begin; g < end; ++g)
                                all.result[state * operators + g] = all.vectors.dot(g, images + g * floats);
@@ -27,8 +29,8 @@ inline void backward(const Call& call) {
     const Index operators = all.operators, floats = 2 * all.dim, square = all.dim * all.dim;
     if (float* const gradient = call.gradient("matrices")) {
         for_each_state(all, work_of_applying(all), packed_floats(operators, all.dim),
-                       [&](Index state, Engine engine, float* spare) {
-                           outer_sum(engine, all.vectors, all.upstream + state * operators, operators, spare,
+                       [&](Index state, Engine engine, float* scratch) {
+                           outer_sum(engine, all.vectors, all.upstream + state * operators, operators, scratch,
                                      gradient + 2 * state * square);
                        });
     }

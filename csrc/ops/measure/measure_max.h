@@ -1,13 +1,19 @@
-// A token's factors, and their product with the gate, as kets of one row each.
+// The largest probability over each state's tokens, without storing the probabilities of all tokens.
+//
+// A token is one ket, a Kronecker product of two, or such a product times a gate, entry by entry.
+#pragma once
+
+// A token's two factors and its joint ket, each as `Kets` with one row.
 struct FactoredToken {
     float norms[3];
     Kets a, b, joint;
 };
 
-// The largest probability over each state's tokens. A token wins if `reaches` says that it was at least as large as
-// all before it, and it does not lie before the `leaders` entry, where the maximum first rose to its final value.
+// The forward pass records which tokens attain each maximum. `reaches` says whether a token was at least as large as
+// all before it, and `leaders` holds the position at which the maximum first took its final value. A token wins if it
+// reaches and does not lie before the leader.
 template <bool kComplex>
-struct Peak : Measurement {
+struct MaxMeasurement : Measurement {
     using Scalar = Number<Vec, kComplex>;
     static constexpr int PARTS = kComplex ? 2 : 1;
     const Index tokens = call.size("tokens"), count = batch * tokens, first_dim = call.size("dim");
@@ -15,16 +21,16 @@ struct Peak : Measurement {
     const float *const first = call.operand("first"), *const second = call.operand("second");
     const Index second_dim = second ? call.size("second_dim") : 1;
     unsigned char* const reaches = call.buffer<unsigned char>("reaches");
-    float* const leaders = call.buffer("leaders");  // it holds int32
+    float* const leaders = call.buffer("leaders");  // the entries are int32
     float gate_norm = 1;
     const Kets gate = {call.operand("gate"), &gate_norm, dim, !kComplex};
 
-    explicit Peak(const Call& call)
+    explicit MaxMeasurement(const Call& call)
         : Measurement(call, call.size("dim") * (call.operand("second") ? call.size("second_dim") : 1)) {
         if (gate.data) gate.find_norms(1, 1);
     }
 
-    // Calls body(i, j, n, unit a_i, unit b_j..., unit gate_ij...).
+    // Calls body(i, j, n, a_i, b_j, gate_ij) with entries of the unit kets, for each vector of n entries from j on.
     template <class Body>
     INLINE void for_each_vector(const FactoredToken& token, const Body& body) const {
         const float a_scale = inverse_of(token.norms[0]), b_scale = inverse_of(token.norms[1]);
@@ -40,23 +46,23 @@ struct Peak : Measurement {
         }
     }
 
-    // A product is formed in `spare`, which holds one ket.
-    void read(Index index, float* spare, FactoredToken& token) const {
+    // Reads one token. A joint ket is formed in `scratch`, which has room for one.
+    void read(Index index, float* scratch, FactoredToken& token) const {
         token.a = {first + PARTS * index * first_dim, token.norms, first_dim, !kComplex};
         token.norms[0] = token.norms[2] = norm_of(token.a.data, PARTS * first_dim);
-        token.joint = {second ? spare : token.a.data, token.norms + 2, dim, !kComplex};
+        token.joint = {second ? scratch : token.a.data, token.norms + 2, dim, !kComplex};
         if (!second) return;
         token.b = {second + PARTS * index * second_dim, token.norms + 1, second_dim, !kComplex};
         token.norms[1] = norm_of(token.b.data, PARTS * second_dim);
         for_each_vector(token, [&](Index i, Index j, Index n, Scalar x, Scalar y, Scalar g) {
-            store_numbers(spare + PARTS * (i * second_dim + j), x * y * g, n);
+            store_numbers(scratch + PARTS * (i * second_dim + j), x * y * g, n);
         });
-        token.norms[2] = norm_of(spare, PARTS * dim);
+        token.norms[2] = norm_of(scratch, PARTS * dim);
     }
 };
 
 template <bool kComplex>
-void raise_peaks(const Peak<kComplex>& all, Index token, const float* probabilities) {
+void update_maxima(const MaxMeasurement<kComplex>& all, Index token, const float* probabilities) {
     const Index operators = all.operators, at = token / all.tokens * operators;
     const Bits position = Bits{} + std::uint32_t(token % all.tokens);
     for (Index g = 0; g < operators; g += W) {
@@ -75,44 +81,44 @@ void raise_peaks(const Peak<kComplex>& all, Index token, const float* probabilit
 
 template <bool kComplex>
 void measure_forward(const Call& call) {
-    const Peak<kComplex> all(call);
+    const MaxMeasurement<kComplex> all(call);
     const Index dim = all.dim, operators = all.operators, pitch = padded(operators), tokens = all.tokens;
     fill_zero(all.result, all.batch * operators);
     if (all.reaches) std::memset(all.reaches, 0, all.count * operators), fill_zero(all.leaders, all.batch * operators);
     if (!all.count) return;
-    // Tokens go through the product a chunk at a time, and only a chunk's probabilities ever exist.
+    // Tokens go through the product one chunk at a time, so only one chunk's probabilities are in memory.
     const Index chunk = std::min(all.count, (dim + operators > 1024 ? 6 : 3) * MC);
     const Index states = std::max<Index>(1, std::min(2 * chunk / tokens, ceil_div(all.batch, all.threads)));
     Pass groups = all;
     groups.batch = ceil_div(all.batch, states);
     const Index work = states * tokens * (4 * dim + dim * operators / 8), joint = all.second ? all.PARTS * dim : 0;
-    for_each_state(groups, work, chunk * (joint + pitch), [&](Index group, Engine engine, float* spare) {
-        float* const probabilities = spare + chunk * joint;
+    for_each_state(groups, work, chunk * (joint + pitch), [&](Index group, Engine engine, float* scratch) {
+        float* const probabilities = scratch + chunk * joint;
         const Index begin = group * states * tokens, end = std::min(all.count, begin + states * tokens);
-        const Live live(end - begin, [&](Index token) { return all.mask[begin + token]; });
+        const LiveTokens live(end - begin, [&](Index token) { return all.mask[begin + token]; });
         const Scratch<FactoredToken> kets(chunk);
         const Index step = live.count ? ceil_div(live.count, ceil_div(live.count, chunk)) : 1;
         for (Index done = 0; done < live.count; done += step) {
             const Index lines = std::min(step, live.count - done);
             for (Index line = 0; line < lines; ++line)
-                all.read(begin + live[done + line], spare + line * joint, kets[line]);
+                all.read(begin + live[done + line], scratch + line * joint, kets[line]);
             const auto read = [&](Index line, auto... rest) { kets[line].joint(0, rest...); };
             const auto square = [&](Index line, Index first, Index n, const float* re, const float* im) {
                 for (Index i = 0; i < n; i += W)
                     store(probabilities + line * pitch + first + i,
                           squared_modulus(load_planar<kComplex>(re + i, im - re)));
             };
-            Product(engine, all.vectors.field(), lines, operators, dim)
+            Gemm(engine, all.vectors.field(), lines, operators, dim)
                 .run(along_terms(read), along_terms(all.vectors.conjugate()), square);
             for (Index line = 0; line < lines; ++line)
-                raise_peaks(all, begin + live[done + line], probabilities + line * pitch);
+                update_maxima(all, begin + live[done + line], probabilities + line * pitch);
         }
     });
 }
 
 // Calls body(g) for each operator for which the token wins.
 template <bool kComplex, class Body>
-INLINE void for_each_win(const Peak<kComplex>& all, Index token, const Body& body) {
+INLINE void for_each_win(const MaxMeasurement<kComplex>& all, Index token, const Body& body) {
     const unsigned char *const flags = all.reaches + token * all.operators, *const end = flags + all.operators;
     const auto* const leaders = reinterpret_cast<const std::int32_t*>(all.leaders) + token / all.tokens * all.operators;
     for (Index g = 0; g < all.operators; g += W) {
@@ -126,9 +132,9 @@ INLINE void for_each_win(const Peak<kComplex>& all, Index token, const Body& bod
     }
 }
 
-// From the gradient of a token's product to those of its factors, and its share of the gate's.
+// Computes the gradients of a token's factors from that of its joint ket, and adds to the gradient of the gate.
 template <bool kComplex>
-void pull_back_factors(const Peak<kComplex>& all, const FactoredToken& token, const float* pull, float* a, float* b,
+void pull_back_factors(const MaxMeasurement<kComplex>& all, const FactoredToken& token, const float* grad, float* a, float* b,
                        float* gate) {
     using Scalar = Number<Vec, kComplex>;
     constexpr int PARTS = kComplex ? 2 : 1;
@@ -138,7 +144,7 @@ void pull_back_factors(const Peak<kComplex>& all, const FactoredToken& token, co
     fill_zero(a, PARTS * all.first_dim), fill_zero(b, PARTS * all.second_dim);
     all.for_each_vector(token, [&](Index i, Index j, Index n, Scalar x, Scalar y, Scalar g) {
         const Index at = PARTS * (i * all.second_dim + j);
-        const Scalar incoming = load_numbers<kComplex>(pull + at, n), passed = incoming * conjugate(g);
+        const Scalar incoming = load_numbers<kComplex>(grad + at, n), passed = incoming * conjugate(g);
         add_sum(a + PARTS * i, passed * conjugate(y));
         add(b + PARTS * j, passed * conjugate(x), n);
         if (gate) add(gate + at, incoming * conjugate(x * y), n);
@@ -150,7 +156,7 @@ template <bool kComplex>
 void measure_backward(const Call& call) {
     using Scalar = Number<Vec, kComplex>;
     constexpr int PARTS = kComplex ? 2 : 1;
-    const Peak<kComplex> all(call);
+    const MaxMeasurement<kComplex> all(call);
     const Index dim = all.dim, operators = all.operators, half = padded(dim), tokens = all.tokens;
     float *const first_gradient = call.gradient("first"), *const second_gradient = call.gradient("second");
     float* const gate_gradient = call.gradient("gate");
@@ -159,15 +165,15 @@ void measure_backward(const Call& call) {
         for (Index g = begin; g < end; ++g)
             all.vectors(g, 0, dim, vectors + PARTS * g * half, vectors + (PARTS * (g + 1) - 1) * half);
     });
-    // Each band of states has sums of its own for the vectors and the gate.
+    // Each band of states has its own sums for the gradients of the vectors and the gate.
     const int bands =
         std::min<Index>(threads_for(all.threads, 8.0 * all.batch * operators * dim), ceil_div(all.batch + 1, 2));
     const Index vector_floats = all.vectors_gradient ? PARTS * operators * half : 0,
                 sum_floats = vector_floats + 2 * half;
-    const WorkerScratch scratch(bands, sum_floats + 10 * half + 2 * W + operators);
+    const WorkerScratch memory(bands, sum_floats + 10 * half + 2 * W + operators);
     parallel(all.threads, bands, [&](Index band, int) {
-        float *const sums = scratch[int(band)], *const formed = sums + sum_floats, *const ket = formed + 2 * half;
-        float *const pull = ket + 2 * half, *const spare = pull + 2 * half, *const shares = spare + 4 * half + 2 * W;
+        float *const sums = memory[int(band)], *const formed = sums + sum_floats, *const ket = formed + 2 * half;
+        float *const grad = ket + 2 * half, *const scratch = grad + 2 * half, *const shares = scratch + 4 * half + 2 * W;
         fill_zero(sums, sum_floats);
         for (Index state = band * all.batch / bands; state < (band + 1) * all.batch / bands; ++state) {
             fill_zero(shares, operators);
@@ -180,7 +186,7 @@ void measure_backward(const Call& call) {
                     for_each_win(all, index, [&](Index g) {
                         if (!std::exchange(wins, true))
                             all.read(index, formed, token), token.joint(0, 0, dim, ket, ket + half),
-                                fill_zero(pull, 2 * half);
+                                fill_zero(grad, 2 * half);
                         const auto planar = [&](const float* row, Index i) {
                             return load_planar<kComplex>(row + i, half);
                         };
@@ -196,18 +202,18 @@ void measure_backward(const Call& call) {
                         const float gain = 2 * all.upstream[state * operators + g] / shares[g];
                         const Scalar amplitude = splat_number<kComplex>(parts) * gain;
                         for (Index i = 0; i < dim; i += W) {
-                            add(pull, i, amplitude * planar(vector, i));
+                            add(grad, i, amplitude * planar(vector, i));
                             if (vector_floats) add(sums + PARTS * g * half, i, conjugate(amplitude) * planar(ket, i));
                         }
                     });
-                float* const a = first_gradient ? first_gradient + PARTS * index * all.first_dim : spare;
-                float* const b = second_gradient ? second_gradient + PARTS * index * all.second_dim : spare + 2 * half;
+                float* const a = first_gradient ? first_gradient + PARTS * index * all.first_dim : scratch;
+                float* const b = second_gradient ? second_gradient + PARTS * index * all.second_dim : scratch + 2 * half;
                 if (!wins) {
                     fill_zero(a, PARTS * all.first_dim), fill_zero(b, PARTS * all.second_dim);
                     continue;
                 }
                 float* const joint = all.second ? ket : a;
-                interleave<kComplex>(pull, half, dim, joint);
+                interleave<kComplex>(grad, half, dim, joint);
                 token.joint.pull_back_all(1, 1, joint);
                 if (all.second)
                     pull_back_factors(all, token, joint, a, b, gate_gradient ? sums + vector_floats : nullptr);
@@ -216,15 +222,15 @@ void measure_backward(const Call& call) {
     });
     parallel_ranges(all.threads, sum_floats / W, W * bands, [&](Index begin, Index end, int) {
         for (int band = 1; band < bands; ++band)
-            for (Index i = begin * W; i < end * W; i += W) add_to(scratch[0] + i, load(scratch[band] + i));
+            for (Index i = begin * W; i < end * W; i += W) add_to(memory[0] + i, load(memory[band] + i));
     });
     if (gate_gradient) {
-        copy_bytes(gate_gradient, scratch[0] + vector_floats, PARTS * dim * sizeof(float));
+        copy_bytes(gate_gradient, memory[0] + vector_floats, PARTS * dim * sizeof(float));
         all.gate.pull_back_all(1, 1, gate_gradient);
     }
     if (!all.vectors_gradient) return;
     for (Index g = 0; g < operators; ++g)
-        interleave<kComplex>(scratch[0] + PARTS * g * half, half, dim, all.vectors_gradient + PARTS * g * dim);
+        interleave<kComplex>(memory[0] + PARTS * g * half, half, dim, all.vectors_gradient + PARTS * g * dim);
     all.vectors.pull_back_all(all.threads, operators, all.vectors_gradient);
 }
 

@@ -1,4 +1,7 @@
-// Reads unit(a) ⊗ unit(b), which is never stored.
+// Measures the Kronecker product of two unit kets, without storing it.
+#pragma once
+
+// A `Reader` of unit(a) ⊗ unit(b).
 template <bool kComplex>
 struct Kronecker {
     using Scalar = Number<Vec, kComplex>;
@@ -12,11 +15,12 @@ struct Kronecker {
           a_gradient(call.gradient("first")),
           b_gradient(call.gradient("second")) {}
 
-    Live live(Index first, Index count) const {
+    LiveTokens live(Index first, Index count) const {
         return {count, [&](Index i) { return a.norms[first + i] != 0 && b.norms[first + i] != 0; }};
     }
 
-    // Runs body(i, j, n, offset, unit a_i, unit b_j...) over vectors of the elements [first, first + count) of a line.
+    // Runs body(i, j, n, offset, a_i, b_j) with entries of the unit kets, for each vector among the elements [first,
+    // first + count) of a line.
     template <class Body>
     INLINE void for_each_vector(Index line, Index first, Index count, const Body& body) const {
         const float a_scale = inverse_of(a.norms[line]), b_scale = inverse_of(b.norms[line]);
@@ -42,15 +46,15 @@ struct Kronecker {
 template <bool kComplex>
 void measure_forward(const Call& call) {
     const Kronecker<kComplex> joint(call);
-    const Born born(call, 1, joint.a.dim * joint.b.dim);
+    const BornRule born(call, 1, joint.a.dim * joint.b.dim);
     joint.a.find_norms(born.threads, born.batch), joint.b.find_norms(born.threads, born.batch);
     apply_born_rule(born, joint.live(0, born.batch), joint.a.field(), joint, nullptr);
-    born.confine_true_states();
+    born.clamp_probabilities();
 }
 
-// The gradient of the joint kets of rows [begin, end), contracted with each factor as it is computed.
+// Computes the gradient of the joint kets of the rows [begin, end), and contracts it with each factor on the fly.
 template <bool kComplex>
-void pull_back_factors(const Born& born, const Kronecker<kComplex>& joint, Index begin, Index end) {
+void pull_back_factors(const BornRule& born, const Kronecker<kComplex>& joint, Index begin, Index end) {
     using Scalar = Number<Vec, kComplex>;
     constexpr int PARTS = kComplex ? 2 : 1;
     const Index count = end - begin, a_floats = joint.a.floats(), pitch = padded(joint.b.dim) + W;
@@ -61,18 +65,18 @@ void pull_back_factors(const Born& born, const Kronecker<kComplex>& joint, Index
         Scalar total = {};
         joint.for_each_vector(begin + row, first, n,
                               [&](Index i, Index j, Index left, Index offset, Scalar x, Scalar y) {
-                                  const Scalar pull = load_planar<kComplex>(re + offset, im - re, left);
-                                  total = total + pull * conjugate(y);
-                                  store_planar(b + j, pitch, load_planar<kComplex>(b + j, pitch) + pull * conjugate(x));
+                                  const Scalar grad = load_planar<kComplex>(re + offset, im - re, left);
+                                  total = total + grad * conjugate(y);
+                                  store_planar(b + j, pitch, load_planar<kComplex>(b + j, pitch) + grad * conjugate(x));
                                   if (left <= W) add_sum(a + PARTS * i, std::exchange(total, Scalar{}));
                               });
     };
-    const Live live = joint.live(begin, count);
-    const auto pulls = [&](Index row, auto... rest) {
+    const LiveTokens live = joint.live(begin, count);
+    const auto grads = [&](Index row, auto... rest) {
         AmplitudeGradients{born, joint.a.field(), nullptr, 1}(begin + row, rest...);
     };
-    Product(born.engine.alone(), joint.a.field(), live.count, born.dim, born.operators)
-        .run(along_terms(live.only(pulls)), across_terms(born.vectors), live.only(contract));
+    Gemm(born.engine.alone(), joint.a.field(), live.count, born.dim, born.operators)
+        .run(along_terms(live.only(grads)), across_terms(born.vectors), live.only(contract));
     if (joint.a_gradient && a_floats) {
         float* const gradient = joint.a_gradient + begin * a_floats;
         copy_bytes(gradient, of_a, count * a_floats * sizeof(float));
@@ -89,7 +93,7 @@ void pull_back_factors(const Born& born, const Kronecker<kComplex>& joint, Index
 template <bool kComplex>
 void measure_backward(const Call& call) {
     const Kronecker<kComplex> joint(call);
-    const Born born(call, 1, joint.a.dim * joint.b.dim);
+    const BornRule born(call, 1, joint.a.dim * joint.b.dim);
     if (born.batch && (joint.a_gradient || joint.b_gradient)) {
         const int threads = threads_for(born.threads, double(born.batch) * born.dim * (4 + born.operators / 8));
         const Index band = ceil_div(born.batch, round_up(ceil_div(born.batch, 6 * MC), threads));

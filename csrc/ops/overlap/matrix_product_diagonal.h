@@ -1,4 +1,7 @@
-// The hardware cannot follow a transposition, so the next matrix is fetched while this one is worked on.
+// The diagonal of ρσ, for the Hermitian parts ρ and σ of two dense matrices.
+#pragma once
+
+// The hardware prefetcher cannot follow a transpose, so the next matrix is fetched while this one is in use.
 INLINE void fetch_row(const float* matrix, Index row, Index dim) {
     if (dim <= 128) prefetch(matrix + 2 * row * dim, 2 * dim);
 }
@@ -8,15 +11,15 @@ inline void forward(const Call& call) {
     const Index dim = call.size("dim"), floats = 2 * dim * dim;
     const float *const first = call.operand("first"), *const second = call.operand("second");
     float* const result = call.buffer("result");
-    for_each_state(Pass(call), 3 * floats, 2 * floats, [&](Index state, Engine engine, float* spare) {
-        add_adjoint(engine.threads, first + state * floats, dim, spare, 0.5f);
-        add_adjoint(engine.threads, second + state * floats, dim, spare + floats, 0.5f);
+    for_each_state(Pass(call), 3 * floats, 2 * floats, [&](Index state, Engine engine, float* scratch) {
+        add_adjoint(engine.threads, first + state * floats, dim, scratch, 0.5f);
+        add_adjoint(engine.threads, second + state * floats, dim, scratch + floats, 0.5f);
         for (Index d = 0; d < dim; ++d) {
             Complex total = {};
             fetch_row(first + (state + 1) * floats, d, dim), fetch_row(second + (state + 1) * floats, d, dim);
             for (Index j = 0; j < 2 * dim; j += W) {
-                const Vec ours = load(spare + 2 * d * dim + j, 2 * dim - j);
-                const Vec theirs = load(spare + floats + 2 * d * dim + j, 2 * dim - j);
+                const Vec ours = load(scratch + 2 * d * dim + j, 2 * dim - j);
+                const Vec theirs = load(scratch + floats + 2 * d * dim + j, 2 * dim - j);
                 total.re += ours * theirs, total.im += ours * times_i(theirs);
             }
             result[2 * (state * dim + d)] = sum(total.re), result[2 * (state * dim + d) + 1] = sum(total.im);
@@ -24,7 +27,8 @@ inline void forward(const Call& call) {
     });
 }
 
-// With the upstream gradient g, ρ_ij gets σ_ij (g_i + conj(g_j)) / 2, and σ_ij gets ρ_ij times the conjugate of that.
+// For the upstream gradient g, the gradient of ρ_ij is σ_ij (g_i + conj(g_j)) / 2. That of σ_ij is ρ_ij times the
+// conjugate factor.
 inline void backward(const Call& call) {
     const Index dim = call.size("dim"), floats = 2 * dim * dim;
     const auto pull_back = [&, upstream = call.upstream("result")](const float* other, float im_sign, float* gradient) {

@@ -1,8 +1,11 @@
+// tr(ρσ) of a mixture with each of several others, from the inner products of their kets.
+#pragma once
+
 inline void forward(const Call& call) {
-    const MeetingInLanes meeting(call, call.size("positions"));
+    const MixturePairsInLanes mixtures(call, call.size("positions"));
     float* const result = call.buffer("result");
-    if (meeting.pays()) return meeting.find_overlaps(result);
-    meeting.for_each(1, [&](Index state, const Meeting::Pair& pair) {
+    if (mixtures.is_faster()) return mixtures.find_overlaps(result);
+    mixtures.for_each(1, [&](Index state, const MixturePairs::Pair& pair) {
         const Index width = pair.y.count;
         for (Index j = 0; j < width; j += W) {
             Vec total = {};
@@ -15,22 +18,22 @@ inline void forward(const Call& call) {
         pair.y.for_each_state([&](Index position, Index first, Index end) {
             double total = 0;
             for (Index j = first; j < end; ++j) total += pair.line[j];
-            result[state * meeting.positions + position] = float(total);
+            result[state * mixtures.positions + position] = float(total);
         });
     });
 }
 
 inline void backward(const Call& call) {
-    const MeetingInLanes meeting(call, call.size("positions"));
+    const MixturePairsInLanes mixtures(call, call.size("positions"));
     const float* const upstream = call.upstream("result");
-    if (meeting.pays()) return meeting.pull_back(upstream);
-    meeting.for_each(1, [&](Index state, const Meeting::Pair& pair) {
+    if (mixtures.is_faster()) return mixtures.pull_back(upstream);
+    mixtures.for_each(1, [&](Index state, const MixturePairs::Pair& pair) {
         pair.y.for_each_state([&](Index position, Index first, Index end) {
-            std::fill(pair.line + first, pair.line + end, 2 * upstream[state * meeting.positions + position]);
+            std::fill(pair.line + first, pair.line + end, 2 * upstream[state * mixtures.positions + position]);
         });
         if (pair.y.wanted()) {
             const Matrix shares = pair.weighed(pair.products, 0, true, pair.line).transposed();
-            blend_rows(pair.engine, shares, pair.x.rows, pair.images.part(0, pair.y.count));
+            combine_rows(pair.engine, shares, pair.x.rows, pair.images.part(0, pair.y.count));
             pair.y.pull_back(pair.images);
         }
         if (!pair.x.wanted()) return;

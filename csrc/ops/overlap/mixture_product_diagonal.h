@@ -1,9 +1,12 @@
+// The diagonal of ρσ for two mixtures, from the inner products of their kets.
+#pragma once
+
 // (ρσ)_dd = Σ_r c_r x_r[d] conj((σ x_r)[d]).
 inline void forward(const Call& call) {
-    const Meeting meeting(call, 1);
-    const Index dim = meeting.first.dim;
+    const MixturePairs mixtures(call, 1);
+    const Index dim = mixtures.first.dim;
     float* const result = call.buffer("result");
-    meeting.for_each(1, [&](Index state, const Meeting::Pair& pair) {
+    mixtures.for_each(1, [&](Index state, const MixturePairs::Pair& pair) {
         const AlignedRows images = pair.through_second(pair.weighed(pair.products, 0, false, pair.y.coefficients));
         for (Index i = 0; i < dim; i += W) {
             Complex total = {};
@@ -20,8 +23,9 @@ inline void forward(const Call& call) {
     });
 }
 
-// Row by row, target = Γ source or Γ† source, plus `added` if there is any. Real rows feel only the real part of Γ.
-inline void turn(const float* gamma, Index dim, Index parts, float im_sign, const AlignedRows& source,
+// Computes Γ source, or Γ† source if `im_sign` is -1, for every `step`-th row, and adds `added` if it is given. Γ is
+// diagonal. Real rows use only its real part.
+inline void scale_by_diagonal(const float* gamma, Index dim, Index parts, float im_sign, const AlignedRows& source,
                  const AlignedRows& target, const AlignedRows* added, Index step) {
     const Index pitch = step * source.pitch();
     for (Index i = 0; i < source.floats; i += W) {
@@ -44,26 +48,26 @@ inline void turn(const float* gamma, Index dim, Index parts, float im_sign, cons
 
 // With Γ the upstream gradient as a diagonal matrix and u = Γ† x, the images are Γσx + σu and Γ†ρy + ρΓy.
 inline void backward(const Call& call) {
-    const Meeting meeting(call, 1);
-    const Index dim = meeting.first.dim;
+    const MixturePairs mixtures(call, 1);
+    const Index dim = mixtures.first.dim;
     const float* const upstream = call.upstream("result");
-    meeting.for_each(2, [&](Index state, const Meeting::Pair& pair) {
+    mixtures.for_each(2, [&](Index state, const MixturePairs::Pair& pair) {
         const float* const gamma = upstream + 2 * state * dim;
         const Index height = pair.x.rows.count, width = pair.y.count;
         const AlignedRows turned = pair.x.rows.part(height, height);
-        turn(gamma, dim, pair.parts, -1, pair.x.rows, turned, nullptr, 1);
+        scale_by_diagonal(gamma, dim, pair.parts, -1, pair.x.rows, turned, nullptr, 1);
         dot_rows(pair.engine, turned, pair.y.rows, pair.others);
         if (pair.y.wanted()) {
             pair.weighed(pair.others, 0, true, nullptr);
             const Matrix shares = pair.weighed(pair.products, 1, true, nullptr).transposed();
-            blend_rows(pair.engine, shares, pair.x.rows.part(0, 2 * height), pair.images.part(0, width));
+            combine_rows(pair.engine, shares, pair.x.rows.part(0, 2 * height), pair.images.part(0, width));
             pair.y.pull_back(pair.images);
         }
         if (!pair.x.wanted()) return;
         pair.weighed(pair.products, 0, false, pair.y.coefficients);
         const AlignedRows both = pair.through_second(pair.weighed(pair.others, 1, false, pair.y.coefficients));
         const AlignedRows images = both.part(0, height), of_turned = both.part(height, height);
-        turn(gamma, dim, pair.parts, 1, images, images, &of_turned, pair.parts);
+        scale_by_diagonal(gamma, dim, pair.parts, 1, images, images, &of_turned, pair.parts);
         pair.x.pull_back(images);
     });
 }

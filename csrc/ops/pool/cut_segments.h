@@ -1,3 +1,6 @@
+// Lays out the picks of sets of any size in rows of equal length, padded with -1. Each set starts a new row.
+#pragma once
+
 #include "simd/vec.h"
 
 inline void forward(const Call& call) {

@@ -1,3 +1,6 @@
+// Marks the rows that are picked at least once.
+#pragma once
+
 #include "simd/vec.h"
 
 inline void forward(const Call& call) {

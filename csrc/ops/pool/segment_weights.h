@@ -1,3 +1,6 @@
+// `mixture_weights` for sets of any size, which start at the given offsets.
+#pragma once
+
 #include "kets/mixture.h"
 
 inline Weighted sets_of(const Call& call) {
@@ -12,7 +15,7 @@ inline void forward(const Call& call) {
 }
 
 inline void backward(const Call& call) {
-    if (call.size("batch")) return unweigh_all(sets_of(call), call.upstream("result"), call.gradient("norms"));
+    if (call.size("batch")) return weigh_all_backward(sets_of(call), call.upstream("result"), call.gradient("norms"));
     for (const char* const name : {"norms", "weights"})
         if (float* const gradient = call.gradient(name)) fill_zero(gradient, call.size("tokens"));
 }

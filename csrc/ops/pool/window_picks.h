@@ -1,3 +1,6 @@
+// Lays out the picks of a sequence's tokens in sliding windows of several lengths, padded with -1.
+#pragma once
+
 #include "simd/vec.h"
 
 inline void forward(const Call& call) {

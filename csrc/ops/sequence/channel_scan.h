@@ -1,3 +1,4 @@
+// Every state h_t = Σ_k K_k h_{t−1} K_k† + ρ_t of a sequence, on packed matrices.
 #pragma once
 
 template <bool kComplex>
@@ -8,7 +9,7 @@ void scan_forward(const Call& call) {
     scan.for_each_sequence([&](Index sequence, Index, const auto& stepper, const float* before, float*) {
         for (Index token = sequence * scan.tokens; token < (sequence + 1) * scan.tokens; ++token) {
             float* const after = result + token * scan.area;
-            if (scan.counts(token)) {
+            if (scan.is_live(token)) {
                 stepper.step(before, scan.operators(0), after);
                 stepper.add(after, inputs + token * scan.area, after);
             } else {
@@ -25,18 +26,18 @@ void scan_backward(const Call& call) {
     const Index area = scan.area;
     const float *const states = call.buffer("result"), *const upstream = call.upstream("result");
     float *const start_gradient = call.gradient("start"), *const inputs_gradient = call.gradient("inputs");
-    scan.for_each_sequence([&](Index sequence, Index part, const auto& stepper, const float* start, float* pull) {
+    scan.for_each_sequence([&](Index sequence, Index part, const auto& stepper, const float* start, float* grad) {
         const Index first = sequence * scan.tokens;
         for (Index token = first + scan.tokens - 1; token >= first; --token) {
-            stepper.add(pull, upstream + token * area, pull);
-            if (!scan.counts(token)) {
+            stepper.add(grad, upstream + token * area, grad);
+            if (!scan.is_live(token)) {
                 if (inputs_gradient) fill_zero(inputs_gradient + token * area, area);
                 continue;
             }
-            if (inputs_gradient) scan.copy(pull, inputs_gradient + token * area);
-            scan.step_back(token, part, stepper, token == first ? start : states + (token - 1) * area, pull);
+            if (inputs_gradient) scan.copy(grad, inputs_gradient + token * area);
+            scan.step_back(token, part, stepper, token == first ? start : states + (token - 1) * area, grad);
         }
-        if (start_gradient) scan.copy(pull, start_gradient + sequence * area);
+        if (start_gradient) scan.copy(grad, start_gradient + sequence * area);
     });
     scan.write_kraus_gradient();
 }

@@ -1,3 +1,6 @@
+// Σ_n scales[n] ⊙ values[t − n, n] at each step t, so that term n of a step arrives n steps later.
+#pragma once
+
 inline void forward(const Call& call) {
     const Index tokens = call.size("tokens"), terms = call.size("terms"), width = call.size("operators");
     const float *const values = call.operand("values"), *const scales = call.operand("scales");
@@ -21,7 +24,7 @@ inline void backward(const Call& call) {
     const float *const values = call.operand("values"), *const scales = call.operand("scales");
     const float* const upstream = call.upstream("result");
     float *const values_gradient = call.gradient("values"), *const scales_gradient = call.gradient("scales");
-    // Runs of steps are summed apart, in an order that no thread changes.
+    // Runs of steps are summed separately, so the order of the sums does not depend on the threads.
     constexpr Index RUN = 64;
     const Index steps = call.size("batch") * tokens, runs = ceil_div(steps, RUN), size = terms * width;
     const Scratch<float> sums(scales_gradient ? runs * size : 0);
@@ -31,12 +34,12 @@ inline void backward(const Call& call) {
             const Index arriving = tokens - token % tokens;
             for (Index n = 0; n < terms; ++n) {
                 for (Index at = n * width, left = width; left > 0; at += W, left -= W) {
-                    const Vec pull = n < arriving ? load(upstream + token * width + at, left) : Vec{};
+                    const Vec grad = n < arriving ? load(upstream + token * width + at, left) : Vec{};
                     if (values_gradient)
-                        store(values_gradient + token * size + at, pull * load(scales + at, left), left);
+                        store(values_gradient + token * size + at, grad * load(scales + at, left), left);
                     if (!scales_gradient || n >= arriving) continue;
                     float* const total = sums + token / RUN * size + at;
-                    store(total, load(total, left) + pull * load(values + token * size + at, left), left);
+                    store(total, load(total, left) + grad * load(values + token * size + at, left), left);
                 }
             }
         }

@@ -1,8 +1,10 @@
-// qlayers/ops/sequence/hmm_filter.py gives the reasons for the precision, the margin and the floor.
+// The forward algorithm of a hidden quantum Markov model: the log-probability of each outcome given those before it.
+//
+// qlayers/ops/sequence/hmm_filter.py gives the reasons for the precision, the margin and the least probability.
 #pragma once
 
-constexpr int W = Simd<double>::width;
-using Vec = VecOf<double>;
+constexpr int WD = Simd<double>::width;
+using Doubles = VecOf<double>;
 
 // For each symbol that occurs, the matrix Σ_k |K_kij|² by columns, and the sum of its entries.
 struct Squares {
@@ -11,18 +13,18 @@ struct Squares {
 
     template <bool kComplex>
     explicit Squares(const Scan<double, kComplex>& scan)
-        : dim(scan.dim), pitch(round_up(dim, W)), columns(scan.used.size() * dim * pitch), sums(scan.used.size()) {
+        : dim(scan.dim), pitch(round_up(dim, WD)), columns(scan.used.size() * dim * pitch), sums(scan.used.size()) {
         using Step = Stepper<double, kComplex>;
         parallel_ranges(scan.threads, scan.used.size(), scan.size, [&](Index begin, Index end, int) {
             for (Index slot = begin; slot < end; ++slot) {
-                Vec all = {};
+                Doubles all = {};
                 for (Index j = 0; j < dim; ++j) {
-                    for (Index i = 0; i < dim; i += W) {
+                    for (Index i = 0; i < dim; i += WD) {
                         const double* entries = scan.operators(slot) + Step::place(dim, j, i);
-                        Vec total = {};
+                        Doubles total = {};
                         for (Index k = 0; k < scan.count; ++k, entries += Step::panel_size(dim)) {
                             total += load(entries) * load(entries);
-                            if constexpr (kComplex) total += load(entries + W) * load(entries + W);
+                            if constexpr (kComplex) total += load(entries + WD) * load(entries + WD);
                         }
                         store(columns + (slot * dim + j) * pitch + i, total), all += total;
                     }
@@ -32,11 +34,11 @@ struct Squares {
         });
     }
 
-    // Fills the diagonal Σ_kj |K_kij|² |ρ_jj| that a step would give if nothing cancelled, and returns its sum.
+    // Fills in the diagonal Σ_kj |K_kij|² |ρ_jj| that a step would give if no terms cancelled, and returns its sum.
     double reach(Index slot, const double* state, double* diagonal) const {
-        Vec trace = {};
-        for (Index i = 0; i < dim; i += W) {
-            Vec rows = {};
+        Doubles trace = {};
+        for (Index i = 0; i < dim; i += WD) {
+            Doubles rows = {};
             for (Index j = 0; j < dim; ++j)
                 rows += load(columns + (slot * dim + j) * pitch + i) * std::abs(state[j * (dim + 1)]);
             store(diagonal + i, rows), trace += rows;
@@ -55,11 +57,11 @@ void filter_forward(const Call& call) {
     double *const states = call.buffer<double>("states"), *const inverses = call.buffer<double>("inverses");
     double* const last = call.buffer<double>("last");
     scan.for_each_sequence([&](Index sequence, Index, const auto& stepper, const double* start, double* state) {
-        double* const diagonal = state + round_up(area, W);
+        double* const diagonal = state + round_up(area, WD);
         scan.copy(start, state);
         for (Index token = sequence * scan.tokens; token < (sequence + 1) * scan.tokens; ++token) {
             double inverse = 1, logarithm = 0;
-            if (scan.counts(token)) {
+            if (scan.is_live(token)) {
                 const Index slot = scan.slot(token);
                 const double reach = squares.reach(slot, state, diagonal);
                 stepper.step(state, scan.operators(slot), state);
@@ -71,7 +73,7 @@ void filter_forward(const Call& call) {
                 const bool impossible = trace < least_probability(reach, squares.sums[slot], margin);
                 inverse = impossible ? 0 : 1 / trace;
                 logarithm = impossible ? -INFINITY : std::log(trace);
-                for (Index i = 0; i < area; i += W) store(state + i, load(state + i) * inverse);
+                for (Index i = 0; i < area; i += WD) store(state + i, load(state + i) * inverse);
             }
             result[token] = float(logarithm);
             if (states) inverses[token] = inverse, scan.copy(state, states + token * area);
@@ -88,26 +90,26 @@ void filter_backward(const Call& call) {
     const float* const upstream = call.upstream("result");
     const double* const last_upstream = call.upstream<double>("last");
     double* const start_gradient = call.gradient<double>("start");
-    scan.for_each_sequence([&](Index sequence, Index part, const auto& stepper, const double* start, double* pull) {
+    scan.for_each_sequence([&](Index sequence, Index part, const auto& stepper, const double* start, double* grad) {
         const Index first = sequence * scan.tokens;
-        stepper.add(nullptr, last_upstream + sequence * area, pull);
+        stepper.add(nullptr, last_upstream + sequence * area, grad);
         for (Index token = first + scan.tokens - 1; token >= first; --token) {
-            if (!scan.counts(token)) continue;
+            if (!scan.is_live(token)) continue;
             const double *const after = states + token * area, inverse = inverses[token];
-            if (inverse == 0) {  // what reaches an impossible outcome may well be NaN
-                fill_zero(pull, area);
+            if (inverse == 0) {  // the gradient at an impossible outcome may be NaN
+                fill_zero(grad, area);
                 continue;
             }
-            Vec along = {};
-            for (Index i = 0; i < area; i += W) {
-                const Vec entries = load(pull + i, area - i);
-                along += entries * load(after + i, area - i), store(pull + i, entries * inverse);
+            Doubles along = {};
+            for (Index i = 0; i < area; i += WD) {
+                const Doubles entries = load(grad + i, area - i);
+                along += entries * load(after + i, area - i), store(grad + i, entries * inverse);
             }
             const double of_trace = (upstream[token] - sum(along)) * inverse;
-            for (Index i = 0; i < area; i += dim + 1) pull[i] += of_trace;
-            scan.step_back(token, part, stepper, token == first ? start : after - area, pull);
+            for (Index i = 0; i < area; i += dim + 1) grad[i] += of_trace;
+            scan.step_back(token, part, stepper, token == first ? start : after - area, grad);
         }
-        if (start_gradient) scan.copy(pull, start_gradient + sequence * area);
+        if (start_gradient) scan.copy(grad, start_gradient + sequence * area);
     });
     scan.write_kraus_gradient();
 }

@@ -1,3 +1,4 @@
+// The eigenvalues and eigenvectors of Hermitian matrices.
 #pragma once
 
 inline void forward(const Call& call) { solve_in_lanes(call, jacobi::kEigen); }

@@ -1,3 +1,4 @@
+// An entropy, or another spectral sum, of the state X X† / |X|².
 #pragma once
 
 inline void forward(const Call& call) { solve_in_lanes(call, jacobi::kEntanglement); }

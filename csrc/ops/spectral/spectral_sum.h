@@ -1,3 +1,4 @@
+// The sum of a function over the eigenvalues of each matrix's Hermitian part, such as −tr A ln A.
 #pragma once
 
 inline void forward(const Call& call) { solve_in_lanes(call, jacobi::kSpectralSum); }

@@ -1,7 +1,10 @@
+// Joins each row of one tensor with the same row of another.
+#pragma once
+
 #include "simd/vec.h"
 
 inline void forward(const Call& call) {
-    const Index parts = call.floats_in_an_entry("first");
+    const Index parts = call.floats_per_entry("first");
     const Index left = parts * call.size("features"), right = parts * call.size("columns");
     const float *const first = call.operand("first"), *const second = call.operand("second");
     float* const result = call.buffer("result");

@@ -1,6 +1,9 @@
+// Matrices that follow from their sizes alone. qlayers/ops/tensor/constant.py lists the patterns.
+#pragma once
+
 #include "simd/vec.h"
 
-// An entry has `parts` numbers, of which only the first may be other than zero.
+// Each entry has `parts` numbers, and only its real part can be nonzero.
 template <class Number>
 void fill(const Call& call, Index parts) {
     const Index height = call.size("height"), width = call.size("width");
@@ -23,5 +26,5 @@ inline void forward(const Call& call) {
     const Dtype dtype = call.dtype("result");
     if (dtype == Dtype::int64) return fill<Index>(call, 1);
     if (dtype == Dtype::float64 || dtype == Dtype::complex128) return fill<double>(call, 1 + (dtype != Dtype::float64));
-    fill<float>(call, call.floats_in_an_entry("result"));
+    fill<float>(call, call.floats_per_entry("result"));
 }

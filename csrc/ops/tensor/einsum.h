@@ -1,6 +1,9 @@
+// A product of one or two tensors, summed over some axes. It serves all transposes, broadcasts and dot products.
+#pragma once
+
 #include "tensor/loop_nest.h"
 
-// `count` entries that lie `step` apart, or one entry in all lanes. Lanes past the count are zero.
+// Loads `count` entries that lie `step` apart. A step of zero broadcasts one entry. Lanes past the count are zero.
 template <bool IsComplex>
 INLINE Complex gather(const float* data, Index offset, Index step, Index count) {
     constexpr int PARTS = IsComplex ? 2 : 1;
@@ -34,7 +37,7 @@ INLINE void scatter(float* data, bool is_complex, Index offset, Index step, Comp
 }
 
 // A sum in two levels, which keeps the rounding of a long one small.
-class LongSum {
+class TwoLevelSum {
   public:
     INLINE void add(Complex term) {
         part_ = part_ + term;
@@ -63,7 +66,8 @@ void multiply_and_sum(const Call& call, const LoopNest& nest) {
     if (nest.leaves_gaps || nest.empty) fill_zero(result, nest.result_entries * (complex_result ? 2 : 1));
     if (nest.empty) return;
 
-    // The entries of the inner loop from i on. Real factors are not widened, or an infinity would turn into NaN.
+    // The products for one vector of the inner loop. Real factors are not promoted to complex, since that would turn an
+    // infinity into NaN.
     const auto product = [=](Index at_first, Index at_second, Index i) __attribute__((always_inline)) {
         const Index count = inner.size - i;
         Complex x = gather<FirstComplex>(first, at_first + i * inner.steps[FIRST], inner.steps[FIRST], count);
@@ -76,12 +80,12 @@ void multiply_and_sum(const Call& call, const LoopNest& nest) {
         return FirstComplex ? x * y : Complex{x.re * y.re, x.re * y.im};
     };
 
-    // A long inner loop that is not summed is cut into stretches, which the threads share.
+    // A long inner loop that is not summed is split into stretches, which the threads share.
     const Index stretch = inner.summed() ? std::max<Index>(inner.size, 1) : terms > 1 ? 16 * W : 4096;
     const Index stretches = ceil_div(inner.size, stretch), items = nest.kept.iterations() * stretches;
     const auto run_stretch = [&](const Index* at, Index begin, Index end) __attribute__((always_inline)) {
         if (inner.summed()) {
-            LongSum total;
+            TwoLevelSum total;
             nest.summed.run(0, terms, [&](const Index* more) __attribute__((always_inline)) {
                 for (Index i = 0; i < end; i += W) total.add(product(at[0] + more[0], at[1] + more[1], i));
             });
@@ -131,7 +135,7 @@ void multiply_and_sum(const Call& call, const LoopNest& nest) {
     });
 }
 
-// Masks and picks, which are only ever copied, broadcast, reduced by `any`, or turned into floats and back.
+// The path for masks and indices, which are only copied, broadcast, reduced by `any`, or converted to and from floats.
 template <class From, class To>
 void convert_and_sum(const Call& call, const LoopNest& nest) {
     const From* const first = call.operand<From>("first");

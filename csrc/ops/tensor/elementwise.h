@@ -1,3 +1,6 @@
+// The logarithm or the square root of each entry.
+#pragma once
+
 #include "simd/vec.h"
 
 inline void forward(const Call& call) {

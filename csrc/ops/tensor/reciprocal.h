@@ -1,3 +1,6 @@
+// 1 / x, with a given value where x is subnormal or at most its floor. It also returns x with those entries zeroed.
+#pragma once
+
 #include "simd/vec.h"
 
 inline void forward(const Call& call) {

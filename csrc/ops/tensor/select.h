@@ -1,3 +1,6 @@
+// Keeps the rows that a mask selects. The others become zero, or -1 if they are indices.
+#pragma once
+
 #include "simd/vec.h"
 
 template <class Word>
@@ -5,7 +8,7 @@ void select_rows(const Call& call, Word outside) {
     const Word* const values = call.operand<Word>("values");
     const bool* const mask = call.operand<bool>("mask");
     Word* const result = call.buffer<Word>("result");
-    const Index width = call.size("features") * call.floats_in_an_entry("values");
+    const Index width = call.size("features") * call.floats_per_entry("values");
     parallel_ranges(call.threads, call.size("batch"), width - 28, [&](Index begin, Index end, int) {
         for (Index row = begin; row < end; ++row) {
             if (width == 1) result[row] = mask[row] ? values[row] : outside;

@@ -1,7 +1,10 @@
+// Slices or zero-pads the last axis.
+#pragma once
+
 #include "simd/vec.h"
 
 inline void forward(const Call& call) {
-    const Index parts = call.floats_in_an_entry("values");
+    const Index parts = call.floats_per_entry("values");
     const Index width = parts * call.size("features"), length = parts * call.size("length");
     const Index before = parts * (call.size("pads") ? call.size("start") : -call.size("start"));
     const Index first = std::clamp<Index>(before, 0, length), last = std::clamp<Index>(before + width, first, length);

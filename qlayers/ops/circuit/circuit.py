@@ -31,7 +31,7 @@ MOST_QUBITS_IN_LANES = 12  # up to which the lanes of a vector may hold whole sa
 
 
 def _table(found: Schedule) -> str:
-    """The numbers that csrc/circuit/program.h reads."""
+    """The numbers that csrc/circuit/schedule.h reads."""
     numbers = [found.phase, found.block_bits, len(found.start_basis), *found.start_basis, len(found.stages)]
     for stage in found.stages:
         numbers += stage.live, len(stage.basis), *stage.basis, len(stage.steps)

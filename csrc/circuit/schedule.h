@@ -1,12 +1,14 @@
-// A circuit's schedule, read from the table that qlayers/ops/circuit/circuit.py writes, with its shared gates built.
+// A circuit's schedule, parsed from the table that qlayers/ops/circuit/circuit.py writes.
+// qlayers/ops/circuit/schedule.py explains stages, steps, blocks and live bits.
 #pragma once
 
 #include "circuit/quaternion.h"
 #include "circuit/step.h"
 
-enum Source { SAMPLE, SHARED, FIXED };
+// A rotation's angle belongs to each sample, is shared by the batch, or is a constant.
+enum AngleSource { SAMPLE, SHARED, FIXED };
 
-// cos + i sin of k pi / 8, with exact zeros.
+// The cosine and sine of k pi / 8, with exact zeros.
 inline void eighth_of_pi(int k, double& cos, double& sin) {
     static constexpr double quadrant[] = {1, 0.9238795325112867, 0.7071067811865476, 0.3826834323650898, 0};
     cos = quadrant[k % 4], sin = quadrant[4 - k % 4];
@@ -15,13 +17,13 @@ inline void eighth_of_pi(int k, double& cos, double& sin) {
 
 struct Rotation {
     int axis, source, slot;
-    Quaternion<double> gate;  // unless it is a sample's
+    Quaternion<double> gate;  // if the source is SAMPLE, this holds only the axis
 };
 
-// A factor of a step's gate: one rotation by each sample's own angle, or the product of rotations that all share.
+// A factor of a step's gate: one rotation by each sample's own angle, or a product of rotations that all samples share.
 struct Piece {
-    int slot;                // negative if it is shared
-    Quaternion<float> gate;  // or the axis of the sample's rotation
+    int slot;  // the index of the sample's angle, or negative if shared
+    Quaternion<float> gate;  // the shared gate, or the axis of the sample's rotation
     int first_rotation, end_rotation;
 };
 
@@ -30,7 +32,7 @@ struct Places {
     Walk vectors;
     std::uint32_t lanes[W], blocks[MAX_QUBITS];
     Index block_count = 1;
-    bool whole = true;  // whether each vector's amplitudes lie side by side, in some order
+    bool whole = true;  // whether each vector's amplitudes are contiguous, in some order
 
     Places() = default;
     Places(const std::uint32_t* basis, int lane_bits, int block_bits, int count) {
@@ -52,21 +54,21 @@ struct Places {
 
 struct Stage {
     int first_step, end_step;
-    std::uint32_t live;  // the vectors of a block that may hold amplitudes before the stage
+    std::uint32_t live;  // how many vectors of a block may be nonzero before the stage
     Places places;
 };
 
-class Program {
+class Schedule {
   public:
     int lane_bits;       // zero if the lanes hold samples
-    std::uint32_t size;  // the vectors of a block
+    std::uint32_t size;  // the number of vectors in a block
     float phase[2];
     Places start_places;
     std::vector<Stage> stages;
     std::vector<Step> steps;
     std::vector<Piece> pieces;
 
-    Program(const char* table, int lane_bits, const float* shared)
+    Schedule(const char* table, int lane_bits, const float* shared)
         : lane_bits(lane_bits), table_(table), shared_(shared) {
         double cos, sin;
         eighth_of_pi(next(), cos, sin), phase[0] = float(cos), phase[1] = float(sin);
@@ -81,7 +83,7 @@ class Program {
         }
     }
 
-    // Adds what the torque after a shared piece gives to the gradient of its angles.
+    // Adds to the gradients of a shared piece's angles, given the torque after the piece.
     void pull_back(const Piece& piece, Torque<double> torque, double* gradient) const {
         for (int index = piece.end_rotation; index-- > piece.first_rotation;) {
             const Rotation& rotation = rotations_[index];
@@ -107,7 +109,7 @@ class Program {
 
     void read_step() {
         Step& step = steps.emplace_back();
-        step.kind = Kind(next());
+        step.kind = GateKind(next());
         const std::uint32_t flip = next(), value = next(), control = next(), low = (1 << lane_bits) - 1;
         step.flip = flip >> lane_bits, step.value = value >> lane_bits, step.control = control >> lane_bits;
         step.controlled = control, step.lane_flip = flip & low;
