@@ -3,10 +3,4 @@
 #include "eigen/jacobi_job.h"
 
 #define QLAYERS_LEVEL baseline
-#define QLAYERS_WIDTH 4
-#if defined(__aarch64__)
-#define QLAYERS_REGISTERS 32
-#else
-#define QLAYERS_REGISTERS 16
-#endif
 #include "binding/isa.h"

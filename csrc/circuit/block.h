@@ -2,6 +2,7 @@
 #pragma once
 
 #include "circuit/schedule.h"
+#include "simd/batch_lanes.h"
 
 // Between stages a ket is `split`: each W amplitudes are one vector of real parts and then one of imaginary parts.
 enum class KetLayout { interleaved, split };
@@ -34,8 +35,8 @@ inline void load_block(const float* ket, KetLayout layout, const Places& places,
     for (std::uint32_t i = 0; i < count; ++i) put(vectors + i, load_complex(pairs + 2 * i * W, W));
 }
 
-inline void store_block(const Complex* vectors, std::uint32_t count, const Places& places, Index block, KetLayout layout,
-                        float* ket) {
+inline void store_block(const Complex* vectors, std::uint32_t count, const Places& places, Index block,
+                        KetLayout layout, float* ket) {
     std::uint32_t place = places.of_block(block);
     if (places.whole) {
         for (std::uint32_t i = 0; i < count; place ^= places.vectors.move(++i)) {

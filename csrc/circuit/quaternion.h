@@ -1,6 +1,8 @@
 // One-qubit gates as unit quaternions, and the gradients of their angles. `T` is a scalar or a SIMD vector.
 #pragma once
 
+#include "simd/vec.h"
+
 // The gate w - i (x X + y Y + z Z).
 template <class T>
 struct Quaternion {

@@ -22,7 +22,7 @@ struct Rotation {
 
 // A factor of a step's gate: one rotation by each sample's own angle, or a product of rotations that all samples share.
 struct Piece {
-    int slot;  // the index of the sample's angle, or negative if shared
+    int slot;                // the index of the sample's angle, or negative if shared
     Quaternion<float> gate;  // the shared gate, or the axis of the sample's rotation
     int first_rotation, end_rotation;
 };

@@ -30,7 +30,7 @@ struct Step {
     int lane_flip;
     bool controlled;
     float sign[W], enabled[W];  // each lane's part of the value, as 1 or -1, and of the control, as 0 or 1
-    Walk walk;  // visits the position of one vector of each live pair
+    Walk walk;                  // visits the position of one vector of each live pair
 
     // A vector's offset in bytes within its block, with two bits for its part of the control and of the value.
     std::uint32_t position(std::uint32_t index) const { return index * sizeof(Complex) | variant(index); }
@@ -81,7 +81,7 @@ INLINE Complex* vector_at(Complex* block, Index bytes) {
 // lanes.
 template <GateKind K, bool Pairs, bool Cross, bool Backward>
 __attribute__((noinline)) void apply_gate(const Step& step, const Variant* variants, Index position, Complex* ket,
-                                     Complex* gradient, Torque<Vec>* torque) {
+                                          Complex* gradient, Torque<Vec>* torque) {
     const Mask partner = lane_numbers() ^ step.lane_flip;
     const Index flip = step.flip * sizeof(Complex);
     Vec sum_x = {}, sum_y = {}, sum_z = {};

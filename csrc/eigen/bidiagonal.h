@@ -28,7 +28,8 @@ class Bidiagonal : Householder<Team, kComplex> {
         Scalar* const v = row(k) + k + 1;
         for (int i = 0; i < below; ++i) v[i] = corner[(i + 1) * pitch];
         const auto left = Base::reflection_of(v, below, negligible);
-        taus[k] = left.tau, off_diagonal[k] = left.norm, phases[k + 1] = phases[k] * left.phase * conjugate(right.phase);
+        taus[k] = left.tau, off_diagonal[k] = left.norm,
+        phases[k + 1] = phases[k] * left.phase * conjugate(right.phase);
         Base::reflect_lines(corner + pitch + 1, width - 1, 1, below, pitch, v, left.tau);
     }
 
@@ -116,7 +117,8 @@ class Bidiagonal : Householder<Team, kComplex> {
         this->start_basis();
         const Real tolerance = Team::sqrt(negligible);
         for (int l = n - 1; l > 0; --l)
-            for (int count = 0; count < Base::kMaxSteps && Team::any(magnitude(off_diagonal[l - 1]) > tolerance); ++count)
+            for (int count = 0; count < Base::kMaxSteps && Team::any(magnitude(off_diagonal[l - 1]) > tolerance);
+                 ++count)
                 step(l, magnitude(off_diagonal[l - 1]) > tolerance, tolerance);
         for (int i = 0; i < n; ++i) space.reals[i] = magnitude(diagonal[i]);
         if (!this->wants_vectors) return;

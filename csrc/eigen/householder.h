@@ -5,6 +5,7 @@
 #pragma once
 
 #include "eigen/workspace.h"
+#include "simd/vec.h"
 
 template <class Team, bool kComplex>
 struct Householder {

@@ -82,7 +82,8 @@ class Jacobi : public Workspace<Team, kComplex> {
         for (int k = p + 1 + team.rank; k < q; k += team.size) rotate_row<true, false>(k, p, q, c, s);
         for (int k = q + 1 + team.rank; k < n; k += team.size) rotate_row<true, true>(k, p, q, c, s);
         if (job.matrices.data) {
-            for (int k = team.rank; k < n; k += team.size) rotate_entries(vectors[p * pitch + k], vectors[q * pitch + k], c, s);
+            for (int k = team.rank; k < n; k += team.size)
+                rotate_entries(vectors[p * pitch + k], vectors[q * pitch + k], c, s);
         }
         team.sync();
         return true;
@@ -111,7 +112,8 @@ class Jacobi : public Workspace<Team, kComplex> {
         if (!Team::any(active)) return;
         const Rotation rotation = rotation_for(first, second, a, active);
         const int width = job.matrices.data ? length + n : length;
-        for (int k = 0; k < width; ++k) rotate_entries(vectors[p * pitch + k], vectors[q * pitch + k], rotation.c, rotation.s);
+        for (int k = 0; k < width; ++k)
+            rotate_entries(vectors[p * pitch + k], vectors[q * pitch + k], rotation.c, rotation.s);
         column[p].re = all(1);
     }
 

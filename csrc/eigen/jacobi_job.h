@@ -13,7 +13,6 @@ namespace jacobi {
 #define JACOBI_UNROLL _Pragma("GCC unroll 4")
 #endif
 
-constexpr int kMaxSide = 32;  // on a GPU
 constexpr int kColumns = 4;  // the columns that a product takes at a time
 constexpr double kEpsilon = 0x1p-52;
 

@@ -4,10 +4,11 @@
 #include "eigen/bidiagonal.h"
 #include "eigen/solver.h"
 #include "eigen/tridiagonal.h"
+#include "simd/vec.h"
 
 struct LaneTeam {
-    static constexpr int count = W / 2, rank = 0, size = 1;
-    using Real = double __attribute__((vector_size(8 * count)));
+    static constexpr int count = WD, rank = 0, size = 1;
+    using Real = Doubles;
     using Flags = std::int64_t __attribute__((vector_size(8 * count)));
     using Floats = float __attribute__((vector_size(4 * count)));
     using Words = std::int32_t __attribute__((vector_size(4 * count)));

@@ -4,6 +4,10 @@
 // The template parameter `Warp` supplies the barrier, so that tests can run this same code on host threads.
 #pragma once
 
+#ifndef __CUDACC__
+#include <math.h>
+#endif
+
 #include "eigen/jacobi_job.h"
 
 #define INLINE JACOBI_FUNCTION

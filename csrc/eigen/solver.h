@@ -23,7 +23,7 @@ class Solver : Jacobi<Team, kComplex> {
     JACOBI_FUNCTION Real* inverse_norms() const { return scales + n; }
     JACOBI_FUNCTION Real* roots() const { return scales + 2 * n; }
     JACOBI_FUNCTION PackedHermitian<Real, kComplex> unit_gram() const { return {scales + 3 * n, pitch}; }
-// A ket counts as zero below the smallest normal number of its dtype.
+    // A ket counts as zero below the smallest normal number of its dtype.
 
     // Below its dtype's smallest normal number a ket counts as zero.
     JACOBI_FUNCTION auto is_zero(Real peak, Real squares) const {

@@ -9,6 +9,7 @@
 //   kDirect                       whether it has eigen() and singular(), which are faster than Jacobi's method
 #pragma once
 
+#include "eigen/jacobi_job.h"
 #include "simd/number.h"
 
 template <class Real>
@@ -63,8 +64,8 @@ struct Workspace {
     const PackedHermitian<Real, kComplex> matrix;
     Scalar* const vectors;  // [n, pitch]; eigenvector j is row j
     Scalar* const column;   // n numbers that the threads pass to each other
-    Real* const reals;  // n more, which are real
-    Real* const scales;  // the factor of each of the n rows when it is read; a job with weights has more memory here
+    Real* const reals;      // n more, which are real
+    Real* const scales;     // the factor of each of the n rows when it is read; a job with weights has more memory here
 
     JACOBI_FUNCTION Workspace(const jacobi::Job& job, const Team& team, Real* memory)
         : job(job),

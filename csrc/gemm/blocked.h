@@ -5,6 +5,9 @@
 // (the 3M method): re·re, im·im and (re + im)·(re + im).
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/microkernel.h"
+
 // Writes the elements [first, first + count) of a line (a row or column) into `re`, and into `im` if the product is
 // complex. It must write finite values up to the next multiple of W, and may write up to W floats past the count.
 using Reader = Callback<void(Index line, Index first, Index count, float* re, float* im)>;
@@ -16,13 +19,6 @@ using Writer = Callback<void(Index row, Index first, Index count, const float* r
 struct Factor {
     Reader read;
     bool along_terms;  // whether its lines run along the summed axis
-};
-
-// The threads and the precision that a matrix product may use.
-struct Engine {
-    int threads;
-    bool bfloat16;
-    Engine alone() const { return {1, bfloat16}; }
 };
 
 enum class Field { real, complex };

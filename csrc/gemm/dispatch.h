@@ -1,6 +1,9 @@
 // Products of strided matrices, which may be real or complex, transposed or conjugated. `multiply` picks the kernel.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/blocked.h"
+
 struct Matrix {
     float* data;
     bool real;
@@ -117,10 +120,4 @@ inline void multiply(Engine engine, const Matrix& a, const Matrix& b, const Matr
     const bool real = c.real && (a.real || b.real);
     Gemm(engine, real ? Field::real : Field::complex, c.rows, c.columns, terms)
         .run({left, a.by_rows()}, {right, !b.by_rows()}, c.writer());
-}
-
-inline void multiply_each(const Pass& pass, const Matrix& a, const Matrix& b, const Matrix& c) {
-    const Index floats = 2 * a.columns * (c.rows + c.columns) + c.rows * c.columns * (2 + a.columns / 8);
-    for_each_state(pass, floats, 0,
-                   [&](Index index, Engine engine, float*) { multiply(engine, a[index], b[index], c[index]); });
 }

@@ -2,6 +2,8 @@
 // the names that BLIS gives them.
 #pragma once
 
+#include "simd/vec.h"
+
 constexpr int MR = QLAYERS_REGISTERS == 32 ? 12 : 6;
 constexpr int NR = 2 * W;
 constexpr Index KC = 256;  // steps in a block; a step is one float32 term or two bfloat16 terms

@@ -2,6 +2,8 @@
 // transposed.
 #pragma once
 
+#include "kets/kets.h"
+
 constexpr Index SKINNY = 7;
 inline bool is_skinny(Index count, Index dim) { return count <= SKINNY && dim >= 2 * W; }
 
@@ -79,10 +81,7 @@ inline void apply_skinny(int threads, const float* matrix, float scale, const Ke
 #pragma GCC unroll 4
                     for (int i = 0; i < HEIGHT; ++i) {
                         const Complex u = load_complex(rows[i] + 2 * j, dim - j);
-                        dots[i].re += u.re * ket.re, dots[i].im += u.re * ket.im;
-                        dots[i].re -= u.im * ket.im, dots[i].im += u.im * ket.re;
-                        column.re += u.re * entries[i].re, column.im += u.re * entries[i].im;
-                        column.re += u.im * entries[i].im, column.im -= u.im * entries[i].re;
+                        add_product(dots[i], u, ket), add_product(column, conjugate(u), entries[i]);
                     }
                     add_to(re + j, column.re), add_to(im + j, column.im);
                 }

@@ -2,6 +2,8 @@
 // serves both as it is and transposed.
 #pragma once
 
+#include "simd/vec.h"
+
 // A left operand. It is read one number at a time, so it may have any strides.
 struct Entries {
     const float* data;

@@ -2,6 +2,10 @@
 // since for a few dozen rows that would cost as much as the arithmetic.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/dispatch.h"
+#include "gemm/unpacked_panels.h"
+
 struct AlignedRows {
     float* data;
     Index count, floats;
@@ -70,6 +74,3 @@ inline void combine_rows(Engine engine, const Matrix& shares, const AlignedRows&
     multiply_panels(shares.rows, rows.floats, shares.columns, {shares.data, shares.row_step, shares.column_step},
                     {rows.data, rows.pitch()}, {result.data, rows.pitch()}, false);
 }
-
-// Multiplies interleaved complex numbers by i.
-INLINE Vec times_i(Vec pairs) { return Vec(Bits(shuffle<Swap<1>>(pairs, pairs)) ^ (~Bits(lane_numbers()) << 31)); }

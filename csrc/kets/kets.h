@@ -1,6 +1,8 @@
 // `Kets`, which reads kets of any length as unit kets and backpropagates through that, and the norms that it needs.
 #pragma once
 
+#include "gemm/blocked.h"
+
 inline float scaled_dot(const float* x, float scale, const float* y, Index floats) {
     Vec even = {}, odd = {};
     Index i = 0;
@@ -58,6 +60,10 @@ inline DampedRow damped(const float* x, Index floats, float shortest, float* scr
 }
 
 INLINE float inverse_of(float norm) { return norm == 0 ? 0 : 1 / norm; }
+INLINE Vec inverse_of(Vec norms) { return norms == 0 ? Vec{} : 1 / norms; }
+
+// Whether a float32 sum of squares is safe from underflow and overflow. Other lanes need `norm_of`.
+INLINE Mask is_accurate(Vec squares) { return (squares > 1e-25f) & (squares < 1e37f); }
 
 // Rows of real or complex numbers with their norms. A ket of norm zero is padding and is never read, so a NaN under a
 // mask does not spread.
@@ -107,7 +113,7 @@ struct Kets {
         sum_each<W>(squares);
         const Vec totals = squares[0];
         store(norms + first, square_root(totals));
-        unsigned unusual = lanes_of(~((totals > 1e-25f) & (totals < 1e37f)));
+        unsigned unusual = lanes_of(~is_accurate(totals));
         for (int lane = 0; mask && lane < W; ++lane) unusual |= unsigned(!mask[first + lane]) << lane;
         for (; unusual; unusual &= unusual - 1) {
             const Index i = first + __builtin_ctz(unusual);
@@ -147,6 +153,11 @@ struct Kets {
     }
 };
 
+// The kets in the operand of this name, which may be real or complex.
+inline Kets kets_of(const Call& call, const char* name, float* norms, Index dim) {
+    return {call.operand(name), norms, dim, call.dtype(name) == Dtype::float32};
+}
+
 // The indices of the tokens that are not padding, in order. Products run over these alone, so padding is free.
 class LiveTokens {
   public:
@@ -154,7 +165,8 @@ class LiveTokens {
     LiveTokens(Index tokens, const IsLive& is_live) : tokens_(tokens) {
         for (Index token = 0; token < tokens; ++token) tokens_[count] = token, count += is_live(token);
     }
-    LiveTokens(const Kets& kets, Index tokens) : LiveTokens(tokens, [&](Index token) { return kets.norms[token] != 0; }) {}
+    LiveTokens(const Kets& kets, Index tokens)
+        : LiveTokens(tokens, [&](Index token) { return kets.norms[token] != 0; }) {}
 
     Index operator[](Index line) const { return tokens_[line]; }
 

@@ -1,29 +1,8 @@
 // The coefficients of the kets in a mixture or superposition, and their gradients.
 #pragma once
 
-// The arguments that every operation has. Each operation derives a struct that reads its own.
-struct Pass {
-    const Call& call;
-    int threads = call.threads;
-    Engine engine = {threads, call.bfloat16};
-    Index batch = call.size("batch");
-
-    explicit Pass(const Call& call) : call(call) {}
-};
-
-// Runs body(state, engine, scratch) for each state of the batch, where a state touches about `floats` floats. States
-// run in parallel if there are enough of them. Otherwise they run in turn, and each gets all threads.
-inline void for_each_state(const Pass& pass, Index floats, Index scratch_floats,
-                           Callback<void(Index, Engine, float*)> body) {
-    const bool few = pass.batch == 1 || (pass.batch < 0.8 * round_up(pass.batch, pass.threads) && floats > (1 << 18));
-    const Engine engine = few ? pass.engine : pass.engine.alone();
-    const int threads = few ? 1 : int(std::min<Index>(pass.threads, pass.batch));
-    if (!pass.batch) return;
-    const WorkerScratch scratch(threads, scratch_floats);
-    parallel_ranges(threads, pass.batch, floats, [&](Index begin, Index end, int worker) {
-        for (Index state = begin; state < end; ++state) body(state, engine, scratch[worker]);
-    });
-}
+#include "binding/pass.h"
+#include "kets/kets.h"
 
 // Sets of weighted tokens. qlayers/ops/formulas.py defines how each weighting turns weights into coefficients.
 struct Weighted : Pass {
@@ -109,7 +88,7 @@ inline void weigh_all_backward(const Weighted& sets, const float* upstream, floa
                             const Index begin = sets.begin(set);
                             std::copy(upstream + begin, upstream + sets.begin(set + 1), gradients + begin);
                             sets.weigh_backward(set, coefficients + begin, sets.weigh(set, coefficients + begin),
-                                         gradients + begin);
+                                                gradients + begin);
                         }
                     });
 }
@@ -119,7 +98,7 @@ struct Mixture : Weighted {
     using Weighted::Weighted;
     const Index dim = call.size("dim");
     const bool* const mask = call.operand<bool>("mask");
-    const Kets kets = {call.operand("kets"), norms, dim, call.dtype("kets") == Dtype::float32};
+    const Kets kets = kets_of(call, "kets", norms, dim);
     float* const kets_gradient = call.gradient("kets");
 
     Mixture(const Call& call, const char* name, const char* tokens, const char* weights, const char* mask,
@@ -127,7 +106,7 @@ struct Mixture : Weighted {
         : Weighted(call, tokens, weights, norms),
           dim(dim),
           mask(call.operand<bool>(mask)),
-          kets{call.operand(name), this->norms, dim, call.dtype(name) == Dtype::float32},
+          kets(kets_of(call, name, this->norms, dim)),
           kets_gradient(call.gradient(name)) {}
 
     // Computes the gradients of one state's kets and weights. Each row of `images` holds 2 H ψ, for the Hermitian

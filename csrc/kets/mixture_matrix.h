@@ -3,6 +3,11 @@
 // A packed Hermitian matrix is the real matrix S = Re + Im. Its symmetric part is Re, and its antisymmetric part is Im.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/blocked.h"
+#include "gemm/skinny.h"
+#include "kets/kets.h"
+#include "kets/mixture.h"
 #include "kets/short_kets.h"
 
 // S = Σ c [(x + y) xᵀ + (y - x) yᵀ] over unit kets x + iy. This real product is half the work of the complex one.
@@ -59,8 +64,8 @@ inline void unpack(int threads, const float* packed, Index dim, float* matrix) {
             for (Index i = top; i < top + height; ++i) {
                 for (Index j = left; j < left + width; ++j) {
                     const float own = packed[i * dim + j], other = packed[j * dim + i];
-                    matrix[2 * (i * dim + j)] = (own + other) * 0.5f,
-                                          matrix[2 * (i * dim + j) + 1] = (own - other) * 0.5f;
+                    matrix[2 * (i * dim + j)] = (own + other) * 0.5f;
+                    matrix[2 * (i * dim + j) + 1] = (own - other) * 0.5f;
                 }
             }
             return;
@@ -200,12 +205,13 @@ inline void pull_back_mixtures(const Mixture& mixture, Index scratch_floats,
     const Index tokens = mixture.tokens, floats = tokens * mixture.kets.floats();
     float* const gradient = mixture.kets_gradient;
     const Index own_floats = 3 * tokens + (gradient ? 0 : floats);
-    for_each_state(mixture, work_of(mixture), scratch_floats + own_floats, [&](Index state, Engine engine, float* scratch) {
-        float *const own = scratch + scratch_floats, *const images =
-                                                     gradient ? gradient + state * floats : own + 3 * tokens;
-        find_images(state, engine, mixture.kets.from(state * tokens), scratch, images);
-        mixture.finish(state, images, own);
-    });
+    for_each_state(mixture, work_of(mixture), scratch_floats + own_floats,
+                   [&](Index state, Engine engine, float* scratch) {
+                       float* const own = scratch + scratch_floats;
+                       float* const images = gradient ? gradient + state * floats : own + 3 * tokens;
+                       find_images(state, engine, mixture.kets.from(state * tokens), scratch, images);
+                       mixture.finish(state, images, own);
+                   });
 }
 
 // Fills the packed matrix of each state.

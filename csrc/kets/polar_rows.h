@@ -2,6 +2,10 @@
 // backward pass, which computes the sines and cosines again.
 #pragma once
 
+#include "binding/pass.h"
+#include "kets/kets.h"
+#include "simd/half_precision.h"
+
 struct Tokens : Pass {
     const Index count;
     Index dim = call.size("dim"), rows = 0;
@@ -131,34 +135,6 @@ class TokenSource {
     const Tokens& all_;
     float* scratch_;
     Index pitch_;
-};
-
-// A sum of many rows. It adds them in groups, which keeps the rounding error of a long sum small.
-class RowSum {
-  public:
-    RowSum(float* memory, Index floats) : group(memory), total_(memory + floats), floats_(floats) {
-        fill_zero(group, floats);
-    }
-
-    // Call this after adding each row to `group`.
-    void added() {
-        if (++rows_ % GROUP) return;
-        for (Index i = 0; i < floats_; i += W)
-            store(total_ + i, load(group + i) + (rows_ > GROUP ? load(total_ + i) : Vec{}));
-        fill_zero(group, floats_);
-    }
-
-    const float* finish() {
-        for (Index i = 0; rows_ >= GROUP && i < floats_; i += W) add_to(group + i, load(total_ + i));
-        return group;
-    }
-
-    float* const group;
-
-  private:
-    static constexpr Index GROUP = 256;
-    float* const total_;
-    Index floats_, rows_ = 0;
 };
 
 // Runs body(item, source, scratch) for each item. Each thread has its own `TokenSource` and `scratch_floats` more

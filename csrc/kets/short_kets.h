@@ -1,6 +1,7 @@
 // Matrix kernels for kets of a few entries, where packing for `Gemm` would cost more than the arithmetic.
 #pragma once
 
+#include "binding/pass.h"
 #include "kets/kets.h"
 
 constexpr Index SHORT_DIM = 16;

@@ -1,6 +1,11 @@
 // The superposition unit(Σ_l c_l unit(ket_l)) of tokens, which may be rows of embedding tables.
 #pragma once
 
+#include "kets/kets.h"
+#include "kets/mixture.h"
+#include "kets/polar_rows.h"
+#include "simd/row_sums.h"
+
 struct Superposition : Weighted {
     using Weighted::Weighted;
     const Index dim = call.size("dim");

@@ -1,10 +1,14 @@
 // The arguments that all measurements share, and the clamp that keeps their probabilities in [0, 1].
 #pragma once
 
+#include "binding/pass.h"
+#include "kets/kets.h"
+#include "kets/mixture.h"
+
 struct Measurement : Pass {
     const Index dim, operators = call.size("operators");
     const Scratch<float> norms{operators};
-    const Kets vectors = {call.operand("vectors"), norms, dim, call.dtype("vectors") == Dtype::float32};
+    const Kets vectors = kets_of(call, "vectors", norms, dim);
     const Index parts = vectors.real ? 1 : 2;  // floats in an entry; real vectors come only with real states
     float *result = call.buffer("result"), *const vectors_gradient = call.gradient("vectors");
     const float* upstream = call.upstream("result");
@@ -18,7 +22,7 @@ struct Measurement : Pass {
             for (Index i = begin * operators, last = end * operators; i < last; i += W) {
                 const Vec p = load(result + i, last - i);
                 if (!any_above(absolute(p - 0.5f), 0.49999f)) continue;
-                store(result + i, Vec(select(p < 0, Bits{}, select(p > 1, Bits(splat(1)), Bits(p)))), last - i);
+                store(result + i, select(p < 0, Vec{}, select(p > 1, splat(1), p)), last - i);
             }
         });
     }

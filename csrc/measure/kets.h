@@ -4,6 +4,12 @@
 // parts.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/blocked.h"
+#include "kets/kets.h"
+#include "kets/mixture.h"
+#include "measure/common.h"
+
 struct BornRule : Measurement {
     const Index tokens;
     float* const amplitudes = call.buffer("amplitudes");
@@ -26,7 +32,7 @@ inline void apply_born_rule(const BornRule& born, const LiveTokens& live, Field 
                             const float* coefficients) {
     const Index tokens = born.tokens, operators = born.operators;
     const Gemm product(born.engine, field, live.count, field == Field::real ? born.parts * operators : operators,
-                          born.dim);
+                       born.dim);
     // A state that began in an earlier band is summed separately, so that no two threads add to the same row.
     const Index band = product.band(), bands = tokens > 1 && operators ? ceil_div(live.count, band) : 0;
     const Scratch<float> carried(bands * operators);
@@ -71,10 +77,8 @@ inline void apply_born_rule(const BornRule& born, const LiveTokens& live, Field 
         const Index state = live[index * band] / tokens;
         if (!continues(index * band, state)) continue;
         float* const total = born.result + state * operators;
-        for (Index i = 0; i < operators; i += W) {
-            const Index n = operators - i;
-            store(total + i, load(total + i, n) + load(carried + index * operators + i, n), n);
-        }
+        for (Index i = 0; i < operators; i += W)
+            add_to(total + i, load(carried + index * operators + i, operators - i), operators - i);
     }
     for (Index state = 0, line = 0; state < born.batch; ++state) {  // states of padding alone give zero
         const Index before = line;
@@ -152,6 +156,6 @@ inline void pull_back_coefficients(const BornRule& born, const Mixture& mixture,
             norm_gradients[token] = sum(total);
         }
         mixture.weigh_backward(state, coefficients + first, mixture.weigh(state, coefficients + first),
-                        norm_gradients + first);
+                               norm_gradients + first);
     });
 }

@@ -2,6 +2,12 @@
 // three times, so this takes dot products with the kets in place.
 #pragma once
 
+#include "binding/pass.h"
+#include "kets/kets.h"
+#include "kets/mixture.h"
+#include "measure/kets.h"
+#include "simd/row_sums.h"
+
 inline bool has_few_vectors(const BornRule& born) { return 2 * born.parts * born.operators <= W && born.dim >= 2 * W; }
 
 // For interleaved floats, Re <v|x> = v·x and Im <v|x> = (iv)·x. So line 2g holds the unit vector v_g, and line 2g + 1

@@ -5,6 +5,11 @@
 // and only their lower triangles are multiplied.
 #pragma once
 
+#include "gemm/blocked.h"
+#include "gemm/microkernel.h"
+#include "kets/kets.h"
+#include "measure/common.h"
+
 // The entries of a matrix that the products run over, row by row. In a state's triangle, each entry off the diagonal
 // also stands for its mirror image, and so is doubled.
 struct PackedEntries {
@@ -38,7 +43,8 @@ struct VectorColumns {
     Index dim, pitch;
     Scratch<float> memory;
 
-    explicit VectorColumns(const Measurement& all) : dim(all.dim), pitch(padded(all.operators) | W), memory(2 * dim * pitch) {
+    explicit VectorColumns(const Measurement& all)
+        : dim(all.dim), pitch(padded(all.operators) | W), memory(2 * dim * pitch) {
         parallel_ranges(all.threads, ceil_div(all.operators, W), 4 * W * dim, [&](Index begin, Index end, int) {
             for (Index g = begin * W; g < end * W; g += W) {
                 for (Index i = 0; i < dim; i += W) {
@@ -152,8 +158,9 @@ void pull_back_projectors(const Measurement& all, const Pieces& for_each_piece) 
             .run(across_terms(RealRows{states.data + begin, dim * dim}),
                  across_terms(RealRows{all.upstream + states.first * operators + column, operators}), contract);
     };
-    for_each_piece(
-        [&](PackedStates states) { parallel(threads, strips * parts, [&](Index task, int) { add_part(states, task); }); });
+    for_each_piece([&](PackedStates states) {
+        parallel(threads, strips * parts, [&](Index task, int) { add_part(states, task); });
+    });
     parallel_ranges(threads, ceil_div(operators, W), 4 * W * dim * parts, [&](Index begin, Index end, int) {
         for (Index g = begin * W; g < end * W; g += W) {
             const Index height = std::min<Index>(W, operators - g);

@@ -4,6 +4,13 @@
 // dot products with y are the real and imaginary parts of <x|y>.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/dispatch.h"
+#include "gemm/unpacked_rows.h"
+#include "kets/kets.h"
+#include "kets/mixture.h"
+#include "kets/mixture_matrix.h"
+
 // A compact copy of the kets of some states, without padding, and their coefficients. The kets are normalised unless
 // the weighting is "length".
 class LiveKets {
@@ -142,7 +149,8 @@ struct MixturePairs : Pass {
         const Index work = floats * (2 * (height + width) + height * width / 8);
         float* const products = call.buffer("products");
         const auto run_pair = [&](Index state, Engine engine, float* scratch) {
-            const LiveKets x(first, state, 1, parts, scratch), y(second, state * positions, positions, 1, scratch + of_x);
+            const LiveKets x(first, state, 1, parts, scratch),
+                y(second, state * positions, positions, 1, scratch + of_x);
             float *const own = products + state * 2 * first.tokens * width, *const shares = scratch + of_x + of_y;
             if (!call.backward) dot_rows(engine, x.rows, y.rows, own);
             float *const others = shares + copies * height * width, *const line = shares + of_shares;

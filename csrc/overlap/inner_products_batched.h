@@ -2,6 +2,11 @@
 // process padding, and would need a horizontal sum for each dot product.
 #pragma once
 
+#include "kets/kets.h"
+#include "kets/mixture.h"
+#include "overlap/inner_products.h"
+#include "simd/batch_lanes.h"
+
 // Zeroes the lanes outside the mask.
 INLINE Vec masked(Mask mask, Vec value) { return Vec(Bits(mask) & Bits(value)); }
 
@@ -69,8 +74,8 @@ class KetsInLanes {
             const Vec* const shares = coefficients + s * each;
             for (Index l = 0; l < each; ++l) {
                 const Mask heavier = shares[l] > heaviest;
-                heaviest = Vec(select(heavier, Bits(shares[l]), Bits(heaviest)));
-                origin = Vec(select(heavier, Bits(slopes[l]), Bits(origin)));
+                heaviest = select(heavier, shares[l], heaviest);
+                origin = select(heavier, slopes[l], origin);
             }
             for (Index l = 0; l < each; ++l) mean += shares[l] * (slopes[l] -= origin);
             for (Index l = 0; l < each; ++l)
@@ -87,7 +92,7 @@ class KetsInLanes {
         const Index floats = mixture_.kets.floats();
         const Vec squares = dot_in_lanes(rows + l * floats, rows + l * floats, floats);
         Vec inverses = 1 / square_root(squares);
-        for (unsigned odd = lanes_of(live & ~((squares > 1e-25f) & (squares < 1e37f))); odd; odd &= odd - 1) {
+        for (unsigned odd = lanes_of(live & ~is_accurate(squares)); odd; odd &= odd - 1) {
             const int lane = __builtin_ctz(odd);
             inverses[lane] = inverse_of(norm_of(mixture_.kets.row(first_ + lane * tokens + l), floats));
         }
@@ -133,8 +138,8 @@ void combine_tile_in_lanes(const Vec* shares, const Vec* rows, Index floats, Vec
 template <class Share>
 void combine_in_lanes(const Share& share, Index count, const Vec* rows, Index terms, Index floats, Vec* result) {
     static constexpr decltype(&combine_tile_in_lanes<1>) table[] = {combine_tile_in_lanes<1>, combine_tile_in_lanes<2>,
-                                                                  combine_tile_in_lanes<3>, combine_tile_in_lanes<4>,
-                                                                  combine_tile_in_lanes<5>, combine_tile_in_lanes<6>};
+                                                                    combine_tile_in_lanes<3>, combine_tile_in_lanes<4>,
+                                                                    combine_tile_in_lanes<5>, combine_tile_in_lanes<6>};
     for (Index first = 0; first < terms; first += 6) {
         const Index some = std::min<Index>(6, terms - first);
         for (Index j = 0; j < count; ++j) {

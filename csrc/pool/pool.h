@@ -4,89 +4,10 @@
 // threads.
 #pragma once
 
-// Computes Σ c row. It adds a group of rows at a time in registers, which also keeps the rounding error small.
-class WeightedSum {
-  public:
-    WeightedSum(float* target, Index floats) : target_(target), floats_(floats) {}
-
-    void add(const float* row, float coefficient) {
-        if (count_ == GROUP) flush();
-        rows_[count_] = row, coefficients_[count_++] = coefficient;
-    }
-
-    float* finish() { return flush(), target_; }
-
-  private:
-    static constexpr int GROUP = 128;
-
-    template <int Vectors>
-    INLINE void add_columns(Index first, Index last_count) {
-        Vec sums[Vectors] = {};
-        for (int k = 0; k < count_; ++k) {
-            const float* const row = rows_[k] + first;
-#pragma GCC unroll 4
-            for (int v = 0; v < Vectors; ++v)
-                sums[v] += coefficients_[k] * load(row + v * W, Vectors > 1 ? W : last_count);
-        }
-#pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) {
-            float* const target = target_ + first + v * W;
-            const Index count = Vectors > 1 ? W : last_count;
-            store(target, started_ ? sums[v] + load(target, count) : sums[v], count);
-        }
-    }
-
-    void flush() {
-        Index i = 0;
-        for (; i + 4 * W <= floats_; i += 4 * W) add_columns<4>(i, W);
-        for (; i < floats_; i += W) add_columns<1>(i, floats_ - i);
-        count_ = 0, started_ = true;
-    }
-
-    float* const target_;
-    const Index floats_;
-    const float* rows_[GROUP];
-    float coefficients_[GROUP];
-    int count_ = 0;
-    bool started_ = false;
-};
-
-// The tokens that are not padding, grouped by the row that they pick with a stable counting sort.
-class Segments {
-  public:
-    template <class IsLive>
-    Segments(const Index* ids, Index count, Index rows, const IsLive& is_live)
-        : rows_(rows), starts_(rows + 2), tokens_(count) {
-        std::fill_n(&starts_[0], rows + 2, 0);
-        for (Index t = 0; t < count; ++t)
-            if (is_live(t)) ++starts_[ids[t] + 2];
-        for (Index row = 0; row < rows; ++row) starts_[row + 2] += starts_[row + 1];
-        for (Index t = 0; t < count; ++t)
-            if (is_live(t)) tokens_[starts_[ids[t] + 1]++] = t;
-    }
-
-    struct Range {
-        const Index *first, *last;
-        const Index* begin() const { return first; }
-        const Index* end() const { return last; }
-        bool empty() const { return first == last; }
-    };
-    Range operator[](Index row) const { return {tokens_ + starts_[row], tokens_ + starts_[row + 1]}; }
-
-    // For a row that no token picks, returns how many such rows to clear from it on, or zero if an earlier row's run
-    // covers it. One long memset is several times faster than many short ones.
-    Index gap_from(Index row) const {
-        if (row % LONGEST_GAP && (*this)[row - 1].empty()) return 0;
-        const Index *const first = starts_ + row, *const last =
-                                                      starts_ + std::min(rows_, round_up(row + 1, LONGEST_GAP));
-        return std::upper_bound(first, last + 1, *first) - first - 1;
-    }
-
-  private:
-    static constexpr Index LONGEST_GAP = 512;
-    const Index rows_;
-    Scratch<Index> starts_, tokens_;
-};
+#include "kets/kets.h"
+#include "kets/mixture.h"
+#include "pool/segments.h"
+#include "simd/row_sums.h"
 
 // Here `batch` is the number of sets. A token's entry of `norms` is the size of its row, or zero if it picks none.
 struct Pooling : Weighted {
@@ -124,7 +45,7 @@ struct Pooling : Weighted {
         sum.finish();
         for (Index i = 0; bounded && i < n; i += W) {
             const Vec p = load(target + i, n - i);
-            store(target + i, Vec(select(p > 1, Bits(splat(1)), Bits(p))), n - i);
+            store(target + i, select(p > 1, splat(1), p), n - i);
         }
     }
 

@@ -1,6 +1,9 @@
 // The arguments and the arithmetic that attention_lanes.h and attention_tiles.h share.
 #pragma once
 
+#include "binding/pass.h"
+#include "kets/kets.h"
+
 enum class Score { dot, real, complex };
 
 // exp(x) for x ≤ 0, to about 1e-7. It returns zero below -64, so that its products are never subnormal, which is slow.
@@ -28,9 +31,9 @@ struct Attention : Pass {
     const Index dim = call.size("dim") * (score == Score::dot && !real ? 2 : 1);
 
     const AttentionInput query = {{call.operand("query"), call.buffer("query_norms"), dim, score != Score::complex, -1},
-                        call.gradient("query")};
+                                  call.gradient("query")};
     const AttentionInput key = {{call.operand("key"), call.buffer("key_norms"), dim, score != Score::complex},
-                      call.gradient("key")};
+                                call.gradient("key")};
     const float *const value = call.operand("value"), *const scale = call.operand("scale");
     const float *const bias = call.operand("bias"), *const upstream = call.upstream("result");
     const bool* const mask = call.operand<bool>("mask");

@@ -4,6 +4,10 @@
 // Complex keys k are followed by i k, so that real dot products give both parts of each amplitude.
 #pragma once
 
+#include "kets/kets.h"
+#include "sequence/attention.h"
+#include "simd/batch_lanes.h"
+
 // A matrix with a vector in each entry.
 struct LaneMatrix {
     Vec* data;
@@ -14,7 +18,8 @@ struct LaneMatrix {
 };
 
 // result = left · right, separately in each lane.
-inline void multiply_lanes(Index rows, Index columns, Index terms, LaneMatrix left, LaneMatrix right, LaneMatrix result) {
+inline void multiply_lanes(Index rows, Index columns, Index terms, LaneMatrix left, LaneMatrix right,
+                           LaneMatrix result) {
     constexpr int HEIGHT = 4, WIDTH = QLAYERS_REGISTERS / 8;
     for (Index row = 0; row < rows; row += HEIGHT) {
         for (Index column = 0; column < columns; column += WIDTH) {
@@ -120,7 +125,9 @@ class LaneAttention {
     }
 
   private:
-    LaneMatrix take(Index rows, Index columns) { return {std::exchange(unused, unused + padded(rows * columns)), columns}; }
+    LaneMatrix take(Index rows, Index columns) {
+        return {std::exchange(unused, unused + padded(rows * columns)), columns};
+    }
 
     // Loads a matrix of each sequence into lanes, with room for `room` times as many rows.
     LaneMatrix read(const float* source, Index rows, Index columns, Index room = 1) {
@@ -139,8 +146,7 @@ class LaneAttention {
             for (Index i = 0; i < width; ++i) peak = absolute(kets[row][i]) > peak ? absolute(kets[row][i]) : peak;
             const Vec shrink = peak < FLT_MIN ? Vec{} : 1 / peak;  // unscaled squares could overflow or underflow
             for (Index i = 0; i < width; ++i) kets[row][i] *= shrink, squares += kets[row][i] * kets[row][i];
-            for (int lane = 0; lane < W; ++lane) squares[lane] = std::sqrt(squares[lane]);
-            const Vec rest = squares == 0 ? Vec{} : 1 / squares;
+            const Vec rest = inverse_of(square_root(squares));
             for (Index i = 0; i < width; ++i) kets[row][i] *= rest;
             inverses[row] = shrink * rest;
         }
@@ -156,7 +162,7 @@ class LaneAttention {
         for (Index j = 0; j < seen; ++j)
             row[j] = score_of<Kind>(amplitude_at(i, j)) * scale + biases[j], peak = row[j] > peak ? row[j] : peak;
         for (Index j = 0; j < seen; ++j) total += row[j] = softmax_exp(row[j] - peak);
-        const Vec share = total == 0 ? Vec{} : 1 / total;
+        const Vec share = inverse_of(total);
         for (Index j = 0; j < tokens; ++j) row[j] = j < seen ? row[j] * share : Vec{};
     }
 
@@ -174,7 +180,8 @@ class LaneAttention {
     const Index width = a.query.kets.floats();
     const Vec scale = load(a.scale + first, count);
     Vec* unused;
-    const LaneMatrix queries = read(a.query.kets.data, positions, width), keys = read(a.key.kets.data, tokens, width, PARTS);
+    const LaneMatrix queries = read(a.query.kets.data, positions, width),
+                     keys = read(a.key.kets.data, tokens, width, PARTS);
     const LaneMatrix values = read(a.value, tokens, features);
     const LaneMatrix amplitudes = take(positions, PARTS* tokens), weights = take(positions, tokens);
     Vec *const biases = read(a.bias, 1, tokens).data, *const query_inverses = take(1, positions).data;

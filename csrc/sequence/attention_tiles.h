@@ -7,6 +7,12 @@
 // ket has the three planes re, im and re + im, whose three real products give the complex one in both passes.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/blocked.h"
+#include "gemm/unpacked_panels.h"
+#include "kets/kets.h"
+#include "sequence/attention.h"
+
 constexpr Index QUERIES = 64, KEYS = 48, TILE = QUERIES * KEYS;
 
 struct TiledAttention : Attention {
@@ -132,7 +138,7 @@ class QueryBlock {
         });
         for (Index lane = 0; lane < lanes; lane += W) {
             store(a.peaks + origin + lane, peaks[lane / W], count - lane);
-            store(a.shares + origin + lane, sums[lane / W] == 0 ? Vec{} : 1 / sums[lane / W], count - lane);
+            store(a.shares + origin + lane, inverse_of(sums[lane / W]), count - lane);
         }
         transpose_panel(a.features, lanes, totals, lines);
         for (Index i = 0; i < count; ++i)
@@ -233,7 +239,8 @@ class QueryBlock {
             float* place = tiles.data + lane;
             for (Index j = 0, step = lanes; j < tile.keys; ++j, place += step) {
                 const Complex z = amplitude_at(place);
-                const Vec score = score_of<Kind>(z), weight = softmax_exp(logit_of(tile, j, lane, score) - peak) * share;
+                const Vec score = score_of<Kind>(z),
+                          weight = softmax_exp(logit_of(tile, j, lane, score) - peak) * share;
                 const Vec of_logit = weight * (load(place + 3 * TILE) - mean), grad = of_logit * factor;
                 store(place + 3 * TILE, weight);
                 if (of_scale) sums.add(of_logit, weight, score);
@@ -258,7 +265,7 @@ class QueryBlock {
             float *const target = a.query.gradient + (origin + i) * floats, *const scratch = totals.data;
             a.unpack(a.query.kets, origin + i, lines[i], grads[i], keys.first ? scratch : target);
             for (Index j = 0; keys.first && j < floats; j += W)
-                store(target + j, load(target + j, floats - j) + load(scratch + j, floats - j), floats - j);
+                add_to(target + j, load(scratch + j, floats - j), floats - j);
         }
     }
 
@@ -284,7 +291,8 @@ void attend_all(const TiledAttention& a) {
 
 // Each thread has summed the keys' gradients over its own queries. This adds those sums in a fixed order.
 template <class Parts>
-void write_keys(const TiledAttention& a, const PackedKeys& keys, Index count, Index biases, int threads, const Parts& part) {
+void write_keys(const TiledAttention& a, const PackedKeys& keys, Index count, Index biases, int threads,
+                const Parts& part) {
     const Index floats = a.key.kets.floats();
     if (keys.live.count < count) {
         if (a.key.gradient) fill_zero(a.key.gradient + keys.origin * floats, count * floats);

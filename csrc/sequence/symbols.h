@@ -1,7 +1,7 @@
 // The observed symbols of a batch of sequences, and the rounding bounds that hmm_filter and ket_filter share.
 #pragma once
 
-#include "kets/mixture.h"
+#include "binding/pass.h"
 
 struct Outcomes : Pass {
     const Index tokens = call.size("tokens"), dim = call.size("dim"), symbols;

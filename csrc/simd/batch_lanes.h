@@ -1,6 +1,8 @@
 // Transposes between consecutive items in memory and vectors that hold one item in each lane.
 #pragma once
 
+#include "simd/vec.h"
+
 // Lane i of lanes[j] becomes float j of item i, for up to W items. It may write W - 1 vectors past the last.
 inline void into_lanes(const float* items, Index count, Index floats, Vec* lanes) {
     for (Index first = 0; first < floats; first += W) {

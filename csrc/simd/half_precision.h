@@ -1,6 +1,8 @@
 // Rows of float32, bfloat16 or float16, read and written as float32.
 #pragma once
 
+#include "simd/vec.h"
+
 inline Index bytes_of(Dtype dtype) { return dtype == Dtype::complex64 ? 8 : dtype == Dtype::float32 ? 4 : 2; }
 inline bool is_half(Dtype dtype) { return bytes_of(dtype) == 2; }
 

@@ -3,6 +3,10 @@
 // Nothing here needs the standard library, so CUDA device code can use it too.
 #pragma once
 
+#ifndef INLINE
+#define INLINE inline __attribute__((always_inline))
+#endif
+
 template <class Real, bool kComplex>
 struct Number;
 

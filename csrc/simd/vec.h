@@ -4,9 +4,22 @@
 // width of a vector.
 #pragma once
 
-#define INLINE inline __attribute__((always_inline))
-
+#include "binding/call.h"
 #include "simd/number.h"
+
+// Unless a SIMD level has set these, they are those of the baseline: SSE2 or NEON.
+#ifndef QLAYERS_WIDTH
+#define QLAYERS_WIDTH 4
+#if defined(__aarch64__)
+#define QLAYERS_REGISTERS 32
+#else
+#define QLAYERS_REGISTERS 16
+#endif
+#endif
+
+#ifndef QLAYERS_LEVEL
+using namespace qlayers;  // for a header that is compiled alone, outside a level's namespace
+#endif
 
 template <class Real>
 struct Simd {
@@ -18,8 +31,9 @@ struct Simd {
 template <class Real>
 using VecOf = typename Simd<Real>::Vec;
 
-constexpr int W = Simd<float>::width;
+constexpr int W = Simd<float>::width, WD = Simd<double>::width;
 using Vec = VecOf<float>;
+using Doubles = VecOf<double>;
 using Bits = std::uint32_t __attribute__((vector_size(4 * W)));
 using Mask = std::int32_t __attribute__((vector_size(4 * W)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * W)));
@@ -39,6 +53,7 @@ INLINE Index padded(Index count) { return round_up(count, W); }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
 INLINE Bits select(Mask mask, Bits yes, Bits no) { return (Bits(mask) & yes) | (~Bits(mask) & no); }
+INLINE Vec select(Mask mask, Vec yes, Vec no) { return Vec(select(mask, Bits(yes), Bits(no))); }
 
 template <class Real>
 INLINE VecOf<Real> load(const Real* source) {
@@ -97,10 +112,10 @@ INLINE unsigned lanes_of(Mask mask) { return (mask[0] & 1) | (mask[1] & 2) | (ma
 
 #if QLAYERS_WIDTH > 4
 // The masked instructions move a double as two floats.
-INLINE VecOf<double> load_few(const double* source, Index count) {
-    return VecOf<double>(load_few(reinterpret_cast<const float*>(source), 2 * count));
+INLINE Doubles load_few(const double* source, Index count) {
+    return Doubles(load_few(reinterpret_cast<const float*>(source), 2 * count));
 }
-INLINE void store_few(double* target, VecOf<double> value, Index count) {
+INLINE void store_few(double* target, Doubles value, Index count) {
     store_few(reinterpret_cast<float*>(target), Vec(value), 2 * count);
 }
 #endif
@@ -114,6 +129,7 @@ template <class Real>
 INLINE void store(Real* target, VecOf<Real> value, Index count) {
     count >= Simd<Real>::width ? store(target, value) : store_few(target, value, count);
 }
+INLINE void add_to(float* target, Vec value, Index count) { store(target, load(target, count) + value, count); }
 
 template <class Vector>
 constexpr int WIDTH_OF = sizeof(Vector) / sizeof(Vector{}[0]);
@@ -182,6 +198,9 @@ INLINE Vec permute(Vec x, Mask order) {
 }
 INLINE Complex permute(Complex x, Mask order) { return {permute(x.re, order), permute(x.im, order)}; }
 
+// Multiplies interleaved complex numbers by i.
+INLINE Vec times_i(Vec pairs) { return Vec(Bits(shuffle<Swap<1>>(pairs, pairs)) ^ (~Bits(lane_numbers()) << 31)); }
+
 // These two convert between interleaved complex numbers in memory and separate vectors of parts.
 INLINE Complex load_complex(const float* source, Index count) {
     Vec low, high = {};
@@ -206,7 +225,7 @@ INLINE void store_complex(float* target, Complex value, Index count) {
 
 // These two convert the first WD floats to doubles, and back.
 template <class Vector>
-INLINE VecOf<double> widened(Vector x) {
+INLINE Doubles widened(Vector x) {
     // Compilers would split a conversion of generic vectors into several instructions.
 #if QLAYERS_WIDTH == 16
     __m256 half;
@@ -215,10 +234,10 @@ INLINE VecOf<double> widened(Vector x) {
     __m128 half;
     return std::memcpy(&half, &x, sizeof(half)), _mm256_cvtps_pd(half);
 #else
-    return VecOf<double>{x[0], x[1]};
+    return Doubles{x[0], x[1]};
 #endif
 }
-INLINE Vec narrowed(VecOf<double> x) {
+INLINE Vec narrowed(Doubles x) {
     typedef float Half __attribute__((vector_size(2 * W)));
     const Half half = __builtin_convertvector(x, Half);
     Vec result = {};

@@ -50,11 +50,11 @@ class Loops {
 
 struct LoopNest {
     Loops kept, summed;  // all loops except the innermost
-    Loop inner;  // the loop that is vectorised
+    Loop inner;          // the loop that is vectorised
     bool conjugated[2] = {};
     Index result_entries = 1;
     bool leaves_gaps = false;  // some entries of the result are not written, as when it is a diagonal
-    bool empty = false;  // some axis has size zero, so the result is zero or empty
+    bool empty = false;        // some axis has size zero, so the result is zero or empty
 
     explicit LoopNest(const Call& call) {
         const char *const equation = call.text("equation"), *const result = std::strchr(equation, '>') + 1;

@@ -16,27 +16,31 @@ def digest() -> str | None:
     return hashlib.sha256(b"".join(path.name.encode() + path.read_bytes() for path in files)).hexdigest()
 
 
+def _includes(text: str) -> list[str]:
+    return re.findall(r'^#include "(.+?)"', text, re.MULTILINE)
+
+
 def cuda_files() -> dict[str, str]:
-    """The texts of the CUDA kernel and of all that it includes, by their paths under `csrc/`."""
+    """The source of the CUDA kernel and of every file that it includes, by path under `csrc/`."""
     folder, files, waiting = SHIPPED if SHIPPED.exists() else FOLDER, dict[str, str](), ["eigen/jacobi.cu"]
     while waiting:
         if (name := waiting.pop()) not in files:
             files[name] = (folder / name).read_text(encoding="utf-8")
-            waiting += re.findall(r'^#include "(.+?)"', files[name], re.MULTILINE)
+            waiting += _includes(files[name])
     return files
 
 
 def index() -> str:
     """The text of `index.h`, which gives each file of `csrc/ops/` a namespace and a row in the table of kernels."""
-    names = {path.stem: path.relative_to(FOLDER).as_posix() for path in sorted(FOLDER.glob("ops/*/*.h"))}
-    spaces = [
-        f'namespace op_{name} {{\n#include "{path}"\nconstexpr Kernel kernel{{"{name}", forward, backward}};\n}}'
-        for name, path in names.items()
-    ]
-    table = f"constexpr Kernel table[] = {{{''.join(f'op_{name}::kernel, ' for name in names)}{{}}}};"
-    return "\n".join(
-        ["#ifdef QLAYERS_LEVEL", *spaces, table, "#else", f'#define QLAYERS_SOURCE "{digest()}"', "#endif\n"]
-    )
+    paths = sorted(FOLDER.glob("ops/*/*.h"))
+    # The shared headers come first, or each would land in the namespace of the first operation that includes it.
+    shared = sorted({name for path in paths for name in _includes(path.read_text(encoding="utf-8"))})
+    lines = ["#ifdef QLAYERS_LEVEL", *(f'#include "{name}"' for name in shared)]
+    for path in paths:
+        lines += [f"namespace op_{path.stem} {{", f'#include "{path.relative_to(FOLDER).as_posix()}"']
+        lines += [f'constexpr Kernel kernel{{"{path.stem}", forward, backward}};', "}"]
+    lines.append(f"constexpr Kernel table[] = {{{''.join(f'op_{path.stem}::kernel, ' for path in paths)}{{}}}};")
+    return "\n".join([*lines, "#else", f'#define QLAYERS_SOURCE "{digest()}"', "#endif\n"])
 
 
 if __name__ == "__main__":

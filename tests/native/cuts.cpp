@@ -1,19 +1,11 @@
 // Plans matrix products with NEON's tile, which alone is higher than it is wide, on any CPU.
 #include <cstdio>
 
-#include "binding/runtime.h"
-
 #define QLAYERS_WIDTH 4
 #define QLAYERS_REGISTERS 32
-
-namespace qlayers {
-#include "simd/vec.h"
-#include "gemm/microkernel.h"
 #include "gemm/blocked.h"
-}  // namespace qlayers
 
 int main() {
-    using namespace qlayers;
     int planned = 0;
     for (const int threads : {4, 8, 16, 32, 64})
         for (Index rows = 16; rows <= 2048; rows += 16)

@@ -4,10 +4,12 @@
 // kets and their gradient, so no intermediate state is kept.
 #pragma once
 
+#include "binding/pass.h"
 #include "circuit/block.h"
-#include "circuit/schedule.h"
 #include "circuit/quaternion.h"
+#include "circuit/schedule.h"
 #include "circuit/step.h"
+#include "simd/batch_lanes.h"
 
 // A tile is the set of samples that are simulated together: W of them with one in each lane, or a single one.
 struct Circuit : Pass {
@@ -146,14 +148,18 @@ class Worker {
   private:
     static Index scratch_room(const Circuit& c) { return c.tile == W ? std::max(c.floats, c.slots) + W : 0; }
 
-    KetLayout layout_after(Index stage) const { return stage + 1 == c_.stages ? KetLayout::interleaved : KetLayout::split; }
+    KetLayout layout_after(Index stage) const {
+        return stage + 1 == c_.stages ? KetLayout::interleaved : KetLayout::split;
+    }
 
-    void read(const float* kets, KetLayout layout, const Places& places, Index block, std::uint32_t count, Complex* vectors) {
+    void read(const float* kets, KetLayout layout, const Places& places, Index block, std::uint32_t count,
+              Complex* vectors) {
         if (c_.tile == W) load_samples(kets, samples_, places, scratch_, vectors);
         else load_block(kets, layout, places, block, count, vectors);
     }
 
-    void write(const Complex* vectors, std::uint32_t count, const Places& places, Index block, KetLayout layout, float* kets) {
+    void write(const Complex* vectors, std::uint32_t count, const Places& places, Index block, KetLayout layout,
+               float* kets) {
         if (c_.tile == W) store_samples(vectors, places, scratch_, samples_, kets);
         else store_block(vectors, count, places, block, layout, kets);
     }

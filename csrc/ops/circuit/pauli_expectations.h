@@ -4,13 +4,16 @@
 // otherwise the lowest bits of one sample's index.
 #pragma once
 
+#include "binding/pass.h"
+#include "kets/kets.h"
+#include "simd/batch_lanes.h"
+
 constexpr int LANE_BITS = __builtin_ctz(W), BLOCK_BITS = 10, MOST_IN_LANES = 6, MOST_BITS = 64;
 
 struct Readout : Pass {
     explicit Readout(const Call& call) : Pass(call) {}
 
-    const Kets kets = {call.operand("kets"), call.buffer("norms"), call.size("dim"),
-                       call.dtype("kets") == Dtype::float32};
+    const Kets kets = kets_of(call, "kets", call.buffer("norms"), call.size("dim"));
     const float* const upstream = call.upstream("result");
     float *const result = call.buffer("result"), *const values = call.buffer("values");
     float* const gradient = call.gradient("kets");
@@ -45,9 +48,7 @@ struct Block {
 };
 
 INLINE Vec sign_of_lanes(int bit) { return (lane_numbers() >> bit & 1) == 0 ? splat(1) : splat(-1); }
-INLINE Vec inverse_of_lanes(Vec norms) { return norms == 0 ? Vec{} : 1 / norms; }
 INLINE Vec clamped(Vec x) { return x > 1 ? splat(1) : x < -1 ? splat(-1) : x; }
-INLINE Complex times(Complex x, Vec y) { return {x.re * y, x.im * y}; }
 
 // Loads the kets of up to W samples into `block.scratch`, without normalising them.
 inline void load_samples(const Readout& r, Index first, Index count, const Block& block) {
@@ -77,7 +78,7 @@ INLINE Vec read_vector_bits(const Readout& r, const Block& block, const Found& f
     }
     // Summing out the highest bit halves what is left, so all Z expectations together take two passes.
     Vec* const squares = block.weights;
-    for (Index i = 0; i < r.size; ++i) squares[i] = ket[i].re * ket[i].re + ket[i].im * ket[i].im;
+    for (Index i = 0; i < r.size; ++i) squares[i] = squared_modulus(ket[i]);
     for (int bit = r.vector_bits; bit-- > 0;) {
         const Index half = Index(1) << bit;
         Vec difference = {};
@@ -90,16 +91,15 @@ INLINE Vec read_vector_bits(const Readout& r, const Block& block, const Found& f
 inline void read_samples(const Readout& r, Index first, const Block& block) {
     const Index count = std::min<Index>(W, r.batch - first);
     load_samples(r, first, count, block);
-    Vec even = {}, odd = {}, norms;
+    Vec even = {}, odd = {};
     for (Index i = 0; i + 1 < r.kets.floats(); i += 2)
         even += block.scratch[i] * block.scratch[i], odd += block.scratch[i + 1] * block.scratch[i + 1];
     const Vec squares = even + odd;
-    for (int lane = 0; lane < W; ++lane) norms[lane] = std::sqrt(squares[lane]);
-    for (unsigned rare = ~lanes_of((squares > 1e-25f) & (squares < 1e37f)) & ((1u << count) - 1); rare;
-         rare &= rare - 1)
+    Vec norms = square_root(squares);
+    for (unsigned rare = ~lanes_of(is_accurate(squares)) & ((1u << count) - 1); rare; rare &= rare - 1)
         norms[__builtin_ctz(rare)] = norm_of(r.kets.row(first + __builtin_ctz(rare)), r.kets.floats());
     store(r.kets.norms + first, norms, count);
-    scale_samples(r, inverse_of_lanes(norms), block);
+    scale_samples(r, inverse_of(norms), block);
     read_vector_bits(r, block, [&](int letter, int bit, Vec sum) {
         if (r.places[letter] >= 0) block.outputs[r.output(letter, bit)] = clamped(sum);
     });
@@ -185,7 +185,7 @@ INLINE void pull_back(const Readout& r, const Block& block, Vec diagonal, const 
     }
     const int bits = r.flips ? r.vector_bits : 0;
     for (Index i = 0, size = r.size; i < size; ++i) {
-        Complex total = times(block.ket[i], block.weights[i]);
+        Complex total = block.ket[i] * block.weights[i];
         for (int bit = 0; bit < bits; ++bit) total = total + flips[bit][i >> bit & 1] * block.ket[i ^ 1 << bit];
         rest(i, total);
     }
@@ -193,7 +193,7 @@ INLINE void pull_back(const Readout& r, const Block& block, Vec diagonal, const 
 
 inline void pull_back_samples(const Readout& r, Index first, const Block& block) {
     const Index count = std::min<Index>(W, r.batch - first);
-    const Vec inverses = inverse_of_lanes(load(r.kets.norms + first, count));
+    const Vec inverses = inverse_of(load(r.kets.norms + first, count));
     load_samples(r, first, count, block), scale_samples(r, inverses, block);
     into_lanes(r.upstream + first * r.outputs, count, r.outputs, block.outputs);
     into_lanes(r.values + first * r.outputs, count, r.outputs, block.values);

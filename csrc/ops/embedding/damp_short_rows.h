@@ -1,6 +1,8 @@
 // Copies the rows of a learned matrix, and scales down the gradients of short rows.
 #pragma once
 
+#include "kets/kets.h"
+
 // Runs body(offset of a row, that row, its row in `target`) for each row.
 template <class Body>
 void for_each_row(const Call& call, float* target, const Body& body) {

@@ -1,6 +1,12 @@
 // Kets from the rows of tables: amplitude[id] · exp(i (phase[id] + frequency[id] · position)).
 #pragma once
 
+#include "kets/embedding_bwd.h"
+#include "kets/polar_rows.h"
+#include "pool/segments.h"
+#include "simd/half_precision.h"
+#include "simd/row_sums.h"
+
 // Computes frequency · position + phase. The product is reduced modulo 2π in double precision, so a late position is as
 // accurate as an early one.
 inline const float* angles_at(const float* frequency, const float* phase, Index position, Index dim, float* angles) {
@@ -29,15 +35,16 @@ inline void forward(const Call& call) {
     const Index dim = all.dim, pitch = padded(dim);
     float* const kets = call.buffer("result");
     if (!all.advance()) return store_kets(all, kets);
-    for_each_with_source(all, all.batch, 6 * dim, 2 * pitch, [&](Index token, const TokenSource& source, float* scratch) {
-        float* const ket = kets + 2 * token * dim;
-        if (!all.is_live(token)) return fill_zero(ket, 2 * dim);
-        source.prefetch_token(token + 1);
-        Token wave = source.read(all.ids[token]);
-        const float* const frequency = all.frequency.read(all.ids[token], scratch);
-        wave.phase = angles_at(frequency, wave.phase, all.positions[token], dim, scratch + pitch);
-        wave.for_each_vector(1, [=](Index i, Complex value) { store_complex(ket + 2 * i, value, dim - i); });
-    });
+    for_each_with_source(
+        all, all.batch, 6 * dim, 2 * pitch, [&](Index token, const TokenSource& source, float* scratch) {
+            float* const ket = kets + 2 * token * dim;
+            if (!all.is_live(token)) return fill_zero(ket, 2 * dim);
+            source.prefetch_token(token + 1);
+            Token wave = source.read(all.ids[token]);
+            const float* const frequency = all.frequency.read(all.ids[token], scratch);
+            wave.phase = angles_at(frequency, wave.phase, all.positions[token], dim, scratch + pitch);
+            wave.for_each_vector(1, [=](Index i, Complex value) { store_complex(ket + 2 * i, value, dim - i); });
+        });
 }
 
 // Each row sums the gradients of its amplitude, phase and frequency over its tokens, in a fixed order.

@@ -1,6 +1,12 @@
 // `embedding` followed by `superpose`, without storing the kets of the tokens.
 #pragma once
 
+#include "kets/embedding_bwd.h"
+#include "kets/kets.h"
+#include "kets/polar_rows.h"
+#include "kets/superpose.h"
+#include "pool/segments.h"
+
 inline void forward(const Call& call) { superpose(Superposition(call), TableRows(call, call.size("tokens"))); }
 
 inline void backward(const Call& call) {

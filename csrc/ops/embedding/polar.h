@@ -1,6 +1,9 @@
 // Kets from amplitudes and phases: amplitude · exp(i phase).
 #pragma once
 
+#include "kets/polar_rows.h"
+#include "simd/half_precision.h"
+
 // Runs pass(tokens, index of the first entry). Without a mask the work is element-wise, so short rows are merged into
 // long ones.
 template <class Body>

@@ -2,6 +2,8 @@
 // probing.
 #pragma once
 
+#include "simd/vec.h"
+
 inline void forward(const Call& call) {
     const Index count = call.size("tokens"), *const ids = call.operand<Index>("ids");
     const bool* const mask = call.operand<bool>("mask");

@@ -1,6 +1,11 @@
 // The density matrix Σ_l c_l ψ_l ψ_l† of a mixture. A float32 result is packed.
 #pragma once
 
+#include "binding/pass.h"
+#include "kets/kets.h"
+#include "kets/mixture.h"
+#include "kets/mixture_matrix.h"
+
 inline void forward(const Call& call) {
     const Mixture mixture(call);
     float* const result = call.buffer("result");

@@ -4,4 +4,6 @@
 #include "kets/mixture.h"
 
 inline void forward(const Call& call) { weigh_all(Weighted(call), call.buffer("result")); }
-inline void backward(const Call& call) { weigh_all_backward(Weighted(call), call.upstream("result"), call.gradient("norms")); }
+inline void backward(const Call& call) {
+    weigh_all_backward(Weighted(call), call.upstream("result"), call.gradient("norms"));
+}

@@ -3,12 +3,8 @@
 
 #include "kets/kets.h"
 
-inline Kets kets_of(const Call& call) {
-    return {call.operand("kets"), call.buffer("norms"), call.size("dim"), call.dtype("kets") == Dtype::float32};
-}
-
 inline void forward(const Call& call) {
-    const Kets kets = kets_of(call);
+    const Kets kets = kets_of(call, "kets", call.buffer("norms"), call.size("dim"));
     const bool* const mask = call.operand<bool>("mask");
     float* const result = call.buffer("result");
     const Index floats = kets.floats();
@@ -25,7 +21,7 @@ inline void forward(const Call& call) {
 }
 
 inline void backward(const Call& call) {
-    const Kets kets = kets_of(call);
+    const Kets kets = kets_of(call, "kets", call.buffer("norms"), call.size("dim"));
     const float *const upstream = call.upstream("result"), *const of_norms = call.upstream("norms");
     float* const gradient = call.gradient("kets");
     const Index floats = kets.floats();

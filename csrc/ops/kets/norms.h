@@ -1,16 +1,15 @@
 // The norm of each ket, which is zero for a masked one.
 #pragma once
 
-inline Kets kets_of(const Call& call) {
-    return {call.operand("kets"), call.buffer("result"), call.size("dim"), call.dtype("kets") == Dtype::float32};
-}
+#include "kets/kets.h"
 
 inline void forward(const Call& call) {
-    kets_of(call).find_norms(call.threads, call.size("batch"), call.operand<bool>("mask"));
+    const Kets kets = kets_of(call, "kets", call.buffer("result"), call.size("dim"));
+    kets.find_norms(call.threads, call.size("batch"), call.operand<bool>("mask"));
 }
 
 inline void backward(const Call& call) {
-    const Kets kets = kets_of(call);
+    const Kets kets = kets_of(call, "kets", call.buffer("result"), call.size("dim"));
     const float* const upstream = call.upstream("result");
     float* const gradient = call.gradient("kets");
     const Index floats = kets.floats();

@@ -1,6 +1,12 @@
 // Σ_r w_r X_r X_r† for matrices X_r, which is the state of kets whose later subsystems are traced out.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/dispatch.h"
+#include "kets/kets.h"
+#include "kets/mixture_matrix.h"
+#include "simd/row_sums.h"
+
 struct Reduction : Pass {
     using Pass::Pass;
     const Index tokens = call.size("tokens"), dim = call.size("dim"), terms = call.size("terms");

@@ -1,6 +1,10 @@
 // The normalised weighted sum of unit kets, from amplitudes and phases or from real or complex kets.
 #pragma once
 
+#include "kets/kets.h"
+#include "kets/polar_rows.h"
+#include "kets/superpose.h"
+
 // A single complex ket of weight one only needs to be normalised.
 inline bool only_scales(const Superposition& sum, const Tokens& all) {
     return sum.tokens == 1 && all.dtype == Dtype::complex64 && !sum.weights && !all.mask;
@@ -15,8 +19,7 @@ inline void forward(const Call& call) {
         for (Index state = begin; state < end; ++state) {
             const float* const ket = static_cast<const float*>(all.amplitude) + state * floats;
             const float inverse = inverse_of(sum.lengths[state] = norm_of(ket, floats));
-            for (Index i = 0; i < floats; i += W)
-                store(sum.result + state * floats + i, load(ket + i, floats - i) * inverse, floats - i);
+            scale_floats(ket, inverse, floats, sum.result + state * floats);
         }
     });
 }

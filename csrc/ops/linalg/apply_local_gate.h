@@ -1,6 +1,9 @@
 // Applies a small matrix to two subsystems of each ket, in one pass over the kets.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/dispatch.h"
+
 // Rows of real or interleaved complex numbers. The offsets count floats.
 struct Strip {
     float* data;
@@ -133,9 +136,8 @@ void gate_forward(const Call& call) {
 template <bool kComplex>
 void add_outer(Index side, Index floats, Strip upstream, Strip ket, float* sums) {
     for (Index i = 0; i < side; i += 2) {
-        const float *const upper = upstream.data + upstream.offsets[i], *const lower =
-                                                                            upstream.data +
-                                                                            upstream.offsets[std::min(i + 1, side - 1)];
+        const float* const upper = upstream.data + upstream.offsets[i];
+        const float* const lower = upstream.data + upstream.offsets[std::min(i + 1, side - 1)];
         for (Index j = 0; j < side; ++j) {
             const float* const row = ket.data + ket.offsets[j];
             Number<Vec, kComplex> above = {}, below = {};

@@ -3,6 +3,8 @@
 // Row by row, elimination turns [A | I] into [L† | L⁻¹]. A matrix that is not positive definite gives NaN.
 #pragma once
 
+#include "gemm/blocked.h"
+
 // Subtracts Σ_k factors[k] rows[k], for k in [first_row, i), from `Vectors` vectors of `target` that start at column j.
 template <int Vectors>
 INLINE void subtract_rows(const float* rows, Index pitch, Index first_row, Index i, const float* factors, Index j,

@@ -1,6 +1,7 @@
 // The Hermitian part of each matrix. A real operand or result is packed as Re + Im.
 #pragma once
 
+#include "binding/pass.h"
 #include "kets/mixture_matrix.h"
 
 inline void forward(const Call& call) {

@@ -1,6 +1,7 @@
 // A batch of matrix products, written as an einsum with the letters a (batch), b (rows), c (columns) and d (summed).
 #pragma once
 
+#include "binding/pass.h"
 #include "gemm/dispatch.h"
 
 // The operand that a term of the equation describes, as [rows, columns]. `row` is the letter of its rows.
@@ -25,5 +26,7 @@ inline void forward(const Call& call) {
         call.buffer("result"), call.dtype("result") == Dtype::float32, rows, columns, rows * columns, columns, 1};
     Pass pass(call);
     pass.batch = sizes[0];
-    multiply_each(pass, a, b, c);
+    const Index floats = 2 * terms * (rows + columns) + rows * columns * (2 + terms / 8);
+    for_each_state(pass, floats, 0,
+                   [&](Index index, Engine engine, float*) { multiply(engine, a[index], b[index], c[index]); });
 }

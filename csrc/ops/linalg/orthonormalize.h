@@ -1,9 +1,7 @@
 // Modified Gram-Schmidt for small matrices, in double precision. A column that nearly cancels is orthogonalised again.
 #pragma once
-#include "simd/vec.h"
 
-using Doubles = double __attribute__((vector_size(4 * W)));
-constexpr int WD = W / 2;
+#include "simd/vec.h"
 
 // A column, as its real parts followed by its imaginary parts, each padded with zeros to whole vectors.
 struct Column {
@@ -68,8 +66,9 @@ inline void forward(const Call& call) {
         column(j).scale(1 / left), inverse_column(j).scale(1 / left);
         for (Index i = 0; i < rows; ++i)
             result[2 * (i * dim + j)] = float(column(j).re(i)), result[2 * (i * dim + j) + 1] = float(column(j).im(i));
-        for (Index k = 0; inverse && k < dim; ++k)
-            inverse[2 * (j * dim + k)] = float(inverse_column(j).re(k)),
-                                   inverse[2 * (j * dim + k) + 1] = -float(inverse_column(j).im(k));
+        for (Index k = 0; inverse && k < dim; ++k) {
+            inverse[2 * (j * dim + k)] = float(inverse_column(j).re(k));
+            inverse[2 * (j * dim + k) + 1] = -float(inverse_column(j).im(k));
+        }
     }
 }

@@ -2,7 +2,7 @@
 // qlayers/ops/measure/clamp_probabilities.py says which values count as rounding.
 #pragma once
 
-#include "kets/mixture.h"
+#include "simd/vec.h"
 
 // The diagonals of some matrices, in the record's layout. Null `data` stands for identity matrices.
 struct Diagonals {
@@ -51,9 +51,9 @@ inline void forward(const Call& call) {
                 float reach = -1;  // a bound on negative rounding errors, computed only for a row that needs it
                 for (Index g = first; g < std::min(width, first + STRETCH); g += W) {
                     Vec p = load(values + row * width + g, width - g);
-                    p = Vec(select((p > 1) & (p <= ceiling), Bits(splat(1)), Bits(p)));
+                    p = select((p > 1) & (p <= ceiling), splat(1), p);
                     if (!any) {
-                        p = Vec(select(p < 0, Bits{}, Bits(p)));
+                        p = select(p < 0, Vec{}, p);
                     } else if (knows_terms && any_above(-p, 0)) {
                         if (reach < 0) reach = rounding * (1 + float(dim) * states.largest(row) * largest);
                         for (unsigned lanes = lanes_of((p < 0) & (p >= -reach)); lanes; lanes &= lanes - 1) {

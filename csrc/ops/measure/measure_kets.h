@@ -1,6 +1,12 @@
 // Measures a mixture ket by ket: p_g = Σ_l c_l |<v_g|ψ_l>|².
 #pragma once
 
+#include "binding/pass.h"
+#include "kets/kets.h"
+#include "kets/mixture.h"
+#include "measure/kets.h"
+#include "measure/kets_few_vectors.h"
+
 inline void forward(const Call& call) {
     const Mixture mixture(call);
     const BornRule born(call, mixture.tokens, mixture.dim);

@@ -1,6 +1,14 @@
 // Measures a mixture by forming its packed density matrix.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/blocked.h"
+#include "kets/kets.h"
+#include "kets/mixture.h"
+#include "kets/mixture_matrix.h"
+#include "measure/common.h"
+#include "measure/matrices.h"
+
 inline void forward(const Call& call) {
     const Mixture mixture(call);
     const Measurement all(call);

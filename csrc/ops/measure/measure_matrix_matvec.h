@@ -2,6 +2,10 @@
 // than it saves.
 #pragma once
 
+#include "binding/pass.h"
+#include "kets/mixture_matrix.h"
+#include "measure/common.h"
+
 inline Index work_of_applying(const Measurement& all) {
     return all.dim * (all.dim * (2 + all.operators / 16) + 4 * all.operators);
 }

@@ -1,6 +1,12 @@
 // Measures dense matrices by dot products with the projectors v_g v_g†.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/blocked.h"
+#include "kets/mixture_matrix.h"
+#include "measure/common.h"
+#include "measure/matrices.h"
+
 // Packs the matrices' Hermitian parts and passes them to `body` in pieces. A piece is large enough to be worth building
 // the projectors for and, if the matrices are small, small enough to stay in the cache. `room` is null, or memory for
 // the whole batch.
@@ -37,8 +43,7 @@ inline void backward(const Call& call) {
     if (all.vectors_gradient) pull_back_projectors(all, [&](const auto& body) { for_each_piece(all, gradient, body); });
     if (!gradient || !square) return;
     // For few vectors, building their complex projectors costs less than unpacking every state's gradient.
-    if (all.operators <= 32 &&
-        all.batch >= 8 * all.operators) {
+    if (all.operators <= 32 && all.batch >= 8 * all.operators) {
         const Scratch<float> projectors(2 * all.operators * square + packed_floats(1, all.dim));
         const float one = 1;
         for (Index g = 0; g < all.operators; ++g)

@@ -3,6 +3,12 @@
 // A token is one ket, a Kronecker product of two, or such a product times a gate, entry by entry.
 #pragma once
 
+#include "binding/pass.h"
+#include "gemm/blocked.h"
+#include "gemm/microkernel.h"
+#include "kets/kets.h"
+#include "measure/common.h"
+
 // A token's two factors and its joint ket, each as `Kets` with one row.
 struct FactoredToken {
     float norms[3];
@@ -67,10 +73,10 @@ void update_maxima(const MaxMeasurement<kComplex>& all, Index token, const float
     const Bits position = Bits{} + std::uint32_t(token % all.tokens);
     for (Index g = 0; g < operators; g += W) {
         const Index n = operators - g;
-        const Vec raw = load(probabilities + g), p = Vec(select(raw > 1, Bits(splat(1)), Bits(raw)));
+        const Vec raw = load(probabilities + g), p = select(raw > 1, splat(1), raw);
         const Vec peak = load(all.result + at + g, n);
         const Mask rises = (p > peak) | (p != p);
-        store(all.result + at + g, Vec(select(rises, Bits(p), Bits(peak))), n);
+        store(all.result + at + g, select(rises, p, peak), n);
         if (!all.reaches) continue;
         store(all.leaders + at + g, Vec(select(rises, position, Bits(load(all.leaders + at + g, n)))), n);
         const Bytes flags = __builtin_convertvector(rises | ((p == peak) & (p > 0)), Bytes);
@@ -134,8 +140,8 @@ INLINE void for_each_win(const MaxMeasurement<kComplex>& all, Index token, const
 
 // Computes the gradients of a token's factors from that of its joint ket, and adds to the gradient of the gate.
 template <bool kComplex>
-void pull_back_factors(const MaxMeasurement<kComplex>& all, const FactoredToken& token, const float* grad, float* a, float* b,
-                       float* gate) {
+void pull_back_factors(const MaxMeasurement<kComplex>& all, const FactoredToken& token, const float* grad, float* a,
+                       float* b, float* gate) {
     using Scalar = Number<Vec, kComplex>;
     constexpr int PARTS = kComplex ? 2 : 1;
     const auto add = [](float* target, Scalar z, Index n) {
@@ -173,7 +179,8 @@ void measure_backward(const Call& call) {
     const WorkerScratch memory(bands, sum_floats + 10 * half + 2 * W + operators);
     parallel(all.threads, bands, [&](Index band, int) {
         float *const sums = memory[int(band)], *const formed = sums + sum_floats, *const ket = formed + 2 * half;
-        float *const grad = ket + 2 * half, *const scratch = grad + 2 * half, *const shares = scratch + 4 * half + 2 * W;
+        float *const grad = ket + 2 * half, *const scratch = grad + 2 * half,
+                     *const shares = scratch + 4 * half + 2 * W;
         fill_zero(sums, sum_floats);
         for (Index state = band * all.batch / bands; state < (band + 1) * all.batch / bands; ++state) {
             fill_zero(shares, operators);
@@ -184,9 +191,11 @@ void measure_backward(const Call& call) {
                 bool wins = false;
                 if (all.mask[index])
                     for_each_win(all, index, [&](Index g) {
-                        if (!std::exchange(wins, true))
-                            all.read(index, formed, token), token.joint(0, 0, dim, ket, ket + half),
-                                fill_zero(grad, 2 * half);
+                        if (!std::exchange(wins, true)) {
+                            all.read(index, formed, token);
+                            token.joint(0, 0, dim, ket, ket + half);
+                            fill_zero(grad, 2 * half);
+                        }
                         const auto planar = [&](const float* row, Index i) {
                             return load_planar<kComplex>(row + i, half);
                         };
@@ -207,7 +216,8 @@ void measure_backward(const Call& call) {
                         }
                     });
                 float* const a = first_gradient ? first_gradient + PARTS * index * all.first_dim : scratch;
-                float* const b = second_gradient ? second_gradient + PARTS * index * all.second_dim : scratch + 2 * half;
+                float* const b =
+                    second_gradient ? second_gradient + PARTS * index * all.second_dim : scratch + 2 * half;
                 if (!wins) {
                     fill_zero(a, PARTS * all.first_dim), fill_zero(b, PARTS * all.second_dim);
                     continue;

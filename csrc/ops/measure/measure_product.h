@@ -1,6 +1,11 @@
 // Measures the Kronecker product of two unit kets, without storing it.
 #pragma once
 
+#include "gemm/blocked.h"
+#include "gemm/microkernel.h"
+#include "kets/kets.h"
+#include "measure/kets.h"
+
 // A `Reader` of unit(a) ⊗ unit(b).
 template <bool kComplex>
 struct Kronecker {

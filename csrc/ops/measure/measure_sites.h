@@ -4,8 +4,8 @@
 // of the more numerous side with each lane of a block of the other. All arithmetic is in double precision.
 #pragma once
 
-constexpr int WD = Simd<double>::width;
-using Doubles = VecOf<double>;
+#include "binding/pass.h"
+
 using Words = std::uint64_t __attribute__((vector_size(8 * WD)));
 using Integers = std::int64_t __attribute__((vector_size(8 * WD)));
 
@@ -137,8 +137,7 @@ struct Sites : Pass {
         else return {parts[0] - Doubles{}};
     }
 
-    // <y|x> of one site, for each lane of y. Products of floats are exact in double precision, so opposite terms
-    // cancel.
+    // <y|x> of one site, for each lane of y. Each term is rounded separately, so that opposite terms cancel exactly.
     INLINE void find_amplitudes(const Scalar* x, const Scalar* y, Scalar (&amplitudes)[WD]) const {
 #pragma GCC unroll 8
         for (int row = 0; row < WD; ++row) amplitudes[row] = dim() ? x[0] * conjugate(lane_of(y[0], row)) : Scalar{};
@@ -182,33 +181,33 @@ struct Sites : Pass {
                 other_norms[other] = few.norms(others + other * room, scaled ? 1.0 / dim() : 1);
             }
         });
-        parallel_ranges(threads, many.blocks(), (floats + 16 * WD * WD) * (1 + few.blocks()),
-                        [&](Index begin, Index end, int) {
-                            const Scratch<Scalar> lanes(room);
-                            for (Index block = begin; block < end; ++block) {
-                                many.read(block, 0, sites, lanes);
-                                const LongProduct norms = many.norms(lanes, 1);
-                                for (Index other = 0; other < few.blocks(); ++other) {
-                                    LongProduct products[WD];
-                                    multiply_sites(lanes, others + other * room, products);
-                                    Doubles values[WD], kept[WD];
+        parallel_ranges(
+            threads, many.blocks(), (floats + 16 * WD * WD) * (1 + few.blocks()), [&](Index begin, Index end, int) {
+                const Scratch<Scalar> lanes(room);
+                for (Index block = begin; block < end; ++block) {
+                    many.read(block, 0, sites, lanes);
+                    const LongProduct norms = many.norms(lanes, 1);
+                    for (Index other = 0; other < few.blocks(); ++other) {
+                        LongProduct products[WD];
+                        multiply_sites(lanes, others + other * room, products);
+                        Doubles values[WD], kept[WD];
 #pragma GCC unroll 8
-                                    for (int row = 0; row < WD; ++row) {
-                                        LongProduct& product = products[row];
-                                        product.mantissa /= norms.mantissa * other_norms[other].mantissa[row];
-                                        product.exponent -= norms.exponent + other_norms[other].exponent[row];
-                                        product.normalise();
-                                        values[row] = log ? product.logarithm() : product.value();
-                                        kept[row] = !log ? values[row] : product.mantissa == 0 ? Doubles{} : Doubles{} + 1;
-                                        if (log && !scaled) values[row] = values[row] > 0 ? Doubles{} : values[row];
-                                    }
-                                    for_each_pair(block, other, [&](Index row, Index lane, Index at) {
-                                        result[at] = float(values[row][lane]);
-                                        if (factors) factors[at] = kept[row][lane];
-                                    });
-                                }
-                            }
+                        for (int row = 0; row < WD; ++row) {
+                            LongProduct& product = products[row];
+                            product.mantissa /= norms.mantissa * other_norms[other].mantissa[row];
+                            product.exponent -= norms.exponent + other_norms[other].exponent[row];
+                            product.normalise();
+                            values[row] = log ? product.logarithm() : product.value();
+                            kept[row] = !log ? values[row] : product.mantissa == 0 ? Doubles{} : Doubles{} + 1;
+                            if (log && !scaled) values[row] = values[row] > 0 ? Doubles{} : values[row];
+                        }
+                        for_each_pair(block, other, [&](Index row, Index lane, Index at) {
+                            result[at] = float(values[row][lane]);
+                            if (factors) factors[at] = kept[row][lane];
                         });
+                    }
+                }
+            });
     }
 
     // Adds one site of a tile to the gradients. The gradient of an amplitude a is `gains` a / |a|².

@@ -1,6 +1,9 @@
 // The diagonal of ρσ, for the Hermitian parts ρ and σ of two dense matrices.
 #pragma once
 
+#include "binding/pass.h"
+#include "kets/mixture_matrix.h"
+
 // The hardware prefetcher cannot follow a transpose, so the next matrix is fetched while this one is in use.
 INLINE void fetch_row(const float* matrix, Index row, Index dim) {
     if (dim <= 128) prefetch(matrix + 2 * row * dim, 2 * dim);

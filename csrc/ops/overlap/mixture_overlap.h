@@ -1,6 +1,11 @@
 // tr(ρσ) of a mixture with each of several others, from the inner products of their kets.
 #pragma once
 
+#include "gemm/dispatch.h"
+#include "gemm/unpacked_rows.h"
+#include "overlap/inner_products.h"
+#include "overlap/inner_products_batched.h"
+
 inline void forward(const Call& call) {
     const MixturePairsInLanes mixtures(call, call.size("positions"));
     float* const result = call.buffer("result");

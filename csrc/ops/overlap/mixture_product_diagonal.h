@@ -1,6 +1,10 @@
 // The diagonal of ρσ for two mixtures, from the inner products of their kets.
 #pragma once
 
+#include "gemm/dispatch.h"
+#include "gemm/unpacked_rows.h"
+#include "overlap/inner_products.h"
+
 // (ρσ)_dd = Σ_r c_r x_r[d] conj((σ x_r)[d]).
 inline void forward(const Call& call) {
     const MixturePairs mixtures(call, 1);
@@ -26,7 +30,7 @@ inline void forward(const Call& call) {
 // Computes Γ source, or Γ† source if `im_sign` is -1, for every `step`-th row, and adds `added` if it is given. Γ is
 // diagonal. Real rows use only its real part.
 inline void scale_by_diagonal(const float* gamma, Index dim, Index parts, float im_sign, const AlignedRows& source,
-                 const AlignedRows& target, const AlignedRows* added, Index step) {
+                              const AlignedRows& target, const AlignedRows* added, Index step) {
     const Index pitch = step * source.pitch();
     for (Index i = 0; i < source.floats; i += W) {
         Vec re, im = {};
@@ -35,8 +39,8 @@ inline void scale_by_diagonal(const float* gamma, Index dim, Index parts, float 
         } else {
             const Vec pairs = load(gamma + i, 2 * dim - i), swapped = shuffle<Swap<1>>(pairs, pairs);
             const Mask even = (lane_numbers() & 1) == 0;
-            re = Vec(select(even, Bits(pairs), Bits(swapped)));
-            im = Vec(select(even, Bits(swapped), Bits(pairs))) * im_sign;
+            re = select(even, pairs, swapped);
+            im = select(even, swapped, pairs) * im_sign;
         }
         for (Index at = i; at < source.count * source.pitch(); at += pitch) {
             const Vec value = load(source.data + at);

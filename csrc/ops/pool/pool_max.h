@@ -1,6 +1,8 @@
 // `pool` followed by a maximum over positions, without storing the result of each position.
 #pragma once
 
+#include "pool/pool.h"
+
 // A group is one window of one batch row. For each feature, `winners` holds the position of the maximum, or TIED or
 // NONE.
 struct MaxPooling {
@@ -95,8 +97,9 @@ inline void forward(const Call& call) {
                     for (Index i = 0; i < features; i += W) {
                         const Vec value = load(pooled + i, features - i), peak = load(peaks + i);
                         const Mask wins = first ? Mask{} - 1 : (value > peak) | (value != value);
-                        const Bits kept = select(value == peak, Bits(Mask{} + MaxPooling::TIED), Bits(load(winners + i)));
-                        store(peaks + i, Vec(select(wins, Bits(value), Bits(peak))));
+                        const Bits kept =
+                            select(value == peak, Bits(Mask{} + MaxPooling::TIED), Bits(load(winners + i)));
+                        store(peaks + i, select(wins, value, peak));
                         store(winners + i, Vec(select(wins, Bits(Mask{} + int(position)), kept)));
                     }
                     first = false;

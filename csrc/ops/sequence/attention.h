@@ -1,8 +1,9 @@
 // Softmax attention whose scores are overlaps of kets or real dot products. It picks one of two layouts.
 #pragma once
+
 #include "sequence/attention.h"
-#include "sequence/attention_tiles.h"
 #include "sequence/attention_lanes.h"
+#include "sequence/attention_tiles.h"
 
 template <Score Kind>
 void run_pass(const Attention& a) {

@@ -1,6 +1,8 @@
 // Every state h_t = Σ_k K_k h_{t−1} K_k† + ρ_t of a sequence, on packed matrices.
 #pragma once
 
+#include "sequence/scan.h"
+
 template <bool kComplex>
 void scan_forward(const Call& call) {
     const Scan<float, kComplex> scan(call, 1, nullptr);

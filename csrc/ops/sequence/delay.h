@@ -1,6 +1,8 @@
 // Σ_n scales[n] ⊙ values[t − n, n] at each step t, so that term n of a step arrives n steps later.
 #pragma once
 
+#include "simd/vec.h"
+
 inline void forward(const Call& call) {
     const Index tokens = call.size("tokens"), terms = call.size("terms"), width = call.size("operators");
     const float *const values = call.operand("values"), *const scales = call.operand("scales");
@@ -38,8 +40,7 @@ inline void backward(const Call& call) {
                     if (values_gradient)
                         store(values_gradient + token * size + at, grad * load(scales + at, left), left);
                     if (!scales_gradient || n >= arriving) continue;
-                    float* const total = sums + token / RUN * size + at;
-                    store(total, load(total, left) + grad * load(values + token * size + at, left), left);
+                    add_to(sums + token / RUN * size + at, grad * load(values + token * size + at, left), left);
                 }
             }
         }

@@ -3,8 +3,9 @@
 // qlayers/ops/sequence/hmm_filter.py gives the reasons for the precision, the margin and the least probability.
 #pragma once
 
-constexpr int WD = Simd<double>::width;
-using Doubles = VecOf<double>;
+#include "sequence/scan.h"
+#include "sequence/scan_step.h"
+#include "sequence/symbols.h"
 
 // For each symbol that occurs, the matrix Σ_k |K_kij|² by columns, and the sum of its entries.
 struct Squares {

@@ -5,8 +5,8 @@
 // The backward pass sums rows times real parts and rows times imaginary parts, and combines them at the end.
 #pragma once
 
-constexpr int WD = Simd<double>::width;
-using Doubles = VecOf<double>;
+#include "pool/segments.h"
+#include "sequence/symbols.h"
 
 INLINE Doubles swapped(Doubles pairs) { return shuffle<Swap<1>>(pairs, pairs); }
 INLINE Doubles conjugated(Doubles pairs) {
@@ -23,8 +23,8 @@ struct KetFilter : Outcomes {
     const Index width = PARTS * dim, pitch = round_up(width, 2 * WD);
     const float* const kraus = call.operand("kraus");
     double *const kets = call.buffer<double>("kets"), *const last = call.buffer<double>("last");
-    double *const inverses = call.buffer<double>("inverses"), *const start_inverses =
-                                                                  call.buffer<double>("start_inverses");
+    double* const inverses = call.buffer<double>("inverses");
+    double* const start_inverses = call.buffer<double>("start_inverses");
 
     explicit KetFilter(const Call& call) : Outcomes(call, call.size("symbols"), call.operand<Index>("outcomes")) {}
 
@@ -63,7 +63,7 @@ struct KetFilter : Outcomes {
             for (int i = 0; i < HEIGHT; ++i) rows[i] = matrix + std::min(top + i, dim - 1) * width;
             for_each_vector([&](Index j, const auto& read) __attribute__((always_inline)) {
                 const Doubles entries = load(ket + j), first = kComplex ? conjugated(entries) : entries,
-                          second = swapped(entries);
+                              second = swapped(entries);
 #pragma GCC unroll 16
                 for (int i = 0; i < HEIGHT; ++i) {
                     const Doubles row = read(rows[i]);
@@ -110,7 +110,8 @@ struct KetFilter : Outcomes {
         Doubles total = {};
         for (Index i = 0; i < dim; ++i) {
             for_each_vector([&](Index j, const auto& read) __attribute__((always_inline)) {
-                const Doubles row = read(matrix + i * width), squares = ket ? load(ket + j) * load(ket + j) : Doubles{} + 1;
+                const Doubles row = read(matrix + i * width),
+                              squares = ket ? load(ket + j) * load(ket + j) : Doubles{} + 1;
                 total += row * row * (kComplex && ket ? squares + swapped(squares) : squares);
             });
         }
@@ -161,7 +162,7 @@ struct KetFilter : Outcomes {
                     // The reach is at most `all`, so it is needed only for a tiny probability.
                     const bool impossible = chance < least_probability(all, all, margin) &&
                                             chance < least_probability(reach_of(own, ket), all, margin);
-                    inverse = impossible ? 0 : 1 / std::sqrt(chance),
+                    inverse = impossible ? 0 : 1 / std::sqrt(chance);
                     logarithm = impossible ? -INFINITY : std::log(chance);
                     for (Index j = 0; j < width; j += WD) store(ket + j, load(image + j) * inverse);
                 }
@@ -204,25 +205,20 @@ struct KetFilter : Outcomes {
 
     // Each symbol's gradient is Σ grad ket† over its steps, in an order that does not depend on the threads.
     void sum_outer_products(const double* grads, float* gradient) const {
-        std::vector<Index> bounds(symbols + 2);
-        for (Index token = 0; token < batch * tokens; ++token)
-            if (is_live(token)) ++bounds[outcomes[token] + 2];
-        for (Index symbol = 0; symbol < symbols; ++symbol) bounds[symbol + 2] += bounds[symbol + 1];
-        const Scratch<Index> order(bounds.back());
-        for (Index token = 0; token < batch * tokens; ++token)
-            if (is_live(token)) order[bounds[outcomes[token] + 1]++] = token;
+        const Segments segments(outcomes, batch * tokens, symbols, [&](Index token) { return is_live(token); });
         // A tile has HEIGHT rows and a task has BAND rows. CHUNK steps are gathered at a time.
         constexpr Index HEIGHT = 4, BAND = 64, CHUNK = 64;
         const Index bands = ceil_div(width, BAND),
-                    floats = std::min(BAND, width) * width * (2 + bounds.back() / symbols / 2);
+                    floats = std::min(BAND, width) * width * (2 + segments.count() / symbols / 2);
         parallel_ranges(threads, symbols * bands, floats, [&](Index begin, Index end, int) {
             const Scratch<double> sums(BAND * pitch), right(CHUNK * pitch), left(CHUNK * BAND);
             fill_zero(right, CHUNK * pitch), fill_zero(left, CHUNK * BAND);
             for (Index task = begin; task < end; ++task) {
                 const Index symbol = task / bands, first = task % bands * BAND, height = std::min(BAND, width - first);
                 fill_zero(sums, round_up(height, HEIGHT) * pitch);
-                for (Index done = bounds[symbol]; done < bounds[symbol + 1]; done += CHUNK) {
-                    const Index steps = std::min(CHUNK, bounds[symbol + 1] - done);
+                const Index *const order = segments[symbol].begin(), count = segments[symbol].end() - order;
+                for (Index done = 0; done < count; done += CHUNK) {
+                    const Index steps = std::min(CHUNK, count - done);
                     for (Index step = 0; step < steps; ++step) {
                         copy(kets + order[done + step] * width, right + step * pitch);
                         std::copy_n(grads + order[done + step] * width + first, height, left + step * BAND);
@@ -234,7 +230,8 @@ struct KetFilter : Outcomes {
                 for (Index i = 0; i < height; i += PARTS) {
                     float* const row = gradient + (symbol * dim + (first + i) / PARTS) * width;
                     for (Index j = 0; j < width; j += WD) {
-                        const Doubles total = joined(load(sums + i * pitch + j), load(sums + (i + PARTS - 1) * pitch + j));
+                        const Doubles total =
+                            joined(load(sums + i * pitch + j), load(sums + (i + PARTS - 1) * pitch + j));
                         store_numbers(row + j, Number<Doubles, false>{total}, width - j);
                     }
                 }
