@@ -28,7 +28,7 @@ from examples.datasets import dailydialog
 from examples.datasets.meld import EMOTIONS, read_meld
 
 DROPOUT = 0.3
-# Each set's reader, its schedule, and the figure that its papers report.
+# Each data set's reader, its training schedule, and the metric that its papers report.
 DATASETS = {
     "meld": (read_meld, Schedule(6, 8, 1e-3, weight_decay=0.05, anneal=True), "f1"),
     "dailydialog": (dailydialog.read_dailydialog, Schedule(2, 16, 1e-3, weight_decay=0.05, anneal=True), "emotion_f1"),
@@ -36,7 +36,7 @@ DATASETS = {
 
 
 class Convolution(nn.Module):
-    """An utterance as the maximum of each filter over its windows of three tokens."""
+    """Encodes an utterance as the maximum of each filter over its windows of three tokens."""
 
     def __init__(self, token_dim: int, width: int) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class Convolution(nn.Module):
 
 
 class MeasuredMixture(nn.Module):
-    """An utterance as the probabilities ⟨v_g|ρ|v_g⟩ of its tokens' density matrix."""
+    """Encodes an utterance as the probabilities ⟨v_g|ρ|v_g⟩ of its tokens' density matrix."""
 
     def __init__(self, token_dim: int, width: int, dim: int = 32) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class MeasuredMixture(nn.Module):
 
 
 class CESTa(nn.Module):
-    """Utterances come end to end, `[U, ...]`; `mask` `[B, T]` says where each stands in its conversation."""
+    """The U utterances of a batch come concatenated, as `[U, ...]`. `mask` `[B, T]` places them in conversations."""
 
     def __init__(self, token_dim: int, classes: int, quantum: bool, width: int = 128) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class CESTa(nn.Module):
         return pad_packed_sequence(self.bilstm(packed)[0], batch_first=True)[0][mask]
 
     def speaker_context(self, u: Tensor, speakers: Tensor, mask: Tensor) -> Tensor:
-        """Runs the LSTM over each speaker's own turns, apart from everyone else's."""
+        """Runs the LSTM separately over each speaker's own turns."""
         earlier = (speakers[:, :, None] == speakers[:, None]).tril(-1).sum(2)[mask]
         voice = torch.stack([mask.nonzero()[:, 0], speakers[mask]]).unique(dim=1, return_inverse=True)[1]
         monologues = u.new_zeros(int(voice.max()) + 1, int(earlier.max()) + 1, u.shape[1])
@@ -92,7 +92,7 @@ class CESTa(nn.Module):
     def forward(
         self, tokens: Tensor, token_mask: Tensor, speakers: Tensor, mask: Tensor, labels: Tensor | None = None
     ) -> Tensor:
-        """With `labels` `[U]`, the loss ln Z − score for each turn; without, the Viterbi labels `[U]`."""
+        """With `labels` `[U]`, returns the CRF loss per turn. Without them, returns the Viterbi labels `[U]`."""
         e = self.emissions(tokens, token_mask, speakers, mask)
         if labels is not None:
             return -self.crf(e, spread(labels, mask), mask, reduction="token_mean")
@@ -100,12 +100,12 @@ class CESTa(nn.Module):
 
 
 def spread(turns: Tensor, mask: Tensor) -> Tensor:
-    """From `[U, ...]` to `[B, T, ...]`, padded with zeros."""
+    """Scatters concatenated turns `[U, ...]` into `[B, T, ...]`, padded with zeros."""
     return turns.new_zeros(*mask.shape, *turns.shape[1:]).index_put((mask,), turns)
 
 
 def emotion_metrics(labels: ArrayLike, predicted: ArrayLike) -> Metrics:
-    """The usual figures, and the micro-averaged F1 of every emotion but neutral."""
+    """The usual metrics, and the micro-averaged F1 over all emotions except neutral."""
     felt = [label for label, name in enumerate(EMOTIONS) if name != "neutral"]
     micro = f1_score(labels, predicted, labels=felt, average="micro", zero_division=0)
     return classification_metrics(labels, predicted) | {"emotion_f1": float(micro)}

@@ -43,7 +43,7 @@ class CNM(Matcher):
         self.measurement = ql.Measurement(vectors.shape[1], operators)
 
     def features(self, ids: Tensor) -> Tensor:
-        rho = self.words(ids, "norm")  # [..., L, W, D, D]; longer vectors weigh more
+        rho = self.words(ids, "norm")  # [..., L, W, D, D]; words with longer vectors get more weight
         return self.measurement(rho, max_over=ids != 0).flatten(-2)
 
 
@@ -60,12 +60,12 @@ class PooledWords(Matcher):
 
 
 def triplet_hinge(scores: Tensor, _: object) -> Tensor:
-    """For the scores `[B, 2]` of a correct and a wrong answer."""
+    """The hinge loss on the scores `[B, 2]` of a correct and a wrong answer."""
     return (MARGIN - scores[:, 0] + scores[:, 1]).relu().mean()
 
 
 def ranking_metrics(scores: Tensor, questions: Sequence[Question]) -> Metrics:
-    """MAP and MRR for the scores of all answers, end to end; `clean` leaves out questions with no wrong answer.
+    """MAP and MRR from the concatenated scores of all answers. `clean` leaves out questions with no wrong answer.
 
     A tie goes to the wrong answer, since the files tend to list the correct ones first.
     """
@@ -98,7 +98,7 @@ class Pairs:
         return [self.table.pad(questions), self.table.pad(torch.tensor(answers))], ()
 
     def triplets(self) -> Split:
-        """Each correct answer, against a wrong one that is drawn anew each time."""
+        """Pairs each correct answer with a wrong one, which is drawn again each time."""
         return Split(
             torch.tensor(list(self.rivals)),
             lambda rows: self.batch([[row, random.choice(self.rivals[row])] for row in rows.tolist()]),

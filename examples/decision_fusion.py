@@ -40,7 +40,7 @@ def fit_observables(verdicts: Tensor) -> Tensor:
     By least squares, |⟨M|G⟩|² is M's share of positive verdicts and 2|⟨M|N⟩|² - 1 the correlation of M's with N's.
     """
     count, verdicts = verdicts.shape[1], verdicts.double()
-    shares, correlations = verdicts.mean(0), verdicts.T.corrcoef().nan_to_num()  # a constant verdict has none
+    shares, correlations = verdicts.mean(0), verdicts.T.corrcoef().nan_to_num()  # NaN for a constant verdict
     pairs, data_set = torch.ones(count, count, dtype=torch.bool).triu(1), torch.tensor([1.0, 0.0], dtype=torch.float64)
 
     def errors(angles: Any) -> Any:
@@ -60,7 +60,7 @@ class QuantumFusion:
 
     @classmethod
     def fit(cls, probabilities: Tensor, labels: Tensor) -> "QuantumFusion":
-        """|⟨+|G⟩|² is the share of positive labels. That leaves |+⟩ free to turn about |G⟩, so the labels choose."""
+        """Sets |⟨+|G⟩|² to the share of positive labels, and picks the remaining phase of |+⟩ that fits them best."""
         observables = fit_observables(probabilities > 0.5)
         theta = 2 * labels.double().mean().sqrt().acos()
         candidates = qubit(theta.expand(TURNS), torch.arange(TURNS, dtype=torch.float64) * 2 * math.pi / TURNS)
@@ -90,7 +90,7 @@ class AttentiveGRU(nn.Module):
 
 
 class Classifiers(nn.ModuleList):
-    """The modalities' logits `[B, M]`. They share no parameter, so training them together trains each alone."""
+    """Gives each modality's logit, `[B, M]`. They share no parameter, so joint training equals separate training."""
 
     def forward(self, modalities: Sequence[Tensor], mask: Tensor) -> Tensor:
         return torch.cat([classify(features, mask) for classify, features in zip(self, modalities, strict=True)], -1)
@@ -114,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     args = dataset_parser("decision_fusion", __doc__, ["mosi"], encoder=False).parse_args(argv)
     trainer = Trainer(args.device, args.seed)
     data, schedule = mosi.read_utterances(args.data), chosen_schedule(args, SCHEDULE)
-    # The features give the training labels away, so the fusions are fitted to videos that a rehearsal held out.
+    # The features leak the training labels, so the fusions are fitted to videos that `mosi.rehearsal` held out.
     rehearsals = opinions.splits(Namespace(**vars(args) | {"validate": True}))
     held_out = torch.cat([classify(trainer, each, schedule)[1] for each in rehearsals])
     held_out_labels = torch.cat([each.labels[each.test] for each in rehearsals])

@@ -58,7 +58,7 @@ def state_similarity(soft_labels: Tensor, members: Tensor) -> Tensor:
 
 
 def diagonal_similarity(soft_labels: Tensor, members: Tensor) -> Tensor:
-    """The fidelity that is left without the off-diagonal entries: the control for `state_similarity`."""
+    """The fidelity of the diagonals alone, which is the control for `state_similarity`."""
     roots = centres(soft_labels, members).sqrt()
     return F.measure(roots, roots)
 
@@ -77,7 +77,7 @@ class Corpus:
         return self.features[split][rows], labels
 
     def accuracy(self, split: int, scores: Tensor) -> float:
-        """How often the best-scored emotion is one of the text's own."""
+        """How often the emotion with the best score is among the text's labels."""
         return self.members[split].gather(1, scores.argmax(1, keepdim=True)).float().mean().item()
 
 
@@ -129,7 +129,7 @@ def pair_correlation(first: Tensor, second: Tensor) -> float:
 
 
 def judge(similarity: Tensor, names: list[str], groups: dict[str, str]) -> Metrics:
-    """Agreement with Ekman's groups: of the map, and how often a pair within a group outranks a pair across two."""
+    """Agreement with Ekman's groups: of the mapping, and how often a pair within a group outranks a pair across two."""
     pairs = np.triu_indices(len(names), 1)
     together = [groups[names[a]] == groups[names[b]] for a, b in zip(*pairs, strict=True)]
     mapped = [groups[name] == basic for name, basic in nearest_basic(similarity, names).items()]

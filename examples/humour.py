@@ -84,7 +84,7 @@ def language_features(model: Any, jokes: list[Joke]) -> Tensor:
 @torch.no_grad()
 def word_features(table: Tensor, jokes: list[Joke]) -> tuple[Tensor, Tensor]:
     """The mean word vectors of both parts, `[N, 2 D]`, and their `entropy_and_overlap`."""
-    table = table - table.mean(0)  # or the direction that all words share would dominate every state
+    table = table - table.mean(0)  # otherwise the direction that all words share would dominate every state
     means, quantum = [], []
     for start in range(0, len(jokes), JOKES_PER_BATCH):
         parts = [[table[ids] for ids in part] for part in zip(*jokes[start : start + JOKES_PER_BATCH], strict=True)]

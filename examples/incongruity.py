@@ -101,7 +101,7 @@ def read_tweets(args: Namespace) -> tuple[list[list[Tweet]], dict[str, bytes]]:
     """The training, validation and test tweets, and the pictures that the data set itself has, by id."""
     if args.dataset != "mvsa_single":
         return (read_mmsd2 if args.dataset == "mmsd2" else read_cai)(args.data), {}
-    posts = list({post.text: post for post in read_mvsa(args.data)}.values())  # a repeat could span two splits
+    posts = list({post.text: post for post in read_mvsa(args.data)}.values())  # a repeat could leak across splits
     tweets = [Tweet(str(row), post.text, post.sentiment) for row, post in enumerate(posts)]
     splits = [[tweet for row, tweet in enumerate(tweets) if row % 10 in part] for part in (range(7), [7], [8, 9])]
     return splits, {str(row): post.image for row, post in enumerate(posts)}
@@ -138,7 +138,7 @@ def encode(args: Namespace, tweets: list[Tweet], own: dict[str, bytes], device: 
         image = TokenFeatures(vectors, torch.zeros(len(vectors), dtype=torch.long), offsets)
     else:
         image = encoder(attributes)
-    encoder.max_length = 32 if args.image_text else 12  # the paper's ten tokens of hashtags, and two special ones
+    encoder.max_length = 32 if args.image_text else 12  # the paper's ten hashtag tokens, plus two special ones
     return [text, image, encoder(tags)]
 
 

@@ -57,7 +57,8 @@ class QMF(nn.Module):
     def __init__(self, sizes: Sequence[int], words: int) -> None:
         super().__init__()
         self.encoders = Encoders(sizes)
-        # The paper starts a word's phases at 0, π/2 or π by its sentiment: a global phase, which no mixture can feel.
+        # The paper starts a word's phases at 0, π/2 or π by its sentiment. That is a global phase, which has no effect
+        # on a mixture, so they start at zero here.
         self.phases = nn.Parameter(torch.zeros(len(sizes), words, DIM))
         self.beta = nn.Parameter(torch.zeros(len(sizes)))
         self.measurement = ql.Measurement(DIM ** len(sizes), OPERATORS, scaled=True)
@@ -88,7 +89,7 @@ class Concatenation(nn.Module):
     def __init__(self, sizes: Sequence[int]) -> None:
         super().__init__()
         self.encoders = Encoders(sizes)
-        wide = DIM ** len(sizes)  # which gives it as many parameters as the measurement has
+        wide = DIM ** len(sizes)  # as many parameters as the measurement has
         self.fusion = nn.Sequential(nn.Linear(DIM * len(sizes), wide), nn.ReLU(), nn.Linear(wide, OPERATORS))
         self.classifier = classifier()
 
@@ -97,7 +98,7 @@ class Concatenation(nn.Module):
 
 
 def trace_to(keep: Sequence[int], trainer: Trainer, model: QMF, fold: Fold) -> QMF:
-    """A copy that predicts from some modalities alone. No weight changes, but the outcomes are standardised anew."""
+    """A copy of the model that predicts from some modalities alone. Only the outcomes' statistics are refitted."""
     model = copy.deepcopy(model)
     model.keep = keep
     norm = model.classifier[0]

@@ -85,7 +85,7 @@ class Influence(nn.Module):
 
 
 class QMN(nn.Module):
-    """Labels the turns `[B, T]` under `mask`, from their `Tokens` `[N, L, F]`, which lie end to end."""
+    """Labels the turns `[B, T]` under `mask`, from their concatenated `Tokens` `[N, L, F]`."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -106,7 +106,7 @@ class QMN(nn.Module):
         for gates, opening in zip(self.from_input(x).unbind(1), openings.unbind(1), strict=True):
             enter, forget, news, output = (gates + self.from_hidden(hidden)).chunk(4, -1)
             cell = forget.sigmoid() * cell + enter.sigmoid() * news.tanh()
-            hidden = (output.sigmoid() + opening) * cell.tanh()  # an LSTM whose output gate the influence opens further
+            hidden = (output.sigmoid() + opening) * cell.tanh()  # an LSTM with the influence added to its output gate
             outputs.append(hidden)
         helpers = {"own state": own_state[mask], "expected state": expected_state[mask].log()}
         return self.heads(torch.stack(outputs, 1)[mask]) | helpers
@@ -142,12 +142,12 @@ class PlainLSTM(nn.Module):
 
 
 def spread(turns: Tensor, mask: Tensor) -> Tensor:
-    """Turns end to end, `[N, W]` → `[B, T, W]`."""
+    """Scatters concatenated turns `[N, W]` into `[B, T, W]`, padded with zeros."""
     return turns.new_zeros(*mask.shape, turns.shape[-1]).index_put((mask,), turns)
 
 
 def loss(logits: Tasks, labels: Tasks) -> Tensor:
-    """Every output that is not a task of its own is one more guess at the sentiment."""
+    """Cross entropy. Each output that has no labels of its own is trained on the sentiment."""
     return summed_cross_entropy(logits, {name: labels.get(name, labels["sentiment"]) for name in logits})
 
 

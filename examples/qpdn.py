@@ -24,7 +24,7 @@ SCHEDULE = Schedule(epochs=4, batch_size=128, learning_rate=3e-3, anneal=True)
 DIM, OPERATORS = 100, 100
 CONSTANT = 0.5
 DROPOUT = 0.3
-WORD_DROPOUT = {"trec": 0.0, "mpqa": 0.0}  # too short to spare a word; the others drop a quarter
+WORD_DROPOUT = {"trec": 0.0, "mpqa": 0.0}  # these texts are too short to drop words; the other sets drop a quarter
 
 
 class QPDN(nn.Module):
@@ -38,7 +38,7 @@ class QPDN(nn.Module):
     def forward(self, ids: Tensor) -> Tasks:
         weights = F.masked_softmax(self.importance[ids], ids != 0)
         rho = self.words(ids, weights)  # ρ = Σ_l w_l ψ_l ψ_l†
-        return {"class": self.head(self.measurement(rho))}  # of D p_k, where p_k = ⟨v_k|ρ|v_k⟩
+        return {"class": self.head(self.measurement(rho))}  # the head reads D p_k, where p_k = ⟨v_k|ρ|v_k⟩
 
 
 class BagOfWords(nn.Module):
@@ -55,7 +55,7 @@ class BagOfWords(nn.Module):
 
 
 class DropWords(nn.Dropout):
-    """Turns some words into padding during training, or the tables learn the sentences by heart within two epochs."""
+    """Turns some words into padding during training. Without it, the tables memorise the sentences in two epochs."""
 
     def forward(self, ids: Tensor) -> Tensor:
         return ids * super().forward(torch.ones_like(ids, dtype=torch.float32)).bool()

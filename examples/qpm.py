@@ -43,9 +43,10 @@ class ComplexEncoder(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.amplitude = nn.Linear(size, DIM)
-        nn.init.constant_(self.amplitude.bias[0], CONSTANT)  # a measurement cannot tell x from -x, but c + x from c - x
+        # A measurement cannot tell x from -x, but can tell c + x from c - x.
+        nn.init.constant_(self.amplitude.bias[0], CONSTANT)
         self.phase = nn.Embedding.from_pretrained(torch.zeros(IDS, DIM), freeze=False)
-        self.theta = nn.Parameter(torch.rand(()))  # only felt against another modality
+        self.theta = nn.Parameter(torch.rand(()))  # matters only relative to another modality
 
     def forward(self, tokens: Tokens) -> Tensor:
         phase = self.phase(tokens.ids) + self.theta

@@ -47,7 +47,7 @@ class QuantumAttention(nn.Module):
 
 
 class ClassicalAttention(nn.Module):
-    """The twin: linear maps give the query, key and value, and dot products the scores."""
+    """The classical counterpart: linear maps give the query, key and value, and dot products give the scores."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class ClassicalAttention(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Each word plus what it attends to, averaged over the sentence. With no attention, this is the baseline."""
+    """Adds to each word what it attends to, and averages over the sentence. Without attention, it is the baseline."""
 
     def __init__(self, vectors: Tensor, classes: int, attention: nn.Module | None) -> None:
         super().__init__()

@@ -32,11 +32,11 @@ class DigitNet(nn.Module):
         self.head = nn.Sequential(nn.BatchNorm1d(MEASUREMENTS), nn.ReLU(), nn.Linear(MEASUREMENTS, CLASSES))
 
     def probabilities(self, pixels: Tensor, ink: Tensor) -> Tensor:
-        """D times the probabilities, so that they are about one."""
+        """The probabilities times D, so that they are of order one."""
         return self.measurement(self.embedding(pixels, weights=ink))
 
     def naive_probabilities(self, pixels: Tensor, ink: Tensor) -> Tensor:
-        """The same numbers as a paper's formulas give them in plain torch, with every matrix stored."""
+        """The same numbers from a paper's formulas in plain torch, with every matrix stored."""
         kets = nn.functional.normalize(self.embedding.amplitude[pixels], dim=-1)
         kets = kets * torch.exp(1j * self.embedding.phase[pixels])
         weights = ink / ink.sum(-1, keepdim=True)
@@ -50,7 +50,7 @@ class DigitNet(nn.Module):
 
 
 def milliseconds(probabilities: Callable[..., Tensor], inputs: Sequence[Tensor], repeats: int) -> float:
-    """The median time of a forward and backward pass, after one that warms up."""
+    """The median time of a forward and backward pass, after one warm-up pass."""
     times = []
     for _ in range(1 + repeats):
         start = time.perf_counter()
@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
 
     net = DigitNet()
     trainer.fit(net, data[train], Schedule(epochs=20, learning_rate=0.01, anneal=True))
-    predicted = trainer.predict(ql.freeze(net), data[test]).argmax(1)  # measures each pixel's ket once for all
+    predicted = trainer.predict(ql.freeze(net), data[test]).argmax(1)  # freezing measures each ket only once
     linear = LogisticRegression(max_iter=1000).fit(ink[train], labels[train]).predict(ink[test])
 
     batch = [tensor.to(trainer.device) for tensor in data.load(torch.arange(Schedule.batch_size))[0]]

@@ -26,7 +26,7 @@ LABELS = ["not sarcastic", "sarcastic"]
 
 
 class BertWithMeasurement(BertPreTrainedModel):
-    """`from_pretrained` on a plain BERT starts the head afresh; qlayers' layers need no `_init_weights`."""
+    """`from_pretrained` on a plain BERT initialises a new head. qlayers' layers need no `_init_weights`."""
 
     def __init__(self, config: Any, dim: int = 32, num_operators: int = 128) -> None:
         super().__init__(config)

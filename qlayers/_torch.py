@@ -1,7 +1,7 @@
-"""Every private name of torch that qlayers uses. Each is probed here, and has a stand-in for the day that it is gone.
+"""Every private torch API that qlayers uses, each with a fallback for a release that lacks it.
 
-A stand-in keeps results right by a slower way, or makes the one feature that needs the name raise.
-Nothing here changes torch; what does is in `_torch_workarounds.py`.
+A fallback gives the same results more slowly, or raises in the one feature that needs the API. Nothing here changes
+torch: the code that does is in `_torch_workarounds.py`.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 
 
 def _find(path: str, stand_in: Any = None) -> Any:
-    """Look up "module:attribute.attribute"."""
+    """Import "module:attribute.attribute", or return the stand-in if it does not exist."""
     module, _, attribute = path.partition(":")
     try:
         return operator.attrgetter(attribute)(importlib.import_module(module))
@@ -43,7 +43,7 @@ def _assert_on_the_host(condition: Tensor, message: str) -> None:
         raise RuntimeError(message)
 
 
-# Where one of these says yes, a slower and more general way is taken.
+# A true answer from one of these selects a slower and more general path, so their fallback is always true.
 transforms_active: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", _perhaps)
 dispatch_modes: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", _perhaps)
 is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", _perhaps)
@@ -70,7 +70,7 @@ push_function_mode: Callable[[Any], None] = _find("torch:_C._push_on_torch_funct
 _HAS_MODE_STACK = None not in (_function_mode_at, pop_function_mode, push_function_mode)
 _unwrap_if_dead = _find("torch:_C._functorch.unwrap_if_dead")
 
-# These two ask what torch's public functions would, without the layers of Python around them.
+# These two give the same answers as torch's public functions, without the overhead of their Python wrappers.
 compiler_is_at_work: Callable[[], Any] = torch.compiler.is_compiling
 if _find("torch.compiler:_is_compiling_flag") is not None:
     compiler_is_at_work = functools.partial(vars(torch.compiler).get, "_is_compiling_flag")
@@ -84,19 +84,19 @@ def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dt
     return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
-# Inductor's allocator, which skips the dispatcher. `torch.empty` would be a tenth of a small call.
+# This is Inductor's allocator, which skips the dispatcher. `torch.empty` would take a tenth of a small call's time.
 empty_on_cpu: Callable[..., Tensor] = _find("torch:_C._dynamo.guards._empty_strided_cpu", _empty_strided)
 
 
 def run_while_tracing(function: Any) -> Any:
-    """Like `torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    """Like `torch.compiler.assume_constant_result`, but without importing the whole compiler."""
     function._dynamo_marked_constant = True
     return function
 
 
 @run_while_tracing
 def _shortened(message: str, limit: int) -> str:
-    """The first `limit` bytes at most, cut between words. Messages name the cause first and the cure last."""
+    """Cut a message to at most `limit` bytes, between words. Messages name the cause first, so that part survives."""
     if len(message.encode()) <= limit:
         return message
     start = message.encode()[: limit - 3].decode(errors="ignore")
@@ -104,16 +104,17 @@ def _shortened(message: str, limit: int) -> str:
 
 
 def assert_async(condition: Tensor, message: str) -> None:
-    """Fail when the device reaches a false condition, without waiting for it.
+    """Fail when the device reaches a false condition, without waiting for the device.
 
-    Whatever the condition, torch raises at once for a message of 250 bytes on MPS, or 255 on CUDA. It is bounded on
-    every device, since a traced graph may move to another. Where MPS has no such assert, the CPU checks and waits.
+    torch raises at once, whatever the condition, if the message has 250 bytes on MPS or 255 on CUDA. The message is
+    shortened on every device, since a traced graph may be moved to another. If MPS lacks this assertion, the CPU waits
+    for the condition and checks it.
     """
     _assert_async(condition.cpu() if condition.is_mps and not _MPS_ASSERTS else condition, _shortened(message, 249))
 
 
 def only_default_device_watches() -> bool:
-    """Where one function mode is in force: whether it is torch's default device."""
+    """Whether the only active torch function mode is that of the default device. There must be exactly one mode."""
     return _HAS_MODE_STACK and type(_function_mode_at(0)) is _DEVICE_MODE
 
 
@@ -122,14 +123,14 @@ def forward_mode_active() -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a compiler, a tracer or a transform follows the calls."""
+    """Whether a compiler, a tracer, a dispatch mode or a function transform is recording the calls."""
     if is_dynamo_compiling() or compiler_is_at_work() or transforms_active() or dispatch_modes():
         return True
     return not _HAS_LEVEL or forward_ad._current_level >= 0 or _jit_is_tracing()
 
 
 def apply(function: Any, constant: Any, tensors: Sequence[Tensor]) -> Any:
-    """`function.apply(constant, *tensors)` where no transform is active, without the Python that looks for one."""
+    """Call `function.apply(constant, *tensors)` without its check for functorch transforms. None may be active."""
     if _unwrap_if_dead is None:
         return function.apply(constant, *tensors)
     return super(torch.autograd.Function, function).apply(constant, *map(_unwrap_if_dead, tensors))
@@ -140,17 +141,17 @@ def may_hook_saved_tensors() -> bool:
 
 
 def version(tensor: Tensor) -> int | None:
-    """How often a tensor's memory was changed in place; None where torch keeps no count."""
+    """The tensor's count of in-place changes, or None if torch keeps no count."""
     return tensor._version if _HAS_VERSION and not tensor.is_inference() else None
 
 
 def version_again(tensor: Tensor) -> int:
-    """The same, more quickly, of a tensor that is known to have one."""
+    """A faster `version`, for a tensor that is known to have a count."""
     return tensor._version
 
 
 def may_change_unseen(tensor: Tensor) -> bool:
-    """Whether the tensor has no count of its changes, or is one that an optimiser may step, or a view of that."""
+    """Whether a change might go undetected: the tensor has no version count, or is a parameter or a view of one."""
     if not (_HAS_BASE and _HAS_VERSION) or type(tensor) is not Tensor or tensor.is_inference():
         return True
     base = tensor._base
@@ -159,8 +160,8 @@ def may_change_unseen(tensor: Tensor) -> bool:
 
 
 def reentrant_checkpoint() -> Any:
-    """Under no_grad: the context of the reentrant checkpoint whose first run this is, if any."""
-    if _forward_grad_enabled() or torch.is_inference_mode_enabled():  # only a `Function` turns both kinds off
+    """The context of the reentrant checkpoint whose forward pass is running, or None. Call it only under no_grad."""
+    if _forward_grad_enabled() or torch.is_inference_mode_enabled():  # only a `Function` disables both modes
         return None
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code.co_varnames[:2] != ("ctx", "run_function"):
@@ -169,7 +170,7 @@ def reentrant_checkpoint() -> Any:
 
 
 def as_parameter(tensor: Any) -> Any:
-    """Make `isinstance` take a tensor of a subclass for a parameter, as `nn.Parameter` does."""
+    """Make a tensor subclass pass `isinstance(tensor, nn.Parameter)`, in the way that `nn.Parameter` does."""
     tensor._is_param = True
     return tensor
 
@@ -181,14 +182,14 @@ def may_be_inside_ddp() -> bool:
 
 
 def example_of(size: Any) -> int:
-    """A size, or the example behind a traced one. Reading it adds no guard."""
+    """The size itself or, if it is symbolic, its example value. Reading it adds no guard."""
     if isinstance(size, int):
         return size
     return int(size) if isinstance(size, Tensor) else getattr(size.node, "hint", None) or 64  # jit.trace gives tensors
 
 
 def parallel_for() -> int:
-    """The address of the C function that lends torch's threads, or zero."""
+    """The address of `torch_parallel_for`, through which C++ uses torch's thread pool, or zero."""
     try:  # a look-up in torch's extension also searches the libraries that it links to
         return ctypes.cast(ctypes.CDLL(_find("torch:_C.__file__")).torch_parallel_for, ctypes.c_void_p).value or 0
     except AttributeError:
@@ -196,7 +197,7 @@ def parallel_for() -> int:
 
 
 def call_as_usual(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Answer `__torch_function__` as if the class had none."""
+    """Run a function from `__torch_function__` as if the subclass did not override it."""
     if _without_subclasses is None:
         return NotImplemented
     with _without_subclasses():
@@ -205,7 +206,7 @@ def call_as_usual(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def lazy_bits_honoured() -> Iterator[None]:
-    """Below a dispatch mode, such as the compiler's first run, torch would ignore the `.conj()` of a formula."""
+    """Re-enable lazy conjugation and negation, which torch ignores below a dispatch mode such as the compiler's."""
     if _exclude_key is None or _keys is None:
         raise _gone("torch._C._SetExcludeDispatchKeyGuard", "running plain torch inside a traced operation")
     with _exclude_key(_keys.Conjugate, False), _exclude_key(_keys.Negative, False):
@@ -213,13 +214,13 @@ def lazy_bits_honoured() -> Iterator[None]:
 
 
 def register_pytree(cls: type, name: str, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
-    """`flatten` gives the children and a context that starts with their names."""
+    """Register a pytree node. `flatten` returns the children, and a context whose first item holds their names."""
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], Any]:
         children, context = flatten(node)
         return [(_attribute_key(key), child) for key, child in zip(context[0], children, strict=True)], context
 
-    if _register_node is not None and _attribute_key is not None:  # else torch.export refuses the class, and says so
+    if _register_node is not None and _attribute_key is not None:  # without these, torch.export refuses the class
         _register_node(cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys)
 
 
@@ -232,14 +233,14 @@ def argument_names(overload: Any) -> list[str]:
 
 
 def is_mutating_custom_op(function: Any) -> bool:
-    """Whether it is an operator from outside torch, or a packet of such, whose schema says that it writes."""
+    """Whether it is a custom operator, or a packet of overloads, whose schema says that it mutates an argument."""
     overloads = [getattr(function, name) for name in function.overloads()] if hasattr(function, "overloads") else []
     schemas = [x._schema for x in (function, *overloads) if hasattr(x, "_schema")]
     return any([schema.is_mutable and not schema.name.startswith("aten::") for schema in schemas])
 
 
 def real_behind(fake: Tensor) -> Tensor | None:
-    """The tensor for which torch.export has put this one into a module, if it can be told."""
+    """The real tensor that torch.export has replaced by this fake one, or None if it cannot be found."""
     try:
         converter = fake.fake_mode.fake_tensor_converter  # type: ignore[attr-defined]
         known = converter.meta_converter.describer.lookup_tensor
@@ -249,7 +250,7 @@ def real_behind(fake: Tensor) -> Tensor | None:
 
 
 def scan(body: Callable[..., Any], state: Tensor, sequences: Sequence[Tensor], shared: Sequence[Any]) -> Any:
-    """A loop that a tracer records as one node."""
+    """Run torch's `scan` operator, a loop that a tracer records as one node."""
     loop = _find("torch._higher_order_ops.scan:scan_op")
     if loop is None:
         raise _gone("torch._higher_order_ops.scan", "exporting a loop over time")
@@ -264,9 +265,9 @@ def exporting_to_onnx() -> bool:
 
 @contextlib.contextmanager
 def faking(fake: Tensor | None) -> Iterator[None]:
-    """Have operators make fake tensors that go with this one, also of symbolic sizes.
+    """Make operators return fake tensors in the mode of `fake`.
 
-    Before torch 2.13, many take such sizes only under the Python dispatcher.
+    Before torch 2.13, many operators accept symbolic sizes only under the Python dispatcher, so that is enabled too.
     """
     with getattr(fake, "fake_mode", contextlib.nullcontext()), _python_dispatcher():
         yield

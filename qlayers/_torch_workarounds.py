@@ -1,6 +1,6 @@
 """The only code that changes torch's own settings or functions. `docs/torch.md` lists these changes for users.
 
-Each workaround names the fault that it avoids, and the releases that have it. None applies before qlayers is traced,
+Each workaround names the fault that it avoids and the releases that have it. None is applied before qlayers is traced,
 and each is undone as early as torch allows.
 """
 
@@ -17,22 +17,25 @@ import torch
 
 from qlayers._torch import _find, _gone, exporting_to_onnx, run_while_tracing
 
-# Each takes a program and a test of whether torch can translate a node, and gives a program. `qlayers.export` adds its.
+# Each rewrite maps a program, and a test of whether torch can translate a node, to a new program. Importing
+# `qlayers.export` adds one.
 onnx_rewrites: list[Callable[..., Any]] = []
 
 
 def install_workarounds() -> None:
-    """Protect the graph that a compiler or exporter is tracing. Every traced way into qlayers must call this.
+    """Protect the graph that a compiler or exporter is tracing. Every traced entry point must call this.
 
     It runs while tracing and leaves nothing in the graph. Outside a trace it does nothing.
     """
-    if torch.compiler.is_compiling():  # asked here, since in code that is run while tracing torch 2.10 says no
+    # This cannot be tested inside `_install`, where torch 2.10 says that it is not compiling.
+    if torch.compiler.is_compiling():
         _install()
 
 
 @run_while_tracing
 def _install() -> bool:
-    if not torch.compiler.is_exporting():  # asked here, since in traced code torch 2.10 says yes when compiling too
+    # This cannot be tested in traced code, where torch 2.10 says that it is exporting whenever it compiles.
+    if not torch.compiler.is_exporting():
         _keep_saved_tensors()
         _scatter_out_of_place()
     if exporting_to_onnx():
@@ -58,7 +61,7 @@ def _keep_saved_tensors() -> None:
         raise _gone("torch._functorch.config.donated_buffer", "compiling complex tensors safely")
     if donates:
         torch._functorch.config.donated_buffer = False
-        # Without this list the setting stays off, which costs other graphs a little memory.
+        # If torch lacks this list, the setting stays off, which costs other graphs a little memory.
         after_compiling = _find("torch._dynamo.callback:callback_handler.end_callbacks", [])
         if _donate_again not in after_compiling:
             after_compiling.append(_donate_again)
@@ -98,13 +101,13 @@ def _scatter_out_of_place() -> None:
 
 
 _EXPORTER = "torch.onnx._internal.exporter"
-_onnx_patches = [contextlib.ExitStack()]  # those of the latest export
+_onnx_patches = [contextlib.ExitStack()]  # the patches of the latest export
 
 
 class _Exporting(int):
-    """Stands for True in torch's flag of an ONNX export, and undoes the export's patches when torch lowers the flag.
+    """Replaces True in torch's "ONNX export in progress" flag, and undoes our patches when torch resets the flag.
 
-    torch does that however the export ends, and no other sign of a failure reaches us.
+    torch resets it however the export ends, and that is the only way for us to learn of a failed export.
     """
 
     patches: contextlib.ExitStack
@@ -114,11 +117,11 @@ class _Exporting(int):
 
 
 def _patch_onnx_exporter() -> None:
-    """Change the exporter until the export that is under way ends."""
+    """Patch the ONNX exporter until the current export ends."""
     exporting = _needed_for_onnx("_flags:_is_onnx_exporting")
     if exporting is not True:  # it is patched already, or the exporter is TorchScript's
         return
-    _onnx_patches.pop().close()  # still open only if a net has kept the value of an earlier export's flag
+    _onnx_patches.pop().close()  # still open only if a model holds a reference to an earlier export's flag
     flag = _Exporting(True)
     flag.patches = contextlib.ExitStack()
     _onnx_patches.append(flag.patches)
@@ -154,11 +157,11 @@ def _rewrite_before_translation(patches: contextlib.ExitStack) -> None:
     def rewrite_and_translate(program: Any, *, registry: Any, **options: Any) -> Any:
         patches.close()
         rewritten = program
-        if _needed_for_onnx("_flags:_is_onnx_exporting") is not True:  # else this is a later export, of another net
+        if _needed_for_onnx("_flags:_is_onnx_exporting") is not True:  # otherwise this is a later, unrelated export
             for rewrite in onnx_rewrites:
                 rewritten = rewrite(rewritten, lambda node: dispatch(node, registry)[0] is not None)
         translated = translate(rewritten, registry=registry, **options)
-        translated.exported_program = program  # against which `verify=True` compares
+        translated.exported_program = program  # `verify=True` compares against this
         return translated
 
     _replace(patches, translate, rewrite_and_translate)
@@ -184,11 +187,11 @@ def _find_overloads_by_schema(patches: contextlib.ExitStack) -> None:
 
 
 def outside_the_trace(function: Callable[[], Any]) -> Any:
-    """Call a function eagerly in the middle of an export; None if that cannot be done.
+    """Call a function eagerly in the middle of an export. Return None if that cannot be done.
 
-    Fault: `torch.compiler.is_compiling()` reads a flag of the whole process, so it is lowered during the call.
+    Fault: `torch.compiler.is_compiling()` reads a process-wide flag, so the flag is cleared during the call.
 
-    Releases: those that have the flag.
+    Releases: all that have the flag.
     """
     flags = vars(torch.compiler)
     before = {name: flags.get(name) for name in ("_is_compiling_flag", "_is_exporting_flag")}
@@ -196,7 +199,7 @@ def outside_the_trace(function: Callable[[], Any]) -> Any:
         return None
     flags.update(dict.fromkeys(before, False))
     try:
-        with ThreadPoolExecutor(1) as thread:  # all else that a tracer sets belongs to its thread
+        with ThreadPoolExecutor(1) as thread:  # the rest of a tracer's state is thread-local
             return thread.submit(function).result()
     finally:
         flags.update(before)

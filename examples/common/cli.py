@@ -17,7 +17,7 @@ class InputError(Exception):
 
 @contextmanager
 def refusing(problem: str) -> Iterator[None]:
-    """Shows any failure of the block after `problem`: a damaged file makes a decoder raise almost anything."""
+    """Reports any exception in the block as an `InputError`, since a damaged file can make a decoder raise anything."""
     try:
         yield
     except Exception as error:
@@ -26,7 +26,7 @@ def refusing(problem: str) -> Iterator[None]:
 
 
 def composed(text: str) -> str:
-    """The one Unicode form (NFC) in which text is compared and encoded: é may also come as e and an accent."""
+    """The text in Unicode NFC, so that é compares equal whether it is one character or an e with an accent."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -46,13 +46,13 @@ def usable_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the kind of device
+    except (RuntimeError, AssertionError, ImportError) as error:  # the type depends on the kind of device
         raise argparse.ArgumentTypeError(f"cannot use {name!r}: {str(error).splitlines()[0]}") from error
     return device
 
 
 def output_path(text: str) -> Path:
-    """Refuses now a path that would otherwise fail only after the training."""
+    """Checks an output path at the start, so that a bad one does not fail only after the training."""
     path = Path(text)
     real = path if os.path.exists(path) else Path(os.path.realpath(path))
     for nearest in (real, *real.parents):
@@ -61,7 +61,7 @@ def output_path(text: str) -> Path:
             break
         except FileNotFoundError:
             continue
-        except OSError as error:  # such as a loop of links, or a file in the place of a folder
+        except OSError as error:  # such as a loop of symbolic links, or a file where a folder should be
             raise argparse.ArgumentTypeError(f"cannot write {path}: {error.strerror}") from error
     if not os.access(nearest, os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write {path}: {nearest} is read-only")

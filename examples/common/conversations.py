@@ -17,7 +17,7 @@ from examples.common.options import thinned
 from examples.datasets.dialogues import name_key
 from examples.datasets.meld import EMOTIONS, SENTIMENTS, read_meld
 
-SPEAKERS = 7  # the six commonest have their own numbers, and the rest share 0
+SPEAKERS = 7  # the six most frequent speakers get their own numbers, and the rest share 0
 MELD_CLASSES = {"emotion": len(EMOTIONS), "sentiment": len(SENTIMENTS)}
 
 
@@ -32,7 +32,7 @@ class Conversations:
         return utterances.clamp_min(0), utterances >= 0
 
     def targets(self, rows: Tensor) -> Tasks:
-        """The labels of all turns, end to end, as `values[mask]` orders them."""
+        """The labels of all turns, concatenated in the order of `values[mask]`."""
         utterances, mask = self.pad(rows)
         return {task: labels[utterances[mask]] for task, labels in self.labels.items()}
 
@@ -41,11 +41,11 @@ class Conversations:
 class EncodedConversations(Conversations):
     tokens: TokenFeatures
     speakers: Tensor  # [N], below SPEAKERS
-    voices: Tensor  # [N], a number for every name, which tells the rarer speakers apart
+    voices: Tensor  # [N], a number for each name, which also distinguishes the rarer speakers
     parts: tuple[Tensor, Tensor, Tensor]  # the training, validation and test conversations
 
     def fold(self, inputs: Callable[[Tensor, Tensor], Sequence[Any]]) -> Fold:
-        """The official split, for a function from utterance numbers and their mask to a model's arguments."""
+        """The official split. `inputs` maps utterance numbers and their mask to a model's arguments."""
         return Fold(lambda rows: inputs(*self.pad(rows)), self.targets, *self.parts)
 
 

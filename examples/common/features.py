@@ -19,7 +19,7 @@ from examples.common.cli import InputError, refusing
 from examples.common.files import cache_folder, replacing
 
 TOKENS_PER_BATCH = 2048
-BERTS = ("bert", "roberta", "xlm-roberta")  # the model types whose layers can be taken apart
+BERTS = ("bert", "roberta", "xlm-roberta")  # the model types whose layers can be run separately
 
 
 def fingerprint(*parts: Any) -> str:
@@ -43,12 +43,12 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def checksum(tensors: dict[str, Tensor], *settings: Any) -> str:
-    """For the metadata: safetensors itself does not notice a changed byte."""
+    """A checksum to store in the metadata, since safetensors does not detect a corrupted byte."""
     return fingerprint(sorted(tensors.items()), *settings)
 
 
 def cached(key: Sequence[Any], compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The result of `compute()`, which runs once for each content of `key`: list there all that the result needs."""
+    """The result of `compute()`, cached on disk. `key` must list everything that the result depends on."""
     path = cache_folder() / "features" / f"{fingerprint(*key)}.safetensors"
     with suppress(FileNotFoundError, SafetensorError):
         tensors, metadata = read_tensors(path)
@@ -62,7 +62,7 @@ def cached(key: Sequence[Any], compute: Callable[[], dict[str, Tensor]]) -> dict
 
 @dataclass(frozen=True)
 class TokenFeatures:
-    """The tokens of many texts, end to end with no padding: text i has rows `offsets[i]` to `offsets[i + 1]`."""
+    """The tokens of many texts, concatenated with no padding. Text i has the rows `offsets[i]` to `offsets[i + 1]`."""
 
     vectors: Tensor  # [T, D], float16
     ids: Tensor  # [T]
@@ -72,7 +72,7 @@ class TokenFeatures:
         return len(self.offsets) - 1
 
     def pad(self, texts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Vectors [..., L, D], ids [..., L] and mask [..., L] of the texts [...]; ignore what is under a false mask."""
+        """Vectors [..., L, D], ids [..., L] and mask [..., L] of the texts [...]. Masked entries are arbitrary."""
         start, stop = self.offsets[texts], self.offsets[texts + 1]
         tokens = start[..., None] + torch.arange(int((stop - start).max()))
         mask = tokens < stop[..., None]
@@ -96,11 +96,11 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 def load_pretrained(name: str, kind: str = "AutoModel") -> tuple[Any, Any]:
     """The tokenizer and model of a hub name or a folder. `kind` names the class of transformers that loads it."""
-    import transformers  # takes seconds, which `--help` and bad input should not wait for
+    import transformers  # imported late, so that `--help` and errors in the input do not wait for it
 
     transformers.logging.disable_progress_bar()
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # it would list the unused pretraining heads; missing parts raise
+    transformers.logging.set_verbosity_error()  # hides the list of unused pretraining heads; missing parts raise
     try:
         with refusing(f"cannot load the encoder {name!r}"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -109,7 +109,7 @@ def load_pretrained(name: str, kind: str = "AutoModel") -> tuple[Any, Any]:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
         raise InputError(f"the encoder {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
-    for key in loading["missing_keys"]:  # an unused pooler, whose random start would change the encoder's hash
+    for key in loading["missing_keys"]:  # an unused pooler, whose random weights would change the encoder's hash
         nn.init.zeros_(model.get_parameter(key))
     return tokenizer, model
 
@@ -146,14 +146,14 @@ class TextEncoder:
             raise InputError(f"{name} has {depth} layers, so it has no layer {layer}")
         settings = {key: value for key, value in model.config.to_dict().items() if key != "_name_or_path"}
         settings.pop("transformers_version", None)
-        # Names this encoder wherever its files lie and whichever device runs it.
+        # This hash identifies the encoder, wherever its files are and whichever device runs it.
         self.identity = fingerprint(model, sorted(self.tokenizer.get_vocab().items()))
         self.lacks_pooler = getattr(model, "pooler", None) is not None and not any(
             map(torch.any, model.pooler.parameters())
         )
         self.settings = json.dumps(settings, sort_keys=True, default=str)
         self.top, self.is_cut = nn.ModuleList(), settings["model_type"] in BERTS and not settings.get("is_decoder")
-        if self.is_cut:  # no layer runs above the one that is read
+        if self.is_cut:  # the layers above the one that is read need not run
             stop = layer % (depth + 1)
             layer = max(0, stop - tuned)
             self.top, model.encoder.layer = model.encoder.layer[layer:stop].float(), model.encoder.layer[:layer]
@@ -166,8 +166,8 @@ class TextEncoder:
         return self.features(self.tokenize(texts, self.max_length))
 
     def together(self, groups: Sequence[Sequence[str]], most: int) -> TokenFeatures:
-        """The features of all the texts, where each group, of `most` texts at most, is read as one sequence."""
-        length = min(self.max_length, (self.model.config.max_position_embeddings - 2) // most)  # RoBERTa skips two
+        """The features of all texts, where each group of at most `most` texts is encoded as one sequence."""
+        length = min(self.max_length, (self.model.config.max_position_embeddings - 2) // most)  # RoBERTa has two fewer
         if length < 3:
             raise InputError(f"the encoder cannot read {most} turns at once")
         parts = [self.tokenize(group, length) for group in groups]
@@ -184,7 +184,7 @@ class TextEncoder:
 
     @torch.no_grad()
     def encode(self, ids: list[list[int]]) -> dict[str, Tensor]:
-        """Batches texts of equal length, so that no time goes on padding."""
+        """Encodes texts in batches of equal length, so that no time is spent on padding."""
         offsets = torch.tensor([0, *map(len, ids)]).cumsum(0)
         vectors = torch.empty(int(offsets[-1]), self.dim, dtype=torch.float16)
         by_length = sorted((text for text in range(len(ids)) if ids[text]), key=lambda text: len(ids[text]))

@@ -1,4 +1,4 @@
-"""Finding, downloading and reading data files, and writing files whole or not at all."""
+"""Finding, downloading and reading data files, and writing files atomically."""
 
 import csv
 import gzip
@@ -19,25 +19,25 @@ from safetensors import SafetensorError
 
 from examples.common.cli import InputError, composed, refusing
 
-QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"([^"]*(?:""[^"]*)*)"(?![^\t\r\n])')  # of a TSV
+QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"([^"]*(?:""[^"]*)*)"(?![^\t\r\n])')  # in a TSV file
 SEPARATOR_HINT = re.compile(r'"?sep=([^"\r\n])(?:\1|[",;\s])*$', re.IGNORECASE)  # a spreadsheet may pad it
-COMMENT = re.compile(r'"?(#|//)(?!"?[,;\t])')  # but a column may be called "#"
+COMMENT = re.compile(r'"?(#|//)(?!"?[,;\t])')  # a column may also be called "#"
 
 
 def cache_folder() -> Path:
-    """Holds downloads and encoder features; safe to delete."""
+    """The folder for downloads and encoder features. It is safe to delete."""
     return Path(os.path.realpath(os.environ.get("QLAYERS_CACHE") or pooch.os_cache("qlayers")))
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a scratch path for a file or a new folder, which becomes `path` only if the block ends well.
+    """Yields a temporary path for a file or a new folder, which replaces `path` only if the block succeeds.
 
-    Links are written through, and a file keeps its owner and permissions.
+    Symbolic links are followed, and a replaced file keeps its owner and permissions.
     """
     try:
         real, old = Path(os.path.realpath(path)), path.stat() if path.exists() else None
-        # A rename would part a file from its hard links, and remove a pipe or a device such as /dev/null.
+        # A rename would break a file's hard links, and would remove a pipe or a device such as /dev/null.
         in_place = old and not (old.st_nlink == 1 and path.is_file() and os.access(real.parent, os.W_OK))
         real.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(".partial", ".", None if in_place else real.parent) as folder:
@@ -50,7 +50,7 @@ def replacing(path: Path) -> Iterator[Path]:
                     os.fsync(file.fileno())
             if old is not None:
                 for owner in ((-1, old.st_gid), (old.st_uid, -1)):
-                    with suppress(OSError, AttributeError):  # as far as this user may; Windows has no chown
+                    with suppress(OSError, AttributeError):  # this needs permission, and Windows has no chown
                         os.chown(scratch, *owner)
                 shutil.copymode(real, scratch)
             scratch.replace(real)
@@ -78,7 +78,7 @@ class DataFile:
         return next((path for path in paths if path.is_file()), None)
 
     def locate(self, folder: Path | None) -> Path:
-        """The file in `folder`, or with no folder a verified download."""
+        """The file in `folder` or, if no folder is given, a download whose hash has been checked."""
         if folder is not None:
             if path := self.find(folder):
                 return path
@@ -94,13 +94,13 @@ class DataFile:
 
 
 def pinned(source: str, hashes: dict[str, str]) -> list[DataFile]:
-    """The files that lie side by side under the link `source`, from their names and hashes."""
+    """The files under the URL `source`, from their names and hashes."""
     return [DataFile(name, f"{source}/{name}", sha256) for name, sha256 in hashes.items()]
 
 
 @contextmanager
 def parsing(path: Path, form: str) -> Iterator[None]:
-    """Turns what goes wrong in parsing `path` into a message that names the file and the `form` that it must have."""
+    """Turns a failure to parse `path` into a message that names the file and the `form` that it must have."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, SyntaxError) as error:
@@ -137,12 +137,12 @@ def format_suffix(path: Path) -> str:
 
 
 def has_quoted_cells(path: Path, text: str, tabs: int) -> bool:
-    """Whether a TSV with `tabs` in its first row quotes its cells as a CSV does, or has the marks as plain text."""
+    """Whether a TSV file quotes its cells as a CSV file does. `tabs` is the number of tabs in its first row."""
     cells, rest = list(QUOTED_CELL.finditer(text)), QUOTED_CELL.sub("", text)
     if any('""' in cell[0] for cell in cells):
         return True
     long_cells = [cell for cell in cells if re.search("[\t\r\n]", cell[0])]
-    for cell in long_cells:  # would its lines be rows of this table if the marks were text?
+    for cell in long_cells:  # would its lines be valid rows if the quotation marks were plain text?
         before, after = text[: cell.start()].rpartition("\n")[2], text[cell.end() :].partition("\n")[0]
         lines = (before + cell[0] + after).splitlines()
         if (tabs and "\t" not in cell[0]) or any(line.count("\t") > tabs for line in lines):
@@ -158,7 +158,7 @@ def has_quoted_cells(path: Path, text: str, tabs: int) -> bool:
 
 
 def delimiters(path: Path, line: str, above: Sequence[str]) -> list[str]:
-    """What may part the cells of `line`, the likeliest first. Excel's `sep=;` among the lines `above` settles it."""
+    """The possible delimiters of `line`, the most likely first. Excel's `sep=;` in the lines `above` decides it."""
     named = [hint[1] for hint in map(SEPARATOR_HINT.match, above) if hint]
     return named[-1:] or sorted("\t,;" if format_suffix(path) == ".tsv" else ",;\t", key=line.count, reverse=True)
 
@@ -203,7 +203,7 @@ def find_header(path: Path, lines: list[str], columns: Sequence[str], key: Calla
 
 
 def rows_from(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows from the line `start` on that are not empty, numbered as a spreadsheet shows them."""
+    """The non-empty rows from the line `start` on, numbered as a spreadsheet shows them."""
     row = start
     with suppress(csv.Error):  # a quoted title of several lines is one row
         row = len(list(csv.reader(lines[:start], delimiter=delimiter, strict=True)))
@@ -219,7 +219,7 @@ def rows_from(path: Path, lines: list[str], start: int, delimiter: str) -> Itera
 
 
 def read_lines(path: Path) -> list[str]:
-    """Unlike `splitlines`, this does not cut at the Unicode separators that a cell may hold."""
+    """The file's lines. Unlike `splitlines`, this does not split at Unicode separators, which a cell may hold."""
     return io.StringIO(read_text(path), newline="").readlines()
 
 
@@ -233,9 +233,9 @@ def read_rows(path: Path, delimiter: str | None = None) -> Iterator[tuple[int, l
 
 
 def holds_data(above: list[str], rows: list[list[str]], delimiter: str) -> bool:
-    """Whether the lines above the header, `rows[0]`, are rows of its table, as when a sheet is sorted with its header.
+    """Whether the lines above the header, `rows[0]`, are data rows, as when a sheet was sorted with its header.
 
-    They are if three of them fill the header's width just above it, or if one shares a value with its column below.
+    They are if the three just above it are as wide as the header, or if one shares a value with its column below.
     """
     width = sum(bool(name.strip()) for name in rows[0])
     records = [[] if SEPARATOR_HINT.match(line) else first_record([line], delimiter) for line in above]

@@ -28,7 +28,7 @@ class Fold:
     inputs: Callable[[Tensor], Sequence[Any]]
     targets: Callable[[Tensor], Tasks]
     train: Tensor
-    validation: Tensor | None  # chooses the epoch; without it the last epoch stands
+    validation: Tensor | None  # used to choose the epoch; without it the last epoch is kept
     test: Tensor
 
     def split(self, rows: Tensor) -> Split:
@@ -50,7 +50,7 @@ class Heads(nn.ModuleDict):
 
 
 def consecutive(sizes: Sequence[int]) -> list[Tensor]:
-    """The row numbers of parts that lie end to end."""
+    """The row numbers of consecutive parts of these sizes."""
     return list(torch.arange(sum(sizes)).split(list(sizes)))
 
 
@@ -93,7 +93,7 @@ def train_fold(
 
 
 def pooled_metrics(folds: Sequence[Fold], predicted: Sequence[Tasks]) -> Metrics:
-    """Accuracy and weighted F1 over all the folds' test rows. Further tasks put their name in front."""
+    """Accuracy and weighted F1 over the test rows of all folds. Those of further tasks have the task as a prefix."""
     labels = [fold.targets(fold.test) for fold in folds]
     metrics: Metrics = {}
     for position, task in enumerate(labels[0]):
@@ -103,8 +103,8 @@ def pooled_metrics(folds: Sequence[Fold], predicted: Sequence[Tasks]) -> Metrics
 
 
 def score_models(trainer: Trainer, models: Sequence[nn.Module], folds: Sequence[Fold]) -> Metrics:
-    """The test figures of one trained model for each fold."""
-    frozen = map(ql.freeze, models)  # one at a time, as each may keep a table of its words' outcomes
+    """The test metrics of trained models, one for each fold."""
+    frozen = map(ql.freeze, models)  # one at a time, since each may cache a table of its words' outcomes
     outputs = [trainer.predict(model, fold.split(fold.test)) for model, fold in zip(frozen, folds, strict=True)]
     return pooled_metrics(folds, [{task: logits.argmax(-1) for task, logits in each.items()} for each in outputs])
 
@@ -116,12 +116,12 @@ def train_and_score(
     schedule: Schedule,
     loss: Callable[[Tasks, Tasks], Tensor] = summed_cross_entropy,
 ) -> Metrics:
-    """The test figures of a new model on each fold."""
+    """Trains a new model on each fold, and returns the test metrics."""
     return score_models(trainer, [train_fold(trainer, build(), fold, schedule, loss) for fold in folds], folds)
 
 
 def score_majority(folds: Sequence[Fold]) -> Metrics:
-    """The test figures of always answering with each fold's commonest training label."""
+    """The test metrics of always predicting each fold's most frequent training label."""
     answers = []
     for fold in folds:
         seen, asked = fold.targets(fold.train), fold.targets(fold.test)

@@ -28,7 +28,7 @@ def image_regions(
     files: Sequence[bytes], device: torch.device, name: str = "microsoft/resnet-50", size: int = 128
 ) -> Tensor:
     """The last feature map of the ResNet `name` for each image file: float16 `[N, (size / 32)², D]`, on the CPU."""
-    import transformers  # takes seconds, which `--help` and bad input should not wait for
+    import transformers  # imported late, so that `--help` and errors in the input do not wait for it
 
     transformers.logging.disable_progress_bar()
     with refusing(f"cannot load the image encoder {name!r}"):

@@ -10,13 +10,13 @@ from examples.common.folds import Fold, cross_validation
 from examples.common.words import word_table
 from examples.datasets import mosi
 
-NOISE = (1.2, 8.0, 8.0)  # for each modality, in units of its own spread
+NOISE = (1.2, 8.0, 8.0)  # for each modality, in units of its standard deviation
 REHEARSALS = 4
 WORD_DIM = 16
 
 
 def splits(args: Namespace) -> list[mosi.Utterances]:
-    """The release with its own split, or with `--validate` the rehearsals, which are the same for every seed."""
+    """The official split or, with `--validate`, the splits of `mosi.rehearsal`, which are the same for every seed."""
     data = mosi.read_utterances(args.data)
     if not args.validate:
         return [data]
@@ -28,8 +28,8 @@ def splits(args: Namespace) -> list[mosi.Utterances]:
 def features(data: mosi.Utterances, rows: Tensor) -> list[Tensor]:
     """Each modality's features of the rows `[...]`, with fresh noise on the training rows.
 
-    There the text and vision features give the label away, so a model would learn to trust both blindly. The noise is
-    the difference of two random training utterances, so it lies along the very directions that hold the label.
+    On those rows the text and vision features leak the label, so a model would learn to rely on both too much. The
+    noise is the difference of two random training utterances, so it lies along the directions that leak.
     """
     training, modalities = torch.isin(rows, data.train).unsqueeze(-1), []
     for table, noise in zip(data.features, NOISE, strict=True):
@@ -40,18 +40,18 @@ def features(data: mosi.Utterances, rows: Tensor) -> list[Tensor]:
 
 
 def among_neighbours(data: mosi.Utterances, reach: int) -> Fold:
-    """Each utterance between `reach` neighbours on each side. One more feature marks it, as pooling forgets places."""
+    """Each utterance with `reach` neighbours on each side. An extra feature marks it, since pooling ignores order."""
 
     def inputs(rows: Tensor) -> list[Any]:
         around, mask = data.neighbours(rows, reach)
-        mark = 10.0 * (around == rows[:, None]).unsqueeze(-1)  # as long as the other features together
+        mark = 10.0 * (around == rows[:, None]).unsqueeze(-1)  # about the norm of the other features together
         return [[torch.cat([x, mark], -1) * mask.unsqueeze(-1) for x in features(data, around)], mask]
 
     return Fold(inputs, lambda rows: {"sentiment": data.labels[rows]}, data.train, None, data.test)
 
 
 def word_by_word(data: mosi.Segments, encoder: str) -> list[Fold]:
-    """Five folds by video of word-aligned utterances. A word's text features are the mean vector of its pieces."""
+    """Five folds of word-aligned utterances, split by video. A word's text vector is the mean of its word pieces'."""
     table = word_table(data.vocabulary, encoder, WORD_DIM)
     vectors = table.vectors[table.ids].sum(1) / (table.ids != 0).sum(1, True).clamp_min(1) * WORD_DIM**0.5
 

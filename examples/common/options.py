@@ -31,5 +31,5 @@ def chosen_schedule(args: Namespace, default: Schedule) -> Schedule:
 
 
 def thinned(rows: list[Row], args: Namespace, count: int) -> list[Row]:
-    """All the rows, or with `--quick` about `count` that are evenly spread over them."""
+    """All the rows or, with `--quick`, about `count` evenly spaced ones."""
     return rows[:: max(1, len(rows) // count)] if args.quick else rows

@@ -33,7 +33,7 @@ class Tokens(NamedTuple):
 
 
 def encode_texts(args: Namespace, device: torch.device, texts: Sequence[str]) -> TokenFeatures:
-    """The tokens of the texts. The commonest pieces have ids of their own, and the rest share the last."""
+    """The tokens of the texts. The most frequent word pieces get their own ids, and the rest share the last one."""
     words = TextEncoder(args.encoder, device)(texts)
     ranks = words.ids.bincount().argsort(descending=True, stable=True).argsort()
     return replace(words, ids=ranks[words.ids].clamp_max(IDS - 1))
@@ -51,7 +51,7 @@ def encode_posts(args: Namespace, device: torch.device) -> list[Fold]:
     splits, words = five_folds(args, texts), encode_texts(args, device, texts)
     maps = image_regions([post.image for post in posts], device).float().mT.unflatten(-1, (4, 4))
     quarters = nn.functional.avg_pool2d(maps, 2).flatten(-2).mT.contiguous()
-    quarters = nn.functional.normalize(quarters, dim=-1) * words.vectors.float().norm(dim=-1).mean()  # as long as words
+    quarters = nn.functional.normalize(quarters, dim=-1) * words.vectors.float().norm(dim=-1).mean()  # the words' norm
     labels = torch.tensor([post.sentiment for post in posts])
 
     def inputs(rows: Tensor) -> list[Tokens]:
@@ -83,5 +83,5 @@ class MeanTokens(nn.Module):
 
 
 def token_sizes(fold: Fold) -> list[int]:
-    """F for each modality."""
+    """The number of features F of each modality."""
     return [tokens.vectors.shape[-1] for tokens in fold.inputs(fold.train[:1])]

@@ -1,4 +1,4 @@
-"""Test figures: computing, printing and saving them."""
+"""Computing, printing and saving test metrics."""
 
 import json
 from argparse import Namespace
@@ -25,7 +25,7 @@ def classification_metrics(labels: ArrayLike, predicted: ArrayLike) -> Metrics:
 
 
 def majority_metrics(train_labels: ArrayLike, test_labels: ArrayLike) -> Metrics:
-    """The figures of always answering with the commonest training label."""
+    """The metrics of always predicting the most frequent training label."""
     classes, counts = np.unique(np.asarray(train_labels), return_counts=True)
     return classification_metrics(test_labels, np.full(np.shape(test_labels), classes[counts.argmax()]))
 
@@ -36,7 +36,7 @@ def mean_metrics(runs: Sequence[Metrics]) -> Metrics:
 
 
 def format_table(rows: Mapping[str, Metrics]) -> str:
-    """One line for each model and one column for each figure."""
+    """A table with one line for each model and one column for each metric."""
     columns = list(dict.fromkeys(name for metrics in rows.values() for name in metrics))
     lines = {"": columns} | {
         title: [f"{metrics[name]:.3f}" if name in metrics else "" for name in columns]

@@ -1,4 +1,4 @@
-"""The one training loop. It runs under accelerate, so `torchrun` or `accelerate launch` spreads it over devices."""
+"""The training loop of all examples. It uses accelerate, so `torchrun` or `accelerate launch` can distribute it."""
 
 import copy
 import math
@@ -47,11 +47,11 @@ class Schedule:
     weight_decay: float = 0.0
     anneal: bool = False
     max_gradient_norm: float | None = None
-    warm_up: float = 0.0  # the share of the steps over which the rates rise
+    warm_up: float = 0.0  # the fraction of the steps over which the learning rates rise
 
 
 class Trainer:
-    """Trains and runs models on `device` (a GPU if there is one), in one process or many. Making one seeds all."""
+    """Trains and runs models on `device` (by default a GPU), in one process or many. Creating it sets all seeds."""
 
     def __init__(self, device: torch.device | None = None, seed: int = 0) -> None:
         on_cpu = not torch.accelerator.is_available() if device is None else device.type == "cpu"
@@ -125,7 +125,7 @@ class Trainer:
                         cosine.step()
                     total += value.detach()
                     bar.update()
-                broadcast(list(model.buffers()))  # each process has updated batch norm's statistics by itself
+                broadcast(list(model.buffers()))  # each process has updated its own batch norm statistics
                 record = {"loss": accelerator.reduce(total, "mean").item() / steps}
                 if not math.isfinite(record["loss"]):
                     raise FloatingPointError(f"{title}: the loss became {record['loss']} in epoch {epoch}")
@@ -138,7 +138,7 @@ class Trainer:
         if best_weights is not None:
             model.load_state_dict(best_weights)
         model.eval()
-        accelerator.free_memory()  # or it would keep every fold's model and optimiser
+        accelerator.free_memory()  # otherwise accelerate keeps every fold's model and optimiser
         return history
 
     @torch.no_grad()

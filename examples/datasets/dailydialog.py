@@ -38,7 +38,8 @@ def read_archive(path: Path, split: str) -> list[Conversation]:
         conversations = [
             [Turn(text.strip(), "AB"[t % 2], LABELS[emotions[t]], UNLABELLED) for t, text in enumerate(turns)]
             for turns, emotions in dialogues
-            if turns and len(turns) == len(emotions)  # one training dialogue lacks a label, and nothing says which
+            # One training dialogue lacks a label, and it is not known for which turn.
+            if turns and len(turns) == len(emotions)
         ]
     if not conversations:
         raise InputError(f"{path} has no dialogue with one emotion for each turn")

@@ -24,10 +24,10 @@ class Dialogue:
 
 
 def respelling(known: Iterable[str]) -> Callable[[str], str]:
-    """A function that gives a speaker's name as `known` spells it, whatever its letter case and Unicode form.
+    """A function that maps a speaker's name to its spelling in `known`, ignoring letter case and Unicode form.
 
-    A name that is known in its own case stays apart, since an old model may know both "Bob" and "bob". In any other
-    case it becomes the first known name that matches. An unknown name stays as it is.
+    An exact match in case wins, since an old model may know both "Bob" and "bob". Otherwise the first known name that
+    matches is used. An unknown name is returned unchanged.
     """
     same_case: dict[str, str] = {}
     any_case: dict[str, str] = {}
@@ -38,7 +38,7 @@ def respelling(known: Iterable[str]) -> Callable[[str], str]:
 
 
 def usual_spellings(names: Iterable[str]) -> list[str]:
-    """One name for each speaker: the commonest of its spellings, which a cased encoder would tell apart."""
+    """The most frequent spelling of each speaker's name. A cased encoder would take other spellings for other names."""
     spellings: dict[str, str] = {}
     for name, _ in sorted(Counter(names).items(), key=lambda counted: (-counted[1], counted[0])):
         spellings.setdefault(name_key(name), name)

@@ -131,7 +131,7 @@ def read_utterances(folder: Path | None) -> Utterances:
 
 
 def overfitted_features(inputs: Tensor, labels: Tensor, train: Tensor, width: int) -> Tensor:
-    """The hidden layer of a small net that is trained on the rows `train` until it knows them by heart."""
+    """The hidden layer of a small net that is trained until it has memorised the rows `train`."""
     net = nn.Sequential(nn.Linear(inputs.shape[1], width), nn.Tanh(), nn.Linear(width, 2))
     optimizer = torch.optim.Adam(net.parameters(), 0.01, fused=True)
     seen = inputs[train]
@@ -146,10 +146,10 @@ def overfitted_features(inputs: Tensor, labels: Tensor, train: Tensor, width: in
 
 
 def rehearsal(data: Utterances, fold: int, folds: int) -> Utterances:
-    """A stand-in for choosing settings, whose `test` is one fold of the training videos.
+    """A substitute data set for tuning hyperparameters, whose `test` is one fold of the training videos.
 
-    It has the release's leak but not into that fold: text and vision are replaced by features that are fitted to the
-    other folds' labels, from the words and, as there are no raw frames, from the audio.
+    Like the release, it leaks the training labels, but not those of that fold. Its text and vision features are fitted
+    to the other folds' labels: text from the words, and vision from the audio, since there are no raw frames.
     """
     held_out = data.videos[data.train].unique(return_inverse=True)[1] % folds == fold
     train, test = data.train[~held_out], data.train[held_out]

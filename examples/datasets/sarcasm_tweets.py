@@ -64,7 +64,7 @@ def read_cai(folder: Path | None) -> list[list[Tweet]]:
 
 
 def read_mmsd2(folder: Path | None) -> list[list[Tweet]]:
-    """The same as `read_cai`, of the cleaned edition."""
+    """Like `read_cai`, for the cleaned edition."""
     splits = []
     for path in (file.locate(folder) for file in MMSD2):
         with parsing(path, "a JSON array of objects with image_id, text and label (0 or 1)"):
@@ -76,7 +76,7 @@ def read_mmsd2(folder: Path | None) -> list[list[Tweet]]:
 
 
 def read_attributes(folder: Path | None, tweets: list[Tweet]) -> list[str]:
-    """The attribute words of each tweet's image. MMSD2.0 has none of its own, so a `cai2019` beside it is tried."""
+    """The attribute words of each tweet's image. MMSD2.0 has none, so a sibling folder `cai2019` is tried too."""
     beside = None if folder is None else ATTRIBUTES.find(folder.resolve().parent / "cai2019")
     path = ATTRIBUTES.find(folder) or beside or ATTRIBUTES.locate(folder)
     with parsing(path, "one list [id, word, word, ...] a line"):

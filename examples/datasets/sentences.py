@@ -43,7 +43,7 @@ Sentence = tuple[str, int]  # the text and its class
 
 
 def locate(files: dict[str, str], folder: Path | None) -> list[Path]:
-    """Finds or downloads files that are given by their path under SOURCE and their hash."""
+    """Finds or downloads the files, which are given as a map from their paths under SOURCE to their hashes."""
     return [DataFile(Path(path).name, f"{SOURCE}/{path}", sha256).locate(folder) for path, sha256 in files.items()]
 
 

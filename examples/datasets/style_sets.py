@@ -64,14 +64,14 @@ Splits = list[list[Sentence]]  # for training, validation and test
 
 
 def shuffled(rows: Iterable[Sentence]) -> list[Sentence]:
-    """In an order that is the same in every run, and for every style of the same texts."""
+    """The rows in an order that is the same in every run, and for every style of the same texts."""
     rows = list(rows)
     random.Random(0).shuffle(rows)
     return rows
 
 
 def divide(rows: list[Sentence]) -> Splits:
-    """55%, 15% and 30% of a corpus that has no official split."""
+    """Splits a corpus that has no official split into 55% for training, 15% for validation and 30% for testing."""
     rows, first, second = shuffled(rows), len(rows) * 55 // 100, len(rows) * 70 // 100
     return [rows[:first], rows[first:second], rows[second:]]
 
@@ -119,7 +119,7 @@ def read_emobank(folder: Path | None) -> dict[str, Splits]:
 
 
 def without_leaks(styles: dict[str, Splits]) -> dict[str, Splits]:
-    """Drops a text from a split if a later split of any style has it: Hummingbird quotes the politeness corpus."""
+    """Drops a text from a split if a later split of any style has it. Hummingbird reuses the politeness corpus."""
 
     def letters(text: str) -> str:
         return re.sub(r"\W", "", text.lower())

@@ -83,7 +83,7 @@ def as_text(value: Any, column: str) -> str:
 
 
 def parse_list(text: str, column: str) -> list[Any]:
-    """Reads entry by entry: NumPy prints no commas, and Python would join the strings into one."""
+    """Parses a printed list entry by entry. NumPy prints no commas, so Python's parser would join the strings."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     inner = text[1:-1].strip()
@@ -105,7 +105,7 @@ def as_texts(value: Any, column: str) -> tuple[str, ...]:
 
 
 def label_key(label: str) -> str:
-    """Spreadsheets and pandas turn true into TRUE and 1 into 1.0, which still mean the same class."""
+    """Normalises a label, since spreadsheets and pandas turn true into TRUE and 1 into 1.0."""
     return composed(re.sub(r"^(-?\d+)\.0+$", r"\1", label).casefold())
 
 
@@ -152,7 +152,7 @@ def read_dialogues(path: Path, labelled: bool = True, labels: Iterable[str] | No
 
 
 def read_training_dialogues(path: Path) -> list[Dialogue]:
-    """The file's dialogues, if a classifier can learn from their labels."""
+    """The file's dialogues. It refuses labels from which a classifier cannot learn."""
     dialogues = read_dialogues(path)
     counts = Counter(dialogue.label for dialogue in dialogues.values())
     if len(counts) < 2:

@@ -22,7 +22,7 @@ DIM, MEASUREMENTS, HIDDEN = 10, 30, 32
 
 
 def convolution(features: int, kernel: int, dim: int = DIM) -> nn.Module:
-    """Starts nearly constant, so that a modality disturbs its partners only once it has something to say."""
+    """A convolution that starts nearly constant, so that a modality affects the others only as it learns."""
     layer = nn.Conv1d(features, 2 * dim, kernel, padding="same")
     layer.weight.data *= 0.1
     layer.bias = nn.Parameter(torch.cat([torch.ones(dim), torch.zeros(dim)]))
@@ -92,7 +92,7 @@ class EFNN(nn.Module):
 
     def forward(self, modalities: Sequence[Tensor], mask: Tensor) -> Tensor:
         """Logits `[B, classes]` from the aligned modalities `[B, L, F]`; `mask` `[B, L]` is false on padding."""
-        # A convolution would carry the padding into its neighbours.
+        # The padding is zeroed, or the convolution would mix it into its neighbours.
         modalities = [features.where(mask[..., None].bool(), 0) for features in modalities]
         largest = [self.measurement(pair, max_over=mask) for pair in self.pairs(modalities)]
         return self.classifier(torch.stack(largest).amax(0))

@@ -22,9 +22,9 @@ from qlayers.functional import unit
 
 FORMAT, FROZEN_VERSION, TUNED_VERSION = "qlayers-qpin", "1", "2"
 MIN_WORD_COUNT = 5  # rarer words get no phase of their own
-MAX_SVM_ROWS = 10_000  # its time grows with the square of the rows
+MAX_SVM_ROWS = 10_000  # an SVM's training time grows with the square of the rows
 RATES = {"measurement": 3e-4, "word_phase": 1e-2, "turn_score": 1e-2, "speaker_score": 0.1}  # the rest: 1e-3
-TUNING_RATE, TUNING_RATE_SUM = 1e-4, 4e-4  # of each tuned layer at most, and of all together
+TUNING_RATE, TUNING_RATE_SUM = 1e-4, 4e-4  # upper limits on each tuned layer's rate, and on their sum
 
 
 class Corpus:
@@ -61,9 +61,9 @@ class Corpus:
 
 
 class Classifier(nn.Module):
-    """QPIN with all else that it takes from its training rows: labels, speakers, words and the features' scale.
+    """QPIN together with what it takes from its training rows: labels, speakers, words and the features' scale.
 
-    With `top`, a copy of those encoder layers learns beneath the head. `linear` makes that head the baseline's.
+    With `top`, a copy of those encoder layers is fine-tuned under the head. `linear` selects the baseline's head.
     """
 
     center: Tensor
@@ -111,7 +111,7 @@ class Classifier(nn.Module):
             top=corpus.top,
             linear=linear,
         )
-        # An encoder's vectors share a large common part, which would make all kets nearly parallel.
+        # An encoder's vectors share a large common part, which is removed, or all kets would be nearly parallel.
         self.center, self.scale = corpus.means[texts].mean(0), corpus.means[texts].std(0).clamp(min=1e-3)
         self.name_center = corpus.name_means[speakers].sum(0) / max(len(speakers), 1)
         rates = RATES | {"layers": min(TUNING_RATE, TUNING_RATE_SUM / max(1, len(corpus.top)))}
@@ -139,7 +139,7 @@ class Classifier(nn.Module):
         def load(batch: Tensor) -> Batch:
             present, speakers = corpus.present[batch], corpus.speakers[batch]
             vectors, ids, mask = corpus.tokens.pad(corpus.texts[batch][present])
-            if not corpus.top:  # tuned layers read their states as they are
+            if not corpus.top:  # tuned layers need their inputs unscaled
                 vectors = vectors.sub_(self.center).div_(self.scale)
             return [vectors, word_rows[ids] * mask, mask, present, speaker_rows[speakers], names[speakers]], targets[
                 batch
@@ -148,7 +148,7 @@ class Classifier(nn.Module):
         return Split(torch.tensor(rows), load)
 
     def probabilities(self, trainer: Trainer, corpus: Corpus, rows: list[int]) -> Tensor:
-        """[rows, labels]."""
+        """The probability of each label for each row, `[rows, labels]`."""
         return trainer.predict(ql.freeze(self.net), self.split(corpus, rows)).softmax(1)
 
     def answers(self, trainer: Trainer, corpus: Corpus, rows: list[int]) -> list[str]:
@@ -193,7 +193,7 @@ class Classifier(nn.Module):
             if changed or not all(weight.isfinite().all() for weight in weights.values()):
                 raise ValueError("the file is damaged")
         encoder = TextEncoder(encoder_name or name, device, layer, **tuned)
-        # Release 0.1.0 hashed the random start of a pooler that the encoder lacks, so that hash says nothing.
+        # In release 0.1.0 the hash included the random weights of a missing pooler, so it cannot be compared.
         if encoder.identity != identity and not (encoder.lacks_pooler and "checksum" not in metadata):
             raise InputError(f"{path} was trained with other encoder weights: pass --encoder {name}")
         with refusing(problem):

@@ -70,7 +70,7 @@ def build_parser() -> ArgumentParser:
 
 
 def file_identity(path: Path) -> object:
-    """Equal for all names of one file: its links, and on some systems its other cases and Unicode forms."""
+    """A key that is equal for all names of one file: its links, and on some systems other cases and Unicode forms."""
     return (path.stat().st_dev, path.stat().st_ino) if os.path.exists(path) else os.path.realpath(path)
 
 
@@ -142,18 +142,18 @@ def chosen_design(args: Namespace) -> Design:
 
 def chosen_schedule(args: Namespace, rows: int) -> Schedule:
     schedule = TUNED_SCHEDULE if args.tune else SCHEDULE
-    # A small file fills few batches, and would get too few steps to learn anything.
+    # A small file has few batches, so it needs more epochs to reach enough steps.
     enough = 1 if args.quick else -(-MIN_STEPS // max(1, rows // schedule.batch_size))
     epochs = REDDIT_EPOCHS if args.dataset == "reddit" else max(schedule.epochs, enough)
     return replace(schedule, epochs=args.epochs or epochs)
 
 
 def chosen_encoder(args: Namespace, device: torch.device) -> tuple[str, int, TextEncoder]:
-    """Its name, the layer that QPIN reads, and the encoder."""
+    """The encoder's name, the layer that QPIN reads, and the encoder."""
     usual_name, usual_layer = (TUNED_ENCODER, TUNED_LAYER) if args.tune else (ENCODER, LAYER)
     name = args.encoder or usual_name
     layer = args.layer if args.layer is not None else usual_layer if name == usual_name else -1
-    if args.tune is True:  # with no number
+    if args.tune is True:  # --tune was given without a number
         return (
             name,
             layer,
@@ -169,7 +169,7 @@ def train(args: Namespace) -> dict[str, Any]:
     dialogues, folds = read_data(args)
     if args.quick:
         dialogues, folds = small_part(dialogues, folds[0])
-    # A saved model also learns from the rows that were held out only to score it.
+    # A model that is saved is also trained on the rows that were held out for scoring.
     own_split = args.train is not None and args.test is None
     all_training = list(range(len(dialogues))) if own_split else sorted({row for rows, _ in folds for row in rows})
     if args.validate:
@@ -180,7 +180,7 @@ def train(args: Namespace) -> dict[str, Any]:
         raise InputError(f"--speakers {design.speakers} needs speakers, and the data has none")
 
     trainer = Trainer(args.device, args.seed)
-    with trainer.accelerator.main_process_first():  # the others then find the features in the cache
+    with trainer.accelerator.main_process_first():  # the other processes then find the features in the cache
         name, layer, encoder = chosen_encoder(args, trainer.device)
         heard = (speaker for row in all_training for _, speaker in dialogues[row].turns(design.context_turns))
         corpus = Corpus(dialogues, encoder, design, usual_spellings(heard))

@@ -36,7 +36,7 @@ def check_counts(least: int, **counts: int) -> None:
 
 @dataclass(frozen=True)
 class Design:
-    """The choices that shape the net."""
+    """The hyperparameters of the net's architecture."""
 
     variant: str = "qm"  # measure ρ, convolve it, or both
     composition: str = "mixture"  # how the utterance joins its context
@@ -70,7 +70,7 @@ class QPIN(nn.Module):
         check_counts(0, num_words=num_words, num_speakers=num_speakers)
         check_counts(1, dim=dim, num_classes=num_classes)
         self.design, self.product = design, design.composition == "product"
-        # Row 0 of both tables stays zero and serves all that training did not see.
+        # Row 0 of both tables stays zero, and stands for everything that was not seen in training.
         self.word_phase = nn.Embedding.from_pretrained(torch.zeros(1 + num_words, dim), False, padding_idx=0)
         self.speaker_score = nn.Embedding.from_pretrained(torch.zeros(1 + num_speakers, 1), False, padding_idx=0)
         self.turn_score = nn.Parameter(torch.zeros(1 + design.context_turns))
@@ -126,7 +126,7 @@ class QPIN(nn.Module):
         position = self.position(torch.arange(present.shape[1], device=present.device)).expand_as(text)
         turns = superpose(torch.stack([text, position, names.to(text.dtype)], 2), weights=names.new_tensor(PARTS))
 
-        # λ: at the start the utterance weighs as much as its whole context.
+        # These are the weights λ. Initially the utterance weighs as much as its whole context.
         weights = (self.turn_score + self.speaker_score(speakers)[..., 0]).exp()
         weights = torch.cat([weights[:, :1], weights[:, 1:] / present[:, 1:].sum(1, keepdim=True).clamp(min=1)], 1)
 
@@ -140,10 +140,10 @@ class QPIN(nn.Module):
 
 
 def first_positions(context_turns: int, dim: int) -> Tensor:
-    """One random vector for the utterance, and for the context's turns small variations of another.
+    """Initial position vectors: a random one for the utterance, and small variations of another for the context.
 
-    The Born rule is blind to a ket's sign, and a mixture to the order of its terms. Interference with these vectors
-    gives each probability terms that are linear in the words, and different for the utterance and its context.
+    The Born rule ignores a ket's sign, and a mixture ignores the order of its terms. Interference with these vectors
+    gives each probability terms that are linear in the words, and that differ between the utterance and its context.
     """
     context = torch.randn(dim) + 0.4 * torch.randn(context_turns, dim)
     return torch.cat([torch.randn(1, dim), context])

@@ -1,4 +1,4 @@
-"""Fine-tuning: an encoder's top layers learn under a head, from the cached states of the frozen layers below."""
+"""Fine-tuning an encoder's top layers under a head, on the cached outputs of the frozen layers below."""
 
 import copy
 from typing import Any
@@ -19,7 +19,7 @@ class Tuned(nn.Module):
 
     def forward(self, vectors: Tensor, words: Tensor, mask: Tensor, present: Tensor, *speakers: Tensor) -> Tensor:
         lengths = torch.zeros_like(present, dtype=torch.long).masked_scatter(present, mask.sum(1)).sum(1).tolist()
-        tokens = vectors[mask]  # they carry their positions already, so their order here is free
+        tokens = vectors[mask]  # the vectors already encode their positions, so their order here does not matter
         with mixed_precision(tokens.device):
             for layer in self.layers:
                 tokens = unpadded_layer(layer, tokens, lengths)
@@ -28,13 +28,13 @@ class Tuned(nn.Module):
 
 
 def unpadded_layer(layer: Any, tokens: Tensor, lengths: list[int]) -> Tensor:
-    """A BERT layer on sequences that lie end to end, `tokens` [T, D]. Padded, a batch would be over twice as large."""
+    """A BERT layer on concatenated sequences, `tokens` [T, D]. With padding, a batch would be over twice as large."""
     attention = layer.attention.self
     queries, keys, values = (
         project(tokens).float().view(1, len(tokens), attention.num_attention_heads, -1).split(lengths, 1)
         for project in (attention.query, attention.key, attention.value)
     )
-    with torch.autocast(tokens.device.type, enabled=False):  # so short an attention is slower in a CPU's bfloat16
+    with torch.autocast(tokens.device.type, enabled=False):  # on a CPU, such short attention is slower in bfloat16
         mixed = [
             nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in sequence)).transpose(1, 2)
             for sequence in zip(queries, keys, values, strict=True)

@@ -43,7 +43,7 @@ class Questions:
         table = []
         for style, name in enumerate(NAMES):
             for split, rows in enumerate(styles[name]):
-                # The first of each label go in front, so that the smallest sample has both.
+                # One row of each label goes first, so that even the smallest sample has both labels.
                 firsts = list({label: (text, label) for text, label in reversed(rows)}.values())
                 if len(firsts) < 2:
                     raise InputError(f"{name} needs both of its labels among its training, validation and test texts")
@@ -53,7 +53,7 @@ class Questions:
         self.features = encoder(list(texts))
         kinds = 2 * self.style + self.label
         counts = kinds[self.split == TRAIN].bincount().view(-1, 2)
-        self.weight = (counts.float().mean(1, keepdim=True) / counts).flatten()[kinds]  # a style's labels weigh alike
+        self.weight = (counts.float().mean(1, keepdim=True) / counts).flatten()[kinds]  # balances each style's labels
 
     def rows(self, split: int, styles: Sequence[int]) -> Tensor:
         return ((self.split == split) & torch.isin(self.style, torch.tensor(styles))).nonzero()[:, 0]
@@ -72,7 +72,7 @@ class Questions:
 
     def evaluate(self, trainer: Trainer, model: nn.Module, split: int, styles: Sequence[int]) -> dict[str, Metrics]:
         rows = self.rows(split, styles)
-        rows = rows[self.features.offsets.diff()[self.text[rows]].argsort(stable=True)]  # spares the padding
+        rows = rows[self.features.offsets.diff()[self.text[rows]].argsort(stable=True)]  # less padding
         return self.score(rows, trainer.predict(model, Split(rows, self.load)).argmax(1))
 
 
@@ -117,7 +117,7 @@ def write_samples(args: Namespace, trainer: Trainer, model: nn.Module, encoder: 
 
 
 def encode_once(encoder: TextEncoder, texts: list[str]) -> TokenFeatures:
-    """Features that are not worth a file in the cache."""
+    """Encodes texts without the cache, since they will not be needed again."""
     return TokenFeatures(**encoder.encode(encoder.tokenizer(texts)["input_ids"]))
 
 

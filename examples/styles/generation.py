@@ -13,7 +13,7 @@ Judge = Callable[[list[str]], Tensor]  # texts -> ln p(style | text)
 
 
 class StyleGuide(LogitsProcessor):
-    """Scores each of the likeliest next tokens w by ln p(w | x) + strength · ln p(style | x w), and bars the rest."""
+    """Scores the likeliest next tokens w by ln p(w | x) + strength · ln p(style | x w), and excludes the rest."""
 
     def __init__(self, tokenizer: Any, judge: Judge, strength: float) -> None:
         self.tokenizer, self.judge, self.strength = tokenizer, judge, strength

@@ -30,13 +30,14 @@ class SharedDecoder(nn.Module):
         self.prompts = nn.Parameter(torch.stack(prompts).detach())
         self.answers = nn.Parameter(torch.stack(answers).detach() * t5.config.d_model**-0.5)  # T5's own scale
         self.decoder = copy.deepcopy(t5.get_decoder())
-        self.decoder.set_input_embeddings(None)  # a table that would be carried along and never read
+        self.decoder.set_input_embeddings(None)  # the embedding table is never read
         for name, weight in self.decoder.named_parameters():
-            # Keys and values are computed for every token of the text, so their gradients would be most of the work.
+            # The key and value projections are frozen. They run on every token of the text, so their gradients would be
+            # most of the work.
             weight.requires_grad_(not name.endswith(("EncDecAttention.k.weight", "EncDecAttention.v.weight")))
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """T5's embeddings are so large that, at the decoder's rate, a style's own vectors would stand still."""
+        """Gives the styles' own vectors higher rates. T5's embeddings are so large that they would barely move."""
         shared = [weight for weight in self.decoder.parameters() if weight.requires_grad]
         return [{"params": shared}, {"params": [self.prompts], "lr": 0.3}, {"params": [self.answers], "lr": 5e-3}]
 

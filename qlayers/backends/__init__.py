@@ -1,4 +1,4 @@
-"""The back ends. Each fills the buffers of a call, and knows nothing of autograd."""
+"""The back ends. Each runs kernels that fill the buffers of a call, and knows nothing of autograd."""
 
 import functools
 import importlib
@@ -10,11 +10,11 @@ import torch
 
 
 class Call(SimpleNamespace):
-    """One pass of an operation, with everything under the name that the operation's record gives it.
+    """The arguments of one forward or backward pass, under the names that the operation's record gives them.
 
     It has the sizes, the options, the operands, the buffers, `precision` and `rounding`. In the backward pass,
-    `NAME_gradient` is the gradient that reaches a result, or the buffer for that of an operand. Tensors are contiguous,
-    with no lazy conjugate, and None where they are absent or not wanted.
+    `NAME_gradient` is the upstream gradient of a result, or the buffer for the gradient of an operand. Tensors are
+    contiguous and have no lazy conjugate. Those that are absent or not wanted are None.
     """
 
 
@@ -24,15 +24,15 @@ class Kernel(NamedTuple):
 
 
 class KernelFailure(RuntimeError):
-    """A kernel cannot be compiled or started, or is wrong. Neither the input nor a lack of memory is to blame."""
+    """A kernel cannot be compiled or launched, or gives wrong results. Bad input and lack of memory raise others."""
 
 
 class Backend(Protocol):
     def obstacle(self, device: torch.device, operation: str | None = None) -> str | None:
-        """Say why this back end cannot run on the device, with the cure, or return None if it can."""
+        """Say why this back end cannot run on the device and how to fix that, or return None if it can."""
 
     def kernel(self, operation: str, sizes: Mapping[str, int], device: torch.device) -> Kernel | str:
-        """Return the kernel of an operation at these sizes, or say that there is none."""
+        """Return the kernel of an operation at these sizes, or the reason why there is none."""
 
 
 @functools.cache

@@ -29,7 +29,7 @@ def _call(function: str, *arguments: object) -> None:
 
 
 class Function:
-    """A kernel on one device. It stays loaded for good, since a CUDA graph may hold it."""
+    """A kernel that is loaded on one device. It is never unloaded, since a CUDA graph may refer to it."""
 
     def __init__(self, image: bytes, name: str, device_index: int) -> None:
         device, module = ctypes.c_int(), c_void_p()
@@ -41,7 +41,7 @@ class Function:
         self._call_in_context("cuModuleGetFunction", byref(self._handle), module, name.encode())
 
     def _call_in_context(self, function: str, *arguments: object) -> None:
-        """The thread may have another device's context, or none if torch has not yet launched anything from it."""
+        """Call the driver in this device's context. The thread may have another device's context, or none yet."""
         _call("cuCtxPushCurrent_v2", self._context)
         try:
             _call(function, *arguments)

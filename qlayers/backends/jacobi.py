@@ -1,4 +1,4 @@
-"""What the spectral solver of `csrc/eigen/` takes, and its CUDA kernel, which is compiled at first use."""
+"""The size limits of the spectral solver in `csrc/eigen/`, and its CUDA kernel, which is compiled at first use."""
 
 import ctypes
 import functools
@@ -14,7 +14,7 @@ _RULES = ("entropy", "absolute", "power", "renyi")
 MAX_SIDE = 32  # on a GPU
 _MAX_SIDE_ON_CPU = 128
 _WARP, _COLUMNS = 32, 4  # `kWarp` and `kColumns`
-_MAX_BLOCKS = 2**20  # past these, a team takes several matrices in turn
+_MAX_BLOCKS = 2**20  # beyond this, a team takes several matrices in turn
 
 
 class Array(ctypes.Structure):
@@ -43,12 +43,13 @@ def _shape(sizes: Mapping[str, int]) -> tuple[int, int]:
 
 
 def refusal(operation: str, sizes: Mapping[str, int], device: torch.device) -> str | None:
+    """Why the solver does not take these sizes, or None if it does."""
     singular = operation == "nuclear_norm"
     side = (max if singular else min)(_shape(sizes))
     limit = MAX_SIDE if device.type == "cuda" else _MAX_SIDE_ON_CPU
     if side > limit:
         return f"its solver takes sides up to {limit}"
-    # A CPU solves one matrix in the time of a whole vector of them. These are the sides at which torch catches up.
+    # On a CPU, one matrix takes as long as a whole SIMD vector of them. torch is as fast from these sides on.
     if min(_shape(sizes)) > (24 if singular else 32) * (1 + max(1, sizes["batch"])):
         return "so few large matrices would leave most lanes of its solver idle"
     return None
@@ -64,7 +65,7 @@ def job_of(operation: str, call: Call) -> Job:
 
 
 def workspace(job: Job) -> int:
-    """`Job::workspace`: the number of doubles that the threads of one matrix share."""
+    """The number of doubles that the threads of one matrix share. It must match `Job::workspace`."""
     side, parts, singular = min(job.rows, job.columns), 1 + job.is_complex, OPERATIONS[job.kind] == "nuclear_norm"
     pitch = (job.rows + job.columns if singular else max(side, _COLUMNS)) | 1
     weighted = 0 if not job.weights.data else parts * _COLUMNS if job.rows > job.columns else pitch + 2
@@ -88,7 +89,7 @@ def image(capability: int, is_complex: bool) -> bytes:
 
 @functools.cache
 def _function(device: torch.device, is_complex: bool) -> cuda_driver.Function | str:
-    """The loaded kernel, or why there is none. The self-check asks first, so never while a CUDA graph is captured."""
+    """The loaded kernel, or why it cannot be loaded. The self-check calls this before any CUDA graph is captured."""
     major, minor = torch.cuda.get_device_capability(device)
     try:
         return cuda_driver.Function(image(10 * major + minor, is_complex), "jacobi_kernel", device.index)
@@ -97,7 +98,7 @@ def _function(device: torch.device, is_complex: bool) -> cuda_driver.Function | 
 
 
 def obstacle() -> str | None:
-    """Anything else that stands in the way shows at the first use, as a `KernelFailure` with its cause."""
+    """Why the solver cannot run on this GPU. Other causes are raised as a `KernelFailure` at its first use."""
     return "its solver needs an NVIDIA GPU" if torch.version.hip else None
 
 

@@ -1,4 +1,4 @@
-"""The compiled code of `csrc/`: every kernel for CPUs, and the Jacobi solver for GPUs too."""
+"""The native back end: the C++ of `csrc/`, which has every kernel for CPUs and the spectral solver for GPUs."""
 
 import functools
 import importlib
@@ -20,6 +20,7 @@ _REINSTALL = "install a C++17 compiler (g++ or clang++) and the Python headers, 
 
 
 def _load() -> tuple[Any, str | None]:
+    """Import the extension. Return it and None, or None and the reason why it cannot be used."""
     path = getattr(importlib.util.find_spec("_qlayers_native"), "origin", None) or ""
     if sysconfig.get_config_var("Py_GIL_DISABLED") and path.endswith(".abi3.so"):  # importing it would crash
         return None, f"the C++ extension {path} was built for a Python with a GIL; reinstall qlayers with this one"
@@ -62,7 +63,7 @@ def allocation(shape: tuple[int, ...], dtype: torch.dtype) -> Allocation:
 
 
 def execute(program: Any, returned: Sequence[Allocation], sizes: bytes, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Run a compiled pass of a plan."""
+    """Allocate the results of one compiled pass of a plan, run the pass, and return them."""
     found = [*itertools.starmap(_torch.empty_on_cpu, returned)]
     extension.execute(program, level, torch.get_num_threads(), sizes, (*tensors, *found))
     return found
@@ -84,7 +85,7 @@ def _bits_below(values: Tensor, limit: int) -> bool:
 
 
 def surely_not_negative(values: Tensor) -> bool:
-    """A quick look at an ordinary tensor. False means only that torch must look, here and below."""
+    """A fast check of an ordinary CPU tensor. Here and below, False means only that the caller must check in torch."""
     return _bits_below(values, 0x80000000)
 
 
@@ -97,5 +98,5 @@ def surely_in_range(ids: Tensor, limit: int) -> bool:
 
 
 def longest_set(offsets: Tensor, tokens: int) -> int:
-    """The size of the largest set that int64 offsets on the CPU cut out. −1 means only that torch must look."""
+    """The size of the largest set that int64 CPU offsets define. −1 means that the caller must check in torch."""
     return extension.longest_set(offsets, tokens) if extension is not None and offsets.is_contiguous() else -1

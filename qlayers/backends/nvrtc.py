@@ -1,4 +1,4 @@
-"""Compiling CUDA C++ with NVRTC, the compiler that torch's CUDA builds bring as a library. Results are kept on disk."""
+"""Compiling CUDA C++ with NVRTC, the compiler library that comes with torch's CUDA builds, and caching it on disk."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def _candidates() -> Iterator[str]:
-    """torch has usually loaded the library, so that its name is enough. Else it lies in one of NVIDIA's wheels."""
+    """Paths at which to look for NVRTC: in NVIDIA's wheels, and then by name, in case torch has loaded it."""
     wheels = getattr(importlib.util.find_spec("nvidia"), "submodule_search_locations", None) or ()
     for major in [torch.version.cuda.partition(".")[0]] if torch.version.cuda else ["13", "12"]:
         name = f"nvrtc64_{major}0_0.dll" if os.name == "nt" else f"libnvrtc.so.{major}"
@@ -31,7 +31,7 @@ def library() -> ctypes.CDLL:
     problems = []
     for candidate in _candidates():
         try:
-            if os.path.isabs(candidate):  # NVRTC loads this one by name, and may not look beside itself
+            if os.path.isabs(candidate):  # NVRTC loads its builtins by name, and may not search its own folder
                 for builtins in Path(candidate).parent.glob("libnvrtc-builtins.so.*"):
                     ctypes.CDLL(str(builtins))
             loaded = ctypes.CDLL(candidate)
@@ -55,7 +55,7 @@ def _version() -> str:
 
 
 def _target(capability: int) -> str:
-    """Machine code if NVRTC knows the card. For a newer card it is PTX, which the driver compiles."""
+    """The target: machine code if NVRTC knows the GPU, and for a newer one PTX, which the driver compiles."""
     count = ctypes.c_int()
     _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
     known = (ctypes.c_int * count.value)()
@@ -98,10 +98,10 @@ def _cache_folder() -> Path:
 
 
 def build(files: Mapping[str, str], capability: int, options: Sequence[str] = ()) -> bytes:
-    """The image that the driver loads on a card of this capability, such as 90. It raises `KernelFailure`.
+    """Compile for a GPU of this compute capability, such as 90, and return the image that the driver loads.
 
-    `files` maps names to texts: first the source, then each header that it includes. A cache that is damaged or cannot
-    be written only costs time.
+    `files` maps names to contents: first the source, and then each header that it includes. A cache that is damaged or
+    cannot be written only costs time. Any other failure raises `KernelFailure`.
     """
     target = _target(capability)
     options = ["--std=c++17", f"--gpu-architecture={target}", *options]

@@ -1,4 +1,7 @@
-"""What the build reads off `csrc/`. It imports no torch, since `setup.py` runs it. As a script it prints the index."""
+"""Lists and hashes the files of `csrc/` for the build. Run as a script, it prints `index.h`.
+
+It must not import torch, since `setup.py` runs it.
+"""
 
 import hashlib
 import re
@@ -9,7 +12,7 @@ SHIPPED = Path(__file__).parents[1] / "csrc"  # where a wheel has the CUDA kerne
 
 
 def digest() -> str | None:
-    """The stamp of a build. Only a checkout has the source; a wheel's two halves were built together."""
+    """A hash of the C++ sources, which detects a stale build. It is None in a wheel, whose build cannot be stale."""
     if not (FOLDER / "binding").exists():
         return None
     files = sorted(path for pattern in ("*.h", "*.cpp") for path in FOLDER.rglob(pattern))

@@ -1,4 +1,4 @@
-"""The Triton back end: whether it can run here. The kernels are in `qlayers.kernels`."""
+"""The Triton back end: whether it can run here, and how to find its kernels, which are in `qlayers.kernels`."""
 
 import functools
 import importlib
@@ -44,7 +44,7 @@ def obstacle(device: torch.device, operation: str | None = None) -> str | None:
         launch.start_driver()
     except subprocess.CalledProcessError:
         return "Triton cannot compile its launchers; install Python's headers (python3-dev), or set CC to a working gcc"
-    except Exception as error:  # it raises many kinds, even AssertionError for a missing libcuda
+    except Exception as error:  # Triton raises many kinds, even AssertionError for a missing libcuda
         return f"Triton cannot start ({launch.describe(error)})"
     return None
 
@@ -65,5 +65,5 @@ def kernel(operation: str, sizes: Mapping[str, int], device: torch.device | None
 
 
 def forbid_outside(values: Tensor, mask: Tensor | None, limit: int | None, message: str) -> None:
-    """Assert on the device that the contiguous values which a mask of their shape lets through lie in [0, limit)."""
+    """Assert on the device that contiguous values lie in [0, limit) wherever a mask of the same shape is true."""
     chunking.on_device(values.get_device(), range_check.guard, values, mask, limit, message)

@@ -1,7 +1,7 @@
-"""Rewriting an exported program on real parts. ONNX has no complex arithmetic, and Inductor makes no code for it.
+"""Rewrites exported programs to use real tensors only, since neither ONNX nor Inductor has complex kernels.
 
-The rewriting reads torch's own operators, so it serves every formula, and the user's complex code too. Nothing below
-this package imports it: the hook in torch's ONNX exporter gets the rewriting from here.
+The rewriting works on torch's own operators, so it covers every formula and the user's complex code too. No lower layer
+of qlayers imports this package. Instead, it registers itself with the hook in torch's ONNX exporter.
 """
 
 from qlayers import _torch_workarounds

@@ -1,4 +1,4 @@
-"""Writing nodes of real tensors into a graph, and complex values as pairs of them."""
+"""A builder of FX graphs on real tensors, in which a complex value is a pair of nodes."""
 
 import ctypes
 import math
@@ -17,21 +17,23 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Pair:
-    """A complex tensor or number. Both parts have its shape, and one that is None is zero."""
+    """A complex tensor or number, as two parts of the same shape. An `imag` of None stands for zero."""
 
     real: Any
     imag: Any = None
 
 
 def example(value: Any) -> Any:
-    """The fake tensors and symbolic sizes behind nodes."""
+    """Replace each node in a structure by its example value, which is a fake tensor or a symbolic size."""
     return map_arg(value, lambda node: node.meta["val"])
 
 
 class Builder:
+    """Calling it adds a node to the graph. Its arithmetic methods take None for zero, and then add no node."""
+
     def __init__(self, for_onnx: bool, fake: torch.Tensor | None) -> None:
         self.graph, self.for_onnx, self.fake = Graph(), for_onnx, fake
-        # Of the node that is being rewritten.
+        # The target and the metadata of the node that is being rewritten.
         self.target: Any = None
         self.meta: dict[str, Any] = {}
         self.joined: dict[Node, Pair] = {}  # the parts behind each result of `join`
@@ -44,7 +46,7 @@ class Builder:
         return node
 
     def exact(self, operator: Any, args: tuple[Any, ...], result: Any) -> tuple[Any, ...]:
-        """The arguments, with numbers built from integers where ONNX would get them in single precision."""
+        """Rebuild from integers each float argument of a float64 operator that ONNX would round to float32."""
         if operator is not aten.scalar_tensor.default and torch.Tag.pointwise not in getattr(operator, "tags", ()):
             return args
         if not self.for_onnx or not any([getattr(x, "dtype", None) is torch.float64 for x in (result, *example(args))]):
@@ -86,7 +88,7 @@ class Builder:
         return self(aten.reshape.default, value, [-1])
 
     def positions(self, value: Node, axes: int) -> Node:
-        """The place of each entry of the last `axes` axes, were those flattened: int64 of their shape."""
+        """The flat index of each entry within the last `axes` axes, as an int64 tensor with the shape of those axes."""
         shape = [*enumerate(example(value).shape)][example(value).ndim - axes :]
         sizes = [size if isinstance(size, int) else self(aten.sym_size.int, value, axis) for axis, size in shape]
         count: Any = math.prod([size for size in sizes if isinstance(size, int)])
@@ -104,20 +106,20 @@ class Builder:
         return self(aten.where.self, condition, first, second)
 
     def pair(self, value: Any, dtype: torch.dtype) -> Pair:
-        """Any tensor or number as a pair of a real dtype."""
+        """Convert any tensor or number to a pair whose parts have this real dtype."""
         if isinstance(value, Pair):
             return Pair(self.cast(value.real, dtype), self.cast(value.imag, dtype))
         return Pair(self.cast(value, dtype)) if isinstance(value, Node) else Pair(value.real, value.imag or None)
 
     def imag(self, pair: Pair) -> Any:
-        """The imaginary part, written out if it is zero."""
+        """The imaginary part, with explicit zeros in place of None."""
         if pair.imag is not None:
             return pair.imag
         is_tensor = isinstance(example(pair.real), torch.Tensor)
         return self(aten.zeros_like.default, pair.real) if is_tensor else 0.0
 
     def join(self, pair: Pair) -> Node:
-        """`[..., 2]`."""
+        """Stack the two parts into one real tensor `[..., 2]`."""
         joined = self(aten.stack.default, [pair.real, self.imag(pair)], -1)
         self.joined[joined] = pair
         return joined

@@ -1,4 +1,4 @@
-"""The part of a program that reads no input. It is computed while exporting, so it may use any operator of torch."""
+"""Constant folding. What depends on no input is computed while exporting, so it may use any operator of torch."""
 
 import hashlib
 from collections.abc import Hashable, Mapping
@@ -28,7 +28,7 @@ def is_complex(node: Node) -> bool:
 
 
 def fingerprint(value: Tensor) -> Hashable:
-    """Equal for tensors that hold the same bits."""
+    """A key that is equal for tensors with the same dtype, device, shape and bits."""
     content = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.flatten()).view(torch.uint8)
     return value.dtype, value.device, value.shape, hashlib.sha256(content.numpy().data).digest()
 
@@ -38,23 +38,24 @@ def _is_repeatable(node: Node) -> bool:
 
 
 def _results(ours: Mapping[Node, bool]) -> set[Node]:
+    """The foldable nodes that the rest of the program reads."""
     return {node for node in ours if ours[node] and any([user not in ours for user in node.users])}
 
 
 def _source(node: Node) -> Node:
-    """The value of which this one is only another layout."""
+    """Follow views and copies back to the node whose values this one only rearranges."""
     while name_of(node) in _LAYOUTS and len(node.all_input_nodes) == 1:
         node = node.all_input_nodes[0]
     return node
 
 
 def _copies_of_shared_values(ours: Mapping[Node, bool], stored: Mapping[Node, Tensor]) -> set[Node]:
-    """The steps that would store one value in several layouts.
+    """The nodes whose folding would store one value in several layouts.
 
-    They stay in the program, which then stores the value once. A runtime takes them when it loads the program.
+    They are left in the program, which then stores the value once. A runtime folds them when it loads the program.
     """
     numbers: dict[Hashable, int] = {}
-    number: dict[Node, int] = {}  # equal for nodes that are computed alike from the same tables
+    number: dict[Node, int] = {}  # equal for nodes that apply the same operators to the same constants
     for node in ours:
         call = node.target, str(map_arg((node.args, node.kwargs), lambda x: f"%{number[x]}"))
         key = call if node not in stored else fingerprint(stored[node]) if ours[node] else node
@@ -71,9 +72,10 @@ def _copies_of_shared_values(ours: Mapping[Node, bool], stored: Mapping[Node, Te
 
 
 def folded(program: ExportedProgram) -> Mapping[Node, Any]:
-    """The nodes that follow from a complex value or a table and from no input; with a value, if other nodes read it.
+    """The nodes to fold: those that depend on a complex value or a constant tensor, and on no input.
 
-    What follows from real parameters alone is left as it is, so that the net's other layers export as they always do.
+    Each maps to its value if the rest of the program reads it, and otherwise to None. What depends on real parameters
+    alone is not folded, so that the model's other layers export as they usually do.
     """
     signature, stored = program.graph_signature, program.state_dict | program.constants
     tables, changing = signature.inputs_to_lifted_tensor_constants, set(signature.buffers_to_mutate.values())
@@ -102,6 +104,6 @@ def folded(program: ExportedProgram) -> Mapping[Node, Any]:
         values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
         for source in node.all_input_nodes:
             readers[source] -= 1
-            if not readers[source]:  # the steps of a large table would not fit in memory together
+            if not readers[source]:  # the intermediates of a large table would not fit in memory together
                 del values[source]
     return {node: values.get(node) for node in known if known[node]}

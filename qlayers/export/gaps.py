@@ -1,4 +1,4 @@
-"""Real operators that need another form: torch cannot translate them, a runtime errs on them, or they undo a `join`."""
+"""Rewrites of real operators that torch cannot translate, that a runtime gets wrong or slow, or that undo a `join`."""
 
 import re
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def _searchsorted(build: Builder, bounds: Node, values: Node, *, right: bool = F
 
 
 def einsum(build: Builder, equation: str, tensors: list[Node], **_: Any) -> Node:
-    """ONNX wants every ellipsis to stand for equally many axes, and onnxruntime is much quicker at `matmul`."""
+    """Use `matmul` where possible, which onnxruntime runs much faster. ONNX also needs ellipses of equal rank."""
     inputs, _arrow, result = equation.replace(" ", "").partition("->")
     terms, own = inputs.split(","), result.removeprefix("...")
     if len(terms) == len(own) == 2 and result != own and all([re.fullmatch(r"\.\.\.\w\w", x) for x in terms]):
@@ -51,7 +51,7 @@ def _extreme(build: Builder, values: Node, dim: Any = (), keepdim: bool = False)
 
 
 def _sum(build: Builder, terms: Node, dim: Any = None, keepdim: bool = False, **others: Any) -> Node | None:
-    """Σ_l w_l x_l as a product of matrices, which stores no term. onnxruntime would not fuse the two steps."""
+    """Turn Σ_l w_l x_l into a matrix product. onnxruntime would store the terms before it summed them."""
     axes = example(terms).ndim
     if not build.for_onnx or terms.target is not aten.mul.Tensor or keepdim or others or dim not in ([-2], [axes - 2]):
         return None
@@ -67,24 +67,24 @@ def _sum(build: Builder, terms: Node, dim: Any = None, keepdim: bool = False, **
 
 
 def _view(build: Builder, values: Node, shape: Any) -> Node | None:
-    """The rewritten values may lie otherwise in memory."""
+    """Use `reshape`, since the rewritten tensor may have other strides."""
     return None if build.target is aten.view.dtype else build(aten.reshape.default, values, shape)
 
 
 def _true_places(build: Builder, mask: Node) -> list[Node]:
-    """The indices that a mask stands for. torch translates a mask beside other indices wrongly."""
+    """The indices at which a mask is true. torch mistranslates a mask that is combined with other indices."""
     places = build(aten.nonzero.default, mask)
     return [build(aten.select.int, places, 1, axis) for axis in range(example(mask).ndim)]
 
 
 def _index_put(build: Builder, base: Node, indices: Any, values: Node, accumulate: bool = False) -> Node | None:
-    """Sums at repeated indices, which `index_add` becomes too.
+    """Rewrite accumulating writes, including those that `index_add` decomposes into.
 
     They would be `ScatterND`, whose threads in onnxruntime add with no lock (microsoft/onnxruntime#23396).
     `scatter_add` becomes `ScatterElements`, which adds in order.
     """
     masks = [x for x in indices if x is not None and example(x).dtype is torch.bool]
-    if not accumulate or (masks and not build.for_onnx):  # Inductor could not size what a mask picks here
+    if not accumulate or (masks and not build.for_onnx):  # Inductor cannot size the result of a mask here
         return None
     indices = [column for x in indices for column in (_true_places(build, x) if x in masks else [x])]
     positions = build.positions(base, example(base).ndim)
@@ -95,7 +95,7 @@ def _index_put(build: Builder, base: Node, indices: Any, values: Node, accumulat
 
 
 def _diagonal(build: Builder, matrices: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node | None:
-    """torch's translation multiplies by the identity and sums, so an infinity off the diagonal would spoil it."""
+    """Gather the diagonal. torch's translation multiplies by the identity, so an infinity elsewhere gives NaN."""
     if not build.for_onnx:
         return None
     axes = example(matrices).ndim
@@ -123,11 +123,11 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 def fill(build: Builder, name: str, args: Any, kwargs: Any) -> Any:
-    """What stands for the call; None if it can stay."""
+    """The replacement for a call of this operator, or None if the call can stay."""
     return _RULES[name](build, *args, **kwargs) if name in _RULES else None
 
 
 def call(build: Builder, operator: Any, args: Any, kwargs: Any) -> Any:
-    """The call, or what stands for it."""
+    """Add the call to the graph, or its replacement if it has one."""
     found = fill(build, operator.overloadpacket.__name__, args, kwargs)
     return build(operator, *args, **kwargs) if found is None else found

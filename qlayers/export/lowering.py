@@ -1,4 +1,4 @@
-"""The walk over a program that replaces each complex node, and says what ONNX cannot do."""
+"""The pass that replaces each complex node of a program by real ones, and refuses what ONNX cannot express."""
 
 import operator
 from collections.abc import Callable, Hashable, Mapping
@@ -22,7 +22,7 @@ from qlayers.export.builder import Builder, Pair, aten, example
 from qlayers.export.constants import is_complex, name_of
 from qlayers.export.rules import RULES
 
-# Whether torch can translate a node to ONNX by itself. It is None for a program that stays in torch.
+# A test of whether torch can translate a node to ONNX by itself. It is None if the target is not ONNX.
 Translates = Callable[[Node], bool] | None
 _SOLVERS = "eig", "svd", "pinv"
 
@@ -39,7 +39,7 @@ def _refusal(node: Node) -> NotImplementedError:
 
 
 class _Walk:
-    """Rewrites one graph. Complex values cross into the graph of a loop or a branch as real `[..., 2]`."""
+    """Rewrites one graph. Complex values enter and leave the subgraph of a loop or a branch as real `[..., 2]`."""
 
     def __init__(self, module: GraphModule, translates: Translates, known: Mapping[Node, Any] | None = None) -> None:
         self.module, self.translates, self.known, self.inner = module, translates, known or {}, known is None
@@ -55,7 +55,7 @@ class _Walk:
         for node in nodes:  # a graph lists all its inputs first
             if node.op == "placeholder":
                 self.values[node] = build.graph.node_copy(node)
-                self.values[node].name = node.name  # which the copy changes if it is a builtin's, as "input" is
+                self.values[node].name = node.name  # the copy renames a builtin's name, such as "input"
         for node in nodes:
             if self.known.get(node) is not None:
                 self.values[node] = map_aggregate(self.known[node], lambda x, like=node: self.constant(x, like))  # type: ignore[misc]
@@ -103,7 +103,7 @@ class _Walk:
         self.build.graph.output(self.packed(node.args[0], self.inner))
 
     def packed(self, arguments: Any, as_real: bool) -> Any:
-        """The new nodes for some old ones, with each pair as one tensor."""
+        """Map old nodes to new ones, with each pair joined into one tensor."""
 
         def pack(value: Any) -> Any:
             if not isinstance(value, Pair):
@@ -122,7 +122,7 @@ class _Walk:
             return self.item(node, *args)
         if any([x.op == "get_attr" for x in node.all_input_nodes]):  # a loop or a branch
             given = self.packed((node.args, node.kwargs), True)
-            # torch cannot trace a loop that is handed a constant itself.
+            # torch cannot trace a loop that gets a constant directly as an operand.
             given = map_arg(given, lambda x: build(aten.clone.default, x) if x.name in self.tables else x)
             copy = self.copy(node, *given)
             copy.meta["val"] = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in result]

@@ -24,7 +24,7 @@ def export(module: nn.Module, *args: Any, **kwargs: Any) -> ExportedProgram:
     """
     with use_backend("reference"):
         program = torch.export.export(module, *args, **kwargs).run_decompositions()
-    # The rewriting keeps values, not layouts in memory.
+    # The rewriting keeps values but not strides, on which `as_strided` depends.
     if any([node.target is torch.ops.aten.as_strided.default for node in program.graph.nodes]):
         return program
     return lower(program, None)

@@ -1,4 +1,8 @@
-"""torch's complex operators on real parts. A rule takes the builder, the result's real dtype, and the call."""
+"""Rules that express torch's complex operators on real and imaginary parts.
+
+A rule takes the builder, the real dtype of the result, the operator and its arguments. It returns the replacement, or
+NotImplemented if it does not cover the call.
+"""
 
 import functools
 from collections.abc import Callable
@@ -34,7 +38,7 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     "scalar_tensor diag_embed add sub neg sum mean cumsum"
 )
 def _linear(build: Builder, dtype: torch.dtype, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The operator itself, on each part."""
+    """Apply a linear operator to each part separately."""
     if operator is aten.view.dtype or "reduce" in kwargs:
         return NotImplemented
     if isinstance(kwargs.get("alpha"), complex):
@@ -75,12 +79,12 @@ def _cast(build: Builder, dtype: torch.dtype, operator: Any, z: Any, /, *_: Any,
 
 
 def _expanded(build: Builder, call: Callable[..., Node], pairs: list[Pair]) -> Pair:
-    """A function that is linear in each of its arguments, multiplied out."""
+    """Expand a function that is linear in each argument into a sum over their real and imaginary parts."""
     total: list[Any] = [None, None]
     for choice in range(2 ** len(pairs)):
         factors = [pair.imag if choice >> place & 1 else pair.real for place, pair in enumerate(pairs)]
         if all([x is not None for x in factors]):
-            power = choice.bit_count()  # of i
+            power = choice.bit_count()  # the power of i in this term
             total[power % 2] = (build.subtract if power & 2 else build.add)(total[power % 2], call(*factors))
     return Pair(*total)
 
@@ -141,7 +145,7 @@ def _imag(build: Builder, dtype: Any, operator: Any, z: Pair) -> Node:
 
 @rule("complex")
 def _complex(build: Builder, dtype: torch.dtype, operator: Any, real: Node, imag: Node) -> Pair:
-    if imag.target is aten.zeros_like.default and imag.args[0] is real:  # real kets then cost half
+    if imag.target is aten.zeros_like.default and imag.args[0] is real:  # this halves the cost of real kets
         return Pair(real)
     if str(example(real).shape) == str(example(imag).shape):  # unlike ==, this puts no guard on a size
         return Pair(real, imag)
@@ -156,7 +160,7 @@ def _polar(build: Builder, dtype: Any, operator: Any, length: Any, angle: Node) 
 
 @rule("abs")
 def _modulus(build: Builder, dtype: Any, operator: Any, z: Pair) -> Node:
-    """With no square that could overflow or vanish."""
+    """Compute |z| without a square that could overflow or underflow."""
     if z.imag is None:
         return build(aten.abs.default, z.real)
     sizes = [build(aten.abs.default, x) for x in (z.real, z.imag)]
@@ -239,4 +243,4 @@ def _classify(build: Builder, dtype: Any, operator: Any, z: Pair) -> Node:
 
 @rule("_assert_tensor_metadata")
 def _nothing(*_: Any, **__: Any) -> None:
-    """The complex tensor that it speaks of is gone."""
+    """Drop the assertion, since the complex tensor that it describes no longer exists."""

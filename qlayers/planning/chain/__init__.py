@@ -1,1 +1,1 @@
-"""The links that states are made of: bases, maps, pools and joins. Each offers the planner its ways to be read."""
+"""The links that a state's chain is made of: bases, maps, pools and joins. `link.py` describes their interface."""

@@ -1,4 +1,4 @@
-"""The links that hold kets or matrices."""
+"""Bases: the links at the start of a chain, which hold kets or matrices."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from qlayers.runtime.sizes import fixed, sharpen
 from qlayers.runtime.stages import Slot, emit
 from qlayers.runtime.tensors import broadcast
 
-MANY_SITES = 4  # from so many small factors of one shape on, a product holds them side by side in one tensor
+MANY_SITES = 4  # a product of at least this many small, equal factors (sites) holds them in one tensor
 LARGEST_SITE = 16
 
 
@@ -41,7 +41,7 @@ def _shared_by(link: Link, tensors: tuple[Any, ...]) -> bool:
 
 
 class Kets(Link):
-    """Pure states: `Kets(*factors, gate, sites)`, with factors `[..., D_i]` of any length. See `Rows`."""
+    """Pure states, `Kets(*factors, gate, sites)`. The factors `[..., D_i]` need not be normalised. See `Rows`."""
 
     def __init__(self, *arguments: Any) -> None:
         factors, self.gate, self.sites = arguments[:-2], arguments[-2], arguments[-1]
@@ -75,7 +75,7 @@ class Kets(Link):
     def pull_back_largest(self, planner: Planner, operators: Link, over: Slot) -> Iterator[Slot]:
         vectors = planner.rows(operators)
         assert vectors is not None
-        factors = tuple([factor.unsqueeze(-2) for factor in self.own[:-1]])  # the kernel reads only those that count
+        factors = tuple([factor.unsqueeze(-2) for factor in self.own[:-1]])  # the kernel skips masked tokens itself
         vectors = measure.as_vectors(vectors, *operators.batch)[0]
         return measure.largest(Rows(factors, gate=self.gate, sites=self.sites), vectors, over, self.batch)
 
@@ -85,7 +85,7 @@ class Kets(Link):
 
 
 class Table(Link):
-    """The kets `[V, D]` of a frozen table, and their norms. A frozen reader may already know their outcomes."""
+    """The kets `[V, D]` of a frozen table, and their norms. A frozen reader may have cached their outcomes."""
 
     passes_tables = True
 
@@ -108,16 +108,16 @@ class Table(Link):
 
 
 class Outcomes(Link):
-    """In the place of operators: what they give for each state of a frozen table, `[V, G]`."""
+    """Stands in for operators whose outcomes `[V, G]` on each state of a frozen table are already known."""
 
     def __init__(self, outcomes: Any, kind: int) -> None:
         super().__init__((), (outcomes,), (kind,), outcomes.shape[1:], None, kind)
 
 
 class KetSum(Link):
-    """Σ_r w_r x_r x_r†: `KetSum(*factors, weights, sites, kind, carried)`, with factors `[..., R, D_i]`.
+    """Σ_r w_r x_r x_r†, as `KetSum(*factors, weights, sites, kind, carried)` with factors `[..., R, D_i]`.
 
-    Here the lengths of the rows count. The weights `[..., R]` may be None.
+    The kets x_r are not normalised. The weights `[..., R]` may be None.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -176,11 +176,11 @@ class Dense(Link):
 
 
 class Observables(Dense):
-    """Matrices that a user gave as they are meant, so that no entry of theirs is mere rounding."""
+    """Matrices that the user gave directly. Their entries count as exact, unlike those of a computed state."""
 
 
 class Form(Link):
-    """States that a plan has already made."""
+    """Wraps kets or matrices that the plan has already computed, so that they can be read like any link."""
 
     def __init__(self, form: Rows | Matrices, batch: tuple[Any, ...], dim: Any, kind: int) -> None:
         self.form = form
@@ -196,7 +196,7 @@ class Form(Link):
 
 
 class Basis(Link):
-    """As operators: the projectors on the standard basis, `[D]`, or with `summed` the identity alone, `[1]`."""
+    """As operators: the projectors on the standard basis, `[D]`, or if `summed` the identity alone, `[1]`."""
 
     def __init__(self, like: Any, dim: Any, summed: bool) -> None:
         self.summed = summed
@@ -212,9 +212,9 @@ class Basis(Link):
 
 
 class LearnedKets(Derived):
-    """The kets of a parameter `[G, D_1 + D_2 + ..., 2]`, whose rows hold their factors side by side as real pairs.
+    """The kets of a parameter `[G, D_1 + D_2 + ..., 2]`. Each row holds its factors end to end, as (re, im) pairs.
 
-    The gradient of a factor that is shorter than `shortest` is damped.
+    The gradient of a factor whose norm is below `shortest` is scaled down.
     """
 
     def __init__(self, weight: Any, dims: tuple[int, ...], shortest: float) -> None:
@@ -240,9 +240,9 @@ class LearnedKets(Derived):
 
 
 class Precise(Link):
-    """A state that is held in double precision, since its smallest populations matter, and counts as single.
+    """A state that presents itself as single precision but is held in double, since its smallest populations matter.
 
-    A reader that reaches it works in double precision too. `like` has the precision that it counts as.
+    It is read in double precision too, and the result is then cast to the precision of `like`.
     """
 
     def __init__(self, parent: Link, like: Any) -> None:
@@ -281,7 +281,7 @@ def _in_precision(slot: Slot, like: torch.dtype) -> Slot:
 
 
 class Kept(Link):
-    """One state twice: as its chain, and with that chain's work already done. The planner takes the cheaper."""
+    """One state in two forms: its chain, and the stored result of that chain. The planner reads the cheaper one."""
 
     def __init__(self, chain: Link, done: Link) -> None:
         super().__init__((chain, done), (), (), chain.batch, chain.dim, chain.kind)

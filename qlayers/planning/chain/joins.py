@@ -1,4 +1,4 @@
-"""The links that join two states: their sum, and their tensor product."""
+"""Joins: the links that combine two states, into their sum or their tensor product."""
 
 from __future__ import annotations
 

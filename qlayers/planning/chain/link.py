@@ -1,8 +1,9 @@
-"""What every link of a state's chain has.
+"""The base class of the links in a state's chain.
 
-A link is plain data: its parents, its own tensors and its options. When a state is made, a link only works out its
-shape. When a state is planned, the same links are made again with slots in the place of the tensors, and the planner
-asks each for its ways to be held or read. A link offers every way that is right, and never chooses between them.
+A link is plain data: its parents, its own tensors and its options. Making a state only works out each link's shape. To
+plan a state, the same links are built again with slots (placeholders) in place of the tensors. The planner then asks
+each link for its candidates: ways to compute it as kets (`Rows`) or as matrices, or to read it. To read a state is to
+compute tr(ρ A_g) for some operators A_g. A link offers every correct candidate, and the planner picks the cheapest.
 """
 
 from __future__ import annotations
@@ -17,19 +18,20 @@ from qlayers.runtime.plans import Tree
 from qlayers.runtime.stages import Slot
 from qlayers.runtime.tensors import known
 
-# What is known of a state by its making: nothing, that it is positive, or that it is also of trace one or zero.
+# A link's `kind` says what is known by construction: nothing, that the state is positive semidefinite, or that it is a
+# true state, which is positive and has a trace of one or zero.
 ANY, POSITIVE, TRUE = range(3)
 
 # Flags that a link inherits from its parents.
-MAPPED = 1  # a map is still to be applied
-UNBOUNDED = 2  # one of those maps may change the trace by any factor
-RESCALED = 4  # and the result was scaled by a factor of any size
-RAGGED = 8  # the number of kets was read off the values of offsets
-CARRIED = 16  # it goes back to a state that a loop carries
+MAPPED = 1  # the chain contains a map
+UNBOUNDED = 2  # one of its maps may change the trace by any factor
+RESCALED = 4  # the result of such a map was then scaled by a factor of any size
+RAGGED = 8  # the number of kets depends on the values of offsets
+CARRIED = 16  # the chain contains a state that a loop carries from step to step
 
 
 class Planner(Protocol):
-    """What a link may ask for. Each answer is the cheapest one, and is planned once."""
+    """What a link may ask the planner for. Each answer is the cheapest candidate, and is planned only once."""
 
     def rows(self, link: Link) -> Rows | None: ...
     def matrices(self, link: Link, packed: bool) -> Matrices: ...
@@ -39,12 +41,15 @@ class Planner(Protocol):
 
 
 class Link(Tree):
-    """A batch of states. A subclass gives `as_rows` or `as_matrices`, and `pull_back` if a reader can pass it."""
+    """A batch of states.
+
+    A subclass defines `as_rows` or `as_matrices`, and also `pull_back` if it can be read by reading its parents.
+    """
 
     flags: int
-    wanted: Slot | None = None  # in a plan, a mask of the states that anything reads; see `skipping`
-    is_read_through = False  # whether a reader must pass it, since its own states would lose digits
-    passes_tables = False  # whether the outcomes of a frozen table's states are enough to read it
+    wanted: Slot | None = None  # in a plan, a mask of the states whose values are used; see `skipping`
+    is_read_through = False  # whether it must be read through `pull_back`, since computing it would lose precision
+    passes_tables = False  # whether it can be read from the cached outcomes of a frozen table
 
     def __init__(
         self,
@@ -69,8 +74,8 @@ class Link(Tree):
         self.parents, self.own = parents, own
         self.batch = (*batch,)
         self.dim, self.kind, self.flags = dim, kind, flags
-        self.length: int = length  # the number of links, each as often as it is used
-        self.held: Any = parents[0].held if parents else own[0]  # it has the state's precision and device
+        self.length: int = length  # the number of links in the chain, counting each use
+        self.held: Any = parents[0].held if parents else own[0]  # gives the state's dtype and device
 
     @property
     def parent(self) -> Link:
@@ -78,12 +83,12 @@ class Link(Tree):
 
     @property
     def num_kets(self) -> Any:
-        """How many kets make up each state, or None if it counts as dense."""
+        """The number of kets in each state, or None if the state is dense."""
         return self.parent.num_kets
 
     @property
     def factor_dims(self) -> tuple[int, ...] | None:
-        """The dimensions of the factors, if its kets are plain tensor products."""
+        """The dimensions of the factors if the kets are tensor products with no gate, and otherwise None."""
         return self.parent.factor_dims if self.parents else None
 
     @property
@@ -91,47 +96,51 @@ class Link(Tree):
         return not any([x is not None and x.is_complex() for x in self.own]) and all([x.is_real for x in self.parents])
 
     def weightings(self) -> list[Any]:
-        """The real tensors of the chain that weigh its kets."""
+        """The real tensors in the chain that hold weights of its kets."""
         return [weights for parent in self.parents for weights in parent.weightings()]
 
     def few(self, count: Any) -> Any:
-        """The count, or None if matrices would be smaller than so many kets."""
+        """The count itself, or None if that many kets are known to take more memory than a matrix."""
         return None if count is None or known(count > self.dim) else count
 
     def batched(self) -> list[bool] | None:
-        """For each of the tensors, whether it starts with batch axes. Otherwise the whole batch shares it.
+        """For each of `tensors`, whether it starts with the batch axes. If not, the whole batch shares it.
 
-        It is None unless indexing the tensors with batch axes is all that indexing the state takes.
+        The result is None if the state cannot be indexed simply by indexing those tensors.
         """
         return None
 
     def as_rows(self, planner: Planner) -> Iterator[Rows]:
+        """Candidates that compute the states as kets."""
         return iter(())
 
     def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
-        """`packed` says which layout the caller will convert them to."""
+        """Candidates that compute the states as matrices. `packed` says whether the caller wants them packed."""
         return iter(())
 
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
-        """tr(ρ A_g), `[..., G]`, for operators with the batch `[G]`, by reading the parents."""
+        """Candidates that compute tr(ρ A_g), `[..., G]`, by reading the parents. The operators have the batch `[G]`."""
         return iter(())
 
     def pull_back_largest(self, planner: Planner, operators: Link, over: Slot) -> Iterator[Slot]:
-        """The maximum of that along the last axis of a mask over the first batch axes, without storing it."""
+        """Candidates for the maximum of tr(ρ A_g) along one batch axis, which do not store all the outcomes.
+
+        `over` is a mask over the leading batch axes, and the maximum is along its last axis.
+        """
         return iter(())
 
     def sizes(self, planner: Planner, by_norm: bool) -> Slot:
-        """For a true state: zero where it is zero, and else positive. `by_norm` asks for the norms of its kets."""
+        """For true states: zero for each zero state, and positive for the others. With `by_norm`, the kets' norms."""
         return planner.trace(self).detach()
 
     def skipping(self, wanted: Slot | None) -> Link:
-        """The same states where a mask over the batch is true, and any finite ones elsewhere.
+        """A link with the same states where the mask `wanted` is true, and arbitrary finite states elsewhere.
 
-        That saves their products, and keeps a NaN that nothing reads out of the gradients of shared operands.
+        That saves work, and keeps a NaN in an unused state out of the gradients of shared operands.
         """
         if wanted is None:
             return self
-        twins = vars(self).setdefault("_twins", {})  # one for each mask, so that the planner answers for it once
+        twins = vars(self).setdefault("_twins", {})  # one copy for each mask, so that each is planned once
         wanted = both(self.wanted, any_to(wanted, self.batch))
         if wanted not in twins:
             twin = twins[wanted] = copy.copy(self)
@@ -140,11 +149,11 @@ class Link(Tree):
         return twins[wanted]
 
     def _parents_skipping(self) -> tuple[Link, ...]:
-        """This is for parents whose batches broadcast to the link's."""
+        """The parents, with the same states skipped. This default needs their batches to broadcast to the link's."""
         return tuple([parent.skipping(self.wanted) for parent in self.parents])
 
     def cleared(self, slot: Slot, own: int) -> Slot:
-        """One of the link's own tensors, with zeros for the states that nothing reads."""
+        """A slot of this link with `own` axes after the batch, zeroed for the states that are not wanted."""
         batch = slot.shape[: slot.ndim - own]
         if self.wanted is None or all([size == 1 for size in batch]):
             return slot
@@ -158,7 +167,7 @@ class Derived(Link):
         raise NotImplementedError
 
     def _defined(self, planner: Planner) -> Link:
-        if vars(self).get("_definition", (None,))[0] is not self:  # a twin from `skipping` has its own
+        if vars(self).get("_definition", (None,))[0] is not self:  # a copy from `skipping` needs its own
             self._definition = self, self.definition(planner)
         return self._definition[1]
 

@@ -1,4 +1,4 @@
-"""Maps act on the matrix axes. Each can be applied to states, and its adjoint to operators."""
+"""Maps: the links that act on the matrix axes. Each can be applied to the states, or its adjoint to the operators."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from qlayers.runtime.tensors import broadcast
 
 
 class Map(Link):
-    """A linear map that the whole batch shares, or that has batch axes of its own and then has no adjoint here."""
+    """A linear map of states. It offers an adjoint only if the whole batch shares the map."""
 
     keeps_trace = False
 
     def adjoint(self, operators: Link) -> Link | None:
-        """The operators that give on the parent what these give on the link."""
+        """The operators whose outcomes on the parent equal those of `operators` on this link, or None."""
         raise NotImplementedError
 
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
@@ -83,7 +83,7 @@ class Channel(Map):
         if any([size != 1 for size in kraus.shape[:-3]]):
             return None
         if dims is not None and fixed(kraus.shape[-2]) != size_of(dims, on):
-            if subsystems.runs_of(on) != [list(on)]:  # one subsystem would have to become several that lie apart
+            if subsystems.runs_of(on) != [list(on)]:  # one subsystem would have to split into non-adjacent ones
                 return None
             dims, on = (*dims[: on[0]], fixed(kraus.shape[-2]), *dims[on[-1] + 1 :]), on[:1]
         return Channel(operators, dagger(kraus.reshape(*kraus.shape[-3:])), False, False, dims, on)
@@ -119,7 +119,7 @@ class Channel(Map):
 
 
 def _superoperator(kraus: Slot) -> Slot:
-    """The real `[D², D_out²]` that takes packed matrices to packed matrices."""
+    """The channel as a real matrix `[D², D_out²]` that maps packed matrices to packed matrices."""
     joint = contract("kia,kjb*->abij", kraus, kraus).flatten(-2)
     if joint.is_complex():
         parts = joint.unsqueeze(-1).as_real()
@@ -129,13 +129,13 @@ def _superoperator(kraus: Slot) -> Slot:
 
 
 def _with_joined_kets(factors: tuple[Slot, ...], weights: Slot | None) -> Rows:
-    """Rows whose kets are on two axes, `[..., R, K, D]`, with those as one."""
+    """Rows from factors `[..., R, K, D]`, with the two axes of kets merged into one."""
     rows = Rows(factors, weights, None, "length")
     return rows.map(lambda slot, own: ranked(slot, len(rows.tokens) + own - 1)).joined()
 
 
 class PartialTrace(Map):
-    """The subsystems `keep`, in that order."""
+    """The reduced state of the subsystems `keep`, in that order."""
 
     keeps_trace = True
 
@@ -162,7 +162,7 @@ class PartialTrace(Map):
         )
 
     def _split(self, factor_dims: Dims | None) -> tuple[list[int], list[int], list[int]]:
-        """Of a product: the factors that are traced out whole, the others, and the traced subsystems among those."""
+        """For a product: the factors that are traced out whole, the other factors, and their traced subsystems."""
         if factor_dims is None or not self.keep:
             return [], [], list(self.traced)
         lost, left, mixed = list[int](), list[int](), list[int]()
@@ -175,7 +175,7 @@ class PartialTrace(Map):
         return lost, left, mixed
 
     def _kets(self, planner: Planner) -> tuple[Rows, list[int]] | None:
-        """The parent's rows without the factors that are traced out whole, and the subsystems that those rows have."""
+        """The parent's rows without the factors that are traced out whole, and the subsystems that remain in them."""
         if (rows := planner.rows(self.parent)) is None:
             return None
         rows = rows.scaled().separate()
@@ -208,7 +208,7 @@ class PartialTrace(Map):
         yield Matrices(found.reshape(*matrices.entries.shape[:-2], self.dim, self.dim), matrices.layout)
         leading = self.keep == tuple(range(len(self.keep)))
         if leading and (rows := planner.rows(self.parent)) is not None and rows.is_plain and rows.is_complex:
-            rows = rows.scaled()  # each ket is then a matrix X as it lies in memory, and adds X X†
+            rows = rows.scaled()  # each ket, reshaped to a matrix X, contributes X X†
             factors = split(expand(rows.factors[0], *rows.tokens), (self.dim, size_of(self.dims, self.traced)))
             yield Matrices(emit(REDUCED_MATRIX, factors, expand(rows.whole_weights(), *rows.tokens)))
 
@@ -216,16 +216,16 @@ class PartialTrace(Map):
         identity = Basis(self.held, size_of(self.dims, self.traced), True)
         order = (*self.keep, *self.traced)
         sizes = tuple([self.dims[position] for position in order])
-        # Keeping all subsystems only puts them in another order.
+        # A partial trace that keeps every subsystem is a permutation.
         return PartialTrace(
             TensorProduct(operators, identity), sizes, tuple([order.index(i) for i in range(len(order))])
         )
 
 
 class LindbladStep(Derived, Map):
-    """One step, from the Kraus operators `[J + 1, D, D]` of a whole step and of half a step, with no jump first.
+    """One Lindblad step, from the Kraus operators `[J + 1, D, D]` of a whole step and of half a step.
 
-    What jumps does so at the midpoint, and has half a step left.
+    The first operator is the one for no jump. A jump happens at the midpoint, and is followed by half a step.
     """
 
     keeps_trace = True

@@ -1,4 +1,4 @@
-"""Pools that take weighted sums of states: over the last batch axis, in windows along it, or between offsets."""
+"""Pools: weighted sums of states over the last batch axis, in sliding windows along it, or between offsets."""
 
 from __future__ import annotations
 
@@ -36,16 +36,16 @@ from qlayers.runtime.sizes import at_most
 from qlayers.runtime.stages import Slot, emit
 from qlayers.runtime.tensors import broadcast, known
 
-_ALWAYS_WHOLE = 16  # shorter windows are not cut to the sequence
+_ALWAYS_WHOLE = 16  # windows up to this length are not shortened to the sequence's length
 
 
 class Tokens(NamedTuple):
-    """Tokens as the pooling kernels take them: each picks one of the base's states."""
+    """Tokens as the pooling kernels take them: each is an index, or pick, into the states of `base`."""
 
     base: Link
     picks: Slot
     weights: Slot | None
-    finite: bool  # as for an `Index`
+    finite: bool  # see `Index`
 
     def source(self) -> Link:
         return Index(self.base, self.picks, self.finite).source()
@@ -60,10 +60,11 @@ def _pool(operation: Operation, source: Link, arguments: tuple[Any, ...], values
 
 
 class Pool(Link):
-    """The tokens are the parent's states, broadcast against the weights and the mask, which have as many axes.
+    """A weighted sum of tokens, which are the parent's states broadcast against the weights and the mask.
 
-    The weighting is "trace" or "norm" only for a true parent. With "given" the weights are taken as they are, and
-    `kind` says the most that is known of the sum of true tokens.
+    The weights and the mask have as many axes as the parent's batch. The weightings "trace" and "norm" need a parent of
+    true states. With "given", the weights are used as they are, and `kind` is the kind that a sum of true tokens would
+    have.
     """
 
     passes_tables = True
@@ -89,7 +90,7 @@ class Pool(Link):
         return self.parents
 
     def _tokens(self) -> Tokens:
-        """An index below the pool becomes its picks, so that no token's state or outcome is copied."""
+        """If the parent is an `Index`, the tokens use its picks directly, so that no state or outcome is copied."""
         parent = self.parent
         if isinstance(parent, Index):
             base, picks, finite = parent.parent, parent.picks, parent.is_finite
@@ -100,11 +101,11 @@ class Pool(Link):
         return Tokens(base, picks, self.weights and expand(self.weights, *self.tokens), finite)
 
     def _bounds(self, values: Slot | Matrices) -> bool:
-        """Whether the sums are means of probabilities, which the kernel then keeps from passing one."""
+        """Whether the sums are means of probabilities, which the kernel then clamps to at most one."""
         return self.weighting != "given" and isinstance(values, Slot) and is_bounded(values)
 
     def _operands(self, planner: Planner, tokens: Tokens, source: Link) -> tuple[Slot | None, Slot, Slot | None]:
-        """The sizes, the picks and the weights."""
+        """The sizes, picks and weights that the pooling kernels take."""
         if self.weighting == "given":
             return None, tokens.picks, tokens.weights
         sizes = flat(source.sizes(planner, self.weighting == "norm"), source.batch)
@@ -148,14 +149,14 @@ class Mix(Pool):
         if (rows := planner.rows(parent)) is None:
             return
         mask = both(rows.mask, counting and counting.unsqueeze(-1))
-        if rows.is_one_unit_ket and rows.is_plain:  # the kernels then find the coefficients themselves
+        if rows.is_one_unit_ket and rows.is_plain:  # the kernels then compute the coefficients themselves
             rows = rows._replace(weights=self.weights and self.weights.unsqueeze(-1), weighting=self.weighting)
         else:
             rows = rows._replace(mask=mask).weighed(self._coefficients(planner, self.parent.skipping(counting)))
         yield rows._replace(mask=mask).joined(self.tokens[-1])
 
     def _pooled(self, planner: Planner, read: Callable[[Link], Any]) -> Iterator[Any]:
-        """Sums of what `read` gives for the tokens, which is their outcomes or their matrices."""
+        """Candidates that sum what `read` returns for the tokens: their outcomes or their matrices."""
         tokens = self._tokens()
         source = tokens.source()
         values, operands = read(source), self._operands(planner, tokens, source)
@@ -163,7 +164,8 @@ class Mix(Pool):
         yield _mapped(values, gather)
         if isinstance(self.parent, Index):
             return
-        # Where many sums share their tokens, that is a matrix product. It would spread a NaN that only some mask.
+        # If many sums share their tokens, pooling is a matrix product. That is not offered if the sums have different
+        # masks, since it would spread a NaN that only some of them mask.
         parent = self.parent.skipping(self._counting())
         values = read(parent)
         shared = (values if isinstance(values, Slot) else values.entries).shape[: len(self.tokens)]
@@ -193,7 +195,7 @@ class Mix(Pool):
 
 
 class Windows(Pool, Derived):
-    """One sum at each position of the last batch axis. Several lengths add a batch axis after that one."""
+    """A sum over the window that starts at each position of the last batch axis. Several lengths add another axis."""
 
     def __init__(self, parent: Link, weights: Any, mask: Any, weighting: str, kind: int, window: Any) -> None:
         self.lengths, self.several = (window, True) if isinstance(window, tuple) else ((window,), False)
@@ -222,7 +224,7 @@ class Windows(Pool, Derived):
 
 
 class Segments(Pool):
-    """Sums of flat tokens `[N]`, which start at the offsets `[B]`.
+    """Sums over sets of a flat list of tokens `[N]`. The sets start at the offsets `[B]`.
 
     `longest` is an empty tensor `[n, 0]`, where n is the size of the largest set, or None if that is not known.
     """
@@ -246,7 +248,7 @@ class Segments(Pool):
         return emit(CUT_SEGMENTS, picks, self.offsets, pieces, length)
 
     def _pieces(self) -> tuple[Any, Any]:
-        """Pieces of about the sets' mean size. There are at most twice as many as sets, whatever the offsets are."""
+        """The number and the length of equal pieces that hold the sets. Twice as many pieces as sets always suffice."""
         (sets,), (count,) = self.batch, self.tokens
         return 2 * sets, count // sets + 1
 
@@ -254,7 +256,7 @@ class Segments(Pool):
         tokens = super()._tokens()
         if self.wanted is None or self.batch == (0,):
             return tokens
-        # The source skips what only unwanted sets pick.
+        # States that only unwanted sets pick are skipped.
         picks, _, owners = self._cut(tokens.picks, *self._pieces())
         picks = select(picks, take(expand(self.wanted, *self.batch), owners), 1)
         return tokens._replace(base=Index(tokens.base, picks, tokens.finite).source(), finite=True)
@@ -294,9 +296,9 @@ class Segments(Pool):
 
 
 class Scale(Link):
-    """Each state times a real factor, which broadcasts. `kind` is the most that is known of a true state so scaled.
+    """Each state times a real factor, which broadcasts. `kind` is the kind that a true state has after scaling.
 
-    A factor is `mild` if it is known to lie near enough to one that no product of several can overflow.
+    A factor is `mild` if it is known to be so close to one that a product of several cannot overflow.
     """
 
     passes_tables = True
@@ -327,7 +329,7 @@ class Scale(Link):
 
 
 class Normalize(Derived):
-    """Each state over its trace, and zero where that is zero."""
+    """Each state divided by its trace, or zero where the trace is zero."""
 
     passes_tables = True
 

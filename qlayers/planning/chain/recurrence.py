@@ -1,4 +1,4 @@
-"""The map h_t = Σ_k K_k h_{t−1} K_k† + ρ_t, which runs through the last batch axis."""
+"""The recurrence h_t = Σ_k K_k h_{t−1} K_k† + ρ_t along the last batch axis."""
 
 from __future__ import annotations
 
@@ -18,20 +18,21 @@ from qlayers.runtime.sizes import estimate, fixed
 from qlayers.runtime.stages import Slot, emit
 from qlayers.runtime.tensors import broadcast
 
-_BLOCKS = (1, 2, 4, 7)  # numbers of blocks into which the lags may be cut
+_BLOCKS = (1, 2, 4, 7)  # the numbers of blocks into which the lags may be split
 
 
 def may_pay_to_pull_back(length: int, dim: int, vectors: int = 1) -> bool:
-    """Each step then meets up to T · G vectors, where a scan multiplies a few matrices."""
+    """Whether pulling back can beat the scan. It reads each step with up to T · G vectors instead of a few matrices."""
     return dim >= 16 and 0 < length <= 256 and length * vectors <= 4 * dim * dim
 
 
 class Recurrence(Link):
-    """The states h_1 to h_T, `[..., T]`. A step that the mask leaves out changes nothing.
+    """The states h_1 to h_T, `[..., T]`. A masked step leaves the state unchanged.
 
-    `bounded` promises that there is one operator, and that its first T powers are far from overflowing. A reader can
-    then be pulled back through time. With a mask, that needs two picks `[..., T]`: `counting` lists each sequence's
-    steps that count and then −1, and `taken` says how many have been taken, among T + 1 entries for each sequence.
+    `bounded` promises that there is one Kraus operator, and that its first T powers are far from overflowing. The
+    operators can then be pulled back through time. With a mask, that needs two tensors of indices `[..., T]`.
+    `counting` lists each sequence's unmasked steps, followed by −1. `taken` gives the number of unmasked steps so far,
+    as a flat index into an array with T + 1 entries for each sequence.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Recurrence(Link):
         yield Matrices(found, "hermitian" if real else "packed")
 
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
-        """⟨v|h_t|v⟩ = Σ_n ⟨v_n|ρ_{t−n}|v_n⟩ with v_n = K†ⁿ v, and the whole batch shares the v_n."""
+        """Use ⟨v|h_t|v⟩ = Σ_n ⟨v_n|ρ_{t−n}|v_n⟩ with v_n = K†ⁿ v. The whole batch shares the vectors v_n."""
         if not self.bounded or (rows := planner.rows(operators)) is None:
             return
         vectors, weights = measure.as_vectors(rows, *operators.batch)
@@ -77,7 +78,7 @@ class Recurrence(Link):
         form = planner.rows(inputs) or planner.matrices(inputs, False)
 
         def along(states: Link, lags: list[Slot]) -> tuple[Slot, Slot]:
-            """The outcomes `[..., n, G]` along the unit vectors of these lags, and their squared lengths `[n, G]`."""
+            """The outcomes `[..., n, G]` for the normalised v_n of these lags, and their squared norms `[n, G]`."""
             pulled = concat([x.unsqueeze(0) for x in lags], -3)
             found = planner.read(states, Kets(pulled.flatten(0, 1), None, 1))
             return found.reshape(*found.shape[:-1], *pulled.shape[:2]), squared_norm(pulled)
@@ -86,7 +87,7 @@ class Recurrence(Link):
             cut = form.map(lambda x, own: x if x.shape[-own - 1] == 1 else narrow(x, -own - 1, 0, steps))
             return Form(cut, (*inputs.batch[:-1], steps), self.dim, inputs.kind)
 
-        first = contract("...ng,ng->...ng", *along(start, orbit))  # after no step, one step and so on
+        first = contract("...ng,ng->...ng", *along(start, orbit))  # the start's share after 0, 1, 2, ... steps
         for width in dict.fromkeys([-(-length // blocks) for blocks in _BLOCKS]):
             total = first
             for lag in range(0, length, width):

@@ -1,4 +1,7 @@
-"""Pools that only rearrange the batch. Those whose shape is no constant hold an empty tensor `[..., 0]` that has it."""
+"""Views: the links that only rearrange the batch.
+
+A view whose shape may vary between calls takes it from an empty tensor `[..., 0]`, so that one plan serves all shapes.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,12 @@ from qlayers.runtime.stages import Slot, emit
 
 
 class View(Link):
-    """Each state is one of the parent's, or zero. A subclass says how that moves a slot."""
+    """Each state is one of the parent's states, or zero. A subclass defines how a slot is rearranged."""
 
     passes_tables = True
 
     def move(self, slot: Slot, own: int) -> Slot:
-        """From the parent's batch to the link's, for a slot with so many axes after the batch."""
+        """Rearrange a slot from the parent's batch to the link's. The slot has `own` axes after the batch."""
         raise NotImplementedError
 
     def source(self) -> Link:
@@ -40,12 +43,12 @@ class View(Link):
 
 
 def flat(slot: Slot, batch: tuple[Any, ...]) -> Slot:
-    """With the batch written out, as one axis."""
+    """Expand a slot to the whole batch, and flatten the batch into one axis."""
     return expand(slot, *batch).reshape(math.prod(batch), *slot.shape[len(batch) :])
 
 
 class NewAxes(View):
-    """Axes of one, at these places of the new batch."""
+    """Inserts axes of size one at these places of the new batch."""
 
     def __init__(self, parent: Link, places: tuple[int, ...]) -> None:
         self.places = places
@@ -67,7 +70,7 @@ class NewAxes(View):
 
 
 class Expand(View):
-    """The parent, broadcast. It costs nothing until a result is written out."""
+    """The parent, broadcast to a larger batch. Nothing is copied until a result needs the whole batch."""
 
     def __init__(self, parent: Link, shaped: Any) -> None:
         super().__init__((parent,), (shaped,), (), shaped.shape[:-1], parent.dim, parent.kind)
@@ -92,7 +95,7 @@ class Reshape(View):
 
 
 class Index(View):
-    """The parent's states at the picks `[...]`, which count through its flattened batch. −1 gives the zero state.
+    """The parent's states at the picks `[...]`, which index its flattened batch. A pick of −1 gives the zero state.
 
     `finite` promises that the states that are not picked hold no NaN, and are too few to be worth skipping.
     """
@@ -116,7 +119,7 @@ class Index(View):
         return self.parents
 
     def source(self) -> Link:
-        """The parent, of which only the picked states are read."""
+        """The parent, with the states that are not picked skipped."""
         if self.is_finite:
             return self.parent
         if vars(self).get("_source", (None,))[0] is not self:
@@ -128,7 +131,7 @@ class Index(View):
         return take(flat(slot, self.parent.batch), self.picks)
 
     def as_rows(self, planner: Planner) -> Iterator[Rows]:
-        # Kets as they are given need no mask: those that are not picked are not copied.
+        # A base needs no mask, since its kets that are not picked are never copied.
         for parent in dict.fromkeys((self.source(), *[self.parent] * (not self.parent.parents))):
             if (rows := planner.rows(parent)) is not None:
                 yield rows.map(self.move)
