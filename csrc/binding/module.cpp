@@ -1,5 +1,5 @@
-// The Python binding. It uses the stable ABI and no torch headers: Python checks and allocates, and this reads
-// addresses.
+// The Python module. It uses the stable ABI and no torch headers: Python checks and allocates the tensors, and this
+// only reads their addresses.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -106,7 +106,7 @@ Index item_of(PyObject* tuple, Py_ssize_t position) {
     return Py_XINCREF(item), take_integer(item);
 }
 
-// The texts stay the dictionary's. `tuples` takes the ints of each tuple.
+// The call borrows the dictionary's strings, and `tuples` owns the ints of each tuple.
 void read_entries(PyObject* values, Call& call, std::deque<std::vector<Index>>& tuples) {
     PyObject *name, *value;
     for (Py_ssize_t position = 0; PyDict_Next(values, &position, &name, &value);) {
@@ -171,7 +171,7 @@ const Kernel* kernels_of(int level) {
     throw PythonError{};
 }
 
-// The operation's row, which is the same in every level's table.
+// The operation's index, which is the same in every level's table of kernels.
 int find_kernel(const char* operation, bool backward) {
     const Kernel* const kernels = kernels_of(0);
     int row = 0;
@@ -272,7 +272,7 @@ PyObject* execute(PyObject*, PyObject* arguments) {
     });
 }
 
-// Even on a few numbers, the same test in torch costs as much as the rest of a small call.
+// A range check. In torch it would cost as much as the rest of a small call, even on a few numbers.
 template <class Word>
 PyObject* all_below(PyObject*, PyObject* arguments) {
     PyObject* tensor;
@@ -283,7 +283,7 @@ PyObject* all_below(PyObject*, PyObject* arguments) {
         const Index bytes = take_integer(PyObject_GetAttr(tensor, nbytes_name)), count = bytes / sizeof(Word);
         const Word *const words = static_cast<const Word*>(address_of(tensor, bytes)), bound = Word(limit);
         Index i = 0;
-        for (; i + 16 <= count; i += 16)  // a fixed count, which the compiler takes as vectors
+        for (; i + 16 <= count; i += 16)  // the compiler vectorises a loop of fixed length
             for (int k = 0; k < 16; ++k) outside |= words[i + k] >= bound;
         for (; i < count; ++i) outside |= words[i] >= bound;
     });

@@ -1,5 +1,5 @@
-// One pass of a plan, compiled: its stages in order, for any sizes. `Compiled` in qlayers/runtime/interpreters.py
-// describes it, and gives the sizes and the tensors of each run.
+// `Program` runs the kernels of one pass of a plan in order, without returning to Python between them. `Compiled` in
+// qlayers/runtime/interpreters.py builds it once, and passes the sizes and the tensors of each run.
 #pragma once
 
 #include <deque>
@@ -26,13 +26,13 @@ class Program {
         std::vector<Binding> bindings;
     };
 
-    // The first `tensors` blocks are the caller's. The next `packed` lie one after another in the caller's workspace,
-    // which is one of those. Each other block lives from its first stage to its last.
+    // A block is the memory of one tensor. The first `tensors` blocks are the caller's, and one of those is the
+    // workspace that holds the next `packed` blocks. Each other block is allocated from its first stage to its last.
     Index tensors = 0, packed = 0, workspace = 0;
     std::vector<Index> bytes;  // each block's place in the table of sizes
     std::vector<Stage> stages;
 
-    // A copy of a text that lasts as long as the program.
+    // Copies a string into memory that lasts as long as the program.
     const char* keep(const char* text) { return texts_.emplace_back(text).c_str(); }
 
     void find_lifetimes() {

@@ -3,7 +3,7 @@
 
 #include "simd/vec.h"
 
-enum Role { FIRST, SECOND, RESULT };
+enum Party { FIRST, SECOND, RESULT };
 
 struct Loop {
     Index size = 1, steps[3] = {};
@@ -27,14 +27,14 @@ class Loops {
         if (begin >= end) return;
         for (Index i = count_ - 1, rest = begin; i >= 0; --i) {
             position[i] = rest ? rest % loops_[i].size : 0, rest = rest ? rest / loops_[i].size : 0;
-            for (int role = 0; role < 3; ++role) offsets[role] += position[i] * loops_[i].steps[role];
+            for (int party = 0; party < 3; ++party) offsets[party] += position[i] * loops_[i].steps[party];
         }
         for (Index done = begin; done < end; ++done) {
             body(offsets);
             for (int i = count_ - 1; i >= 0; --i) {
                 const bool wraps = ++position[i] == loops_[i].size;
-                for (int role = 0; role < 3; ++role)
-                    offsets[role] += loops_[i].steps[role] * (wraps ? 1 - loops_[i].size : 1);
+                for (int party = 0; party < 3; ++party)
+                    offsets[party] += loops_[i].steps[party] * (wraps ? 1 - loops_[i].size : 1);
                 if (!wraps) break;
                 position[i] = 0;
             }
@@ -64,16 +64,16 @@ struct LoopNest {
         int order[Loops::MOST], count = 0;
         bool seen[Loops::MOST] = {};
         const auto number = [](char letter) { return letter >= 'a' ? letter - 'a' : letter - 'A' + 26; };
-        const auto read = [&](Role role, const char* begin, const char* end) {
-            if (role != RESULT && end > begin && end[-1] == '*') conjugated[role] = true, --end;
+        const auto read = [&](Party party, const char* begin, const char* end) {
+            if (party != RESULT && end > begin && end[-1] == '*') conjugated[party] = true, --end;
             for (const char* letter = begin; letter < end; ++letter)
                 if (!std::exchange(seen[number(*letter)], true)) order[count++] = number(*letter);
             Index step = 1;
             while (end-- > begin) {
                 Loop& loop = loops[number(*end)];
                 loop.size = sizes[number(*end)];
-                empty |= loop.size == 0, leaves_gaps |= role == RESULT && loop.steps[RESULT];
-                loop.steps[role] += step, step *= loop.size;
+                empty |= loop.size == 0, leaves_gaps |= party == RESULT && loop.steps[RESULT];
+                loop.steps[party] += step, step *= loop.size;
             }
             return step;
         };
@@ -83,7 +83,7 @@ struct LoopNest {
 
         int best = -1;
         for (int i = 0; i < count; ++i)
-            if (best < 0 || vector_score(loops[order[i]]) >= vector_score(loops[best])) best = order[i];
+            if (best < 0 || merit(loops[order[i]]) >= merit(loops[best])) best = order[i];
         if (best >= 0) inner = loops[best];
         for (int i = 0; i < count; ++i)
             if (order[i] != best) (loops[order[i]].summed() ? summed : kept).add(loops[order[i]]);
@@ -91,7 +91,7 @@ struct LoopNest {
 
   private:
     // A loop is worth vectorising if it is long and the tensors are contiguous along it.
-    static double vector_score(const Loop& loop) {
+    static double merit(const Loop& loop) {
         const int scattered = (loop.steps[FIRST] > 1) + (loop.steps[SECOND] > 1) + 2 * (loop.steps[RESULT] > 1);
         return double(std::min<Index>(loop.size, 4 * W)) / (1 + 3 * scattered + loop.summed());
     }
