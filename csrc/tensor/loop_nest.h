@@ -1,4 +1,4 @@
-// The loops of an einsum: one for each letter, with the step that it takes in each operand and in the result.
+// The loop nest of an einsum: one loop for each letter, with its stride in each operand and in the result.
 #pragma once
 
 #include "simd/vec.h"
@@ -43,7 +43,7 @@ class Loops {
         }
     }
 
-    static constexpr int MOST = 52;  // the letters
+    static constexpr int MOST = 52;  // one for each letter of either case
 
   private:
     Loop loops_[MOST];
@@ -51,13 +51,13 @@ class Loops {
 };
 
 struct LoopNest {
-    Loops kept, summed;  // all but the innermost
-    Loop inner;          // it runs along the lanes of a vector
+    Loops kept, summed;  // all loops except the innermost
+    Loop inner;          // the loop that is vectorised
     bool conjugated[2] = {};
     Index entries[3] = {};
-    bool leaves_gaps = false;  // as when it fills a diagonal
     bool in_lanes = false;     // the inner loop is the batch, whose small items are worth transposing into the lanes
-    bool empty = false;        // some loop has no turn, so the result is zero or has no entries
+    bool leaves_gaps = false;  // some entries of the result are not written, as when it is a diagonal
+    bool empty = false;        // some axis has size zero, so the result is zero or empty
 
     explicit LoopNest(const Call& call) {
         const char *const equation = call.text("equation"), *const result = std::strchr(equation, '>') + 1;
@@ -110,7 +110,7 @@ struct LoopNest {
         return fits && (4 * item_entries + 2 * products) / W < 4 * products / merit(usual);
     }
 
-    // A loop suits the lanes if it is long and its tensors lie side by side along it.
+    // A loop is worth vectorising if it is long and the tensors are contiguous along it.
     static double merit(const Loop& loop) {
         const int scattered = (loop.steps[FIRST] > 1) + (loop.steps[SECOND] > 1) + 2 * (loop.steps[RESULT] > 1);
         return double(std::min<Index>(loop.size, 4 * W)) / (1 + 3 * scattered + loop.summed());

@@ -1,24 +1,16 @@
 // Plans matrix products with NEON's tile, which alone is higher than it is wide, on any CPU.
 #include <cstdio>
 
-#include "binding/runtime.h"
-
 #define QLAYERS_WIDTH 4
 #define QLAYERS_REGISTERS 32
-
-namespace qlayers {
-#include "simd/vec.h"
-#include "gemm/microkernel.h"
 #include "gemm/blocked.h"
-}  // namespace qlayers
 
 int main() {
-    using namespace qlayers;
     int planned = 0;
     for (const int threads : {4, 8, 16, 32, 64})
         for (Index rows = 16; rows <= 2048; rows += 16)
             for (const Index columns : {2, 8, 16})
                 for (const Index terms : {24, 64, 96, 300, 768})
-                    planned += Product({threads, false}, Field::complex, rows, columns, terms).band() % MR == 0;
+                    planned += Gemm({threads, false}, Field::complex, rows, columns, terms).band() % MR == 0;
     std::printf("%d", planned);
 }

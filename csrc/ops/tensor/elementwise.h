@@ -1,3 +1,6 @@
+// The logarithm or the square root of each entry.
+#pragma once
+
 #include "simd/vec.h"
 
 // To about one unit in the last place. With x = 2^e m and m near one, ln m = 2 artanh((m - 1) / (m + 1)).
