@@ -79,18 +79,10 @@ def kernel(operation: str, sizes: Mapping[str, int], device: torch.device) -> Ke
     return Kernel(functools.partial(run, operation, False), functools.partial(run, operation, True))
 
 
-def _bits_below(values: Tensor, limit: int) -> bool:
-    readable = values.is_cpu and values.dtype is torch.float32 and values.is_contiguous() and not values.is_neg()
-    return readable and extension is not None and extension.bits_below(values, limit)
-
-
 def surely_not_negative(values: Tensor) -> bool:
     """A fast check of an ordinary CPU tensor. Here and below, False means only that the caller must check in torch."""
-    return _bits_below(values, 0x80000000)
-
-
-def surely_probabilities(values: Tensor) -> bool:
-    return _bits_below(values, 0x3F800001)
+    readable = values.is_cpu and values.dtype is torch.float32 and values.is_contiguous() and not values.is_neg()
+    return readable and extension is not None and extension.bits_below(values, 0x80000000)
 
 
 def surely_in_range(ids: Tensor, limit: int) -> bool:

@@ -1,15 +1,9 @@
 """Plain torch that several formulas share."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
-from qlayers.runtime.tensors import as_reals, is_readable, may_hold, squared_norm, times
-
-# How the weight w of a ket x becomes the coefficient of unit(x): as it is, scaled so that they sum to one, replaced by
-# the softmax of the norms, or times ‖x‖², which makes the term w x x†.
-Weighting = Literal["given", "trace", "norm", "length"]
+from qlayers.runtime.tensors import as_reals, certain, is_readable, may_hold, squared_modulus, squared_norm, times
 
 
 def well_scaled(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,10 +40,10 @@ def unit(x: Tensor) -> Tensor:
 
 
 def squared_overlaps(kets: Tensor, vectors: Tensor) -> Tensor:
-    """|⟨v|x⟩|², `[..., G]`, of kets `[..., D]` and vectors `[G, D]`. Real products are quicker to square."""
-    if not vectors.is_complex():
-        amplitudes = kets @ vectors.mT
-        return amplitudes * amplitudes
+    """|⟨v|x⟩|², `[..., G]`, of kets `[..., D]` and vectors `[G, D]`."""
+    if not vectors.is_complex() or (kets.is_complex() and not certain(kets.numel() >= kets.shape[-1] ** 2)):
+        return squared_modulus(kets @ vectors.mH)
+    # For many kets a real product pays for its larger matrix, since its results are quicker to square.
     rows = (as_reals(vectors), as_reals(vectors * 1j)) if kets.is_complex() else (vectors.real, vectors.imag)
     real, imaginary = (as_reals(kets) @ torch.cat(rows).mT).unflatten(-1, (2, vectors.shape[0])).unbind(-2)
     return real * real + imaginary * imaginary
@@ -75,7 +69,11 @@ def maximum(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def coefficients(norms: Tensor, weights: Tensor | None, weighting: str) -> Tensor:
-    """The coefficient of each unit ket, [..., L]. Tokens of norm zero, which masked ones must have, get none."""
+    """The coefficient of each unit ket, `[..., L]`. Tokens of norm zero, which masked ones must have, get none.
+
+    The weighting says what becomes of the weight w of a ket x. "given" takes it as it is, "trace" scales the weights
+    to a sum of one, "norm" replaces them by the softmax of the norms, and "length" takes w ‖x‖², for the term w x x†.
+    """
     padding = norms == 0
     if weighting == "norm":
         weights = norms.masked_fill(padding, torch.finfo(norms.dtype).min).softmax(-1)

@@ -56,7 +56,7 @@ def unit(kets: Slot, mask: Slot | None = None) -> Slot:
 
 
 def coefficients(sizes: Slot, weights: Slot | None, weighting: str) -> Slot:
-    """The coefficient of each unit ket, from its norm and its weight. See `ops.formulas.Weighting`."""
+    """The coefficient of each unit ket, from its norm and its weight. See `ops.formulas.coefficients`."""
     tokens = sizes.shape if weights is None else joint(sizes.shape, weights.shape)
     sizes = sizes if weighting in ("norm", "length") else sizes.detach()
     return emit(MIXTURE_WEIGHTS, expand(sizes, *tokens), weights and expand(weights, *tokens), weighting)

@@ -30,12 +30,12 @@ def on_cpu_for_mps(function: Function) -> Function:
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        devices = [x.device for x in (*args, *kwargs.values()) if hasattr(x, "device")]
+        devices = [x.device for x in (*args, *kwargs.values()) if hasattr(type(x), "device")]
         if not devices or getattr(devices[0], "type", None) not in WITHOUT_DOUBLE:
             return function(*args, **kwargs)
 
         def on_cpu(value: Any) -> Any:
-            return value.to("cpu") if hasattr(value, "device") else value
+            return value.to("cpu") if hasattr(type(value), "device") else value
 
         return _moved(function(*map(on_cpu, args), **{key: on_cpu(x) for key, x in kwargs.items()}), devices[0])
 

@@ -120,20 +120,13 @@ def parts(z: Tensor) -> Tensor:
     return pairs.view_as(pairs) if _REFUSES_ODD_STRIDES else pairs
 
 
-def plus(first: Tensor, second: Tensor, sign: int = 1) -> Tensor:
-    """first + sign · second. On a CPU, torch's complex arithmetic is several times slower than that on the parts."""
-    if certain(first.numel() < _FEW) or not (first.is_cpu and first.is_complex() and second.is_complex()):
-        return torch.add(first, second, alpha=sign)
-    return _from_parts(torch.add(parts(first), parts(second), alpha=sign))
-
-
 def as_reals(z: Tensor) -> Tensor:
     """Complex rows `[..., D]` as `[..., 2D]`, and real rows as they are."""
     return parts(z).flatten(-2) if z.is_complex() else z
 
 
 def times(z: Tensor, factor: Tensor) -> Tensor:
-    """Rows `[..., D]` times a real factor `[..., 1]`, in the same way as `plus`."""
+    """Rows `[..., D]` times a real factor `[..., 1]`. On a CPU, that is several times quicker on the real parts."""
     if certain(z.numel() < _FEW) or not (z.is_cpu and z.is_complex()):
         return z * factor
     return _from_parts((as_reals(z) * factor).unflatten(-1, (z.shape[-1], 2)))

@@ -186,7 +186,7 @@ def test_a_kernel_is_checked_once_for_any_gates(monkeypatch, forgetful):
         for slots in (1, 2, 3):
             F.circuit(random_gates(3, 9, slots, seed=slots), torch.randn(2, slots), num_qubits=3)
         F.pauli_expectations(F.circuit([("h", (0,))]), "x")
-    assert len(self_check._passed) == 3
+    assert sum(key[0].name in ("circuit", "pauli_expectations") for key in self_check._passed) == 3
 
 
 def test_second_derivatives_and_forward_mode():

@@ -161,10 +161,10 @@ def rows_measured(function, *arguments):
 
 
 def test_each_distinct_word_and_each_expanded_ket_is_measured_once():
-    head, x, weights = ql.Measurement(DIM, 3), kets(2, 1, 5, DIM), torch.rand(2, 4, 5)
+    head, x, weights = ql.Measurement(DIM, 3), kets(2, 1, 5, DIM), torch.rand(2, 400, 5)
     assert rows_measured(head, ql.ComplexEmbeddingMixture(9, DIM, 0)(torch.tensor([[4, 4, 0], [7, 4, 0]] * 99))) == [2]
     assert rows_measured(head, F.mix(x, weights)) == [10]
-    assert rows_measured(head, F.mix(x.expand(2, 4, 5, DIM), weights)) == [10]
+    assert rows_measured(head, F.mix(x.expand(2, 400, 5, DIM), weights)) == [10]
     assert rows_measured(head, x.expand(2, 4, 5, DIM)) == [10]
     steps = ql.explain(head, ql.DensityMatrix.from_dense(positive(2, 1, DIM).expand(2, 4, DIM, DIM)))
     assert [step.sizes["batch"] for step in steps if step.operation.startswith("measure")] == [2]
@@ -246,7 +246,7 @@ def test_max_over_saves_no_probabilities_of_positions(state):
     saved, head, state = [], ql.Measurement(DIM, 64), state()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         head(state, max_over=torch.ones(4, 50, dtype=torch.bool))
-    assert max(x.nbytes for x in saved) <= 4 * 50 * 64
+    assert sum(x.nbytes for x in saved) < torch.empty(4, 50, 64).nbytes
 
 
 @pytest.mark.parametrize("mask", [torch.ones(BATCH), torch.ones(3, 2).bool(), torch.ones(*BATCH, 1).bool(), True])

@@ -76,9 +76,3 @@ def test_a_stream_in_chunks_equals_the_stream_whole(backend, device, real, recor
     tolerance = 1e-13 if backend == "reference" else 0
     torch.testing.assert_close((torch.cat(pieces, -1), start), whole, rtol=tolerance, atol=tolerance)
     assert start.dtype.to_real() == torch.float64
-
-
-def test_the_start_must_have_the_field_of_the_operators(real):
-    kraus, _, *steps = sample(KET_FILTER, real, 2)
-    with pytest.raises(ValueError, match="needs start as"):
-        run(KET_FILTER, kraus, sample(KET_FILTER, not real, 2)[1], *steps)

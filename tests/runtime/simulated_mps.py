@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import qlayers as ql
 from qlayers import _torch
@@ -20,8 +19,6 @@ from qlayers.runtime import mps, tensors
 from tests.dropin import cases
 from tests.dropin.inputs import kets
 
-_setup_privateuseone_for_python_backend("mac")
-MAC = torch.device("mac", 0)
 MISSING = ("linalg_qr", "_linalg_eigh", "_linalg_svd", "linalg_matrix_exp", "linalg_pinv")
 
 
@@ -114,6 +111,8 @@ def everything():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("mac")
+    MAC = torch.device("mac", 0)
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     torch.autograd.set_multithreading_enabled(False)
     from_numbers = torch.tensor  # no dispatch mode sees where this puts its result

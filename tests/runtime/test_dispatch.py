@@ -63,13 +63,14 @@ def test_the_digest_follows_the_sources(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("shape", "operators", "algebra"),
-    [((256, 128, 8), 200, "measure_kets_via_matrix"), ((2, 4, 512), 200, "measure_kets")],
+    [((256, 128, 8), 200, "mixture_matrix"), ((2, 4, 512), 200, "measure_kets")],
 )
 def test_explain_shows_the_cheapest_algebra(shape, operators, algebra):
-    step = ql.explain(ql.Measurement(shape[-1], operators), F.mix(kets(*shape)))[-1]
+    steps = ql.explain(ql.Measurement(shape[-1], operators), F.mix(kets(*shape)))
+    step = [step for step in steps if step.costs][-1]
     assert (step.operation, step.backend) == (algebra, "native")
     assert min(step.costs, key=step.costs.get) == algebra
-    assert step.sizes == dict(zip(("batch", "tokens", "dim", "operators"), (*shape, operators), strict=True))
+    assert tuple(step.sizes[name] for name in ("batch", "tokens", "dim")) == shape
     assert all(name in str(step) for name in step.costs)
 
 

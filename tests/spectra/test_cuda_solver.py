@@ -14,8 +14,9 @@ import torch
 import qlayers as ql
 from qlayers import functional as F
 from qlayers.backends import KernelFailure, cuda_driver, jacobi, native, nvrtc, sources
+from qlayers.runtime import executor, programs
 from qlayers.runtime.record import OPERATIONS
-from tests.contract.harness import hermitian, kets
+from tests.contract.harness import evaluate, hermitian, kets
 from tests.spectra.test_jacobi import SUMS, assert_solved, calls, eigh
 
 HERE = Path(__file__).parent
@@ -86,6 +87,7 @@ def driver(stand_in, monkeypatch, forgetful):
         "run",
         lambda name, *rest: jacobi.solve(name, rest[1]) if name in jacobi.OPERATIONS else run(name, *rest),
     )
+    monkeypatch.setattr(executor.Bound, "_compiled", lambda *_: None)  # as on a GPU, stages run one by one
     monkeypatch.setattr(cuda_driver, "library", lambda: stand_in)
     monkeypatch.setattr(cuda_driver, "Function", lambda image, name, _: function(image, name, 0))
     monkeypatch.setattr(jacobi, "_function", functools.cache(jacobi._function.__wrapped__))
@@ -103,14 +105,14 @@ def test_the_kernels_code_on_host_threads(driver, monkeypatch):
             assert_solved(matrices, *eigh(matrices, "cpu"))
     assert ctypes.c_void_p.in_dll(driver, "last_stream").value == STREAM
     for kind, dtype in itertools.product(SUMS, (torch.complex64, torch.float64)):
-        forward = getattr(torch.ops.qlayers, f"{kind}_forward")
         for arguments in calls(kind, 5, dtype)[:: 5 if kind == "entanglement_entropy" else 1]:
             arguments[0][1, 0, 0] = torch.nan
-            found, filled = forward(*arguments, None, "native", True), 1 + sum(map(torch.is_tensor, arguments))
+            solve = functools.partial(programs.run, OPERATIONS[kind])
+            found, upstream = evaluate(solve, arguments)
             with monkeypatch.context() as patch:
                 patch.setattr(jacobi, "solve", lambda name, call: native.extension.run(0, 1, name, False, vars(call)))
-                expected = forward(*arguments, None, "native", True)
-            torch.testing.assert_close(found[:filled], expected[:filled], equal_nan=True)
+                expected = evaluate(solve, arguments, upstream)[0]
+            torch.testing.assert_close(found, expected, equal_nan=True)
 
 
 def test_python_gives_each_job_the_shared_memory_that_it_takes(stand_in):

@@ -10,9 +10,10 @@ from qlayers.runtime.record import Buffer, Operation, Work, register
 from qlayers.runtime.tensors import is_readable
 
 
-def _from_winners(values: Tensor, shares: Tensor, picks: Tensor, over: Tensor) -> Tensor:
+def _from_winners(values: Tensor, shares: Tensor, picks: Tensor, over: Tensor, bounded: bool) -> Tensor:
     """The same maximum, with derivatives taken only of the positions that reach it."""
     pooled = weighted_sums(values.detach(), shares.detach(), picks).masked_fill_(~over[..., None, None], -torch.inf)
+    pooled = pooled.clamp_max_(1) if bounded else pooled
     best, (positions, windows, features) = pooled.amax(-3, True), pooled.shape[-3:]
     sets, feature = (pooled == best.masked_fill(best == -torch.inf, torch.nan)).view(-1, features).nonzero().unbind(1)
     shares, picks = [x.flatten(0, -2).index_select(0, sets) for x in (shares, picks)]
@@ -34,9 +35,9 @@ def pool_max(
 ) -> Tensor:
     shares, picks = shares_and_picks(values, sizes, torch.where(over[..., None, None], picks, -1), weights, weighting)
     if is_readable(values) and picks.numel() and values.numel():
-        return at_most_one(_from_winners(values, shares, picks, over), bounded)
-    pooled = weighted_sums(values, shares, picks)
-    return at_most_one(maximum(pooled.flatten(-2), over).unflatten(-1, pooled.shape[-2:]), bounded)
+        return _from_winners(values, shares, picks, over, bounded)
+    pooled = at_most_one(weighted_sums(values, shares, picks), bounded)
+    return maximum(pooled.flatten(-2), over).unflatten(-1, pooled.shape[-2:])
 
 
 _TOKENS = "... positions windows tokens"
