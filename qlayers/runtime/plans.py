@@ -69,11 +69,10 @@ def _in_order(slots: Iterable[Slot]) -> list[Stage]:
     return sorted(frozenset().union(*[slot.stages for slot in slots]), key=lambda stage: stage.position)
 
 
-def _sum(terms: Sequence[Slot], block: Block) -> Slot:
-    total, *others = [term.view(block.dtype, *block.shape) for term in terms]
-    for other in others:
-        total = emit(OPERATIONS["add"], total.flatten(), other.flatten()).reshape(*block.shape)
-    return total
+def _accumulated(total: Slot | None, term: Slot, block: Block) -> Slot:
+    """Each term of a block's gradient is added as soon as it is made, so that no two wait in memory."""
+    term = term.view(block.dtype, *block.shape)
+    return term if total is None else emit(OPERATIONS["add"], total.flatten(), term.flatten()).reshape(*block.shape)
 
 
 def _zeros(block: Block) -> Slot:
@@ -142,24 +141,24 @@ class Plan:
 
     def _differentiate(self) -> list[Slot | None]:
         """Emit the backward pass, and return the gradient of each input."""
-        terms: dict[Block, list[Slot]] = {}
+        totals: dict[Block, Slot] = {}
         for output, upstream in zip(self.outputs, self.upstream, strict=True):
             if output.needs_grad:
-                terms[output.block] = [upstream]
+                totals[output.block] = _accumulated(None, upstream, output.block)
         for stage in reversed(self.forward):
             results = {name: stage.writes[name] for name in stage.operation.results}
-            if not any([block in terms for block in results.values()]):
+            if not any([block in totals for block in results.values()]):
                 continue
             self._differentiated.add(stage)
             upstream_of = {
-                f"{name}_gradient": _sum(terms[block], block) if block in terms else _zeros(block)
+                f"{name}_gradient": totals[block] if block in totals else _zeros(block)
                 for name, block in results.items()
             }
             for operand, gradient in zip(stage.reads.values(), _pull_back(stage, upstream_of), strict=True):
                 if operand is not None and operand.needs_grad and gradient is not None:
-                    terms.setdefault(operand.block, []).append(gradient)
-        reached = [slot.block for slot in self.inputs if slot.block in terms]
-        gradients = _own_blocks([_sum(terms[block], block) for block in reached], {None, *self.forward})
+                    totals[operand.block] = _accumulated(totals.get(operand.block), gradient, operand.block)
+        reached = [slot.block for slot in self.inputs if slot.block in totals]
+        gradients = _own_blocks([totals[block] for block in reached], {None, *self.forward})
         return [dict(zip(reached, gradients, strict=True)).get(slot.block) for slot in self.inputs]
 
     @functools.cached_property

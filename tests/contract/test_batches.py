@@ -166,7 +166,8 @@ def test_each_distinct_word_and_each_expanded_ket_is_measured_once():
     assert rows_measured(head, F.mix(x, weights)) == [10]
     assert rows_measured(head, F.mix(x.expand(2, 400, 5, DIM), weights)) == [10]
     assert rows_measured(head, x.expand(2, 4, 5, DIM)) == [10]
-    steps = ql.explain(head, ql.DensityMatrix.from_dense(positive(2, 1, DIM).expand(2, 4, DIM, DIM)))
+    with favouring("measure_matrix_projectors"):
+        steps = ql.explain(head, ql.DensityMatrix.from_dense(positive(2, 1, DIM).expand(2, 4, DIM, DIM)))
     assert [step.sizes["batch"] for step in steps if step.operation.startswith("measure")] == [2]
 
 

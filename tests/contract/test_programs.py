@@ -21,18 +21,24 @@ def small(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_every_plan_gives_the_dense_formula(seed):
     program = small(seed)
+    # After a long chain a row, or the gradient of a lone weight, may be small by chance. So errors are those of
+    # whole tensors, and all the lone weights count as one.
+    lone = [x for x in program.tensors if x.numel() == 1 and not x.is_complex()]
+    groups = [[x] for x in program.tensors if not any(x is y for y in lone)] + [lone] * bool(lone)
 
     def in_one_row(way):
-        """A row may be small by chance after a long chain, so the errors are those of whole tensors."""
-
         def run(*rows):
-            return program.way(way)(*map(torch.Tensor.view_as, rows, program.tensors)).reshape(1, -1)
+            pieces = {}
+            for row, group in zip(rows, groups, strict=True):
+                pieces |= {id(x): piece.view_as(x) for x, piece in zip(group, row.chunk(len(group), 1), strict=True)}
+            return program.way(way)(*[pieces[id(x)] for x in program.tensors]).reshape(1, -1)
 
         return run
 
+    rows = [torch.cat([x.reshape(1, -1) for x in group], 1) for group in groups]
     for costs in contextlib.nullcontext(), planned_for("data-centre GPU"), at_random(seed), at_random(-seed):
         with costs:
-            agree(in_one_row("ours"), in_one_row("dense"), *[x.reshape(1, -1) for x in program.tensors])
+            agree(in_one_row("ours"), in_one_row("dense"), *rows)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="reads the resident memory on Linux")
