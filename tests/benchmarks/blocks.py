@@ -1,4 +1,7 @@
-"""Whole jobs with the building blocks. `JOBS` has those of `jobs.py` and `circuits.py` too."""
+"""Whole jobs with the building blocks. `JOBS` has those of `jobs.py` and `circuits.py` too.
+
+Rivals that loop over time are not compiled, because unrolling them takes minutes.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +37,7 @@ def recurrent(B, L, D):
         lambda: Q.measure(Q.recur(start, 0.7**0.5 * u[None], 0.3 * Q.mix(kets)), basis),
         {"dense": dense, "Heisenberg": heisenberg},
         fixed=(start,),
-        loops=True,
+        compiled={},
     )
 
 
@@ -51,7 +54,7 @@ def markov(B, L, D, K, V):
             h = h * found[-1].reciprocal()[:, None, None]
         return torch.stack(found, 1).log()
 
-    return Job([kraus], lambda: Q.observe(start, kraus, ids)[0], {"plain": plain}, fixed=(start,), loops=True)
+    return Job([kraus], lambda: Q.observe(start, kraus, ids)[0], {"plain": plain}, fixed=(start,), compiled={})
 
 
 def matching(B, L, D):
@@ -98,13 +101,6 @@ def attention(B, L, D):
         lambda: Q.attention(q, k, values, scale=8),
         {"plain": lambda: (8 * abs2(unit(q) @ unit(k).mH)).softmax(-1) @ values},
     )
-
-
-def against_dot_products(B, L, D):
-    """What the overlap costs: the other side is ordinary attention on real vectors of D entries, so no rival."""
-    job = attention(B, L, D)
-    q, k, values = (leaf(B, 1, L, D, dtype=torch.float32) for _ in range(3))
-    return job, Job([q, k, values], lambda: F.scaled_dot_product_attention(q, k, values), {})
 
 
 JOBS = jobs.JOBS | {

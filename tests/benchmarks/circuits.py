@@ -1,6 +1,7 @@
 """Parametrised circuits, beside an expert's plain torch and, where it is installed, PennyLane.
 
 Each has RY(x_i) on each qubit, then layers of RZ, RY, RZ on each qubit and a ring of CNOTs, and gives every ⟨Z_i⟩.
+The rivals are not compiled, because inductor leaves complex operations to eager torch.
 """
 
 import importlib.util
@@ -11,7 +12,6 @@ from torch import nn
 
 import qlayers as ql
 from tests.benchmarks.jobs import Job, Maker
-from tests.benchmarks.names import PENNYLANE
 
 
 def ry(angles):
@@ -108,9 +108,8 @@ def circuit(B, Q, L, reupload=False):
     }
     if Q <= 8 and not reupload:
         rivals["matrix"] = matrix
-    if importlib.util.find_spec("pennylane"):
-        rivals[PENNYLANE] = partial(with_pennylane, x, weight, reupload)
-    return Job([x, weight], partial(net, x), rivals, loops=True)
+    pennylane = partial(with_pennylane, x, weight, reupload) if importlib.util.find_spec("pennylane") else None
+    return Job([x, weight], partial(net, x), rivals, compiled={}, pennylane=pennylane)
 
 
 CIRCUITS = {

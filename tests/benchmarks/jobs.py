@@ -15,7 +15,7 @@ import qlayers as ql
 import qlayers.functional as Q
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TINY = {"B": 6, "U": 3, "L": 4, "D": 5, "G": 7, "V": 30, "K": 2, "N": 8, "Q": 3}
+TINY = {"B": 6, "U": 3, "L": 4, "D": 5, "G": 7, "V": 30, "K": 2, "N": 8, "Q": 3, "C": 6, "W": 2}
 
 
 @dataclass
@@ -23,11 +23,14 @@ class Job:
     leaves: list[torch.Tensor]  # every floating-point input and parameter
     ours: Callable
     rivals: dict[str, Callable]
-    old: Callable | None = None  # the spelling of release 0.1.0, where it differs
-    naive: Callable | None = None
-    stored: int = 0  # the complex numbers in naive torch's outer products
+    naive: Callable | None = None  # the paper's formula, with every outer product stored
+    stored: int = 0  # the complex numbers in those outer products
     fixed: tuple[torch.Tensor, ...] = ()  # inputs that get no gradient but must share the leaves' precision
-    loops: bool = False  # the rivals loop over time, and would take minutes to compile
+    compiled: dict[str, Callable] | None = None  # the rivals to time under torch.compile; by default, all of them
+    pennylane: Callable | None = None
+    from_leaves: Callable | None = None  # what `ours` computes, where `ours` reads a table that was made earlier
+    # Maps the leaves to themselves through the normalisations that qlayers differentiates and the rivals skip.
+    constrain: Callable | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +40,14 @@ class Maker:
     full: dict[str, int]
     trains: bool = True
 
-    def sizes(self, tiny=False):
-        return {axis: min(size, TINY[axis]) if tiny else size for axis, size in self.full.items()}
+    def sizes(self, tiny=False, batches=1):
+        sizes = {axis: min(size, TINY[axis]) if tiny else size for axis, size in self.full.items()}
+        return sizes | {"B": batches * sizes["B"]}
 
-    def __call__(self, tiny=False):
+    def __call__(self, tiny=False, batches=1):
         torch.manual_seed(0)
         with torch.device(DEVICE):
-            return self.kind(**self.sizes(tiny))
+            return self.kind(**self.sizes(tiny, batches))
 
 
 def leaf(*shape, dtype=torch.complex64):
@@ -83,7 +87,8 @@ def gram_schmidt(matrix):
 
 
 def cholesky_qr(matrix):
-    return torch.linalg.solve_triangular(torch.linalg.cholesky(matrix.mH @ matrix).mH, matrix, upper=True, left=False)
+    lower = torch.linalg.cholesky_ex(matrix.mH @ matrix).L  # `cholesky` would wait for the device to check it
+    return torch.linalg.solve_triangular(lower.mH, matrix, upper=True, left=False)
 
 
 def through(kraus, rho):
@@ -155,9 +160,6 @@ class Text:
     def born(self, rho):
         return naive_born(rho, torch.view_as_complex(self.head.weight))
 
-    def old(self):
-        return self.head(Q.mix(self.words(self.ids)))
-
     def naive(self):
         return self.born((self.shares[..., None, None] * self.projectors()[1]).sum(1))
 
@@ -175,18 +177,17 @@ def text(**sizes):
         return F.embedding_bag(places, t.outcomes(rows)[1], per_sample_weights=t.shares, mode="sum")
 
     rivals = {"every slot": every_slot, "distinct words": distinct}
-    return Job(t.leaves, lambda: net(t.ids), rivals, t.old, t.naive, t.stored)
+    return Job(t.leaves, lambda: net(t.ids), rivals, t.naive, t.stored)
 
 
 def serve(**sizes):
     """The same net at inference, against a table of each word's outcomes that was computed once."""
     t = Text(**sizes)
     net = ql.freeze(torch.nn.Sequential(t.mixture().eval(), t.head.eval()))
-    t.words.eval()
     with torch.no_grad():
         table = t.outcomes(torch.arange(sizes["V"]))[1]
     rivals = {"table": lambda: F.embedding_bag(t.ids, table, mode="mean", padding_idx=0)}
-    return Job(t.leaves, lambda: net(t.ids), rivals, t.old, t.naive, t.stored)
+    return Job(t.leaves, lambda: net(t.ids), rivals, t.naive, t.stored, from_leaves=lambda: t.head(t.mixture()(t.ids)))
 
 
 def windows(**sizes):
@@ -201,10 +202,13 @@ def windows(**sizes):
             top, bottom = top + weighted[:, shift : shift + L], bottom + w[:, shift : shift + L]
             yield top / bottom.clamp_min(1e-20)[..., None]
 
-    def plain():
+    def maxima(norm, values):
+        return torch.cat([mean.max(1).values for mean in means(norm, values)], 1)
+
+    def distinct():
         rows, places = t.ids.unique(return_inverse=True)
         norm, p = t.outcomes(rows)
-        return torch.cat([mean.max(1).values for mean in means(norm[places], F.embedding(places, p))], 1)
+        return maxima(norm[places], F.embedding(places, p))
 
     def naive():
         norm, each = t.projectors()
@@ -214,8 +218,7 @@ def windows(**sizes):
     return Job(
         t.leaves,
         lambda: t.head(layer(t.ids, "norm"), max_over=t.mask).flatten(-2),
-        {"plain": plain},
-        lambda: Q.masked_max(t.head(Q.mix(t.words(t.ids), "norm", window=lengths)).flatten(-2), t.mask),
+        {"every slot": lambda: maxima(*t.outcomes(t.ids)), "distinct words": distinct},
         naive,
         5 * t.stored,
     )
@@ -230,11 +233,16 @@ def padded(B, L, D, G):
         re, im = (F.normalize(x[mask], dim=-1) @ torch.cat([u.real, u.imag]).T).chunk(2, -1)
         return x.new_zeros(B, G).index_add(0, rows, re * re + im * im) / mask.sum(1, keepdim=True)
 
+    def every_slot():
+        u = unit(v)
+        re, im = (F.normalize(x, dim=-1) @ torch.cat([u.real, u.imag]).T).chunk(2, -1)
+        return torch.einsum("bl,blg->bg", mask / mask.sum(1, keepdim=True), re * re + im * im)
+
     def naive():
         return naive_born(naive_mix(x * mask[..., None] + 0j), v) * L / mask.sum(1, keepdim=True)
 
     ours = lambda: Q.measure(Q.mix(x, mask=mask), v)
-    return Job([x, v], ours, {"packed": packed}, naive=naive, stored=(B * L + G) * D * D)
+    return Job([x, v], ours, {"packed": packed, "every slot": every_slot}, naive=naive, stored=(B * L + G) * D * D)
 
 
 def entangled(B, L, D, G):
@@ -246,7 +254,6 @@ def entangled(B, L, D, G):
         [x, y, gate, v],
         lambda: Q.measure(Q.entangle(x, y, gate), v, max_over=mask),
         {"plain": lambda: abs2(joint() @ unit(v).mH).amax(1)},
-        lambda: Q.masked_max(Q.measure(Q.entangle(x, y, gate), v), mask),
         lambda: naive_born(outer(joint()), v).amax(1),
         (B * L + G) * D**4,
     )
@@ -256,13 +263,12 @@ def ragged(B, D, G):
     """Sets of very different sizes, such as the nodes of graphs."""
     sizes = (8 * (1.2 * torch.randn(B)).exp()).clamp(1, 512).long()
     kets, v, rows = leaf(int(sizes.sum()), D), leaf(G, D), torch.repeat_interleave(sizes)
-    mask, offsets = torch.arange(int(sizes.max())) < sizes[:, None], sizes.cumsum(0) - sizes
+    offsets = sizes.cumsum(0) - sizes
     total = lambda each: each.new_zeros(B, *each.shape[1:]).index_add(0, rows, each)
     return Job(
         [kets, v],
         lambda: Q.measure(Q.mix(kets, offsets=offsets), v),
         {"index_add": lambda: total(abs2(unit(kets) @ unit(v).mH)) / sizes[:, None]},
-        lambda: Q.measure(Q.mix(kets.new_zeros(*mask.shape, D).index_put((mask,), kets)), v),
         lambda: naive_born(total(outer(unit(kets))), v) / sizes[:, None],
         (len(kets) + G) * D * D,
     )
@@ -275,7 +281,6 @@ def shared_kets(B, L, D, G):
         [kets, v, w],
         lambda: Q.measure(Q.mix(kets[:, None], w), v),
         {"plain": lambda: (w / w.sum(-1, True)) @ abs2(unit(kets) @ unit(v).mH)},
-        lambda: Q.measure(Q.mix(kets[:, None].expand(B, L, L, D), w), v),
         lambda: naive_born(torch.einsum("btl,blij->btij", w / w.sum(-1, True) + 0j, outer(unit(kets))), v),
         (2 * B * L + G) * D * D,
     )
@@ -305,6 +310,7 @@ def channel(B, D, K):
         {"einsum": lambda: through(kraus, rho)} | ({"superoperator": superoperator} if D <= 32 else {}),
         naive=lambda: (kraus @ rho[:, None] @ kraus.mH).sum(1),
         stored=B * K * D * D,
+        constrain=lambda rho, kraus: ((rho + rho.mH) / 2, kraus),
     )
 
 
@@ -388,8 +394,8 @@ def reduced(B, L, D):
 JOBS = {
     "text-large": Maker("batches", text, dict(B=64, L=128, D=768, G=1400, V=30522)),
     "text-small": Maker("batches", text, dict(B=128, L=56, D=100, G=100, V=20000)),
-    "serve-one": Maker("batches", serve, dict(B=1, L=32, D=768, G=1400, V=30522), trains=False),
-    "serve-batch": Maker("batches", serve, dict(B=64, L=128, D=300, G=200, V=30522), trains=False),
+    "serve-one": Maker("serving", serve, dict(B=1, L=32, D=768, G=1400, V=30522), trains=False),
+    "serve-batch": Maker("serving", serve, dict(B=64, L=128, D=300, G=200, V=30522), trains=False),
     "windows": Maker("batches", windows, dict(B=64, L=60, D=50, G=300, V=20000)),
     "padded": Maker("batches", padded, dict(B=64, L=128, D=384, G=256)),
     "entangled": Maker("batches", entangled, dict(B=64, L=50, D=10, G=30)),

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch
 
 from tests.benchmarks.jobs import DEVICE
 
+_TURN = 0.005  # seconds
+
 
 def clock():
     if DEVICE == "cuda":
@@ -17,10 +20,37 @@ def clock():
     return time.perf_counter()
 
 
-def seconds(step):
+def seconds(step, repeats=1):
     start = clock()
-    step()
-    return clock() - start
+    for _ in range(repeats):
+        step()
+    return (clock() - start) / repeats
+
+
+def median_seconds(step, budget):
+    """Of as many calls as the budget allows, and at least one."""
+    times = [seconds(step)]
+    while sum(times) < budget:
+        times.append(seconds(step))
+    return statistics.median(times)
+
+
+def take_turns(steps, budget):
+    """The median seconds of each step. They take turns, so that a noisy machine slows them all alike.
+
+    A turn repeats a short step for a few milliseconds. A budget of zero times each step once.
+    """
+    first = {name: seconds(step) for name, step in steps.items()}
+    if not budget or not steps:
+        return first
+    times, repeats = {name: [] for name in steps}, dict.fromkeys(steps, 1)
+    rounds, fewest, end = 0, 3 if sum(first.values()) > budget else 7, clock() + budget
+    while rounds < fewest or clock() < end:
+        rounds += 1
+        for name, step in steps.items():
+            times[name].append(seconds(step, repeats[name]))
+            repeats[name] = max(1, int(_TURN / times[name][-1]))
+    return {name: statistics.median(found) for name, found in times.items()}
 
 
 def size_of(tensors):

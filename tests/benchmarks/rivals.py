@@ -1,6 +1,5 @@
-"""What a user runs without qlayers.
+"""The rivals of the single calls in `calls.py`.
 
-naive    the formula as a paper writes it, every intermediate stored
 expert   factored algebra in eager torch with complex tensors
 real     factored algebra on real tensors, for torch.compile, which leaves complex ones to eager torch
 packed   a Hermitian matrix held as one real matrix, Re + Im
@@ -12,7 +11,7 @@ Complex inputs and outputs are real pairs. `mm` is the real matrix product to us
 import torch
 import torch.nn.functional as F
 
-from tests.benchmarks.jobs import abs2, outer
+from tests.benchmarks.jobs import abs2
 
 
 def unit(z):
@@ -58,7 +57,7 @@ def measure_packed(packed, vectors, mm):
     return mm(packed.flatten(-2), projectors.flatten(-2).T)
 
 
-def superpose_naive(amplitude, phase, weights):
+def superpose_expert(amplitude, phase, weights):
     return torch.view_as_real(unit((weights.unsqueeze(-1) * polar(amplitude, phase)).sum(-2)))
 
 
@@ -66,11 +65,6 @@ def superpose_real(amplitude, phase, weights):
     re, im = polar_pair(amplitude, phase)
     w = weights.unsqueeze(-1)
     return torch.stack(unit_pair((w * re).sum(-2), (w * im).sum(-2)), -1)
-
-
-def density_naive(states, weights):
-    terms = weights[..., None, None] * outer(torch.view_as_complex(states))
-    return torch.view_as_real(terms.sum(-3))
 
 
 def density_expert(states, weights):
@@ -91,10 +85,6 @@ def density_packed(states, weights, mm=torch.matmul):
     return torch.stack([packed + packed.mT, packed - packed.mT], -1) / 2
 
 
-def dense_naive(rho, vectors):
-    return rho.flatten(-3) @ torch.view_as_real(outer(kets(vectors))).flatten(-3).T
-
-
 def dense_expert(rho, vectors):
     v = kets(vectors).T
     return ((torch.view_as_complex(rho) @ v) * v.conj()).real.sum(-2)
@@ -111,10 +101,6 @@ def dense_packed(rho, vectors, mm=torch.matmul):
     return measure_packed(rho[..., 0] + rho[..., 1], vectors, mm)
 
 
-def chain_naive(amplitude, phase, weights, vectors):
-    return dense_naive(density_naive(torch.view_as_real(polar(amplitude, phase)), weights), vectors)
-
-
 def chain_expert(amplitude, phase, weights, vectors):
     return (weights.unsqueeze(-1) * abs2(polar(amplitude, phase) @ kets(vectors).mH)).sum(-2)
 
@@ -127,12 +113,8 @@ def chain_packed(amplitude, phase, weights, vectors, mm=torch.matmul):
     return measure_packed(pack(*polar_pair(amplitude, phase), weights, mm), vectors, mm)
 
 
-def qpin_naive(amplitude, phase, words, turns, vectors):
-    return dense_naive(density_naive(superpose_naive(amplitude, phase, words), turns), vectors)
-
-
 def qpin_expert(amplitude, phase, words, turns, vectors):
-    psi = torch.view_as_complex(superpose_naive(amplitude, phase, words))
+    psi = torch.view_as_complex(superpose_expert(amplitude, phase, words))
     return (turns.unsqueeze(-1) * abs2(psi @ kets(vectors).mH)).sum(-2)
 
 
@@ -141,7 +123,7 @@ def qpin_real(amplitude, phase, words, turns, vectors, mm=torch.matmul):
     return (turns.unsqueeze(-1) * born(re, im, vectors, mm)).sum(-2)
 
 
-def pair_naive(a, b, vectors):
+def pair_expert(a, b, vectors):
     joint = torch.view_as_complex(a).unsqueeze(-1) * torch.view_as_complex(b).unsqueeze(-2)
     return abs2(joint.flatten(-2) @ kets(vectors).mH)
 
@@ -149,42 +131,3 @@ def pair_naive(a, b, vectors):
 def pair_real(a, b, vectors, mm=torch.matmul):
     (ar, ai), (br, bi) = a.unsqueeze(-2).unbind(-1), b.unsqueeze(-3).unbind(-1)
     return born((ar * br - ai * bi).flatten(-2), (ar * bi + ai * br).flatten(-2), vectors, mm)
-
-
-def shannon(spectrum):
-    return -(spectrum * spectrum.clamp_min(1e-300).log()).sum(-1)
-
-
-def entropy_eigvalsh(states):
-    """Entanglement entropy of states [..., D1, D2, 2], with the spectrum in double precision as qlayers takes it."""
-    matrix = torch.view_as_complex(states.double())
-    return shannon(torch.linalg.eigvalsh(matrix @ matrix.mH)).to(states.dtype)
-
-
-def entropy_svdvals(states):
-    return shannon(torch.linalg.svdvals(torch.view_as_complex(states.double())).square()).to(states.dtype)
-
-
-def unit_table(amplitude, phase):
-    return torch.stack(polar_pair(amplitude, phase), -1).flatten(-2)
-
-
-def bag_of_table(ids, weights, table):
-    total = F.embedding_bag(ids, table, per_sample_weights=weights, mode="sum")
-    return unit(total).unflatten(-1, (-1, 2))
-
-
-def bag_table(ids, weights, amplitude, phase, transform):
-    """Turn the whole table into unit kets, then let torch's own bag add them up."""
-    return bag_of_table(ids, weights, transform(amplitude, phase))
-
-
-def bag_distinct(ids, weights, amplitude, phase, transform, sparse):
-    """The same on the rows that the batch uses."""
-    rows, positions = ids.unique(return_inverse=True)
-    tables = (F.embedding(rows, table, sparse=sparse) for table in (amplitude, phase))
-    return bag_of_table(positions, weights, transform(*tables))
-
-
-def bag_gather(ids, weights, amplitude, phase, superpose=superpose_real, sparse=False):
-    return superpose(F.embedding(ids, amplitude, sparse=sparse), F.embedding(ids, phase, sparse=sparse), weights)

@@ -1,12 +1,13 @@
 """The suite's own instruments: a ratio or a verdict is only as good as they are."""
 
+import itertools
 import sys
 
 import numpy as np
 import pytest
 import torch
 
-from tests.benchmarks import accuracy, estimates, jobs, meters, onednn, workloads
+from tests.benchmarks import accuracy, jobs, meters, onednn
 
 
 @pytest.mark.skipif(meters.DEVICE != "cpu" or sys.platform != "linux", reason="reads Linux's resident set")
@@ -16,32 +17,32 @@ def test_peak_sees_memory_that_torch_did_not_allocate(mebibytes):
     assert peak / 2**20 == pytest.approx(mebibytes, abs=4)
 
 
-def test_estimate_counts_both_passes_and_frees():
-    found = estimates.estimate(lambda a, b: (a @ b).neg().neg().sum(0), ((1000, 2), (2, 500)))
-    product = 4 * 1000 * 500
-    assert (found.flops, found.largest) == (3 * 2 * 1000 * 2 * 500, product)
-    assert found.peak == pytest.approx(2 * product, rel=0.01)
+def test_steps_take_turns_and_each_gets_its_own_time(monkeypatch):
+    now, calls = [0.0], []
 
+    def lasting(length):
+        def step():
+            now[0] += length
+            calls.append(length)
 
-@pytest.mark.parametrize("position", range(5))
-def test_judge_sees_one_wrong_row_of_the_output_or_any_gradient(position):
-    workload = workloads.chain(B=9, L=3, D=4, G=8)
-    inputs, upstream = [x.requires_grad_() for x in workload.inputs()], torch.randn(9, 8)
-    judge = accuracy.Judge(workload, inputs, upstream)
-    results = accuracy.differentiate(workload.ours, inputs, upstream)
-    assert max(judge.errors(results, rival=False).values()) < 1e-5
-    results[position][-1] *= 1.01
-    assert judge.errors(results, rival=False)["gradients" if position else "output"] == pytest.approx(0.01, rel=0.01)
+        return step
+
+    monkeypatch.setattr(meters, "clock", lambda: now[0])
+    found = meters.take_turns({"short": lasting(0.001), "long": lasting(0.02)}, budget=0.5)
+    assert found == pytest.approx({"short": 0.001, "long": 0.02})
+    assert len(list(itertools.groupby(calls))) > 30 and now[0] < 0.6
 
 
 @pytest.mark.parametrize("position", range(4))
-def test_reference_sees_one_wrong_row_and_leaves_the_job_in_float32(position):
+def test_the_judge_sees_one_wrong_row_and_leaves_the_job_in_float32(position):
     job = jobs.JOBS["evolve"](tiny=True)
-    reference = accuracy.Reference(job, trains=True)
-    results = reference.step(job.ours)
-    assert (results[0].dtype, reference.exact[0].dtype) == (torch.float32, torch.float64)
-    results[position][-1] *= 1.01
-    assert reference.errors(results)["gradients" if position else "output"] == pytest.approx(0.01, rel=0.01)
+    judge = accuracy.Judge(job, trains=True)
+    results = judge.step(job.ours)
+    assert (results[0].dtype, judge.answers[0].dtype) == (torch.float32, torch.float64)
+    assert judge.fault(results) is None
+    results[position][-1] *= 1.001
+    assert judge.errors(results)["gradients" if position else "output"] == pytest.approx(0.001, rel=0.01)
+    assert ("gradients" if position else "output") in judge.fault(results)
 
 
 @pytest.mark.skipif(not onednn.AVAILABLE, reason="this torch has no oneDNN")
@@ -49,5 +50,6 @@ def test_reference_sees_one_wrong_row_and_leaves_the_job_in_float32(position):
 def test_onednn_product_at_a_size_that_reaches_the_library(right_shape):
     inputs = [torch.randn(2, 256, 270).mT.requires_grad_(), torch.randn(right_shape, requires_grad=True)]
     upstream = torch.randn(2, 270, 260)
-    found, expected = (accuracy.differentiate(mm, inputs, upstream) for mm in (onednn.matmul, torch.matmul))
+    outputs = onednn.matmul(*inputs), torch.matmul(*inputs)
+    found, expected = ([x, *torch.autograd.grad(x, inputs, upstream)] for x in outputs)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=2e-4)

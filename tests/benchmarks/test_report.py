@@ -1,87 +1,66 @@
-"""The report, on made-up times and on the results of a tiny run."""
+"""The report, on made-up times."""
 
-import json
+import shutil
 
 import pytest
-from pytest_benchmark.utils import safe_dumps
 
-from tests.benchmarks import names
-from tests.benchmarks.report import page
+from tests.benchmarks import report
 
-TIMES = {names.OURS: 0.010, "naive": 0.900, "real compiled": 0.040, "real oneDNN": 0.026}
+MILLISECONDS = {"qlayers": 10, "plain": 40, "plain compiled": 26, "naive": 900, "PennyLane": 20}
 
 
-def record(contender, group="nine"):
-    return {"group": group, "case": "pair", "contender": contender, "timed": names.BOTH, "sizes": {"B": 2}}
+def contest(job="evolve", way="eager", milliseconds=MILLISECONDS, **details):
+    records = {name: {"seconds": time / 1e3} | details.get(name, {}) for name, time in milliseconds.items()}
+    return report.Contest(way, job, {"B": 2}, records)
 
 
-@pytest.fixture
-def report(tmp_path):
-    def run(times=TIMES, left_out=(), target=tmp_path / "page.md", group="nine", **setup):
-        defaults = {"device": "cpu", "gpu": None, "threads": 2, "simd": "AVX2", "backend": "native", "versions": {}}
-        data = {
-            "setup": defaults | dict.fromkeys(("huge_pages", "static_sweeps", "tiny"), False) | setup,
-            "machine_info": {"cpu": {"brand_raw": "Some CPU"}, "python_version": "3"},
-            "benchmarks": [
-                {"extra_info": record(name, group), "stats": {"median": time}} for name, time in times.items()
-            ],
-            "left_out": left_out,
-        }
-        (tmp_path / "results.json").write_text(json.dumps(data))
-        page.write([tmp_path / "results.json"], target, full=True)
-        return target.read_text(encoding="utf-8")
-
-    return run
+def run_of(*contests, later=(), **setup):
+    trials = [*((c.way, c.job) for c in contests), *later]
+    facts = dict(device="cpu", hardware="Some CPU", backend="native", versions={}, tiny=False, trials=trials)
+    return report.Run(facts | setup, {(c.way, c.job): c for c in contests})
 
 
-def test_ratio_is_to_the_fastest_rival(report):
-    text = report(left_out=[record("packed") | {"left_out": "memory", "needed": 3 * 2**30}])
-    assert "| pair | B2 | 10.0 | 26.0 (real oneDNN) | 2.60× | –/– | 4.00× |" in text
-    assert "needs 3.00 GiB" in text
-    assert "| Geometric mean of the nine, against all rivals | 2.00× | – | not measured |" in text
+def test_a_ratio_is_to_the_fastest_rival_and_never_to_pennylane():
+    row = "| evolve | B2 | 10.0 | 26.0 (plain compiled) | **2.60×** | 90× | 2.00× |"
+    assert row in report.page(run_of(contest()))
 
 
-def test_the_old_spelling_is_no_rival(report):
-    text = report({names.OURS: 0.010, names.OLD: 0.020, "every slot": 0.060, "naive": 0.900}, group="batches")
-    assert "| 10.0 | 60.0 (every slot) | 6.00× |" in text
-    assert "| pair | 3.00× | 900 | 90× |" in text
-    assert 'against "every slot" | 2.50× | 3.00× | yes |' in text
+def test_the_summary_has_the_geometric_mean_the_worst_and_what_time_cut_off():
+    run = run_of(contest(), contest("povm", milliseconds={"qlayers": 26, "plain": 10}), later=[("eager", "unitary")])
+    assert "| 2 of 3 | **1.00×** | 0.38× (povm) |" in report.summary(run)
 
 
-def test_no_ratio_where_a_rival_was_cut_off(report):
-    assert "2.60×" not in report(left_out=[record("packed") | {"left_out": "time"}])
+def test_a_wrong_result_has_no_ratio_and_is_named():
+    wrong = report.Contest("eager", "povm", {}, {"qlayers": {"fault": "far off"}, "plain": {"seconds": 1}})
+    text = report.page(run_of(contest(), wrong))
+    assert "| povm |" not in text and "| 1 of 2 |" in text and "far off" in text
 
 
-def test_prose_and_the_other_device_survive(report, tmp_path):
-    report()
-    (tmp_path / "page.md").write_text(f"Before.\n{report(device='cuda', gpu='Some GPU')}After.\n", encoding="utf-8")
-    text = report(TIMES | {names.OURS: 0.005})
-    assert text.startswith("Before.") and text.endswith("After.\n")
-    cpu, gpu = text.split("### GPU")
-    assert "5.20×" in cpu and "2.60×" not in cpu
-    assert "Some GPU" in gpu and "2.60×" in gpu
+def test_a_rival_outside_a_graph_is_marked():
+    graphs = contest(way="graphs", milliseconds={"qlayers": 1, "plain": 7}, plain={"captured": False})
+    assert "| 7.00×† |" in report.page(run_of(contest(), graphs))
 
 
-def test_tiny_results_stay_out_of_the_manual(report):
+def test_jobs_that_need_more_memory_are_named():
+    def needing(job, mebibytes):
+        scratch = {"qlayers": {"scratch": mebibytes * 2**20}, "plain": {"scratch": 5 * 2**20}}
+        return contest(job, milliseconds={"qlayers": 1, "plain": 2}, **scratch)
+
+    text = report.in_brief(run_of(needing("evolve", 5), needing("povm", 7)))
+    assert "povm" in text and "evolve" not in text
+
+
+def test_publishing_keeps_the_prose_and_the_other_device(tmp_path):
+    (tmp_path / "docs").mkdir()
+    pages = tmp_path / "README.md", tmp_path / "docs" / "performance.md"
+    pages[0].write_text("# qlayers\n<!-- generated: speed -->\n| New nets | 5 |\n<!-- end of generated: speed -->\n")
+    shutil.copy(report.ROOT / "docs" / "performance.md", pages[1])
+    report.publish(run_of(contest(), device="cuda", hardware="Some GPU"), tmp_path)
+    report.publish(run_of(contest(), hardware="Old CPU"), tmp_path)
+    report.publish(run_of(contest()), tmp_path)
+    readme, manual = (page.read_text(encoding="utf-8") for page in pages)
+    assert "Some CPU" in readme and "Some GPU" not in readme and readme.startswith("# qlayers")
+    assert "Some CPU" in manual and "Some GPU" in manual and "Old CPU" not in readme + manual
+    assert readme.count("(evolve) |\n| New nets | 5 |") == 1
     with pytest.raises(ValueError, match="--tiny"):
-        report(tiny=True, target=page.PAGE)
-
-
-def test_report_of_this_run(pytestconfig, tmp_path):
-    session, hook = pytestconfig._benchmarksession, pytestconfig.hook
-    timed = [benchmark for benchmark in session.benchmarks if benchmark]
-    if not (pytestconfig.option.tiny and timed):
-        pytest.skip("needs the results of --tiny")
-    data = hook.pytest_benchmark_generate_json(
-        config=pytestconfig,
-        benchmarks=timed,
-        include_data=False,
-        machine_info=session.get_machine_info(),
-        commit_info={},
-    )
-    hook.pytest_benchmark_update_json(config=pytestconfig, benchmarks=timed, output_json=data)
-    (tmp_path / "results.json").write_text(safe_dumps(data))
-    page.main([str(tmp_path / "results.json"), "--page", str(tmp_path / "page.md"), "--full"])
-    text = (tmp_path / "page.md").read_text(encoding="utf-8")
-    cases = {b.extra_info["case"] for b in timed if b.extra_info["contender"] == names.OURS} - {"copy", "classifier"}
-    assert [case for case in cases if case not in text] == []
+        report.publish(run_of(contest(), tiny=True), tmp_path)

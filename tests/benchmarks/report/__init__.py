@@ -1,1 +1,0 @@
-"""Turn the suite's JSON results into the tables and charts of docs/performance.md."""

@@ -1,3 +1,0 @@
-from tests.benchmarks.report.page import main
-
-main()
