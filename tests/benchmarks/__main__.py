@@ -1,12 +1,9 @@
 """Time qlayers beside its rivals, on the GPU if there is one, and write each result to a file as it comes."""
 
 import argparse
-import concurrent.futures
 import contextlib
 import importlib.metadata
 import json
-import multiprocessing
-import os
 import platform
 import re
 import sys
@@ -15,9 +12,10 @@ import traceback
 from pathlib import Path
 
 import torch
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 import qlayers
-from tests.benchmarks import report, suite, trial
+from tests.benchmarks import report, suite, trial, workers
 from tests.benchmarks.jobs import DEVICE
 
 ON_GPU = DEVICE == "cuda"
@@ -42,29 +40,11 @@ def setup(tiny):
     return dict(device=DEVICE, hardware=hardware, backend=qlayers.active_backend(DEVICE), versions=versions, tiny=tiny)
 
 
-@contextlib.contextmanager
-def workers(count, **options):
-    """Fresh processes, which are ended on leaving the block, whether or not they are busy."""
-    pool = concurrent.futures.ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), **options)
-    try:
-        yield pool
-    finally:
-        for process in multiprocessing.active_children():
-            process.kill()
-        pool.shutdown(cancel_futures=True)
-
-
-def _compile_in_this_process():
-    torch._inductor.config.compile_threads = 1
-
-
 def warm_up(trials, count, seconds, tiny):
-    """Compiling takes longer than timing, so all the cores fill the caches first. Failures show again when timing."""
-    with workers(count, initializer=_compile_in_this_process) as pool:
-        futures = [pool.submit(trial.warm_up, way, job, tiny) for way, job in trials if way != "graphs"]
-        concurrent.futures.wait(futures, seconds)
+    """A failure here shows again when the trial is timed."""
+    workers.rehearse(trial.warm_up, [(way, job, tiny) for way, job in trials if way != "graphs"], count, seconds)
     # Inductor picks a GPU kernel's configuration by timing it, which was not fair on a shared device.
-    for choice in Path(torch._inductor.runtime.cache_dir_utils.cache_dir()).rglob("*.best_config"):
+    for choice in Path(cache_dir()).rglob("*.best_config"):
         choice.unlink()
 
 
@@ -75,7 +55,7 @@ def results(trials, deadline, *arguments, run=trial.run):
     """
     waiting = list(trials)
     while waiting and time.monotonic() < deadline:
-        with workers(1) as pool:
+        with workers.pool_of(1) as pool:
             while waiting and (left := deadline - time.monotonic()) > 0:
                 way, job = waiting.pop(0)
                 try:
@@ -109,8 +89,7 @@ def main(arguments=None):
     add("only", nargs="*", metavar="NAME", help="time only these ways, groups or jobs")
     add("--seconds", type=float, default=86400, help="stop after this long, and keep what is done")
     add("--each", type=float, default=0.3 if ON_GPU else 1.5, metavar="SECONDS", help="how long to time each trial")
-    cores = min(16, os.cpu_count() or 1)
-    add("--compilers", type=int, default=cores * ON_GPU, metavar="N", help="first compile in this many processes")
+    add("--compilers", type=int, default=workers.COMPILERS, metavar="N", help="first compile in this many processes")
     add("--tiny", action="store_true", help="rehearse every way at tiny sizes, without inductor")
     options = parser.parse_intermixed_args(arguments)
     deadline, tiny = time.monotonic() + options.seconds, options.tiny

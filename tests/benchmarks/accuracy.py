@@ -54,12 +54,16 @@ class Judge:
             return self.step(self.job.from_leaves or self.job.ours)
 
     def errors(self, results, rival=False):
-        """Of what `step` returned. A rival's gradients first go through the normalisations that it skips."""
+        """Of what `step` returned.
+
+        A rival's gradients first go through the normalisations that it skips. Each is judged as a whole, since a
+        rival need only compute the same thing, and may lose digits in a row whose terms cancel.
+        """
         output, *gradients = results
         if rival and self.leaves and self.job.constrain:
             gradients = torch.autograd.grad(self.job.constrain(*self.leaves), self.leaves, gradients)
         pairs = zip(gradients, self.answers[1:], strict=True)
-        each = [_relative_error(found, exact, len(exact) if self.exact else 1) for found, exact in pairs]
+        each = [_relative_error(found, exact, 1 if rival else len(exact)) for found, exact in pairs]
         return {"output": _relative_error(output, self.answers[0], len(output)), "gradients": max(each, default=0.0)}
 
     def fault(self, results, rival=False):

@@ -27,6 +27,17 @@ def seconds(step, repeats=1):
     return (clock() - start) / repeats
 
 
+def seconds_on_gpu(step, whole):
+    """The device's own time. It spins for longer than the `whole` step takes, so that it never waits for the host."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int(6e9 * whole))  # clock cycles, of which a second has at most 3e9
+    start.record()
+    step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
 def median_seconds(step, budget):
     """Of as many calls as the budget allows, and at least one."""
     times = [seconds(step)]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.benchmarks import accuracy, jobs, meters, onednn
+from tests.benchmarks import accuracy, fit_costs, jobs, meters, onednn
 
 
 @pytest.mark.skipif(meters.DEVICE != "cpu" or sys.platform != "linux", reason="reads Linux's resident set")
@@ -53,3 +53,18 @@ def test_onednn_product_at_a_size_that_reaches_the_library(right_shape):
     outputs = onednn.matmul(*inputs), torch.matmul(*inputs)
     found, expected = ([x, *torch.autograd.grad(x, inputs, upstream)] for x in outputs)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=2e-4)
+
+
+def test_fitting_recovers_known_rates():
+    works, rates = np.random.default_rng(0).uniform(1, 1000, (30, 5)), np.array([0.03, 0.5, 0, 20, 3000])
+    works[:, -1] = 1
+    found, spread = fit_costs.fit(works, works @ rates + 1000, overhead=1000)
+    assert found == pytest.approx(rates, abs=1e-6) and spread == pytest.approx(1)
+
+
+def test_every_operation_with_rates_can_be_timed(monkeypatch, capsys):
+    monkeypatch.setattr(fit_costs, "MOST_WORK", 1e7)
+    fit_costs.main([f"--shapes={fit_costs.FEWEST_SHAPES}", "--seconds=3600"])
+    rows = eval(f"{{{capsys.readouterr().out}}}", {"Work": lambda *rates: rates})
+    assert list(rows) == [name for name in fit_costs.RATES["CPU"] if name]
+    assert all(min(rates) >= 0 and rates[-1] > 0 for rates in rows.values())
