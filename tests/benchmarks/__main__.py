@@ -42,10 +42,12 @@ def setup(tiny):
 
 def warm_up(trials, count, seconds, tiny):
     """A failure here shows again when the trial is timed."""
+    start = time.time()
     workers.rehearse(trial.warm_up, [(way, job, tiny) for way, job in trials if way != "graphs"], count, seconds)
     # Inductor picks a GPU kernel's configuration by timing it, which was not fair on a shared device.
     for choice in Path(cache_dir()).rglob("*.best_config"):
-        choice.unlink()
+        if choice.stat().st_mtime >= start:
+            choice.unlink()
 
 
 def results(trials, deadline, *arguments, run=trial.run):
@@ -88,7 +90,7 @@ def main(arguments=None):
     add("results", type=Path, help="the file to write, one JSON object a line")
     add("only", nargs="*", metavar="NAME", help="time only these ways, groups or jobs")
     add("--seconds", type=float, default=86400, help="stop after this long, and keep what is done")
-    add("--each", type=float, default=0.3 if ON_GPU else 1.5, metavar="SECONDS", help="how long to time each trial")
+    add("--each", type=float, default=0.3 if ON_GPU else 1.0, metavar="SECONDS", help="how long to time each trial")
     add("--compilers", type=int, default=workers.COMPILERS, metavar="N", help="first compile in this many processes")
     add("--tiny", action="store_true", help="rehearse every way at tiny sizes, without inductor")
     options = parser.parse_intermixed_args(arguments)

@@ -54,13 +54,12 @@ def take_turns(steps, budget):
     first = {name: seconds(step) for name, step in steps.items()}
     if not budget or not steps:
         return first
-    times, repeats = {name: [] for name in steps}, dict.fromkeys(steps, 1)
-    rounds, fewest, end = 0, 3 if sum(first.values()) > budget else 7, clock() + budget
+    times = {name: [once] for name, once in first.items()}
+    rounds, fewest, end = 1, 3 if sum(first.values()) > budget else 7, clock() + budget
     while rounds < fewest or clock() < end:
         rounds += 1
         for name, step in steps.items():
-            times[name].append(seconds(step, repeats[name]))
-            repeats[name] = max(1, int(_TURN / times[name][-1]))
+            times[name].append(seconds(step, repeats=max(1, int(_TURN / times[name][-1]))))
     return {name: statistics.median(found) for name, found in times.items()}
 
 
@@ -114,4 +113,5 @@ def as_cuda_graph(step):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         step()
+    graph.step = step  # a replay uses the tensors that the step holds, so they must not be freed
     return graph.replay

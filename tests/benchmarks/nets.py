@@ -94,7 +94,7 @@ def qsann(B, L, N, V):
 
 
 def dmkdc(B, C, D, G, K):
-    """DMKDC (González et al. 2022): random Fourier features, scored against G learned density matrices of rank K."""
+    """DMKDC (González et al. 2022): D Fourier features of C inputs, scored against G learned matrices of rank K."""
     x, waves, shifts = torch.randn(B, C), torch.randn(C, D) / C**0.5, 2 * math.pi * torch.rand(D)
     vectors, logits = weight(G, K, D, scale=D**-0.5), weight(G, K, scale=0.1)
     fourier = lambda: torch.addmm(shifts, x, waves).cos()
@@ -134,7 +134,7 @@ def born_machine(B, L, D, V):
 
 
 def graph(B, L, C, D, G):
-    """Two layers of message passing among B nodes: each is the mixture of about L neighbours' kets, measured."""
+    """Message passing among B nodes with C features: each is the mixture of about L neighbours' kets, measured."""
     features, counts = torch.randn(B, C), 1 + torch.poisson(torch.full((B,), L - 1.0)).long()
     sources, offsets = torch.randint(B, (int(counts.sum()),)), counts.cumsum(0) - counts
     lifts = nn.ModuleList([nn.Linear(C, 2 * D), nn.Linear(G, 2 * D)])

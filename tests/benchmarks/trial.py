@@ -73,12 +73,10 @@ def run(way_name, job_name, seconds, tiny=False):
             step = functools.partial(judge.step, function)
             try:
                 records[name] = _examine(name, step, judge)
-            except torch.OutOfMemoryError:
+            except Exception as problem:  # a rival may not fit in memory, or may fail to compile
                 if name == OURS:
                     raise
-                records[name] = {"left_out": "it ran out of memory"}
-            except torch._dynamo.exc.TorchDynamoException as problem:
-                records[name] = {"left_out": f"it did not compile ({type(problem).__name__})"}
+                records[name] = {"left_out": f"it raised {type(problem).__name__}"}
             if not records[name].keys() & {"fault", "left_out"}:
                 steps[name] = step if trains else function
         if trains and maker.group == "nets":
