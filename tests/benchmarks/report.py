@@ -195,8 +195,9 @@ def headline(run, readme):
     """The README's row for new nets is kept as it is, since a net is new only once."""
     kept = re.findall(r"^\| New nets.*$", readme, re.MULTILINE)
     opening = (
-        "Each figure is how many times faster qlayers is than the fastest plain torch that we could write, eager or "
-        f"compiled: forward plus backward in float32, or forward alone for serving, on {run.setup['hardware']}."
+        "The table shows how many times faster qlayers is than the fastest plain torch that we could write, eager or "
+        f"compiled, on {run.setup['hardware']}. A time covers a forward and a backward pass in float32. The nets also "
+        "take a step of Adam, and serving has no backward pass."
     )
     return "\n\n".join(filter(None, [opening, "\n".join([summary(run), *kept]), in_brief(run)]))
 
