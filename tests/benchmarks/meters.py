@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -10,6 +11,8 @@ import torch
 
 from tests.benchmarks.jobs import DEVICE
 
+_TURN = 0.005  # seconds
+
 
 def clock():
     if DEVICE == "cuda":
@@ -17,10 +20,47 @@ def clock():
     return time.perf_counter()
 
 
-def seconds(step):
+def seconds(step, repeats=1):
     start = clock()
+    for _ in range(repeats):
+        step()
+    return (clock() - start) / repeats
+
+
+def seconds_on_gpu(step, whole):
+    """The device's own time. It spins for longer than the `whole` step takes, so that it never waits for the host."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int(6e9 * whole))  # clock cycles, of which a second has at most 3e9
+    start.record()
     step()
-    return clock() - start
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def median_seconds(step, budget):
+    """Of as many calls as the budget allows, and at least one."""
+    times = [seconds(step)]
+    while sum(times) < budget:
+        times.append(seconds(step))
+    return statistics.median(times)
+
+
+def take_turns(steps, budget):
+    """The median seconds of each step. They take turns, so that a noisy machine slows them all alike.
+
+    A turn repeats a short step for a few milliseconds. A budget of zero times each step once.
+    """
+    first = {name: seconds(step) for name, step in steps.items()}
+    if not budget or not steps:
+        return first
+    times = {name: [once] for name, once in first.items()}
+    rounds, fewest, end = 1, 3 if sum(first.values()) > budget else 7, clock() + budget
+    while rounds < fewest or clock() < end:
+        rounds += 1
+        for name, step in steps.items():
+            times[name].append(seconds(step, repeats=max(1, int(_TURN / times[name][-1]))))
+    return {name: statistics.median(found) for name, found in times.items()}
 
 
 def size_of(tensors):
@@ -73,4 +113,5 @@ def as_cuda_graph(step):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         step()
+    graph.step = step  # a replay uses the tensors that the step holds, so they must not be freed
     return graph.replay
