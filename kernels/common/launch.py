@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ from qlayers.backends import Call, KernelFailure
 _RUNTIME = knobs.runtime
 INTERPRETED: bool = _RUNTIME.interpret
 _REMEMBERED_LAUNCHES = 8192
-_compiled: dict[tuple[Any, ...], Any] = {}
+# The releases in which `CompiledKernel.run`, which is private, is known to take the arguments that `Launcher` gives it.
+_PRIVATE_LAUNCHER_CHECKED = ("3.6.", "3.7.", "3.8.", "3.9.")
+_compiled: dict[tuple[Any, ...], "Launcher"] = {}
 # For each kernel, how many arguments are tensors, and where its lengths, which follow them, end.
 _layouts: dict[Callable[..., None], tuple[int, int]] = {}
 
@@ -84,17 +87,56 @@ def launch_slowly(function: Any, programs: int, options: Options, arguments: tup
         raise KernelFailure(f"cannot be compiled or started ({describe(error)})") from error
 
 
+def is_profiled() -> bool:
+    """Whether a profiler may be listening to Triton's launches."""
+    return bool(getattr(_RUNTIME.launch_enter_hook, "calls", True) or getattr(_RUNTIME.launch_exit_hook, "calls", True))
+
+
+def _run_publicly(compiled: Any, x: int, y: int, z: int, stream: int, *arguments: Any) -> None:
+    """Triton's public launcher, under the signature of its private one."""
+    compiled[x, y, z](*arguments[5:], stream=stream)
+
+
+class Launcher:
+    """A compiled kernel. It starts as `run(programs, 1, 1, stream, *handles, *arguments)`, with addresses as ints."""
+
+    def __init__(self, compiled: Any) -> None:
+        self.compiled = compiled  # Triton may unload a kernel that nothing holds
+        self.stream_of = triton.runtime.driver.active.get_current_stream
+        self.run: Callable[..., None] = functools.partial(_run_publicly, compiled)
+        self.handles: tuple[Any, ...] = (None,) * 5
+        if triton.__version__.startswith(_PRIVATE_LAUNCHER_CHECKED):
+            self.run = compiled.run
+            self.handles = compiled.function, compiled.packed_metadata, None, None, None
+
+
+class _Listener(threading.local):
+    on_launch: Callable[..., bool] | None = None
+
+
+listener = _Listener()  # a pass that is being recorded takes over the launches of its thread
+
+
 def launch(function: Any, programs: int, options: Options, *arguments: Any) -> bool:
     """Run a kernel on the current stream of its first argument's device. Complex tensors arrive as real pairs.
 
-    Small calls are bound by the host, so a launch that was seen before skips Triton's dispatch. Its key holds all that
-    Triton specialises on, and no length. A launch of no programs still compiles, so a later length finds it ready.
-    Return whether the launch was new: only then need the caller compile what other lengths would launch next.
+    A launch of no programs still compiles, so a later length finds it ready. Return whether the launch was new: only
+    then need the caller compile what other lengths would launch next.
     """
     if INTERPRETED:
         if programs:
             launch_slowly(function, programs, options, arguments)
         return False
+    if listener.on_launch is not None:
+        return listener.on_launch(function, programs, options, arguments)
+    return launch_now(function, programs, options, arguments)[1]
+
+
+def launch_now(function: Any, programs: int, options: Options, arguments: tuple[Any, ...]) -> tuple[Launcher, bool]:
+    """Small calls are bound by the host, so a launch that was seen before skips Triton's dispatch.
+
+    Its key holds all that Triton specialises on, and no length.
+    """
     tensors, lengths = _layouts[function.fn]
     device = arguments[0].get_device()
     kinds, raw, place = [function.fn, options, device, arguments[lengths:]], [*arguments], 0
@@ -108,15 +150,13 @@ def launch(function: Any, programs: int, options: Options, *arguments: Any) -> b
     if known is None:
         if len(_compiled) >= _REMEMBERED_LAUNCHES:
             _compiled.clear()
-        compiled = launch_slowly(function, programs, options, arguments)
-        _compiled[key] = compiled, compiled.run, triton.runtime.driver.active.get_current_stream
+        _compiled[key] = known = Launcher(launch_slowly(function, programs, options, arguments))
+        return known, True
+    if programs and is_profiled():
+        known.compiled[programs, 1, 1](*raw, stream=known.stream_of(device))
     elif programs:
-        compiled, run, stream_of = known
-        if getattr(_RUNTIME.launch_enter_hook, "calls", True):  # a profiler may be listening
-            compiled[programs, 1, 1](*raw, stream=stream_of(device))
-        else:
-            run(programs, 1, 1, stream_of(device), compiled.function, compiled.packed_metadata, None, None, None, *raw)
-    return known is None
+        known.run(programs, 1, 1, known.stream_of(device), *known.handles, *raw)
+    return known, False
 
 
 def splits(call: Call) -> bool:

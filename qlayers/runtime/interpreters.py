@@ -168,32 +168,38 @@ class Stepwise:
         return server
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        memory, device = dict(zip(self.given, tensors, strict=True)), self.device
-        for stage, server, settings, reads, writes, spent in self.steps:
-            call = Call(**settings)
-            names = vars(call)
-            for name, block, shape, dtype in reads:
-                tensor = memory[block]
-                names[name] = (
-                    tensor if tensor.dtype is dtype and tensor.shape == shape else _viewed(tensor, shape, dtype)
-                )
-            run = None if server.kernel is None else server.kernel[stage.backward]
-            if run is None:
-                names |= _by_formula(stage, call)
-            for name, block, shape in writes:
-                if names.get(name) is None:
-                    names[name] = torch.empty(shape, dtype=block.dtype, device=device)
-                memory[block] = names[name]
-            if run is not None:
-                try:
-                    run(call)
-                except KernelFailure as failure:
-                    dispatch.retire(server.backend, stage.operation, device, failure, self.wanted)
-                    raise
-            for block in spent:
+        memory = dict(zip(self.given, tensors, strict=True))
+        for step in self.steps:
+            self.run(step, memory)
+            for block in step.spent:
                 del memory[block]
-        # Autograd would refuse a write into a view.
-        return [_viewed(memory[block], shape, dtype).detach() for block, shape, dtype in self.returned]
+        return [as_result(shape, dtype, memory[block]) for block, shape, dtype in self.returned]
+
+    def run(self, step: Step, memory: dict[Block, Tensor]) -> None:
+        """Run one stage on the tensors in `memory`, and add those that it writes."""
+        stage, server, settings, reads, writes, _ = step
+        call, device = Call(**settings), self.device
+        names = vars(call)
+        for name, block, shape, dtype in reads:
+            tensor = memory[block]
+            names[name] = tensor if tensor.dtype is dtype and tensor.shape == shape else _viewed(tensor, shape, dtype)
+        run = None if server.kernel is None else server.kernel[stage.backward]
+        if run is None:
+            names |= _by_formula(stage, call)
+        for name, block, shape in writes:
+            if names.get(name) is None:
+                names[name] = torch.empty(shape, dtype=block.dtype, device=device)
+            memory[block] = names[name]
+        if run is not None:
+            try:
+                run(call)
+            except KernelFailure as failure:
+                dispatch.retire(server.backend, stage.operation, device, failure, self.wanted)
+                raise
+
+
+def as_result(shape: tuple[int, ...], dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return _viewed(tensor, shape, dtype).detach()  # autograd would refuse a write into a view
 
 
 def _by_formula(stage: Stage, call: Call) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@
 # Stages that are named have all the time to themselves. QLAYERS_REHEARSE=1 runs without a GPU, at small sizes.
 set -u
 if [ $# -lt 1 ]; then
-    echo "usage: bash tests/gpu/run.sh OUT_DIR [first | kernels | limits | benchmarks ...]" >&2
+    echo "usage: bash tests/gpu/run.sh OUT_DIR [first | kernels | limits | benchmarks | fit ...]" >&2
     exit 2
 fi
 mkdir -p "$1" && out=$(cd "$1" && pwd) && cd "$(dirname "$0")/../.." || exit 2
@@ -64,6 +64,7 @@ kernels() {
     step kernels "${shared[@]}" -k "not native" tests/gpu tests/kernels tests/contract \
         --ignore={tests/gpu/test_limits.py,tests/kernels/test_compiled.py,tests/contract/test_records.py}
     step jacobi "${pytest[@]}" tests/spectra/test_jacobi.py -k cuda
+    step circuits "${shared[@]}" tests/circuits/test_circuit.py -k triton
 }
 
 # Each of these takes half of a large GPU's memory, so nothing runs beside them.
@@ -71,29 +72,18 @@ limits() {
     step limits "${pytest[@]}" tests/gpu/test_limits.py
 }
 
-# Compiling takes longer than timing, so all cores fill the caches first. What was tuned under that load is dropped.
-warm() {
-    export TORCHINDUCTOR_CACHE_DIR
-    TORCHINDUCTOR_CACHE_DIR=$(mktemp -d)
-    TORCHINDUCTOR_COMPILE_THREADS=1 timeout $(((deadline - SECONDS) / 3 + 1)) "${shared[@]}" tests/benchmarks/test_{speed,jobs}.py \
-        --benchmark-disable -m "(nine or batches or toolbox or blocks) and not graphs" \
-        -k "(compiled or qlayers) and (backward or serve)" ${rehearse:+--tiny} > "$out/warm.log" 2>&1
-    find "$TORCHINDUCTOR_CACHE_DIR" -name "*.best_config" -delete
+# The benchmarks keep their own deadline, and write each result as it comes.
+benchmarks() {
+    build
+    step benchmarks "$python" -m tests.benchmarks "$out/speed.jsonl" --seconds $((deadline - SECONDS - 15)) ${rehearse:+--tiny}
+    deadline=$((SECONDS + 15))
+    step report "$python" -m tests.benchmarks.report "$out/speed.jsonl"
 }
 
-benchmarks() {
-    local page
+# Prints the planner's rates for this card. It runs only when it is named.
+fit() {
     build
-    warm
-    deadline=$((deadline - 15))
-    step benchmarks "${pytest[@]}" tests/benchmarks --ignore=tests/benchmarks/fit_costs.py --benchmark-quiet \
-        --benchmark-json="$out/speed.json" --stop-after $((deadline - SECONDS - 40)) ${rehearse:+--tiny}
-    # The charts are left behind: the same command makes them again from speed.json.
-    page=$(mktemp -d)
-    deadline=$((deadline + 15))
-    step report "$python" -m tests.benchmarks.report "$out/speed.json" --full --page "$page/performance.md"
-    cp "$page/performance.md" "$out" 2> /dev/null
-    rm -r "$page" "$TORCHINDUCTOR_CACHE_DIR"
+    step fit "$python" -m tests.benchmarks.fit_costs --seconds 50
 }
 
 # A stage ends by its percentage of the time, so what it saves goes to later ones.
@@ -102,7 +92,7 @@ for stage in "$@"; do
     case $stage in *:*) ;; *) stage=$stage:100 ;; esac
     deadline=$((budget * ${stage#*:} / 100))
     case ${stage%:*} in
-        first | kernels | limits | benchmarks) "${stage%:*}" ;;
+        first | kernels | limits | benchmarks | fit) "${stage%:*}" ;;
         *) echo "${stage%:*}: FAILED (no such stage)" | tee -a "$summary" ;;
     esac
 done

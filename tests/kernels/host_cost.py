@@ -9,7 +9,6 @@ for each of torch's operators, and leaves out Triton's C launcher and the driver
 
 import argparse
 import ctypes
-import functools
 import time
 from collections import Counter
 
@@ -17,27 +16,8 @@ import torch
 from torch.autograd.profiler_legacy import profile
 
 from qlayers.runtime import executor
-from tests.benchmarks.blocks import JOBS as WHOLE_JOBS
-from tests.benchmarks.cases import NINE
+from tests.benchmarks.blocks import JOBS
 from tests.kernels.mock_gpu import as_on_a_gpu, torch_kernels
-
-
-def _workload(case):
-    """A job is what gets a gradient, our call, and the eager rivals' by name."""
-    inputs = [x.requires_grad_(x.is_floating_point()) for x in case.workload.inputs()]
-    formulas = {name: x.formula for name, x in case.workload.rivals.items() if name != "naive" and not x.compiled}
-    rivals = formulas or {"naive": case.workload.rivals["naive"].formula}
-    calls = {name: functools.partial(formula, *inputs) for name, formula in rivals.items()}
-    return inputs, functools.partial(case.workload.ours, *inputs), calls
-
-
-def _whole(maker):
-    job = maker()
-    return job.leaves if maker.trains else [], job.ours, job.rivals
-
-
-JOBS = {name: functools.partial(_workload, case) for name, case in NINE.items()}
-JOBS |= {name: functools.partial(_whole, maker) for name, maker in WHOLE_JOBS.items()}
 
 
 def stepper(leaves, call):
@@ -88,10 +68,11 @@ def _forget_sizes():
         cache.cache_clear()
 
 
-def cost(job, rivals=True, names=False):
-    leaves, ours, others = job()
+def cost(maker, rivals=True, names=False):
+    job = maker()
+    leaves = job.leaves if maker.trains else []
     with as_on_a_gpu() as log:
-        step = stepper(leaves, ours)
+        step = stepper(leaves, job.ours)
         for _ in range(3):
             log.clear()
             step()
@@ -100,7 +81,7 @@ def cost(job, rivals=True, names=False):
     of_torch = [name for name in launches if not name.endswith("_kernel")]
     found = {"launches": len(launches), "torch calls": len(of_torch)}
     if rivals:
-        counts = {name: rival_launches(stepper(leaves, call)) for name, call in others.items()}
+        counts = {name: rival_launches(stepper(leaves, call)) for name, call in job.rivals.items()}
         found |= {"rivals' launches": counts, "more than a rival": "yes" * (len(launches) > min(counts.values()))}
     return found | times | ({"in order": " ".join(launches)} if names else {"torch's": Counter(of_torch)})
 
