@@ -17,6 +17,7 @@ from qlayers.runtime.interpreters import Compiled, Stepwise, passes_of, server_o
 from qlayers.runtime.plans import PROGRAMS, TENSOR, TREE, Plan, Program, Request, Tree
 from qlayers.runtime.precision import Precision, precision_in_force
 from qlayers.runtime.record import DOUBLE, OPERATIONS
+from qlayers.runtime.replay import replayed
 from qlayers.runtime.sizes import value_of
 from qlayers.runtime.stages import Slot, Stage, emit
 from qlayers.runtime.tensors import ORDINARY, has_memory, plain
@@ -69,7 +70,7 @@ class Bound:
             self.in_one_node = True
             return
         halves = [Stepwise(plan, half, values, device, exactness, wanted) for half in passes_of(plan, plan.saved)]
-        self.forward, self.backward = halves
+        self.forward, self.backward = map(replayed, halves)
         self.provisional = any([half.provisional for half in halves])
         self.fused = {step.stage for step in halves[0].steps if step.server.kernel is not None}
         # Inside the node, a formula without an adjoint would have to run again in the backward pass.

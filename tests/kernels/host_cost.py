@@ -73,7 +73,7 @@ def cost(maker, rivals=True, names=False):
     leaves = job.leaves if maker.trains else []
     with as_on_a_gpu() as log:
         step = stepper(leaves, job.ours)
-        for _ in range(3):
+        for _ in range(5):  # by then each pass is replayed
             log.clear()
             step()
         launches = log.copy()
