@@ -18,11 +18,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-import qlayers.ops.measure.measure_sites  # noqa: F401
+from qlayers.backends import Call
 from qlayers.backends import triton as backend
 from qlayers.kernels.common import launch
-from qlayers.runtime import passes
-from qlayers.runtime.dispatch import Server
+from qlayers.runtime.precision import ROUNDING
 from qlayers.runtime.record import OPERATIONS, shape_of
 
 # Every card but Hopper gets the same tiles, so sm_80 is held to the least shared memory that any of them has.
@@ -50,6 +49,7 @@ class Case(NamedTuple):
     real: bool = False  # all the operands
     gates: str = ""
     paulis: str = "xyz"
+    result: str = "complex64"  # the option `dtype`
 
 
 # Between them these launch every kernel, at the sizes of the benchmarks.
@@ -65,7 +65,7 @@ CASES = {
     "norms": Case("norms", 64, 128, 768),
     "pool": Case("pool", 64, 128, 1400, 8192),
     "measure_max": Case("measure_max", 128, 50, 32, 256),
-    "pack": Case("pack", 64, 1, 768),
+    "pack": Case("convert_hermitian", 64, 1, 768, result="float32"),
     "attention": Case("attention", 32, 256, 32, causal=True),
     "unique_ids": Case("unique_ids", 1, 8192, 1),
     "hmm_filter": Case("hmm_filter", 32, 64, 16),
@@ -114,8 +114,8 @@ MORE = {
     "gate-real": Case("apply_local_gate", 1, 512, 2, real=True),
     "scan-real": Case("channel_scan", 32, 20, 100, real=True),
     "filter-real": Case("hmm_filter", 32, 64, 50, real=True),
-    "gram": Case("gram", 256, 48, 50),
-    "hermitian": Case("hermitian", 64, 1, 19),
+    "packed-matrix": Case("mixture_matrix", 256, 48, 50, result="float32"),
+    "hermitian": Case("convert_hermitian", 64, 1, 19),
     "take": Case("pool", 8192, 1, 1536, 30522, "given", bounded=False, without=("sizes", "weights")),
     "segments": Case("pool_segments", 1024, 16384, 256, 16384, "norm"),
     "windows": Case("pool_max", 64, 4, 200, 4096, "norm"),
@@ -156,7 +156,7 @@ def run(case):
         ids = torch.empty(case.batch, case.tokens, dtype=torch.int64)
         return backend.forbid_outside(ids, ids.bool(), case.rows, "out of range")
     record, dim = OPERATIONS[case.name], case.dim
-    options = tuple(getattr(case, name) for name in record.options)
+    options = tuple(case.result if name == "dtype" else getattr(case, name) for name in record.options)
     sizes = case._asdict() | {"first_dim": dim, "second_dim": dim, "operators": case.rows, "features": dim}
     sizes |= {"other_tokens": case.tokens, "sites": 196, "inner": 4}
     sizes |= {"positions": min(case.batch, 6) if case.name == "mixture_overlap" else case.batch}
@@ -172,14 +172,22 @@ def run(case):
             dtypes[position] = None if operand.like and case.dtype.is_complex else case.dtype
     pairs = zip(record.operands.values(), dtypes, strict=True)
     tensors = [dtype and torch.empty(shape_of(operand.axes, batch, sizes), dtype=dtype) for operand, dtype in pairs]
-    server = Server("triton", backend.kernel(case.name, {}))
-    job = passes.make_job(record, tensors, options, server, case.precision, True)
-    values = passes.forward(job, tensors)
-    needed = [x is not None and (x.is_floating_point() or x.is_complex()) for x in tensors]
-    if not any(needed):
-        return None
-    upstream = [torch.empty_like(values[name]) for name in record.results]
-    return passes.backward(job, tensors, [values[name] for name in record.saved], upstream, needed)
+    return both_passes(record, tensors, options, case.precision)
+
+
+def both_passes(record, tensors, options, precision):
+    batch, sizes = record.sizes(tensors, options)
+    names = sizes | dict(zip((*record.operands, *record.options), (*tensors, *options), strict=True))
+    names |= record.derived(sizes, options) | {"precision": precision, "rounding": ROUNDING[precision]}
+    for name, (shape, dtype) in record.buffers(batch, sizes, tensors[0].dtype, options).items():
+        names[name] = torch.empty(shape, dtype=dtype)
+    kernel = backend.kernel(record.name, {})
+    kernel.forward(Call(**names))
+    if kernel.backward is not None:
+        for name in (*record.operands, *record.results):
+            wanted = names[name] is not None and (names[name].is_floating_point() or names[name].is_complex())
+            names[f"{name}_gradient"] = torch.empty_like(names[name]) if wanted else None
+        kernel.backward(Call(**names))
 
 
 class Driver:
