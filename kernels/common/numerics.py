@@ -80,7 +80,8 @@ def add_squares(exponent: tl.tensor, squares: tl.tensor, x: tl.tensor) -> Any:
     own = (tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1) >> 23) - 127
     larger = tl.minimum(tl.maximum(exponent, own), 126)
     scaled = x * _power_of_two(-larger)[:, None]
-    return larger, squares * _power_of_two(2 * (exponent - larger)) + tl.sum(scaled * scaled, 1)
+    # A plain product would be fused into the sum across threads, which would then disagree in their last bits.
+    return larger, squares * _power_of_two(2 * (exponent - larger)) + tl.sum(tl.fma(scaled, scaled, 0.0), 1)
 
 
 @triton.jit
@@ -119,6 +120,42 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 def clamped(p: tl.tensor) -> tl.tensor:
     """Into [0, 1], but NaN stays."""
     return tl.where(p < 0, 0.0, tl.where(p > 1, 1.0, p))
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor, y: tl.tensor, u: tl.tensor, v: tl.tensor, LEFT_PARTS: tl.constexpr = 2, RIGHT_PARTS: tl.constexpr = 2
+) -> Any:
+    """The parts of (x + iy)(u + iv), entry by entry. A factor of one part is real."""
+    if RIGHT_PARTS == 1:
+        re, im = x * u, y * u if LEFT_PARTS == 2 else y
+    elif LEFT_PARTS == 1:
+        re, im = x * u, x * v
+    else:
+        re, im = x * u - y * v, x * v + y * u
+    return re, im
+
+
+@triton.jit
+def add_product(
+    re: tl.tensor,
+    im: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    u: tl.tensor,
+    v: tl.tensor,
+    LEFT_PARTS: tl.constexpr = 2,
+    RIGHT_PARTS: tl.constexpr = 2,
+) -> Any:
+    """Add the matrix product (x + iy)(u + iv), in plain float32. A factor of one part is real."""
+    re = tl.dot(x, u, re, input_precision="ieee")
+    if LEFT_PARTS == 2 and RIGHT_PARTS == 2:
+        re = tl.dot(-y, v, re, input_precision="ieee")
+    if RIGHT_PARTS == 2:
+        im = tl.dot(x, v, im, input_precision="ieee")
+    if LEFT_PARTS == 2:
+        im = tl.dot(y, u, im, input_precision="ieee")
+    return re, im
 
 
 @triton.jit

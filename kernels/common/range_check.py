@@ -10,7 +10,7 @@ _OPTIONS = Options(debug=True)  # or Triton would drop the assert
 
 
 @kernel
-def guard_kernel(
+def range_check_kernel(
     values: tl.tensor,
     mask: tl.tensor,
     count: tl.int64,
@@ -28,4 +28,15 @@ def guard_kernel(
 def guard(values: Tensor, mask: Tensor | None, limit: int | None, message: str) -> None:
     """Fail on the device if an entry that the mask lets through is negative, or not below a positive limit."""
     count = values.numel()
-    launch(guard_kernel, cdiv(count, 1024), _OPTIONS, values, mask, count, limit or 0, limit is not None, message, 1024)
+    launch(
+        range_check_kernel,
+        cdiv(count, 1024),
+        _OPTIONS,
+        values,
+        mask,
+        count,
+        limit or 0,
+        limit is not None,
+        message,
+        1024,
+    )

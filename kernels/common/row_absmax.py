@@ -9,7 +9,7 @@ from qlayers.kernels.common.tiles import load, program
 
 
 @kernel
-def peaks_kernel(
+def row_absmax_kernel(
     matrix: tl.tensor,
     row_peaks: tl.tensor,
     rows: tl.int64,
@@ -26,9 +26,9 @@ def peaks_kernel(
     tl.atomic_max(row_peaks.to(tl.pointer_type(tl.int32)) + row, bits, row < rows, sem="relaxed")
 
 
-def row_peaks(matrix: Tensor, rows: int, width: int) -> Tensor:
+def row_peaks(matrix: Tensor, rows: int, width: int, widest_block: int = 4096) -> Tensor:
     peaks = torch.zeros(rows, dtype=torch.float32, device=matrix.device)
-    block = fitted(width, 4096)
+    block = fitted(width, widest_block)
     programs = cdiv(rows, 4096 // block) * cdiv(width, block)
-    launch(peaks_kernel, programs, Options(), matrix, peaks, rows, width, 4096 // block, block)
+    launch(row_absmax_kernel, programs, Options(), matrix, peaks, rows, width, 4096 // block, block)
     return peaks

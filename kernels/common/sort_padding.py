@@ -44,7 +44,7 @@ def first_slot(order: tl.tensor, slots: tl.tensor, sequence: tl.tensor, tokens: 
 
 
 @kernel
-def compact_kernel(norms: tl.tensor, order: tl.tensor, kets: tl.int64, tokens: tl.int64, span: tl.int64) -> None:
+def sort_padding_kernel(norms: tl.tensor, order: tl.tensor, kets: tl.int64, tokens: tl.int64, span: tl.int64) -> None:
     """Those that count fill the slots from the front, in their order, and the others from the back."""
     order = order.to(tl.pointer_type(tl.int32))
     first, local = program() * span, tl.arange(0, BLOCK)
@@ -73,7 +73,7 @@ def span_of_a_scan(count: int) -> int:
 @functools.cache
 def _compile_ahead(device: torch.device) -> None:
     nothing = torch.empty(0, dtype=torch.float32, device=device)
-    launch(compact_kernel, 0, Options(), nothing, nothing, 0, 1, 0)
+    launch(sort_padding_kernel, 0, Options(), nothing, nothing, 0, 1, 0)
 
 
 def compact(norms: Tensor, batch: int, tokens: int, work: int) -> Order:
@@ -83,5 +83,5 @@ def compact(norms: Tensor, batch: int, tokens: int, work: int) -> Order:
     if kets * work < WORTHWHILE * limits(device).processors or kets >= 2**30:
         return Order(norms, 0)
     span, table = span_of_a_scan(kets), floats(norms, kets + batch + 2)
-    launch(compact_kernel, cdiv(kets, span), Options(), norms, table, kets, tokens, span)
+    launch(sort_padding_kernel, cdiv(kets, span), Options(), norms, table, kets, tokens, span)
     return Order(table, kets)

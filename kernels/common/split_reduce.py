@@ -12,7 +12,7 @@ FEW_TERMS = 16  # a kernel that reads so many adds them itself
 
 
 @kernel
-def fold_kernel(
+def sum_partials_kernel(
     partial: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
@@ -38,7 +38,7 @@ def fold_kernel(
     store(out, row, row < rows, start, width, clamped(total) if CLAMP else total)
 
 
-def fold(
+def sum_partials(
     partial: Tensor,
     out: Tensor,
     rows: int,
@@ -56,7 +56,7 @@ def fold(
     block = fitted(width, 256)
     programs = 0 if partial is out else cdiv(rows, 1024 // block) * cdiv(width, block)
     launch(
-        fold_kernel,
+        sum_partials_kernel,
         programs,
         Options(maxnreg=128),  # left to choose, the assembler may spill
         partial,

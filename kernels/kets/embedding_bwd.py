@@ -19,7 +19,7 @@ _RUN = tl.constexpr(32)
 
 
 @kernel
-def keys_kernel(
+def sort_keys_kernel(
     ids: tl.tensor,
     mask: tl.tensor,
     norms: tl.tensor,
@@ -38,7 +38,7 @@ def keys_kernel(
 
 
 @kernel
-def runs_kernel(
+def embedding_run_sums_kernel(
     incoming: tl.tensor,
     coefficients: tl.tensor,
     keys: tl.tensor,
@@ -67,7 +67,7 @@ def runs_kernel(
 
 
 @kernel
-def table_kernel(
+def embedding_bwd_kernel(
     amplitude: tl.tensor,
     phase: tl.tensor,
     norms: tl.tensor,
@@ -134,7 +134,7 @@ def fill_keys(
     ids: Tensor, mask: Tensor | None, norms: Tensor | None, tokens: int, rows: int, padding: int = -1
 ) -> Tensor:
     keys = empty_keys(ids, tokens, rows)
-    launch(keys_kernel, cdiv(tokens, 512), Options(), ids, mask, norms, keys, tokens, rows, padding, 512)
+    launch(sort_keys_kernel, cdiv(tokens, 512), Options(), ids, mask, norms, keys, tokens, rows, padding, 512)
     return keys
 
 
@@ -156,9 +156,9 @@ def table_gradients(
     runs = tokens // _RUN.value
     run_sums = floats(amplitude, max(runs, 1), 2 * dim)
     arguments = incoming, coefficients, keys, order, run_sums, runs, share, dim, rows, block
-    launch(runs_kernel, cdiv(runs, rows) * cdiv(dim, block), options, *arguments)
+    launch(embedding_run_sums_kernel, cdiv(runs, rows) * cdiv(dim, block), options, *arguments)
     launch(
-        table_kernel,
+        embedding_bwd_kernel,
         table_rows,
         Options(num_warps=max(block // 256, 1)),
         *(

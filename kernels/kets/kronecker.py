@@ -13,7 +13,7 @@ from qlayers.kernels.common.numerics import UNIT_SCALE, reciprocal
 from qlayers.kernels.common.sort_padding import Order, ket_at
 from qlayers.kernels.common.split_reduce import few_terms
 from qlayers.kernels.common.tiles import alternate_columns, load_numbers, program, store_halves, store_numbers
-from qlayers.kernels.kets.normalize_bwd import tangent
+from qlayers.kernels.kets.normalize_bwd import normalize_backward
 
 
 class Factors(NamedTuple):
@@ -73,7 +73,7 @@ def _unit_gate(
 
 
 @kernel
-def kronecker_kernel(
+def kronecker_fwd_kernel(
     first: tl.tensor,
     second: tl.tensor,
     first_norms: tl.tensor,
@@ -111,7 +111,7 @@ def kronecker_kernel(
 
 
 @kernel
-def ungate_kernel(
+def kronecker_gate_bwd_kernel(
     first: tl.tensor,
     second: tl.tensor,
     first_norms: tl.tensor,
@@ -146,7 +146,7 @@ def ungate_kernel(
 
 
 @kernel
-def contract_kernel(
+def kronecker_bwd_kernel(
     joint: tl.tensor,
     other: tl.tensor,
     other_norms: tl.tensor,
@@ -201,7 +201,7 @@ def kronecker(
     programs = cdiv(rows, 1024 // block) * cdiv(pitch, parts * block)
     sizes = rows, *factors.dims, pitch, planes, planes and out.shape[1] == 2, 1024 // block, block, parts
     launch(
-        kronecker_kernel,
+        kronecker_fwd_kernel,
         programs,
         Options(),
         *factors.kets,
@@ -222,10 +222,21 @@ def pull_back_gate(call: Call, factors: Factors, gate_norm: Tensor, joint: Tenso
     span = max(cdiv(rows, 16 * max(4 * limits(joint.device).processors // blocks, 1)), 4) * 16
     terms = floats(joint, cdiv(rows, span), parts * width)
     tensors = *factors.kets, *factors.norms, call.gate, gate_norm, joint, terms
-    launch(ungate_kernel, terms.shape[0] * blocks, Options(), *tensors, rows, span, *factors.dims, 16, 32, parts)
+    launch(
+        kronecker_gate_bwd_kernel,
+        terms.shape[0] * blocks,
+        Options(),
+        *tensors,
+        rows,
+        span,
+        *factors.dims,
+        16,
+        32,
+        parts,
+    )
     if call.gate_gradient is not None:
         terms = few_terms(terms)
-        tangent(
+        normalize_backward(
             call.gate, gate_norm, terms, 1, width, call.gate_gradient, "summed", count=terms.shape[0], real=parts == 1
         )
 
@@ -240,7 +251,7 @@ def pull_back_factors(call: Call, factors: Factors, joint: Tensor, gain: float, 
         if out is not None:
             programs = cdiv(rows, tile_rows) * cdiv(dims[kept], tile[kept])
             sizes = rows, *dims, kept == 0, tile_rows, *tile, parts_of(out)
-            launch(contract_kernel, programs, options, joint, kets[1 - kept], norms[1 - kept], out, *sizes)
-            tangent(
+            launch(kronecker_bwd_kernel, programs, options, joint, kets[1 - kept], norms[1 - kept], out, *sizes)
+            normalize_backward(
                 kets[kept], norms[kept], out, rows, dims[kept], out, gain=gain, mask=mask, real=not out.is_complex()
             )

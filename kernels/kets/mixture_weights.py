@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qlayers.backends import Call
 from qlayers.kernels.common.launch import Options, cdiv, kernel, launch
 from qlayers.kernels.common.numerics import LOWEST
 from qlayers.kernels.common.tiles import locate, program
@@ -99,6 +100,7 @@ def _sweep(
     dots: tl.tensor,
     out: tl.tensor,
     peaks: tl.tensor,
+    norms_gradient: tl.tensor,
     offsets: tl.tensor,
     first_set: tl.tensor,
     last_set: tl.tensor,
@@ -121,8 +123,17 @@ def _sweep(
                 peak = tl.maximum(peak, tl.max(tl.abs(value), 1))
             else:
                 excess = tl.load(dots + token, norm != 0, 0.0) - mean[:, None]
-                value = excess * value if WEIGHTING == "norm" else _divided(excess, total[:, None])
-            tl.store(out + token, tl.where(norm == 0, 0.0, value), token < end[:, None])
+                if norms_gradient is not None:
+                    slope = _unscaled(norm, weights, token, 0.0, "given") * 2 * norm * excess
+                    tl.store(norms_gradient + token, slope if WEIGHTING == "length" else 0.0, token < end[:, None])
+                if WEIGHTING == "norm":
+                    value = excess * value
+                elif WEIGHTING == "trace":
+                    value = _divided(excess, total[:, None])
+                else:
+                    value = excess * norm * norm if WEIGHTING == "length" else excess
+            if out is not None:
+                tl.store(out + token, tl.where(norm == 0, 0.0, value), token < end[:, None])
         if peaks is not None:
             tl.store(peaks + index, peak, index < last_set)
 
@@ -131,66 +142,99 @@ def _sweep(
 def sweep(
     norms: tl.tensor,
     weights: tl.tensor,
-    dots: tl.tensor,
     out: tl.tensor,
-    peaks: tl.tensor,
-    offsets: tl.tensor,
     first_set: tl.tensor,
     last_set: tl.tensor,
     sets: tl.tensor,
     tokens: tl.tensor,
     WEIGHTING: tl.constexpr,
+    dots: tl.tensor = None,
+    peaks: tl.tensor = None,
+    norms_gradient: tl.tensor = None,
+    offsets: tl.tensor = None,
 ) -> None:
     """Fill `out` with the coefficients of some sets, and `peaks` with the largest magnitude among each set's.
 
-    Given `dots`, the gradient of the coefficients, it gets that of the weights or, under "norm", of the norms.
+    Given `dots`, which is the gradient of the coefficients, `out` gets the gradient of the weights instead. Under
+    "norm" it gets that of the norms, which under the other weightings goes to `norms_gradient`.
     """
     if tokens <= _SHORT:
-        _sweep(norms, weights, dots, out, peaks, offsets, first_set, last_set, sets, tokens, WEIGHTING, _SHORT_ROWS, 32)
+        _sweep(
+            norms,
+            weights,
+            dots,
+            out,
+            peaks,
+            norms_gradient,
+            offsets,
+            first_set,
+            last_set,
+            sets,
+            tokens,
+            WEIGHTING,
+            _SHORT_ROWS,
+            32,
+        )
     else:
-        _sweep(norms, weights, dots, out, peaks, offsets, first_set, last_set, sets, tokens, WEIGHTING, 1, 512)
+        _sweep(
+            norms,
+            weights,
+            dots,
+            out,
+            peaks,
+            norms_gradient,
+            offsets,
+            first_set,
+            last_set,
+            sets,
+            tokens,
+            WEIGHTING,
+            1,
+            512,
+        )
 
 
 @kernel
-def coefficients_kernel(
+def mixture_weights_kernel(
     norms: tl.tensor,
     weights: tl.tensor,
     dots: tl.tensor,
     offsets: tl.tensor,
     out: tl.tensor,
+    norms_gradient: tl.tensor,
     sets: tl.int64,
     tokens: tl.int64,
     each: tl.int64,
     WEIGHTING: tl.constexpr,
 ) -> None:
     first = program() * each
-    sweep(norms, weights, dots, out, None, offsets, first, tl.minimum(first + each, sets), sets, tokens, WEIGHTING)
+    last = tl.minimum(first + each, sets)
+    sweep(norms, weights, out, first, last, sets, tokens, WEIGHTING, dots, None, norms_gradient, offsets)
 
 
 def coefficients(
     norms: Tensor,
     weights: Tensor | None,
-    out: Tensor,
+    out: Tensor | None,
     sets: int,
     tokens: int,
     weighting: str,
     dots: Tensor | None = None,
     offsets: Tensor | None = None,
-) -> Tensor:
-    """`sweep` all the sets, and return `out`."""
+    norms_gradient: Tensor | None = None,
+) -> None:
+    """Run `sweep` on all the sets."""
     each = _SHORT_ROWS.value if tokens <= _SHORT.value else 1
-    launch(
-        coefficients_kernel,
-        cdiv(sets, each),
-        Options(),
-        norms,
-        weights,
-        dots,
-        offsets,
-        out,
-        sets,
-        tokens,
-        each,
-        weighting,
-    )
-    return out
+    tensors = norms, weights, dots, offsets, out, norms_gradient
+    launch(mixture_weights_kernel, cdiv(sets, each), Options(), *tensors, sets, tokens, each, weighting)
+
+
+def coefficients_backward(call: Call, offsets: Tensor | None) -> None:
+    """Fill the gradients of the norms and the weights that are wanted."""
+    out, of_norms = call.weights_gradient, call.norms_gradient
+    if call.weighting == "norm":
+        if out is not None:  # the softmax ignores any weights
+            out.zero_()
+        out, of_norms = of_norms, None
+    sizes = call.batch, call.tokens, call.weighting
+    coefficients(call.norms, call.weights, out, *sizes, call.result_gradient, offsets, of_norms)

@@ -4,7 +4,7 @@ With ψ = unit(ket), an incoming g and a coefficient c, the ket gets gain · c �
 the gradient of its norm. Amplitudes and phases work in the frame that turns with the phase, where ψ is real.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,6 +13,16 @@ from torch import Tensor
 from qlayers.kernels.common.launch import cdiv, kernel, launch, row_tile
 from qlayers.kernels.common.numerics import cos_and_sin, lifted, reciprocal
 from qlayers.kernels.common.tiles import alternate_columns, load, parts, program, squares_of_rows, store, there_and_back
+
+
+class KetTile(NamedTuple):
+    """The constants of a tile of kets and of their incoming gradient."""
+
+    rows: int
+    block: int
+    parts: int = 2  # of each number of the gradient
+    alike: bool = True  # whether the kets have as many parts; otherwise they are amplitudes
+    shortest: float = 0.0  # the length to which shorter rows were lifted
 
 
 @triton.jit
@@ -77,32 +87,33 @@ def _gather(
 
 
 @triton.jit
-def tangent_rows(
+def normalize_backward_tile(
     state: tl.tensor,
-    phase: tl.tensor,
-    ids: tl.tensor,
-    mask: tl.tensor,
     norms: tl.tensor,
     incoming: tl.tensor,
-    factors: tl.tensor,
-    coefficients: tl.tensor,
-    radial: tl.tensor,
-    dots: tl.tensor,
     out_state: tl.tensor,
-    out_phase: tl.tensor,
     first: tl.tensor,
     rows: tl.tensor,
-    count: tl.tensor,
     dim: tl.tensor,
+    TILE: tl.constexpr,
     MODE: tl.constexpr,
-    GAIN: tl.constexpr,
-    SHORTEST: tl.constexpr,
-    ALIKE: tl.constexpr,
-    PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    GAIN: tl.constexpr = 1.0,
+    count: tl.tensor = 1,
+    phase: tl.tensor = None,
+    out_phase: tl.tensor = None,
+    ids: tl.tensor = None,
+    mask: tl.tensor = None,
+    factors: tl.tensor = None,
+    coefficients: tl.tensor = None,
+    radial: tl.tensor = None,
+    dots: tl.tensor = None,
 ) -> None:
-    """One tile of `tangent`, from the row `first` on."""
+    """One tile of `normalize_backward`, from the row `first` on."""
+    ROWS: tl.constexpr = TILE.rows
+    BLOCK: tl.constexpr = TILE.block
+    PARTS: tl.constexpr = TILE.parts
+    ALIKE: tl.constexpr = TILE.alike
+    SHORTEST: tl.constexpr = TILE.shortest
     token = first + tl.arange(0, ROWS).to(tl.int64)
     inside = token < rows
     row = token % count if MODE == "repeated" else token
@@ -159,54 +170,46 @@ def tangent_rows(
 
 
 @kernel
-def tangent_kernel(
+def normalize_bwd_kernel(
     state: tl.tensor,
     phase: tl.tensor,
     mask: tl.tensor,
     norms: tl.tensor,
     incoming: tl.tensor,
     factors: tl.tensor,
+    radial: tl.tensor,
     dots: tl.tensor,
     out_state: tl.tensor,
     out_phase: tl.tensor,
     rows: tl.int64,
     count: tl.int64,
     dim: tl.tensor,
+    TILE: tl.constexpr,
     MODE: tl.constexpr,
     GAIN: tl.constexpr,
-    ALIKE: tl.constexpr,
-    PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    tangent_rows(
+    normalize_backward_tile(
         state,
-        phase,
-        None,
-        mask,
         norms,
         incoming,
-        factors,
-        None,
-        None,
-        dots,
         out_state,
-        out_phase,
-        program() * ROWS,
+        program() * TILE.rows,
         rows,
-        count,
         dim,
+        TILE,
         MODE,
         GAIN,
-        0.0,
-        ALIKE,
-        PARTS,
-        ROWS,
-        BLOCK,
+        count,
+        phase=phase,
+        out_phase=out_phase,
+        mask=mask,
+        factors=factors,
+        radial=radial,
+        dots=dots,
     )
 
 
-def tangent(
+def normalize_backward(
     state: Tensor,
     norms: Tensor | None,
     incoming: Tensor,
@@ -221,6 +224,7 @@ def tangent(
     mask: Tensor | None = None,
     dots: Tensor | None = None,
     factors: Tensor | None = None,
+    radial: Tensor | None = None,
     count: int = 1,
     real: bool = False,
 ) -> None:
@@ -234,9 +238,10 @@ def tangent(
             "repeated": the `count` kets repeat along the rows.
             "summed": g is a sum over `count` leading terms, times `factors`. "paired": the same for doubled vectors.
             "parted": the same for vectors that were doubled for real kets.
+        radial: the gradient of the norms.
         real: whether g is real too. Otherwise a real state is an amplitude, and g is complex.
     """
     tile_rows, block, options = row_tile(dim, fused=False)
-    tensors = state, phase, mask, norms, incoming, factors, dots, out_state, out_phase
-    sizes = rows, count, dim, mode, gain, real or state.is_complex(), 1 if real else 2, tile_rows, block
-    launch(tangent_kernel, cdiv(rows, tile_rows), options, *tensors, *sizes)
+    tensors = state, phase, mask, norms, incoming, factors, radial, dots, out_state, out_phase
+    tile = KetTile(tile_rows, block, parts=1 if real else 2, alike=real or state.is_complex())
+    launch(normalize_bwd_kernel, cdiv(rows, tile_rows), options, *tensors, rows, count, dim, tile, mode, gain)

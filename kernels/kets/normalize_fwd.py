@@ -1,6 +1,7 @@
-"""Norms of kets, and unit kets laid out as operands of `matmul`."""
+"""Norms of kets, and unit kets laid out as operands of float16 matrix products."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,9 +18,35 @@ def empty_planes(like: Tensor, rows: int, width: int, split: bool, multiple: int
     return like.new_empty(rows, 2 if split else 1, -(-width // multiple) * multiple, dtype=torch.float16)
 
 
+class Packing(NamedTuple):
+    """The constants of a tile of kets that are normalised and split into float16 planes."""
+
+    rows: int
+    block: int
+    parts: int  # of each number
+    split: bool = False  # whether there is a plane of low halves
+    # For complex vectors, the parts of the kets ψ that they measure. Each v is then followed by i·v, so that the real
+    # dot products of ψ with those two rows are ⟨v|ψ⟩. A real ψ needs only their real parts.
+    doubled_for: int = 0
+    shortest: float = 0.0  # the norm that shorter rows are given
+
+
+class Packings(NamedTuple):
+    kets: Packing
+    vectors: Packing  # that measure those kets
+
+
 @functools.cache
-def packing_tile(dim: int, parts: int) -> tuple[int, int, Options]:
-    return row_tile(max(dim, 64 // parts))  # it must cover the padding
+def packing(dim: int, parts: int, vector_parts: int, split: bool) -> tuple[Packings, Options]:
+    rows, block, options = row_tile(max(dim, 64 // parts))  # it must cover the padding
+    of_vectors = Packing(rows, block, vector_parts, split, parts if vector_parts == 2 else 0)
+    return Packings(Packing(rows, block, parts, split), of_vectors), options
+
+
+@triton.jit
+def pitch_of(width: tl.tensor) -> tl.tensor:
+    """The length of the rows that `empty_planes` makes by default."""
+    return tl.cdiv(width, 64) * 64
 
 
 @triton.jit
@@ -32,18 +59,13 @@ def pack_tile(
     token: tl.tensor,
     inside: tl.tensor,
     dim: tl.tensor,
-    pitch: tl.tensor,
-    SHORTEST: tl.constexpr,
-    PARTS: tl.constexpr,
-    DOUBLED: tl.constexpr,
-    SPLIT: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """Fill the norms of a tile of kets, whose entries have so many parts, and their planes at length one.
-
-    A vector v is `DOUBLED` for kets ψ of one or two parts: it is followed by i·v, so that the real dot products of ψ
-    with those two rows are ⟨v|ψ⟩. A real ψ needs only their real parts.
-    """
+    """Fill the norms of a tile of kets, and their planes at length one."""
+    PARTS: tl.constexpr = TILE.parts
+    BLOCK: tl.constexpr = TILE.block
+    SPLIT: tl.constexpr = TILE.split
+    pitch = pitch_of((TILE.doubled_for if TILE.doubled_for > 0 else PARTS) * dim)
     blocks = tl.cdiv(dim, BLOCK)
     exponent, squares = no_squares(row.shape[0])
     for step in range(blocks if planes is None else 2 * blocks - 1):
@@ -54,47 +76,41 @@ def pack_tile(
         if planes is not None:  # noqa: SIM102 (decided when compiling, unlike the next)
             if step >= blocks - 1:
                 tile = tile * reciprocal(root(exponent, squares))[:, None] * UNIT_SCALE
-                if DOUBLED == 1:
+                if TILE.doubled_for == 1:
                     x, y = parts(tile)
                     half = there_and_back(step, blocks, BLOCK)
                     store_halves(planes, 2 * token, inside, half, pitch, x, SPLIT)
                     store_halves(planes, 2 * token + 1, inside, half, pitch, -y, SPLIT)
-                elif DOUBLED == 2:
+                elif TILE.doubled_for == 2:
                     x, y = parts(tile)
                     store_halves(planes, 2 * token, inside, start, pitch, tile, SPLIT)
                     store_halves(planes, 2 * token + 1, inside, start, pitch, alternate_columns(-y, x), SPLIT)
                 else:
                     store_halves(planes, token, inside, start, pitch, tile, SPLIT)
     if norms is not None:
-        tl.store(norms + token, root(exponent, squares, SHORTEST), inside)
+        tl.store(norms + token, root(exponent, squares, TILE.shortest), inside)
 
 
 @triton.jit
 def pack_rows(
     state: tl.tensor,
-    ids: tl.tensor,
-    mask: tl.tensor,
     norms: tl.tensor,
     planes: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    table_rows: tl.tensor,
     dim: tl.tensor,
-    pitch: tl.tensor,
-    SHORTEST: tl.constexpr,
-    PARTS: tl.constexpr,
-    DOUBLED: tl.constexpr,
-    SPLIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    mask: tl.tensor = None,
+    ids: tl.tensor = None,
+    table_rows: tl.tensor = 0,
 ) -> None:
-    token = first + tl.arange(0, ROWS).to(tl.int64)
+    token = first + tl.arange(0, TILE.rows).to(tl.int64)
     row, live = locate(ids, mask, token, token < end, table_rows)
-    pack_tile(state, row, live, norms, planes, token, token < end, dim, pitch, SHORTEST, PARTS, DOUBLED, SPLIT, BLOCK)
+    pack_tile(state, row, live, norms, planes, token, token < end, dim, TILE)
 
 
 @kernel
-def pack_kernel(
+def pack_kets_kernel(
     state: tl.tensor,
     ids: tl.tensor,
     mask: tl.tensor,
@@ -103,31 +119,9 @@ def pack_kernel(
     tokens: tl.int64,
     table_rows: tl.int64,
     dim: tl.tensor,
-    pitch: tl.tensor,
-    SHORTEST: tl.constexpr,
-    PARTS: tl.constexpr,
-    SPLIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    pack_rows(
-        state,
-        ids,
-        mask,
-        norms,
-        planes,
-        program() * ROWS,
-        tokens,
-        table_rows,
-        dim,
-        pitch,
-        SHORTEST,
-        PARTS,
-        2 if PARTS == 2 else 0,
-        SPLIT,
-        ROWS,
-        BLOCK,
-    )
+    pack_rows(state, norms, planes, program() * TILE.rows, tokens, dim, TILE, mask, ids, table_rows)
 
 
 @kernel
@@ -156,7 +150,7 @@ def scale_rows_kernel(
 
 def scale_rows(matrix: Tensor, rows: int, width: int, split: bool) -> tuple[Tensor, Tensor]:
     """Return the planes of a real matrix, and the peaks that scale its rows."""
-    tile_rows, block, options = row_tile(max(width, 64))
+    tile_rows, block, options = row_tile(min(max(width, 64), 256))
     planes, peaks = empty_planes(matrix, rows, width, split), floats(matrix, rows)
     sizes = rows, width, planes.shape[2], split, tile_rows, block
     launch(scale_rows_kernel, cdiv(rows, tile_rows), options, matrix, peaks, planes, *sizes)
@@ -175,8 +169,8 @@ def measure_norms(
 ) -> Tensor:
     """Fill and return the norm of each real or complex token. A masked one gets zero, which stands for the mask."""
     rows, block, options = row_tile(dim)
-    sizes = tokens, table_rows, dim, None, shortest, 2 if state.is_complex() else 1, False, rows, block
-    launch(pack_kernel, cdiv(tokens, rows), options, state, ids, mask, norms, None, *sizes)
+    sizes = tokens, table_rows, dim, Packing(rows, block, parts_of(state), shortest=shortest)
+    launch(pack_kets_kernel, cdiv(tokens, rows), options, state, ids, mask, norms, None, *sizes)
     return norms
 
 
@@ -187,8 +181,7 @@ def norms_of(kets: Tensor, count: int, dim: int, mask: Tensor | None = None) -> 
 def pack_vectors(vectors: Tensor, split: bool) -> Tensor:
     """The planes of unit vectors, for kets of their own field. Complex ones are doubled."""
     (count, dim), parts = vectors.shape, parts_of(vectors)
-    rows, block, options = packing_tile(dim, parts)
+    (_, tile), options = packing(dim, parts, parts, split)
     planes = empty_planes(vectors, parts * count, parts * dim, split)
-    sizes = count, 0, dim, planes.shape[2], 0.0, parts, split, rows, block
-    launch(pack_kernel, cdiv(count, rows), options, vectors, None, None, None, planes, *sizes)
+    launch(pack_kets_kernel, cdiv(count, tile.rows), options, vectors, None, None, None, planes, count, 0, dim, tile)
     return planes

@@ -27,13 +27,13 @@ from qlayers.kernels.common.tiles import (
     there_and_back,
 )
 from qlayers.kernels.kets.mixture_weights import sweep
-from qlayers.kernels.kets.normalize_bwd import tangent_rows
+from qlayers.kernels.kets.normalize_bwd import KetTile, normalize_backward_tile
 from qlayers.kernels.kets.normalize_fwd import measure_norms
 from qlayers.kernels.kets.polar_rows import Table
 
 
 @kernel
-def superpose_kernel(
+def superpose_fwd_kernel(
     state: tl.tensor,
     phase: tl.tensor,
     ids: tl.tensor,
@@ -162,7 +162,7 @@ def _join(
 
 
 @kernel
-def join_spans_kernel(
+def superpose_fwd_epilogue_kernel(
     sums: tl.tensor,
     softmax: tl.tensor,
     result: tl.tensor,
@@ -177,7 +177,7 @@ def join_spans_kernel(
 
 
 @kernel
-def unsuperpose_kernel(
+def superpose_bwd_kernel(
     state: tl.tensor,
     phase: tl.tensor,
     ids: tl.tensor,
@@ -196,68 +196,36 @@ def unsuperpose_kernel(
     span: tl.int64,
     stages: tl.int64,
     dim: tl.tensor,
+    SUMS: tl.constexpr,
+    TOKENS: tl.constexpr,
     MODE: tl.constexpr,
-    SHORTEST: tl.constexpr,
-    COMPLEX: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
+    """The first stage undoes the normalising of each sum, and the second that of each token."""
     first, end, _ = own_tokens(span, batch * tokens)
     if stages & 1:
-        tangent_rows(
-            result,
-            None,
-            None,
-            None,
-            lengths,
-            upstream,
-            None,
-            None,
-            None,
-            None,
-            incoming,
-            None,
-            first // tokens,
-            end // tokens,
-            1,
-            dim,
-            "unit",
-            1.0,
-            0.0,
-            True,
-            2,
-            ROWS,
-            BLOCK,
-        )
+        normalize_backward_tile(result, lengths, upstream, incoming, first // tokens, end // tokens, dim, SUMS, "unit")
         if MODE == "softmax":
-            sweep(norms, None, None, coefficients, None, None, first // tokens, end // tokens, batch, tokens, "norm")
+            sweep(norms, None, coefficients, first // tokens, end // tokens, batch, tokens, "norm")
     tl.debug_barrier()
     if stages & 2:
-        for top in range(first, end, ROWS):
-            tangent_rows(
+        for top in range(first, end, TOKENS.rows):
+            normalize_backward_tile(
                 state,
-                phase,
-                ids,
-                mask,
                 norms,
                 incoming,
-                None,
-                coefficients,
-                None,
-                dots,
                 out_state,
-                out_phase,
                 top,
                 end,
-                tokens,
                 dim,
+                TOKENS,
                 MODE,
-                1.0,
-                SHORTEST,
-                COMPLEX,
-                2,
-                ROWS,
-                BLOCK,
+                count=tokens,
+                phase=phase,
+                out_phase=out_phase,
+                ids=ids,
+                mask=mask,
+                coefficients=coefficients,
+                dots=dots,
             )
 
 
@@ -277,7 +245,7 @@ def superpose(call: Call, table: Table) -> None:
     sums = result if spans == 1 else floats(state, lanes, 2 * dim)
     softmax = floats(state, lanes, 2) if call.weighting == "norm" else None
     new = launch(
-        superpose_kernel,
+        superpose_fwd_kernel,
         cdiv(lanes, rows) * blocks,
         # Half the warps halve the work of the sums over a row. A fused multiply-add would leave a residue of tokens
         # that cancel, and normalising would blow it up.
@@ -287,10 +255,10 @@ def superpose(call: Call, table: Table) -> None:
     )
     if new or spans * blocks > 1:
         arguments = sums, softmax, result, call.lengths, batch, spans, dim, rows, block
-        launch(join_spans_kernel, cdiv(batch, rows) if spans * blocks > 1 else 0, options, *arguments)
+        launch(superpose_fwd_epilogue_kernel, cdiv(batch, rows) if spans * blocks > 1 else 0, options, *arguments)
 
 
-def unsuperpose(
+def superpose_backward(
     call: Call, table: Table, out_state: Tensor | None, out_phase: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Fill the gradient of the weights, and those of the tokens that are given.
@@ -307,8 +275,8 @@ def unsuperpose(
         options = options._replace(maxnreg=96)  # with one row to a program, more programs then share a processor
     tensors = state, call.phase, table.ids, call.mask, call.norms, call.result, call.lengths, call.result_gradient
     outputs = incoming, coefficients, dots, out_state, out_phase
-    constants = dim, mode, table.floor, state.is_complex(), rows, block
+    constants = dim, KetTile(rows, block), KetTile(rows, block, alike=state.is_complex(), shortest=table.floor), mode
     by_token = (False,) if dots is None and out_state is None and out_phase is None else (False, True)
     for programs, span, stages in schedule(by_token, batch, tokens, rows, state.device):
-        launch(unsuperpose_kernel, programs, options, *tensors, *outputs, batch, tokens, span, stages, *constants)
+        launch(superpose_bwd_kernel, programs, options, *tensors, *outputs, batch, tokens, span, stages, *constants)
     return incoming, coefficients

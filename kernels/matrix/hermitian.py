@@ -14,13 +14,13 @@ from qlayers.kernels.kets.normalize_fwd import empty_planes
 
 
 @triton.jit
-def _own_tile(tiles: tl.tensor, BLOCK: tl.constexpr) -> Any:
+def own_tile(tiles: tl.tensor, BLOCK: tl.constexpr) -> Any:
     tiles = tiles.to(tl.int32)
     return program() // tiles // tiles, tl.program_id(0) // tiles % tiles * BLOCK, tl.program_id(0) % tiles * BLOCK
 
 
 @triton.jit
-def _hermitian_part(
+def hermitian_part(
     matrices: tl.tensor,
     matrix: tl.tensor,
     top: tl.tensor,
@@ -41,7 +41,7 @@ def _hermitian_part(
 
 
 @kernel
-def convert_kernel(
+def convert_hermitian_fwd_kernel(
     matrices: tl.tensor,
     out: tl.tensor,
     tiles: tl.int64,
@@ -50,8 +50,8 @@ def convert_kernel(
     TO_COMPLEX: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    matrix, top, left = _own_tile(tiles, BLOCK)
-    real, imaginary = _hermitian_part(matrices, matrix, top, left, dim, FROM_COMPLEX, BLOCK)
+    matrix, top, left = own_tile(tiles, BLOCK)
+    real, imaginary = hermitian_part(matrices, matrix, top, left, dim, FROM_COMPLEX, BLOCK)
     i = top + tl.arange(0, BLOCK)
     if TO_COMPLEX:
         store_complex(out, matrix * dim + i, i < dim, left, dim, real, imaginary)
@@ -60,7 +60,7 @@ def convert_kernel(
 
 
 @kernel
-def hermitian_kernel(
+def pack_hermitian_kernel(
     matrices: tl.tensor,
     peaks: tl.tensor,
     planes: tl.tensor,
@@ -71,11 +71,11 @@ def hermitian_kernel(
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    matrix, top, left = _own_tile(tiles, BLOCK)
+    matrix, top, left = own_tile(tiles, BLOCK)
     i = top + tl.arange(0, BLOCK)
     scale, _ = scale_and_inverse(tl.load(peaks + matrix))
     if COMPLEX:
-        real, imaginary = _hermitian_part(matrices, matrix, top, left, dim, True, BLOCK)
+        real, imaginary = hermitian_part(matrices, matrix, top, left, dim, True, BLOCK)
         tile = real + imaginary
     else:
         tile = load(matrices, matrix * dim + i, i < dim, left, dim, BLOCK)
@@ -87,7 +87,7 @@ def convert(matrices: Tensor, out: Tensor, batch: int, dim: int) -> None:
     """Fill `out` with the Hermitian part of the matrices. Whichever of the two is real is packed."""
     block = fitted(dim, 32)
     sizes = cdiv(dim, block), dim, matrices.is_complex(), out.is_complex(), block
-    launch(convert_kernel, batch * sizes[0] ** 2, Options(), matrices, out, *sizes)
+    launch(convert_hermitian_fwd_kernel, batch * sizes[0] ** 2, Options(), matrices, out, *sizes)
 
 
 def pack_hermitian(matrices: Tensor, batch: int, dim: int, split: bool) -> tuple[Tensor, Tensor]:
@@ -96,5 +96,5 @@ def pack_hermitian(matrices: Tensor, batch: int, dim: int, split: bool) -> tuple
     planes = empty_planes(matrices, batch * dim, dim, split, multiple=16)
     block = fitted(dim, 32)
     sizes = cdiv(dim, block), dim, planes.shape[2], matrices.is_complex(), split, block
-    launch(hermitian_kernel, batch * cdiv(dim, block) ** 2, Options(), matrices, peaks, planes, *sizes)
+    launch(pack_hermitian_kernel, batch * cdiv(dim, block) ** 2, Options(), matrices, peaks, planes, *sizes)
     return planes, peaks

@@ -34,7 +34,7 @@ def _images(
     stride: tl.tensor,
     dim: tl.tensor,
     COMPLEX: tl.constexpr,
-    SYMMETRIC: tl.constexpr,
+    FORM: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -54,8 +54,13 @@ def _images(
     for step in tl.range(steps * tl.max((norm != 0).to(tl.int32)), num_stages=3, disable_licm=True):
         # In this order the two programs that need a tile read it at about the same time, the second from the cache.
         left = (step + steps - top // _DEPTH) % steps * _DEPTH
-        if SYMMETRIC:
+        if FORM == "symmetric":
             twice = 2 * load(matrices + (matrix * dim + top) * dim, i, i < dim - top, left, dim, _DEPTH)
+        elif FORM == "packed":
+            mirrored = load(matrices + (matrix * dim + left) * dim, j, j < dim - left, top, dim, BLOCK)
+            direct = load(matrices + (matrix * dim + top) * dim, i, i < dim - top, left, dim, _DEPTH)
+            mirrored = tl.trans(tl.sum(mirrored[:, :, None], 2))  # see below for this sum of one term
+            twice = alternate_columns(direct + mirrored, direct - mirrored) if COMPLEX else direct + mirrored
         else:
             mirrored = load(matrices + 2 * (matrix * dim + left) * dim, j, j < dim - left, 2 * top, 2 * dim, 2 * BLOCK)
             direct = load(matrices + 2 * (matrix * dim + top) * dim, i, i < dim - top, 2 * left, 2 * dim, 2 * _DEPTH)
@@ -72,7 +77,7 @@ def _images(
         x_high, x_low = halves(x * shrink * UNIT_SCALE)
         y_high, y_low = halves(y * shrink * UNIT_SCALE)
         inverse = (inverse * (0.5 * UNIT_INVERSE))[:, None]
-        if SYMMETRIC:
+        if FORM != "complex" and not COMPLEX:
             high, low = tl.trans(x_high), tl.trans(x_low)
         else:
             high, low = tl.trans(alternate_columns(x_high, -y_high)), tl.trans(alternate_columns(x_low, -y_low))
@@ -87,7 +92,7 @@ def _images(
 
 
 @kernel
-def images_kernel(
+def hermitian_matvec_kernel(
     matrices: tl.tensor,
     kets: tl.tensor,
     norms: tl.tensor,
@@ -96,15 +101,15 @@ def images_kernel(
     stride: tl.int64,
     dim: tl.tensor,
     COMPLEX: tl.constexpr,
-    SYMMETRIC: tl.constexpr,
+    FORM: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
     MANY: tl.constexpr,
 ) -> None:
     if tokens <= _FEW:
-        _images(matrices, kets, norms, out, tokens, stride, dim, COMPLEX, SYMMETRIC, SPLIT, BLOCK, _FEW)
+        _images(matrices, kets, norms, out, tokens, stride, dim, COMPLEX, FORM, SPLIT, BLOCK, _FEW)
     else:
-        _images(matrices, kets, norms, out, tokens, stride, dim, COMPLEX, SYMMETRIC, SPLIT, BLOCK, MANY)
+        _images(matrices, kets, norms, out, tokens, stride, dim, COMPLEX, FORM, SPLIT, BLOCK, MANY)
 
 
 def images(
@@ -117,12 +122,14 @@ def images(
     shared: bool,
     split: bool,
     out: Tensor,
+    symmetric: bool = False,
 ) -> None:
     """Fill `out`, `[batch, tokens, dim]` and real like the kets. Each matrix has its own, unless they are `shared`.
 
-    Real matrices must be symmetric, and take real kets.
+    Real matrices are read as packed. If they are known to be `symmetric`, they take real kets, and are read only once.
     """
     block, many = fitted(dim, 64), 32 if short_of_registers(kets.device, dim) else 64
     programs = batch * cdiv(tokens, many) * cdiv(dim, block)
-    sizes = tokens, 0 if shared else tokens, dim, kets.is_complex(), not matrices.is_complex(), split, block, many
-    launch(images_kernel, programs, Options(num_stages=3), matrices, kets, norms, out, *sizes)
+    form = "complex" if matrices.is_complex() else "symmetric" if symmetric else "packed"
+    sizes = tokens, 0 if shared else tokens, dim, kets.is_complex(), form, split, block, many
+    launch(hermitian_matvec_kernel, programs, Options(num_stages=3), matrices, kets, norms, out, *sizes)

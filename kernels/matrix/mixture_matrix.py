@@ -32,10 +32,9 @@ def form_matrices(call: Call, out: Tensor) -> Tensor:
     return weights
 
 
-def pull_back_matrices(call: Call, upstream: Tensor) -> None:
+def pull_back_matrices(call: Call, upstream: Tensor, symmetric: bool = False) -> None:
     incoming = room_for_images(call)
-    images(upstream, call.kets, call.norms, call.batch, call.tokens, call.dim, False, splits(call), incoming)
-    weights = coefficients(
-        call.norms, call.weights, torch.empty_like(call.norms), call.batch, call.tokens, call.weighting
-    )
+    images(upstream, call.kets, call.norms, call.batch, call.tokens, call.dim, False, splits(call), incoming, symmetric)
+    weights = torch.empty_like(call.norms)
+    coefficients(call.norms, call.weights, weights, call.batch, call.tokens, call.weighting)
     pull_back(call, weights, incoming)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qlayers.kernels.common.launch import Options, cdiv, fitted, floats, kernel, launch, limits
 from qlayers.kernels.common.numerics import UNIT_INVERSE, UNIT_SCALE, halves, product, reciprocal, scale_and_inverse
-from qlayers.kernels.common.split_reduce import fold
+from qlayers.kernels.common.split_reduce import sum_partials
 from qlayers.kernels.common.tiles import (
     alternate_rows,
     live_end,
@@ -19,7 +19,7 @@ from qlayers.kernels.common.tiles import (
 
 
 @kernel
-def gram_kernel(
+def mixture_matrix_fwd_kernel(
     kets: tl.tensor,
     norms: tl.tensor,
     coefficients: tl.tensor,
@@ -118,7 +118,9 @@ def gram(
     )
     options = Options(num_warps=block // 16, num_stages=3, maxnreg=255)  # left to choose, the assembler may spill
     if (
-        launch(gram_kernel, batch * spans * pairs, options, kets, norms, coefficients, peaks, partial, *sizes)
+        launch(
+            mixture_matrix_fwd_kernel, batch * spans * pairs, options, kets, norms, coefficients, peaks, partial, *sizes
+        )
         or spans > 1
     ):
-        fold(partial, out, batch, spans, width)
+        sum_partials(partial, out, batch, spans, width)

@@ -9,7 +9,7 @@ from qlayers.kernels.kets.normalize_fwd import empty_planes
 from qlayers.kernels.matrix import mixture_matrix
 from qlayers.kernels.measure import split_fp16_gemm
 from qlayers.kernels.measure.kets_bwd_epilogue import pull_back
-from qlayers.kernels.measure.kets_bwd_prologue import weigh
+from qlayers.kernels.measure.kets_bwd_prologue import backward_operands
 from qlayers.kernels.measure.kets_fwd_prologue import prepare
 from qlayers.kernels.measure.matrices import pull_back_vectors
 from qlayers.kernels.pool.max_gradient import Winners
@@ -25,7 +25,7 @@ def measure(call: Call) -> Tensor:
     )
     coefficients = floats(kets, call.batch, call.tokens) if call.coefficients is None else call.coefficients
     prepare(call, coefficients, None, planes)
-    split_fp16_gemm.born(
+    split_fp16_gemm.born_rule(
         *planes,
         call.norms,
         coefficients,
@@ -42,8 +42,10 @@ def measure_backward(call: Call, winners: Winners, group: int) -> None:
     images = mixture_matrix.room_for_images(call) if mixture_matrix.wants_gradients(call) else None
     columns, width = call.dim * parts_of(call.kets), call.operators * parts_of(call.vectors)
     order = compact(call.norms, call.batch, call.tokens, width * columns)
-    to_kets, to_vectors, vector_norms = weigh(call, call.coefficients, images is not None, None, order, winners, group)
-    terms = split_fp16_gemm.combine(to_kets, to_vectors, call.norms, order, width, columns, images)
+    to_kets, to_vectors, vector_norms = backward_operands(
+        call, call.coefficients, images is not None, None, order, winners, group
+    )
+    terms = split_fp16_gemm.backward_products(to_kets, to_vectors, call.norms, order, width, columns, images)
     if images is not None:
         pull_back(call, call.coefficients, images, terms, vector_norms)
     elif terms is not None:

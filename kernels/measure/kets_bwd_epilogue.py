@@ -1,6 +1,5 @@
 """All that comes after a mixture's backward products, in one launch: the gradients of kets, weights and vectors."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -8,57 +7,11 @@ from qlayers.backends import Call
 from qlayers.kernels.common.launch import cdiv, floats, kernel, launch, parts_of, row_tile
 from qlayers.kernels.common.multistage import own_tokens, schedule
 from qlayers.kernels.kets.mixture_weights import sweep
-from qlayers.kernels.kets.normalize_bwd import tangent_rows
-
-
-@triton.jit
-def _tokens(
-    kets: tl.tensor,
-    mask: tl.tensor,
-    norms: tl.tensor,
-    images: tl.tensor,
-    coefficients: tl.tensor,
-    radial: tl.tensor,
-    dots: tl.tensor,
-    out: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    dim: tl.tensor,
-    MODE: tl.constexpr,
-    PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    for top in range(first, end, ROWS):
-        tangent_rows(
-            kets,
-            None,
-            None,
-            mask,
-            norms,
-            images,
-            None,
-            coefficients,
-            radial,
-            dots,
-            out,
-            None,
-            top,
-            end,
-            1,
-            dim,
-            MODE,
-            2.0,
-            0.0,
-            True,
-            PARTS,
-            ROWS,
-            BLOCK,
-        )
+from qlayers.kernels.kets.normalize_bwd import KetTile, normalize_backward_tile
 
 
 @kernel
-def pull_back_kernel(
+def mixture_bwd_epilogue_kernel(
     kets: tl.tensor,
     mask: tl.tensor,
     weights: tl.tensor,
@@ -80,84 +33,70 @@ def pull_back_kernel(
     count: tl.int64,
     dim: tl.tensor,
     WEIGHTING: tl.constexpr,
-    PARTS: tl.constexpr,
-    VECTOR_PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    KETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
-    """`adjoint` is what the sweep makes of the dots. Under "norm" a ket's gradient needs it, and so comes last."""
+    """`dots` is the gradient of the coefficients, and `adjoint` that of the weights or, under "norm", of the norms.
+
+    In that case the kets' gradient depends on it, and is filled in a third stage.
+    """
     MODE: tl.constexpr = "length" if WEIGHTING == "length" else "own"
     first, end, later = own_tokens(span, batch * tokens)
     if later < 0:
         if stages & 1:
-            _tokens(
-                kets,
-                mask,
-                norms,
-                images,
-                coefficients,
-                None,
-                dots,
-                None if WEIGHTING == "norm" else out,
-                first,
-                end,
-                dim,
-                MODE,
-                PARTS,
-                ROWS,
-                BLOCK,
-            )
+            for top in range(first, end, KETS.rows):
+                normalize_backward_tile(
+                    kets,
+                    norms,
+                    images,
+                    None if WEIGHTING == "norm" else out,
+                    top,
+                    end,
+                    dim,
+                    KETS,
+                    MODE,
+                    2.0,
+                    mask=mask,
+                    coefficients=coefficients,
+                    dots=dots,
+                )
         if adjoint is not None:
             tl.debug_barrier()
             if stages & 2:
-                sweep(
-                    norms, weights, dots, adjoint, None, None, first // tokens, end // tokens, batch, tokens, WEIGHTING
-                )
+                sweep(norms, weights, adjoint, first // tokens, end // tokens, batch, tokens, WEIGHTING, dots)
         if WEIGHTING == "norm":
             tl.debug_barrier()
             if stages & 4:
-                _tokens(
-                    kets,
-                    mask,
-                    norms,
-                    images,
-                    coefficients,
-                    adjoint,
-                    None,
-                    out,
-                    first,
-                    end,
-                    dim,
-                    MODE,
-                    PARTS,
-                    ROWS,
-                    BLOCK,
-                )
+                for top in range(first, end, KETS.rows):
+                    normalize_backward_tile(
+                        kets,
+                        norms,
+                        images,
+                        out,
+                        top,
+                        end,
+                        dim,
+                        KETS,
+                        MODE,
+                        2.0,
+                        mask=mask,
+                        coefficients=coefficients,
+                        radial=adjoint,
+                    )
     elif terms is not None:
-        tangent_rows(
+        DOUBLING: tl.constexpr = "summed" if VECTORS.parts == 1 else "paired" if KETS.parts == 2 else "parted"
+        normalize_backward_tile(
             vectors,
-            None,
-            None,
-            None,
             vector_norms,
             terms,
-            None,
-            None,
-            None,
-            None,
             vectors_out,
-            None,
-            later * ROWS,
+            later * VECTORS.rows,
             operators,
-            count,
             dim,
-            "summed" if VECTOR_PARTS == 1 else "paired" if PARTS == 2 else "parted",
+            VECTORS,
+            DOUBLING,
             2.0,
-            0.0,
-            True,
-            VECTOR_PARTS,
-            ROWS,
-            BLOCK,
+            count,
         )
 
 
@@ -176,20 +115,11 @@ def pull_back(
     others = (None,) * 4 if terms is None else (call.vectors, vector_norms, terms, call.vectors_gradient)
     operators, count = (0, 0) if terms is None else (call.operators, terms.shape[0])
     rows, block, options = row_tile(call.dim, fused=False)
-    constants = call.dim, weighting, parts_of(kets), 2 if terms is None else parts_of(call.vectors), rows, block
+    tiles = (
+        KetTile(rows, block, parts_of(kets)),
+        None if terms is None else KetTile(rows, block, parts_of(call.vectors)),
+    )
     for programs, span, stages in schedule(by_token, batch, tokens, rows, kets.device):
         programs += cdiv(operators, rows) if stages & 1 else 0
-        launch(
-            pull_back_kernel,
-            programs,
-            options,
-            *tensors,
-            *others,
-            batch,
-            tokens,
-            span,
-            stages,
-            operators,
-            count,
-            *constants,
-        )
+        sizes = batch, tokens, span, stages, operators, count, call.dim
+        launch(mixture_bwd_epilogue_kernel, programs, options, *tensors, *others, *sizes, weighting, *tiles)

@@ -16,7 +16,7 @@ from qlayers.kernels.common.launch import cdiv, floats, kernel, launch, parts_of
 from qlayers.kernels.common.numerics import UNIT_INVERSE, scale_and_inverse
 from qlayers.kernels.common.sort_padding import Order, ket_at
 from qlayers.kernels.common.tiles import alternate_columns, load, program, store_halves
-from qlayers.kernels.kets.normalize_fwd import empty_planes, pack_rows, pack_tile, packing_tile
+from qlayers.kernels.kets.normalize_fwd import empty_planes, pack_rows, pack_tile, packing, pitch_of
 from qlayers.kernels.pool.max_gradient import Winners, received
 
 TILE = tl.constexpr(128)  # the side of a product's tiles
@@ -37,52 +37,8 @@ def whole_tiles(size: tl.tensor) -> tl.tensor:
     return tl.cdiv(size, TILE).to(tl.int64) * TILE
 
 
-@triton.jit
-def _weigh_tile(
-    amplitudes: tl.tensor,
-    upstream: tl.tensor,
-    wins: tl.tensor,
-    ties: tl.tensor,
-    norms: tl.tensor,
-    coefficients: tl.tensor,
-    by_ket: tl.tensor,
-    ket_scales: tl.tensor,
-    by_operator: tl.tensor,
-    operator_scales: tl.tensor,
-    order: tl.tensor,
-    slots: tl.tensor,
-    down: tl.tensor,
-    across: tl.tensor,
-    rows: tl.tensor,
-    group: tl.tensor,
-    width: tl.tensor,
-    pitch: tl.tensor,
-    VECTOR_PARTS: tl.constexpr,
-    SPLIT: tl.constexpr,
-) -> None:
-    slot, start = down * CHUNK + tl.arange(0, CHUNK), across * CHUNK
-    row = ket_at(order, slots, slot)
-    live = tl.load(norms + row, row < rows, 0.0) != 0
-    OPERATORS: tl.constexpr = CHUNK // VECTOR_PARTS
-    factor = received(upstream, wins, ties, row, live, across * OPERATORS, group, 1, width // VECTOR_PARTS, OPERATORS)
-    tile = load(amplitudes, row, live, start, width, CHUNK) * (
-        alternate_columns(factor, factor) if VECTOR_PARTS == 2 else factor
-    )
-    if by_ket is not None:
-        scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 1))
-        store_halves(by_ket, slot, slot < rows, start, pitch, tile * scale[:, None], SPLIT)
-        tl.store(ket_scales + across * whole_tiles(rows) + slot, inverse * UNIT_INVERSE, slot < rows)
-    if by_operator is not None:
-        if coefficients is not None:
-            tile *= tl.load(coefficients + row, live, 0.0)[:, None]
-        scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 0))
-        store_halves(by_operator, slot, slot < rows, start, pitch, tile * scale[None, :], SPLIT)
-        column = start + tl.arange(0, CHUNK)
-        tl.store(operator_scales + down * whole_tiles(width) + column, inverse * UNIT_INVERSE, column < width)
-
-
 @kernel
-def weigh_kernel(
+def measure_kets_bwd_prologue_kernel(
     amplitudes: tl.tensor,
     upstream: tl.tensor,
     wins: tl.tensor,
@@ -103,68 +59,47 @@ def weigh_kernel(
     rows: tl.int64,
     group: tl.int64,
     width: tl.tensor,
-    pitch: tl.tensor,
     dim: tl.tensor,
-    unit_pitch: tl.tensor,
-    PARTS: tl.constexpr,
-    VECTOR_PARTS: tl.constexpr,
-    SPLIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
+    """The first programs take tiles of the amplitudes' gradient, the next pack the vectors, and the last the kets."""
+    KETS: tl.constexpr = TILES.kets
+    PARTS: tl.constexpr = TILES.vectors.parts
+    pitch = pitch_of(width)
     across = pitch // CHUNK
-    vector = (program() - tl.cdiv(rows, CHUNK) * across) * ROWS
-    ket = vector - tl.cdiv(width // VECTOR_PARTS, ROWS) * ROWS
+    vector = (program() - tl.cdiv(rows, CHUNK) * across) * KETS.rows
+    ket = vector - tl.cdiv(width // PARTS, KETS.rows) * KETS.rows
     if vector < 0:
-        _weigh_tile(
-            amplitudes,
-            upstream,
-            wins,
-            ties,
-            norms,
-            coefficients,
-            by_ket,
-            ket_scales,
-            by_operator,
-            operator_scales,
-            order,
-            slots,
-            program() // across,
-            tl.program_id(0) % across,
-            rows,
-            group,
-            width,
-            pitch,
-            VECTOR_PARTS,
-            SPLIT,
-        )
-    elif ket < 0:
-        pack_rows(
-            vectors,
-            None,
-            None,
-            vector_norms,
-            vector_planes,
-            vector,
-            width // VECTOR_PARTS,
-            0,
-            dim,
-            unit_pitch,
-            0.0,
-            VECTOR_PARTS,
-            PARTS if VECTOR_PARTS == 2 else 0,
-            SPLIT,
-            ROWS,
-            BLOCK,
-        )
-    elif kets is not None:
-        slot = ket + tl.arange(0, ROWS)
+        down, chunk = program() // across, tl.program_id(0) % across
+        slot, start = down * CHUNK + tl.arange(0, CHUNK), chunk * CHUNK
         row = ket_at(order, slots, slot)
-        live = tl.load(norms + row, slot < rows, 0.0) != 0
-        pack_tile(kets, row, live, None, ket_planes, slot, slot < rows, dim, unit_pitch, 0.0, PARTS, 0, SPLIT, BLOCK)
+        live = tl.load(norms + row, row < rows, 0.0) != 0
+        factor = received(
+            upstream, wins, ties, row, live, chunk * (CHUNK // PARTS), group, 1, width // PARTS, CHUNK // PARTS
+        )
+        tile = load(amplitudes, row, live, start, width, CHUNK)
+        tile *= alternate_columns(factor, factor) if PARTS == 2 else factor
+        if by_ket is not None:
+            scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 1))
+            store_halves(by_ket, slot, slot < rows, start, pitch, tile * scale[:, None], KETS.split)
+            tl.store(ket_scales + chunk * whole_tiles(rows) + slot, inverse * UNIT_INVERSE, slot < rows)
+        if by_operator is not None:
+            if coefficients is not None:
+                tile *= tl.load(coefficients + row, live, 0.0)[:, None]
+            scale, inverse = scale_and_inverse(tl.max(tl.abs(tile), 0))
+            store_halves(by_operator, slot, slot < rows, start, pitch, tile * scale[None, :], KETS.split)
+            column = start + tl.arange(0, CHUNK)
+            tl.store(operator_scales + down * whole_tiles(width) + column, inverse * UNIT_INVERSE, column < width)
+    elif ket < 0:
+        pack_rows(vectors, vector_norms, vector_planes, vector, width // PARTS, dim, TILES.vectors)
+    elif kets is not None:
+        place = ket + tl.arange(0, KETS.rows)
+        source = ket_at(order, slots, place)
+        counts = tl.load(norms + source, place < rows, 0.0) != 0
+        pack_tile(kets, source, counts, None, ket_planes, place, place < rows, dim, KETS)
 
 
-def weigh(
+def backward_operands(
     call: Call,
     coefficients: Tensor | None,
     to_kets: bool,
@@ -195,37 +130,10 @@ def weigh(
         second = Product(
             empty_planes(vectors, count, width, split), floats(vectors, down, width + -width % TILE.value), ket_planes
         )
-    rows, block, options = packing_tile(dim, parts)
-    vector_norms = floats(vectors, call.operators)
-    launch(
-        weigh_kernel,
-        down * across + cdiv(call.operators, rows) + (0 if kets is None else cdiv(count, rows)),
-        options,
-        *(
-            call.amplitudes,
-            call.result_gradient,
-            *winners,
-            call.norms,
-            coefficients,
-            kets,
-            vectors,
-            vector_norms,
-        ),
-        *(
-            *first,
-            *second,
-            *order,
-            count,
-            group,
-            width,
-            across * CHUNK.value,
-            dim,
-            cdiv(parts * dim, 64) * 64,
-            parts,
-            parts_of(vectors),
-            split,
-            rows,
-            block,
-        ),
-    )
+    tiles, options = packing(dim, parts, parts_of(vectors), split)
+    rows, vector_norms = tiles.kets.rows, floats(vectors, call.operators)
+    programs = down * across + cdiv(call.operators, rows) + (0 if kets is None else cdiv(count, rows))
+    inputs = call.amplitudes, call.result_gradient, *winners, call.norms, coefficients, kets, vectors
+    arguments = *inputs, vector_norms, *first, *second, *order, count, group, width, dim, tiles
+    launch(measure_kets_bwd_prologue_kernel, programs, options, *arguments)
     return first, second, vector_norms

@@ -7,11 +7,11 @@ from qlayers.backends import Call
 from qlayers.kernels.common.launch import cdiv, kernel, launch, parts_of, splits
 from qlayers.kernels.common.multistage import own_tokens, schedule
 from qlayers.kernels.kets.mixture_weights import sweep
-from qlayers.kernels.kets.normalize_fwd import pack_rows, packing_tile
+from qlayers.kernels.kets.normalize_fwd import pack_rows, packing
 
 
 @kernel
-def prepare_kernel(
+def mixture_fwd_prologue_kernel(
     kets: tl.tensor,
     mask: tl.tensor,
     weights: tl.tensor,
@@ -27,65 +27,29 @@ def prepare_kernel(
     stages: tl.int64,
     operators: tl.int64,
     dim: tl.tensor,
-    pitch: tl.tensor,
     WEIGHTING: tl.constexpr,
-    PARTS: tl.constexpr,
-    VECTOR_PARTS: tl.constexpr,
-    SPLIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    KETS: tl.constexpr,
+    VECTORS: tl.constexpr,
 ) -> None:
     first, end, later = own_tokens(span, batch * tokens)
     if later < 0:
         if stages & 1:
-            for top in range(first, end, ROWS):
-                pack_rows(
-                    kets, None, mask, norms, ket_planes, top, end, 0, dim, pitch, 0.0, PARTS, 0, SPLIT, ROWS, BLOCK
-                )
+            for top in range(first, end, KETS.rows):
+                pack_rows(kets, norms, ket_planes, top, end, dim, KETS, mask)
         tl.debug_barrier()
         if stages & 2:
-            sweep(
-                norms,
-                weights,
-                None,
-                coefficients,
-                peaks,
-                None,
-                first // tokens,
-                end // tokens,
-                batch,
-                tokens,
-                WEIGHTING,
-            )
+            sweep(norms, weights, coefficients, first // tokens, end // tokens, batch, tokens, WEIGHTING, peaks=peaks)
     elif vectors is not None:
-        pack_rows(
-            vectors,
-            None,
-            None,
-            None,
-            vector_planes,
-            later * ROWS,
-            operators,
-            0,
-            dim,
-            pitch,
-            0.0,
-            VECTOR_PARTS,
-            PARTS if VECTOR_PARTS == 2 else 0,
-            SPLIT,
-            ROWS,
-            BLOCK,
-        )
+        pack_rows(vectors, None, vector_planes, later * VECTORS.rows, operators, dim, VECTORS)
 
 
 def prepare(call: Call, coefficients: Tensor, peaks: Tensor | None, planes: tuple[Tensor, Tensor] | None) -> None:
     """Fill the call's norms, the coefficients, and if given their peaks and the planes of the kets and the vectors."""
     kets, batch, tokens, dim = call.kets, call.batch, call.tokens, call.dim
-    parts = 2 if kets.is_complex() else 1
-    rows, block, options = packing_tile(dim, parts)
-    vectors, operators, pitch = (call.vectors, call.operators, planes[0].shape[2]) if planes else (None, 0, None)
+    vectors, operators = (call.vectors, call.operators) if planes else (None, 0)
+    (tile, vector_tile), options = packing(dim, parts_of(kets), parts_of(call.vectors) if planes else 2, splits(call))
     tensors = kets, call.mask, call.weights, vectors, call.norms, coefficients, peaks, *(planes or (None, None))
-    constants = dim, pitch, call.weighting, parts, parts_of(call.vectors) if planes else 2, splits(call), rows, block
-    for programs, span, stages in schedule((True, False), batch, tokens, rows, kets.device):
-        programs += cdiv(operators, rows) if stages & 1 else 0
-        launch(prepare_kernel, programs, options, *tensors, batch, tokens, span, stages, operators, *constants)
+    for programs, span, stages in schedule((True, False), batch, tokens, tile.rows, kets.device):
+        programs += cdiv(operators, vector_tile.rows) if stages & 1 else 0
+        sizes = batch, tokens, span, stages, operators, dim
+        launch(mixture_fwd_prologue_kernel, programs, options, *tensors, *sizes, call.weighting, tile, vector_tile)

@@ -5,7 +5,7 @@ from torch import Tensor
 from qlayers.backends import Call
 from qlayers.kernels.common.launch import splits
 from qlayers.kernels.common.split_reduce import few_terms
-from qlayers.kernels.kets.normalize_bwd import tangent
+from qlayers.kernels.kets.normalize_bwd import normalize_backward
 from qlayers.kernels.kets.normalize_fwd import norms_of
 from qlayers.kernels.matrix.hermitian import pack_hermitian
 from qlayers.kernels.measure import projectors
@@ -15,7 +15,7 @@ def pull_back_vectors(call: Call, norms: Tensor, terms: Tensor, mode: str) -> No
     """The mode says how complex vectors were doubled. Real ones never are."""
     (operators, dim), real = call.vectors.shape, not call.vectors.is_complex()
     mode, out = "summed" if real else mode, call.vectors_gradient
-    tangent(call.vectors, norms, terms, operators, dim, out, mode, gain=2.0, count=terms.shape[0], real=real)
+    normalize_backward(call.vectors, norms, terms, operators, dim, out, mode, gain=2.0, count=terms.shape[0], real=real)
 
 
 def vector_norms(call: Call) -> Tensor:

@@ -32,7 +32,7 @@ from qlayers.kernels.common.numerics import (
     reciprocal,
     scale_and_inverse,
 )
-from qlayers.kernels.common.split_reduce import fold
+from qlayers.kernels.common.split_reduce import sum_partials
 from qlayers.kernels.common.tiles import (
     load,
     load_halves,
@@ -92,7 +92,7 @@ def _as_accumulator(tile: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def expect_kernel(
+def projectors_fwd_kernel(
     planes: tl.tensor,
     peaks: tl.tensor,
     vectors: tl.tensor,
@@ -133,7 +133,7 @@ def expect_kernel(
 
 
 @kernel
-def sum_projectors_kernel(
+def projectors_matrices_bwd_kernel(
     planes: tl.tensor,
     peaks: tl.tensor,
     vectors: tl.tensor,
@@ -181,7 +181,7 @@ def sum_projectors_kernel(
 
 
 @kernel
-def pull_vectors_kernel(
+def projectors_vectors_bwd_kernel(
     planes: tl.tensor,
     peaks: tl.tensor,
     upstream: tl.tensor,
@@ -255,8 +255,8 @@ def expect(planes: Tensor, peaks: Tensor, vectors: Tensor, norms: Tensor, clamp:
     block, span, terms = _partition(planes, tiles, dim)
     partial = result if terms == 1 else floats(planes, batch, terms, operators)
     sizes = batch, terms, span, operators, dim, planes.shape[2], clamp, planes.shape[1] == 2, block, parts_of(vectors)
-    launch(expect_kernel, tiles * terms, Options(num_stages=3), planes, peaks, vectors, norms, partial, *sizes)
-    fold(partial, result, batch, terms, operators, clamp=clamp)
+    launch(projectors_fwd_kernel, tiles * terms, Options(num_stages=3), planes, peaks, vectors, norms, partial, *sizes)
+    sum_partials(partial, result, batch, terms, operators, clamp=clamp)
 
 
 def sum_projectors(upstream: Tensor, vectors: Tensor, norms: Tensor, batch: int, split: bool, out: Tensor) -> None:
@@ -266,7 +266,7 @@ def sum_projectors(upstream: Tensor, vectors: Tensor, norms: Tensor, batch: int,
     programs = cdiv(batch, _MATRICES.value) * tiles * (tiles // 2 + 1)
     planes, peaks = scale_rows(upstream, batch, operators, split)
     arguments = planes, peaks, vectors, norms, out, batch, operators, dim, planes.shape[2], split, parts_of(vectors)
-    launch(sum_projectors_kernel, programs, Options(num_stages=3), *arguments)
+    launch(projectors_matrices_bwd_kernel, programs, Options(num_stages=3), *arguments)
 
 
 def pull_vectors(planes: Tensor, peaks: Tensor, upstream: Tensor, vectors: Tensor, norms: Tensor) -> Tensor:
@@ -292,6 +292,15 @@ def pull_vectors(planes: Tensor, peaks: Tensor, upstream: Tensor, vectors: Tenso
         )
         programs = groups * min(terms, jobs - first)
         launch(
-            pull_vectors_kernel, programs, Options(num_stages=3), planes, peaks, upstream, vectors, norms, out, *sizes
+            projectors_vectors_bwd_kernel,
+            programs,
+            Options(num_stages=3),
+            planes,
+            peaks,
+            upstream,
+            vectors,
+            norms,
+            out,
+            *sizes,
         )
     return out

@@ -9,7 +9,7 @@ from torch import Tensor
 from qlayers.kernels.common.launch import Options, cdiv, floats, kernel, launch, limits
 from qlayers.kernels.common.numerics import UNIT_INVERSE, clamped, product
 from qlayers.kernels.common.sort_padding import Order, compact, first_slot, ket_at, slots_in_use
-from qlayers.kernels.common.split_reduce import FEW_TERMS, few_terms, fold
+from qlayers.kernels.common.split_reduce import FEW_TERMS, few_terms, sum_partials
 from qlayers.kernels.common.tiles import parts, scatter
 from qlayers.kernels.measure.kets_bwd_prologue import CHUNK, TILE, Product, whole_tiles
 
@@ -125,7 +125,7 @@ def _any_counts(norms: tl.tensor, order: tl.tensor, slots: tl.tensor, top: tl.te
 
 
 @kernel
-def born_kernel(
+def measure_kets_fwd_kernel(
     kets: tl.tensor,
     vectors: tl.tensor,
     norms: tl.tensor,
@@ -184,7 +184,7 @@ def born_kernel(
 
 
 @kernel
-def matmul_kernel(
+def measure_kets_bwd_kernel(
     norms: tl.tensor,
     by_ket: tl.tensor,
     ket_scales: tl.tensor,
@@ -269,7 +269,7 @@ def _depth_and_options(planes: Tensor) -> tuple[int, bool, Options]:
     return 64 if limits(planes.device).hopper or not split else 32, split, _OPTIONS
 
 
-def born(
+def born_rule(
     kets: Tensor,
     vectors: Tensor,
     norms: Tensor,
@@ -298,11 +298,13 @@ def born(
     depth, split, options = _depth_and_options(kets)
     sizes = *order, rows, group, stride, straddles, width, pitch, vector_parts, clamp, depth, split
     tensors = kets, vectors, norms, coefficients, amplitudes, partial
-    if launch(born_kernel, cdiv(rows, stride) * across, options, *tensors, *sizes) or partial is not result:
-        fold(partial, result, batch, tokens, operators, size if straddles else 1, clamp, order if straddles else None)
+    if launch(measure_kets_fwd_kernel, cdiv(rows, stride) * across, options, *tensors, *sizes) or partial is not result:
+        sum_partials(
+            partial, result, batch, tokens, operators, size if straddles else 1, clamp, order if straddles else None
+        )
 
 
-def combine(
+def backward_products(
     to_kets: Product,
     to_vectors: Product,
     norms: Tensor,
@@ -325,5 +327,5 @@ def combine(
     programs = terms * tiles + (0 if images is None else cdiv(rows, TILE.value) * across)
     depth, split, options = _depth_and_options(weighed)
     sizes = *order, rows, terms, width, pitch, columns, units.shape[2], depth, split
-    launch(matmul_kernel, programs, options, norms, *to_kets, *to_vectors, images, out, *sizes)
+    launch(measure_kets_bwd_kernel, programs, options, norms, *to_kets, *to_vectors, images, out, *sizes)
     return None if out is None else few_terms(out)

@@ -1,4 +1,4 @@
-"""Two mixtures that meet through the inner products ⟨x_r|y_s⟩ of their unit kets, kept as two planes for each state.
+"""The inner products ⟨x_r|y_s⟩ of the unit kets of two mixtures, kept as a real and an imaginary plane for each state.
 
 The tiles are small and the launches few, so the products are taken in plain float32.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.kernels.common.launch import Options, cdiv, kernel, launch
-from qlayers.kernels.common.numerics import reciprocal
+from qlayers.kernels.common.numerics import add_product, reciprocal
 from qlayers.kernels.common.tiles import load, load_complex, program, store, store_complex
 from qlayers.kernels.matrix.mixture_matrix import room_for_images, wants_gradients
 from qlayers.kernels.measure.kets_bwd_epilogue import pull_back
@@ -64,25 +64,8 @@ def _turned(
     return re, im
 
 
-@triton.jit
-def _add_product(
-    re: tl.tensor,
-    im: tl.tensor,
-    a_re: tl.tensor,
-    a_im: tl.tensor,
-    b_re: tl.tensor,
-    b_im: tl.tensor,
-    COMPLEX: tl.constexpr,
-) -> Any:
-    re = tl.dot(a_re, b_re, re, input_precision="ieee")
-    if COMPLEX:
-        re = tl.dot(-a_im, b_im, re, input_precision="ieee")
-        im = tl.dot(a_im, b_re, tl.dot(a_re, b_im, im, input_precision="ieee"), input_precision="ieee")
-    return re, im
-
-
 @kernel
-def inner_kernel(
+def inner_products_kernel(
     first: tl.tensor,
     second: tl.tensor,
     norms: tl.tensor,
@@ -104,7 +87,7 @@ def inner_kernel(
         y_re, y_im = unit_tile(second, other_norms, state * others + s, s < others, start, dim, COMPLEX)
         if gamma is not None:
             y_re, y_im = _turned(y_re, y_im, gamma, state, start, dim, 1.0, COMPLEX)
-        re, im = _add_product(re, im, x_re, -x_im, tl.trans(y_re), tl.trans(y_im), COMPLEX)
+        re, im = add_product(re, im, x_re, -x_im, tl.trans(y_re), tl.trans(y_im), 1 + COMPLEX, 1 + COMPLEX)
     places = out + ((2 * state * tokens + r) * others)[:, None] + s[None, :]
     inside = (r < tokens)[:, None] & (s < others)[None, :]
     tl.store(places, re, inside)
@@ -113,7 +96,7 @@ def inner_kernel(
 
 
 @triton.jit
-def through(
+def apply_mixture(
     products: tl.tensor,
     kets: tl.tensor,
     norms: tl.tensor,
@@ -148,12 +131,12 @@ def through(
         if COMPLEX:
             a_im = tl.load(places + count * terms, inside, 0.0) * (-share if FIRST else share)[None, :]
         b_re, b_im = unit_tile(kets, norms, row, term < terms, start, dim, COMPLEX)
-        re, im = _add_product(re, im, a_re, a_im, b_re, b_im, COMPLEX)
+        re, im = add_product(re, im, a_re, a_im, b_re, b_im, 1 + COMPLEX, 1 + COMPLEX)
     return re, im
 
 
 @kernel
-def through_kernel(
+def overlap_bwd_kernel(
     products: tl.tensor,
     turned_products: tl.tensor,
     kets: tl.tensor,
@@ -174,10 +157,12 @@ def through_kernel(
     own = program() // blocks % down * TILE + tl.arange(0, TILE)
     row = state * count + own
     pulls = upstream if FIRST and turned_products is None else None
-    re, im = through(products, kets, norms, shares, pulls, state, own, count, terms, each, start, dim, FIRST, COMPLEX)
+    re, im = apply_mixture(
+        products, kets, norms, shares, pulls, state, own, count, terms, each, start, dim, FIRST, COMPLEX
+    )
     if turned_products is not None:
         re, im = _turned(re, im, upstream, state, start, dim, 1.0 if FIRST else -1.0, COMPLEX)
-        more_re, more_im = through(
+        more_re, more_im = apply_mixture(
             turned_products, kets, norms, shares, None, state, own, count, terms, each, start, dim, FIRST, COMPLEX
         )
         re, im = (re + more_re) * 0.5, (im + more_im) * 0.5
@@ -207,11 +192,11 @@ def _inner(call: Call, positions: int, gamma: Tensor | None, out: Tensor) -> Ten
     others = positions * call.other_tokens
     programs = call.batch * cdiv(call.tokens, TILE.value) * cdiv(others, TILE.value)
     tensors = call.first, call.second, call.norms, call.other_norms, gamma, out
-    launch(inner_kernel, programs, OPTIONS, *tensors, call.tokens, others, call.dim, call.first.is_complex())
+    launch(inner_products_kernel, programs, OPTIONS, *tensors, call.tokens, others, call.dim, call.first.is_complex())
     return out
 
 
-def meet(call: Call, positions: int) -> None:
+def inner_products(call: Call, positions: int) -> None:
     """Fill the norms and shares of both mixtures, and their products."""
     for side in _sides(call, positions):
         prepare(side, side.shares, None, None)
@@ -229,5 +214,5 @@ def pull_back_both(call: Call, positions: int, diagonal: bool) -> None:
         programs = call.batch * cdiv(count, TILE.value) * cdiv(call.dim, BLOCK.value)
         tensors = call.products, turned, other.kets, other.norms, other.shares, upstream, images
         sizes = count, terms, call.other_tokens, call.dim, side is first, images.is_complex()
-        launch(through_kernel, programs, OPTIONS, *tensors, *sizes)
+        launch(overlap_bwd_kernel, programs, OPTIONS, *tensors, *sizes)
         pull_back(side, side.shares, images)

@@ -82,7 +82,7 @@ def at_most_one(pooled: tl.tensor, BOUNDED: tl.constexpr) -> tl.tensor:
 
 
 @kernel
-def pool_kernel(
+def pool_fwd_kernel(
     values: tl.tensor,
     wins: tl.tensor,
     ties: tl.tensor,
@@ -170,7 +170,7 @@ def pool_kernel(
 
 
 @triton.jit
-def _owners(offsets: tl.tensor, token: tl.tensor, sets: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def owners_of(offsets: tl.tensor, token: tl.tensor, sets: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """The set of each token: by bisection, the last that starts no later, or −1."""
     if offsets is None:
         low = token // tokens
@@ -185,7 +185,7 @@ def _owners(offsets: tl.tensor, token: tl.tensor, sets: tl.tensor, tokens: tl.te
 
 
 @kernel
-def unpool_kernel(
+def pool_bwd_prologue_kernel(
     values: tl.tensor,
     sizes: tl.tensor,
     picks: tl.tensor,
@@ -211,7 +211,7 @@ def unpool_kernel(
     """For each token: its row as a key to sort by, its set, its norm, and the gradient of its coefficient."""
     token = program() * ROWS + tl.arange(0, ROWS)
     inside = token < count
-    owner = _owners(offsets, token, sets, tokens)
+    owner = owners_of(offsets, token, sets, tokens)
     live = inside & (owner >= 0)
     if over is not None:
         live = live & (tl.load(over + owner // windows, live, 0) != 0)
@@ -241,7 +241,7 @@ def _sum(
     typical = sets.tokens if sets.offsets is None else sets.tokens // sets.number
     groups, block = cdiv(sets.number, LANES.value if typical <= _IN_STEP.value else 1), columns_of_a_tile(features)
     sizes = sets.number, groups, sets.tokens, rows, sets.positions, sets.windows, features, weighting, bounded, block
-    launch(pool_kernel, groups * cdiv(features, block), OPTIONS, *tensors, out, *sizes)
+    launch(pool_fwd_kernel, groups * cdiv(features, block), OPTIONS, *tensors, out, *sizes)
 
 
 def pool(call: Call, sets: Sets) -> None:
@@ -264,7 +264,7 @@ def pool_backward(call: Call, sets: Sets, winners: Winners = NO_MAXIMUM) -> None
     tile_rows, block, options = (512, 1, Options()) if dots is None else row_tile(min(features, 256))
     tensors = values, call.sizes, call.picks, sets.offsets, sets.over, call.result_gradient, *winners
     sizes = count, sets.number, sets.tokens, rows, sets.positions, sets.windows, features, tile_rows, block
-    launch(unpool_kernel, cdiv(count, tile_rows), options, *tensors, keys, owners, norms, dots, *sizes)
+    launch(pool_bwd_prologue_kernel, cdiv(count, tile_rows), options, *tensors, keys, owners, norms, dots, *sizes)
     if norms is not None and adjoint is not None:
         coefficients(norms, call.weights, adjoint, sets.number, sets.tokens, weighting, dots, sets.offsets)
     if keys is None:

@@ -11,7 +11,7 @@ from qlayers.kernels.pool.pool import LANES, OPTIONS, Sets, at_most_one, columns
 
 
 @kernel
-def maximum_kernel(
+def pool_max_fwd_kernel(
     values: tl.tensor,
     sizes: tl.tensor,
     picks: tl.tensor,
@@ -98,4 +98,4 @@ def maximum(
     block = columns_of_a_tile(features)
     sizes = sets.positions, sets.windows, sets.tokens, rows, features, weighting, bounded, block
     programs = sets.number // sets.positions * cdiv(features, block)
-    launch(maximum_kernel, programs, OPTIONS, values, *pooling, sets.over, coefficients, out, *winners, *sizes)
+    launch(pool_max_fwd_kernel, programs, OPTIONS, values, *pooling, sets.over, coefficients, out, *winners, *sizes)

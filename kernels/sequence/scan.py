@@ -160,7 +160,7 @@ def _begin(state: tl.tensor, source: tl.tensor, offset: tl.tensor, dim: tl.tenso
 
 
 @kernel
-def advance_kernel(
+def scan_fwd_kernel(
     start: tl.tensor,
     kraus: tl.tensor,
     inputs: tl.tensor,
@@ -218,7 +218,7 @@ def advance_kernel(
 
 
 @kernel
-def retreat_kernel(
+def scan_bwd_kernel(
     upstream: tl.tensor,
     last_upstream: tl.tensor,
     kraus: tl.tensor,
@@ -269,7 +269,7 @@ def retreat_kernel(
 
 
 @kernel
-def kraus_kernel(
+def scan_kraus_bwd_kernel(
     halves: tl.tensor,
     start: tl.tensor,
     states: tl.tensor,
@@ -314,7 +314,7 @@ def kraus_kernel(
     store_numbers(out, matrix * dim + i, i < dim, left, dim, x.to(tl.float32), y.to(tl.float32), PARTS)
 
 
-def advance(call: Call, last: Tensor, states: Tensor | None) -> None:
+def scan_forward(call: Call, last: Tensor, states: Tensor | None) -> None:
     """The forward pass of either scan."""
     inputs, outcomes, inverses = [getattr(call, name, None) for name in ("inputs", "outcomes", "inverses")]
     halves = last.new_empty(call.batch, call.branches, parts_of(call.kraus), call.dim, call.dim)
@@ -328,10 +328,10 @@ def advance(call: Call, last: Tensor, states: Tensor | None) -> None:
         parts_of(call.kraus),
         fitted(call.dim, 32),
     )
-    launch(advance_kernel, call.batch, _OPTIONS, *tensors, None if outcomes is None else call.result, inverses, *sizes)
+    launch(scan_fwd_kernel, call.batch, _OPTIONS, *tensors, None if outcomes is None else call.result, inverses, *sizes)
 
 
-def retreat(call: Call, states: Tensor) -> None:
+def scan_backward(call: Call, states: Tensor) -> None:
     """The backward pass of either scan."""
     names = "outcomes", "inverses", "last_gradient", "inputs_gradient"
     outcomes, inverses, of_last, of_inputs = [getattr(call, name, None) for name in names]
@@ -343,7 +343,7 @@ def retreat(call: Call, states: Tensor) -> None:
     of_start = torch.empty_like(call.start) if call.start_gradient is None else call.start_gradient
     constants = call.dim, parts_of(call.kraus), block
     tensors = call.result_gradient, of_last, call.kraus, outcomes, call.mask, states, inverses, halves
-    launch(retreat_kernel, call.batch, _OPTIONS, *tensors, of_start, of_inputs, *sizes, *constants)
+    launch(scan_bwd_kernel, call.batch, _OPTIONS, *tensors, of_start, of_inputs, *sizes, *constants)
     if call.kraus_gradient is None:
         return
     chosen: tuple[Tensor | None, ...] = call.mask, None, None
@@ -353,6 +353,6 @@ def retreat(call: Call, states: Tensor) -> None:
     parts = max(min(PROGRAMS // tiles, steps // 16), 1)
     out = call.kraus_gradient if parts == 1 else call.kraus.new_empty(parts, *call.kraus.shape)
     operands = halves, call.start, states, *chosen, out
-    launch(kraus_kernel, parts * tiles, _OPTIONS, *operands, steps, *sizes, parts, *constants)
+    launch(scan_kraus_bwd_kernel, parts * tiles, _OPTIONS, *operands, steps, *sizes, parts, *constants)
     if parts > 1:
         torch.sum(out, 0, out=call.kraus_gradient)

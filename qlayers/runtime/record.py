@@ -23,7 +23,9 @@ Draw = Callable[[Sequence[int], torch.dtype, Sizes, torch.Generator], Tensor]
 
 
 def normal(shape: Sequence[int], dtype: torch.dtype, sizes: Sizes, generator: torch.Generator) -> Tensor:
-    return torch.randn(shape, dtype=dtype, generator=generator)
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape, dtype=dtype, generator=generator)
+    return torch.randint(-1, 2, tuple(shape), generator=generator).to(dtype)
 
 
 def _as_they_are(sizes: Sizes, options: tuple[Any, ...]) -> tuple[Sizes, tuple[Any, ...]]:
@@ -83,6 +85,10 @@ class Operation:
     follows_precision: bool = True  # whether its results depend on autocast and torch's setting for products
     in_place: bool = False  # whether its kernels may write the first result over the first operand
     invariant: Callable[..., Tensor] | None = None  # what must agree, of results that are not unique
+    # For the self-check: how the names end of the sizes that choose a GPU kernel's tiles, and a formula with the same
+    # values that costs less for a small batch.
+    tiled_by: tuple[str, ...] = ("dim", "operators", "features")
+    cheaper_formula: Callable[..., Any] | None = None
     # For an operation whose text option is a small program, such as a list of gates. From a call's sizes and options,
     # `derive` computes further numbers and texts for its kernels, or raises if they disagree. A plan then holds for
     # those sizes alone. `fit` turns any sizes and options into some nearby that agree, for a sample.

@@ -1,12 +1,14 @@
 """Checking a GPU kernel against its formula on a small input, before its first use.
 
-The sample has the call's dimensions, dtypes and options, so it runs the very machine code that the call will.
+The sample has the call's dimensions, dtypes and options, so it runs the tiles that the call will. It asks for every
+gradient, so a call that asks for fewer runs the same code with some parts left out.
 """
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +23,9 @@ from qlayers.runtime.record import Operation, Sizes, as_tuple, shape_of
 # Far above rounding, and far below what a wrong kernel gives.
 TOLERANCE = {"float32": 1e-4, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 5e-2}
 CHECKED_DEVICES = ("cuda",)  # CPU kernels are compiled and tested beforehand
-_MOST_ENTRIES = 2**21
+_MOST_ENTRIES = 2**24
+# No tile grows with a dimension or with a number of operators or features beyond these.
+_LARGEST_DIM, _LARGEST_COUNT = 8192, 144
 _LENGTHS = {"batch": 2, "tokens": 19, "sites": 9, "positions": 3, "windows": 2, "branches": 2, "symbols": 3}
 _DIMS = {"first_dim": 4, "second_dim": 5, "dim": 20}
 _passed: set[tuple[Any, ...]] = set()
@@ -38,16 +42,36 @@ class Trial(NamedTuple):
 
     @property
     def options(self) -> tuple[Any, ...]:
-        """Those of the call, but that sizes among them give way to the record's small samples."""
-        given = [(self.settings[name], samples[0]) for name, samples in self.operation.options.items()]
-        whole = self.operation.shapes is not None
-        return tuple([sample if whole or type(sample) is int else option for option, sample in given])
+        """Those of the call, with the record's small samples in the place of sizes and of the scale of an equation."""
+        found = []
+        for name, (sample, *_) in self.operation.options.items():
+            option = self.settings[name]
+            if self.operation.shapes is not None and name == "sizes":
+                small = itertools.chain(sample, [2] * 5, itertools.repeat(1))
+                option = tuple([1 if size == 1 else other for size, other in zip(option, small, strict=False)])
+            elif type(sample) is int or (name == "scale" and option != 1):
+                option = sample
+            found.append(option)
+        return tuple(found)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Of the smallest sample that runs the call's tiles. Triton also compiles for sizes that 16 divides."""
+        operation = self.operation
+        sizes = {name: size for name, size in sample_sizes(operation).items() if name in self.settings}
+        for name in [name for name in sizes if name.endswith(operation.tiled_by)]:
+            size, largest = self.settings[name], _LARGEST_DIM if name.endswith("dim") else _LARGEST_COUNT
+            sizes[name] = min(size, largest + size % 16)
+        shaped = [part.axes for group in (operation.operands, operation.results) for part in group.values()]
+        while max([math.prod(shape_of(axes, (2,), sizes)) for axes in shaped]) > _MOST_ENTRIES:
+            name = max(sizes, key=sizes.__getitem__)
+            sizes[name] = sizes[name] // 32 * 16 + sizes[name] % 16
+        return sizes
 
 
 def _key(trial: Trial) -> tuple[Any, ...]:
-    sizes, options = trial.operation.fit(trial.settings, trial.options)
-    dims = [size for name, size in sizes.items() if name.endswith("dim")]
-    return trial.operation, trial.device, options, trial.settings["precision"], *dims, *trial.dtypes
+    sizes, options = trial.operation.fit(trial.sizes, trial.options)
+    return trial.operation, trial.device, options, trial.settings["precision"], *sizes.items(), *trial.dtypes
 
 
 def is_due(trial: Trial) -> bool:
@@ -58,26 +82,14 @@ def must_wait(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _small(operation: Operation, sizes: Sizes) -> dict[str, int]:
-    """Triton compiles a kernel for whether a size is a multiple of 16, so that is kept."""
-    small = {
-        name: _LENGTHS.get(name, max(size if name.endswith("dim") else min(size, 16 + size % 16), 2))
-        for name, size in sizes.items()
-    }
-    shaped = [part.axes for group in (operation.operands, operation.results) for part in group.values()]
-    while max([math.prod(shape_of(axes, (2,), small)) for axes in shaped]) > _MOST_ENTRIES:
-        largest = max(small, key=small.__getitem__)
-        small[largest] = small[largest] // 32 * 16 + small[largest] % 16
-    return small
-
-
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float64))
 
 
-def _relative_error(found: Tensor, exact: Tensor) -> float:
+def _relative_error(found: Tensor, exact: Tensor, floor: float = 1e-2) -> float:
+    exact = _widened(exact)
     rounding = torch.finfo(found.dtype).eps if found.element_size() == 2 else 0  # such gradients are rounded again
-    return float((_widened(found) - exact).norm() / _widened(exact).norm().clamp_min(1e-2)) - rounding
+    return float((_widened(found) - exact).norm() / exact.norm().clamp_min(floor)) - rounding
 
 
 def error(trial: Trial, sizes: Sizes) -> float:
@@ -85,13 +97,14 @@ def error(trial: Trial, sizes: Sizes) -> float:
     operation, device, kernel = trial.operation, trial.device, trial.server.kernel
     sizes, options = operation.fit(sizes, trial.options)
     assert kernel is not None
-    sample: list[Any] = operation.sample(sizes, options, None if operation.shapes else trial.dtypes)
+    sample: list[Any] = operation.sample(sizes, options, trial.dtypes)
     numbers = [x is not None and (x.is_floating_point() or x.is_complex()) for x in sample]
     wide = [_widened(x).requires_grad_() if number else x for x, number in zip(sample, numbers, strict=True)]
     batch, named = operation.sizes(sample, options)
     precision = trial.settings["precision"]
+    # The formula runs in double precision, and so clamps no more than a kernel does for float32.
     call = Call(
-        **named | dict(zip(operation.options, options, strict=True)), precision=precision, rounding=ROUNDING[precision]
+        **named | dict(zip(operation.options, options, strict=True)), precision=precision, rounding=ROUNDING["float32"]
     )
     names = vars(call)
     names |= operation.derived(named, options)
@@ -99,7 +112,8 @@ def error(trial: Trial, sizes: Sizes) -> float:
     for name, (shape, dtype) in operation.buffers(batch, named, sample[0].dtype, options).items():
         names[name] = torch.empty(shape, dtype=dtype, device=device)
     kernel.forward(call)
-    found, exact = [names[name] for name in operation.results], as_tuple(operation.formula(*wide, *options))
+    formula = operation.cheaper_formula or operation.formula
+    found, exact = [names[name] for name in operation.results], as_tuple(formula(*wide, *options))
     if operation.invariant is not None:
         return _relative_error(operation.invariant(*found), operation.invariant(*exact).detach())
     if operation.adjoint is None:
@@ -113,7 +127,8 @@ def error(trial: Trial, sizes: Sizes) -> float:
         found += [names[f"{name}_gradient"] for name in itertools.compress(operation.operands, numbers)]
         leaves = list(itertools.compress(wide, numbers))
         exact += torch.autograd.grad(exact, leaves, [_widened(x) for x in upstream], materialize_grads=True)
-    return float(torch.tensor([_relative_error(a, b.detach()) for a, b in zip(found, exact, strict=True)]).max())
+    floor = 1 if 1 in sizes.values() else 1e-2  # the gradient of a unit ket of one entry is nothing but rounding
+    return float(torch.tensor([_relative_error(a, b.detach(), floor) for a, b in zip(found, exact, strict=True)]).max())
 
 
 def sample_sizes(operation: Operation) -> dict[str, int]:
@@ -143,17 +158,36 @@ def _least_error(trial: Trial, sizes: Sizes) -> float:
     return found
 
 
+def _in_a_fresh_thread(function: Callable[[], float]) -> float:
+    """A new thread has none of the caller's modes, hooks or autocast.
+
+    An executor would refuse work once the main thread has ended. Early releases of Python 3.12 then refuse any new
+    thread, so the caller's own thread serves.
+    """
+    outcome: Future[float] = Future()
+
+    def run() -> None:
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                outcome.set_result(function())
+        except BaseException as failure:
+            outcome.set_exception(failure)
+
+    try:
+        threading.Thread(target=run).start()
+    except RuntimeError:
+        run()
+    return outcome.result()
+
+
 def verify(trial: Trial) -> None:
     """Raise `KernelFailure` if the kernel is wrong."""
-    names = [name for name in sample_sizes(trial.operation) if name in trial.settings]
-    sizes = _small(trial.operation, {name: trial.settings[name] for name in names})
     # This one wait for the device is ours, and no fault of the user's code.
     strictness = torch.cuda.get_sync_debug_mode() if trial.device.type == "cuda" else 0
     if strictness:
         torch.cuda.set_sync_debug_mode(0)
     try:
-        with ThreadPoolExecutor(1) as thread:  # a new thread has none of the caller's modes, hooks or autocast
-            found = thread.submit(_least_error, trial, sizes).result()
+        found = _in_a_fresh_thread(lambda: _least_error(trial, trial.sizes))
     finally:
         if strictness:
             torch.cuda.set_sync_debug_mode(strictness)

@@ -6,7 +6,6 @@ from torch.utils.checkpoint import checkpoint
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.ops.linalg import orthonormalize
 from qlayers.planning.operations import einsum
 from tests.contract import textbook
 from tests.contract.harness import agree, assert_rows_close, evaluate, hermitian, kets
@@ -200,26 +199,3 @@ def gram_schmidt_image(offset, rows, dim):
     origin = (torch.arange(rows)[:, None] % dim == torch.arange(dim)).to(offset.dtype)
     columns, triangle = torch.linalg.qr(torch.view_as_complex(offset)[0] + origin / origin.sum(0).sqrt())
     return textbook.outer((columns * triangle.diagonal().real.sign().detach()).sum(1)) / dim
-
-
-@pytest.mark.parametrize("shape", [(200, 200), (300, 19)])
-@pytest.mark.parametrize("kind", ["plain", "ill", "rank one", "zero", "nilpotent", "uneven"])
-def test_the_gpus_way_to_constraints_takes_any_matrix(shape, kind):
-    matrix, dim = kets(*shape), shape[1]
-    matrix = {
-        "plain": matrix,
-        "ill": (torch.linalg.qr(matrix).Q * torch.logspace(0, -4, dim)) @ torch.linalg.qr(kets(dim, dim)).Q,
-        "rank one": torch.ones_like(matrix),
-        "zero": 0 * matrix,
-        "nilpotent": torch.eye(*shape).roll(1, 1).triu() + 0j,
-        "uneven": matrix * torch.logspace(-20, 20, dim),
-    }[kind]
-    columns, inverse = (
-        x.cpu() for x in orthonormalize.by_shifted_cholesky(matrix.to("cuda" if torch.cuda.is_available() else "cpu"))
-    )
-    torch.testing.assert_close(columns.mH @ columns, torch.eye(dim).cdouble(), rtol=0, atol=1e-6)
-    assert inverse.isfinite().all()
-    if kind in ("plain", "ill", "uneven"):
-        exact = orthonormalize.orthonormal(matrix.cdouble())
-        assert (columns - exact).norm() <= 3 * (orthonormalize.orthonormal(matrix) - exact).norm()
-        torch.testing.assert_close(matrix.cdouble() @ inverse.mH, columns, rtol=0, atol=1e-4)

@@ -22,7 +22,7 @@ from qlayers.backends import Call
 from qlayers.backends import triton as backend
 from qlayers.kernels.common import launch
 from qlayers.runtime.precision import ROUNDING
-from qlayers.runtime.record import OPERATIONS, shape_of
+from qlayers.runtime.record import OPERATIONS
 
 # Every card but Hopper gets the same tiles, so sm_80 is held to the least shared memory that any of them has.
 SHARED_BYTES = {80: 101_376, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
@@ -49,7 +49,8 @@ class Case(NamedTuple):
     real: bool = False  # all the operands
     gates: str = ""
     paulis: str = "xyz"
-    result: str = "complex64"  # the option `dtype`
+    options: tuple = ()  # all of them, where the fields above do not name them
+    second: torch.dtype | None = None  # the dtype of the second operand
 
 
 # Between them these launch every kernel, at the sizes of the benchmarks.
@@ -65,7 +66,7 @@ CASES = {
     "norms": Case("norms", 64, 128, 768),
     "pool": Case("pool", 64, 128, 1400, 8192),
     "measure_max": Case("measure_max", 128, 50, 32, 256),
-    "pack": Case("convert_hermitian", 64, 1, 768, result="float32"),
+    "pack": Case("convert_hermitian", 64, 1, 768, options=("float32",)),
     "attention": Case("attention", 32, 256, 32, causal=True),
     "unique_ids": Case("unique_ids", 1, 8192, 1),
     "hmm_filter": Case("hmm_filter", 32, 64, 16),
@@ -79,6 +80,21 @@ CASES = {
     "waves": Case("embedding", 64, 128, 300, 30522),
     "circuit": Case("circuit", 64, 1, 2**13),
     "pauli_expectations": Case("pauli_expectations", 64, 1, 2**13),
+    "normalize": Case("normalize", 64, 128, 768),
+    "mixture_weights": Case("mixture_weights", 64, 128, 1, weighting="length"),
+    "reduced_matrix": Case("reduced_matrix", 512, 8, 16),
+    "matrix_product_diagonal": Case("matrix_product_diagonal", 64, 1, 50),
+    "orthonormalize": Case("orthonormalize", 1, 1, 16, 64),
+    "einsum": Case("einsum", 64, 128, 50, options=("abc,ac*->ab", None, 0.5, "complex64")),
+    "matmul": Case("matmul", 64, 64, 64, options=("adb*,dc->abc", None, "complex64")),
+    "concat": Case("concat", 64, 1, 50),
+    "constant": Case("constant", 1, 1, 1, options=("identities", 64, 16, "complex64")),
+    "elementwise": Case("elementwise", 64, 1, 50),
+    "reciprocal": Case("reciprocal", 64, 1, 50),
+    "clamp_probabilities": Case("clamp_probabilities", 64, 1, 50, 200, options=("any", True, 1.0)),
+    "window_picks": Case("window_picks", 64, 60, 1),
+    "picked_rows": Case("picked_rows", 1, 8192, 1, 30522),
+    "cut_segments": Case("cut_segments", 128, 2000, 1),
 }
 # The other branches, tiles and alignments.
 MORE = {
@@ -114,7 +130,7 @@ MORE = {
     "gate-real": Case("apply_local_gate", 1, 512, 2, real=True),
     "scan-real": Case("channel_scan", 32, 20, 100, real=True),
     "filter-real": Case("hmm_filter", 32, 64, 50, real=True),
-    "packed-matrix": Case("mixture_matrix", 256, 48, 50, result="float32"),
+    "packed-matrix": Case("mixture_matrix", 256, 48, 50, options=("trace", "float32")),
     "hermitian": Case("convert_hermitian", 64, 1, 19),
     "take": Case("pool", 8192, 1, 1536, 30522, "given", bounded=False, without=("sizes", "weights")),
     "segments": Case("pool_segments", 1024, 16384, 256, 16384, "norm"),
@@ -145,34 +161,69 @@ MORE = {
     "circuit-shared": Case("circuit", 256, 1, 256, without=("angles",)),
     "pauli-small": Case("pauli_expectations", 12544, 1, 16),
     "pauli-real": Case("pauli_expectations", 256, 1, 256, dtype=torch.float32),
+    "packed-matrix-real": Case("mixture_matrix", 64, 128, 768, real=True, options=("trace", "float32")),
+    "packed-matrix-wide": Case("mixture_matrix", 64, 128, 768, options=("trace", "float32")),
+    "normalize-real": Case("normalize", 3, 5, 4097, real=True, without=("mask",)),
+    "segment_weights": Case("segment_weights", 128, 2000, 1, weighting="norm"),
+    "einsum-any": Case(
+        "einsum", 64, 128, 1, dtype=torch.bool, without=("second",), options=("ab->a", None, 1.0, "bool")
+    ),
+    "einsum-picks": Case(
+        "einsum", 4, 8, 5, dtype=torch.int64, without=("second",), options=("ac->abc", None, 1.0, "int64")
+    ),
+    "einsum-diagonal": Case("einsum", 4, 8, 5, second=torch.float32, options=("abcbd*,dc->caa", None, 2.0, "float32")),
+    "einsum-transposed": Case(
+        "einsum", 64, 128, 50, without=("second",), options=("abc*->cba", None, 1.0, "complex64")
+    ),
+    "matmul-mixed": Case("matmul", 64, 64, 64, second=torch.float32, options=("bd,acd->abc", None, "complex64")),
+    "matmul-real-part": Case("matmul", 64, 64, 64, options=("abd,acd*->abc", None, "float32")),
+    "select-mask": Case("select", 64, 1, 128, dtype=torch.bool),
+    "select-picks": Case("select", 64, 1, 128, dtype=torch.int64),
+    "cast": Case("cast", 64, 128, 1, options=("bfloat16",)),
+    "range": Case("constant", 1, 1, 1, options=("range", 64, 16, "int64")),
+    "root": Case("elementwise", 64, 1, 50, options=("sqrt",)),
+    "clamp-flat": Case("clamp_probabilities", 64, 1, 50, 200, options=("positive", False, 3.0)),
     "pool-one": Case("pool", 1, 1, 1, 1),
     "bag-one": Case("embedding_bag", 1, 1, 1, 1, "given", shortest=0.0),
 }
 
 
-def run(case):
-    """Both passes, on operands that are never read and so take no memory."""
-    if case.name == "guard":
-        ids = torch.empty(case.batch, case.tokens, dtype=torch.int64)
-        return backend.forbid_outside(ids, ids.bool(), case.rows, "out of range")
+def _options(case, record):
+    if record.shapes is None:
+        return case.options or tuple(getattr(case, name, samples[0]) for name, samples in record.options.items())
+    sizes = case.batch, case.tokens, case.dim, case.dim
+    return case.options[0], sizes, *case.options[2:]
+
+
+def arguments_of(case):
+    """The record, operands that are never read and so take no memory, and the options."""
     record, dim = OPERATIONS[case.name], case.dim
-    options = tuple(case.result if name == "dtype" else getattr(case, name) for name in record.options)
+    options = _options(case, record)
     sizes = case._asdict() | {"first_dim": dim, "second_dim": dim, "operators": case.rows, "features": dim}
-    sizes |= {"other_tokens": case.tokens, "sites": 196, "inner": 4}
+    sizes |= {"other_tokens": case.tokens, "sites": 196, "inner": 4, "columns": dim, "entries": case.batch * dim}
     sizes |= {"positions": min(case.batch, 6) if case.name == "mixture_overlap" else case.batch}
     sizes |= {"windows": case.tokens % 5 + 1} | ({"second_dim": 1} if "second" in case.without else {})
     sizes |= {"start_dim": dim, "slots": "angles" not in case.without, "shared_slots": "shared" not in case.without}
     sizes, options = record.fit(sizes, options)
-    batch = (case.batch,) if any("tokens" in x.axes for x in record.operands.values()) else (case.batch, case.tokens)
     dtypes = [dtype and (dtype.to_real() if case.real else dtype) for dtype in record.sample_dtypes(options)]
     for position, (name, operand) in enumerate(record.operands.items()):
         if name in case.without:
             dtypes[position] = None
         elif case.dtype and (position == 0 or operand.like):
             dtypes[position] = None if operand.like and case.dtype.is_complex else case.dtype
-    pairs = zip(record.operands.values(), dtypes, strict=True)
-    tensors = [dtype and torch.empty(shape_of(operand.axes, batch, sizes), dtype=dtype) for operand, dtype in pairs]
-    return both_passes(record, tensors, options, case.precision)
+        elif case.second and position == 1:
+            dtypes[position] = case.second
+    if not any("tokens" in x.axes for x in record.operands.values()):
+        sizes["batch"] *= case.tokens
+    pairs = zip(record.sample_shapes(sizes, options), dtypes, strict=True)
+    return record, [dtype and torch.empty(shape, dtype=dtype) for shape, dtype in pairs], options
+
+
+def run(case):
+    if case.name == "guard":
+        ids = torch.empty(case.batch, case.tokens, dtype=torch.int64)
+        return backend.forbid_outside(ids, ids.bool(), case.rows, "out of range")
+    return both_passes(*arguments_of(case), case.precision)
 
 
 def both_passes(record, tensors, options, precision):

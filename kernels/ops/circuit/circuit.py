@@ -27,6 +27,8 @@ from qlayers.kernels.circuit.steps import (
 from qlayers.kernels.common.launch import Options, cdiv, floats, kernel, launch
 from qlayers.kernels.common.tiles import gather_numbers, program, scatter_numbers
 
+_FIRST, _LAST = tl.constexpr(1), tl.constexpr(2)
+
 
 @triton.jit
 def _identity(ROWS: tl.constexpr) -> Any:
@@ -106,7 +108,6 @@ def circuit_bwd_kernel(
     shared_sums: tl.tensor,
     table: tl.tensor,
     batch: tl.int64,
-    dim: tl.int64,
     slots: tl.int64,
     shared_slots: tl.int64,
     out_basis: tl.int64,
@@ -114,24 +115,26 @@ def circuit_bwd_kernel(
     first_step: tl.int64,
     end_step: tl.int64,
     outer_bits: tl.int64,
-    live_kets: tl.int64,
-    live_gradient: tl.int64,
-    clears: tl.int64,
+    live: tl.int64,
+    ends: tl.int64,
     phase_re: tl.tensor,
     phase_im: tl.tensor,
-    BITS: tl.constexpr,
-    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """Undo a stage on the kets and on their gradient, and store so many amplitudes of each.
+    """Undo a stage on the kets and on their gradient, and store the `live` amplitudes of each.
+
+    `ends` has a flag for the circuit's last stage, which clears the sums, and one for its first, which stores no kets.
 
     Each block of each sample has its own row of `angle_sums`, and each block of each tile one of `shared_sums`. No
     other program touches those, so they are added to with no atomics.
     """
-    tile = program() >> outer_bits
+    BITS: tl.constexpr = TILE[0]
+    ROWS: tl.constexpr = TILE[1]
+    tile, dim = program() >> outer_bits, tl.full((), 1 << BITS, tl.int64) << outer_bits
     block, sample = program() - (tile << outer_bits), tile * ROWS + tl.arange(0, ROWS)[None, :]
     inside, index = sample < batch, tl.arange(0, 1 << BITS)[:, None]
     own_row, shared_row = sample * (dim >> BITS) + block, tile * (dim >> BITS) + block
-    if clears != 0:
+    if ends & _LAST:
         if angle_sums is not None:
             _clear(angle_sums, own_row, inside, slots)
         if shared_sums is not None:
@@ -169,9 +172,9 @@ def circuit_bwd_kernel(
         gradient_re, gradient_im = rotated((w, -x, -y, -z), kind, sign, enabled, (gradient_re, gradient_im), partner)
     tl.debug_barrier()  # the inputs may be the outputs
     where = sample * dim + places(table + out_basis, block, outer_bits, BITS)
-    scatter_numbers(kets_out, where, inside & (index < live_kets), re, im)
+    scatter_numbers(kets_out, where, inside & (index < tl.where((ends & _FIRST) != 0, 0, live)), re, im)
     re, im = gradient_re * phase_re + gradient_im * phase_im, gradient_im * phase_re - gradient_re * phase_im
-    scatter_numbers(gradient_out, where, inside & (index < live_gradient), re, im)
+    scatter_numbers(gradient_out, where, inside & (index < live), re, im)
 
 
 def _plan(call: Call) -> tuple[Program, int, int, Options]:
@@ -217,17 +220,18 @@ def backward(call: Call) -> None:
     between = [torch.empty_like(call.result) if last else call.result for _ in range(2)]
     for position, stage in reversed([*enumerate(found.stages)]):
         inputs = (call.result, call.result_gradient) if position == last else between
-        out, out_basis, live, phase = between[1], stage.basis, (stage.live, stage.live), 1 + 0j
+        out, out_basis, live, phase = between[1], stage.basis, stage.live, 1 + 0j
         if not position:
-            out, live = (out, (0, 0)) if call.start_gradient is None else (call.start_gradient, (0, stage.live))
+            out, live = (out, 0) if call.start_gradient is None else (call.start_gradient, stage.live)
             out_basis, phase = 0, found.phase
+        ends = _FIRST.value * (position == 0) + _LAST.value * (position == last)
         launch(
             circuit_bwd_kernel,
             tiles << stage.outer_bits,
             options,
             *(*inputs, between[0], out, call.angles, call.shared, angle_sums, shared_sums, found.table),
-            *(call.batch, call.dim, _slots(call.angles), _slots(call.shared), out_basis, *stage[:4], *live),
-            *(int(position == last), phase.real, phase.imag, found.block_bits, rows),
+            *(call.batch, _slots(call.angles), _slots(call.shared), out_basis, *stage[:4], live),
+            *(ends, phase.real, phase.imag, (found.block_bits, rows)),
         )
     for sums, gradient in ((angle_sums, call.angles_gradient), (shared_sums, call.shared_gradient)):
         if sums is not None and sums is not gradient:

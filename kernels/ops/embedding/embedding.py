@@ -12,7 +12,7 @@ from qlayers.kernels.kets.polar_rows import table_of
 
 
 @kernel
-def embedding_bwd_kernel(
+def embedding_frequency_bwd_kernel(
     amplitude: tl.tensor,
     phase: tl.tensor,
     frequency: tl.tensor,
@@ -79,4 +79,4 @@ def backward(call: Call) -> None:
     tensors = call.amplitude, call.phase, call.frequency, call.positions, call.result_gradient, order, bounds
     gradients = call.amplitude_gradient, call.phase_gradient, call.frequency_gradient
     sizes = blocks, call.dim, call.shortest, 512 // block, block
-    launch(embedding_bwd_kernel, call.rows * blocks, Options(maxnreg=168), *tensors, *gradients, *sizes)
+    launch(embedding_frequency_bwd_kernel, call.rows * blocks, Options(maxnreg=168), *tensors, *gradients, *sizes)

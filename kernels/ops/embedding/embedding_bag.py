@@ -3,7 +3,7 @@
 from qlayers.backends import Call
 from qlayers.kernels.kets.embedding_bwd import table_gradients
 from qlayers.kernels.kets.polar_rows import table_of
-from qlayers.kernels.kets.superpose import superpose, unsuperpose
+from qlayers.kernels.kets.superpose import superpose, superpose_backward
 
 
 def forward(call: Call) -> None:
@@ -11,6 +11,6 @@ def forward(call: Call) -> None:
 
 
 def backward(call: Call) -> None:
-    incoming, coefficients = unsuperpose(call, table_of(call), None, None)
+    incoming, coefficients = superpose_backward(call, table_of(call), None, None)
     if call.amplitude_gradient is not None or call.phase_gradient is not None:
         table_gradients(call, call.tokens, call.norms, incoming, coefficients)

@@ -1,7 +1,7 @@
 """Kets from amplitudes and phases."""
 
 from qlayers.backends import Call
-from qlayers.kernels.kets.normalize_bwd import tangent
+from qlayers.kernels.kets.normalize_bwd import normalize_backward
 from qlayers.kernels.kets.polar import polar
 from qlayers.kernels.kets.polar_rows import NO_TABLE
 
@@ -12,4 +12,6 @@ def forward(call: Call) -> None:
 
 def backward(call: Call) -> None:
     source = call.amplitude, None, call.result_gradient, call.batch, call.dim
-    tangent(*source, call.amplitude_gradient, phase=call.phase, out_phase=call.phase_gradient, mask=call.mask)
+    normalize_backward(
+        *source, call.amplitude_gradient, phase=call.phase, out_phase=call.phase_gradient, mask=call.mask
+    )

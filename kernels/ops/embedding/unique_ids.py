@@ -18,7 +18,7 @@ def _is_new(keys: tl.tensor, slot: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def rank_kernel(
+def unique_ids_fwd_kernel(
     keys: tl.tensor,
     order: tl.tensor,
     rows: tl.tensor,
@@ -48,7 +48,7 @@ def forward(call: Call) -> None:
     keys, order = fill_keys(call.ids, call.mask, None, call.tokens, torch.iinfo(torch.int64).max, call.padding).sort()
     span = span_of_a_scan(call.tokens)
     launch(
-        rank_kernel,
+        unique_ids_fwd_kernel,
         cdiv(call.tokens, span),
         Options(),
         keys,

@@ -10,7 +10,7 @@ from qlayers.kernels.kets.normalize_fwd import measure_norms
 
 
 @kernel
-def radial_kernel(
+def norms_bwd_kernel(
     kets: tl.tensor,
     norms: tl.tensor,
     upstream: tl.tensor,
@@ -36,4 +36,4 @@ def backward(call: Call) -> None:
     width = call.dim * (2 if call.kets.is_complex() else 1)
     rows, block, options = row_tile(width)
     tensors = call.kets, call.result, call.result_gradient, call.kets_gradient
-    launch(radial_kernel, cdiv(call.batch, rows), options, *tensors, call.batch, width, rows, block)
+    launch(norms_bwd_kernel, cdiv(call.batch, rows), options, *tensors, call.batch, width, rows, block)

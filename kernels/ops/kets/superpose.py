@@ -2,7 +2,7 @@
 
 from qlayers.backends import Call
 from qlayers.kernels.kets.polar_rows import NO_TABLE
-from qlayers.kernels.kets.superpose import superpose, unsuperpose
+from qlayers.kernels.kets.superpose import superpose, superpose_backward
 
 
 def forward(call: Call) -> None:
@@ -10,4 +10,4 @@ def forward(call: Call) -> None:
 
 
 def backward(call: Call) -> None:
-    unsuperpose(call, NO_TABLE, call.amplitude_gradient, call.phase_gradient)
+    superpose_backward(call, NO_TABLE, call.amplitude_gradient, call.phase_gradient)

@@ -26,7 +26,7 @@ def _row_starts(row: tl.tensor, gap: tl.tensor, inner: tl.tensor, second_dim: tl
 
 
 @kernel
-def gate_kernel(
+def apply_local_gate_fwd_kernel(
     kets: tl.tensor,
     gates: tl.tensor,
     out: tl.tensor,
@@ -61,7 +61,7 @@ def gate_kernel(
 
 
 @kernel
-def gate_gradient_kernel(
+def apply_local_gate_bwd_kernel(
     kets: tl.tensor,
     upstream: tl.tensor,
     out: tl.tensor,
@@ -107,7 +107,17 @@ def _apply(call: Call, kets: Tensor, out: Tensor, adjoint: bool) -> None:
     sizes, side, rows = _plan(call)
     programs = call.batch * cdiv(side, rows) * cdiv(sizes[0], _ENTRIES // rows)
     launch(
-        gate_kernel, programs, Options(), kets, call.gate, out, *sizes, adjoint, parts_of(kets), rows, _ENTRIES // rows
+        apply_local_gate_fwd_kernel,
+        programs,
+        Options(),
+        kets,
+        call.gate,
+        out,
+        *sizes,
+        adjoint,
+        parts_of(kets),
+        rows,
+        _ENTRIES // rows,
     )
 
 
@@ -127,7 +137,7 @@ def backward(call: Call) -> None:
     partial = whole if shares == 1 else whole.new_empty(call.batch, shares, side, side)
     tensors = call.state, call.result_gradient, partial
     launch(
-        gate_gradient_kernel,
+        apply_local_gate_bwd_kernel,
         tasks * shares,
         Options(),
         *tensors,

@@ -22,4 +22,4 @@ def backward(call: Call) -> None:
     gradient = call.vectors.new_empty(call.batch, call.dim, call.dim) if wanted else None
     matrices.expect_backward(call, gradient)
     if gradient is not None:
-        mixture_matrix.pull_back_matrices(call, gradient)
+        mixture_matrix.pull_back_matrices(call, gradient, symmetric=True)

@@ -9,7 +9,7 @@ from qlayers.kernels.common.sort_padding import Order, compact
 from qlayers.kernels.kets.kronecker import Factors, kronecker, pull_back_factors
 from qlayers.kernels.kets.normalize_fwd import empty_planes, measure_norms, pack_vectors
 from qlayers.kernels.measure import split_fp16_gemm
-from qlayers.kernels.measure.kets_bwd_prologue import weigh
+from qlayers.kernels.measure.kets_bwd_prologue import backward_operands
 from qlayers.kernels.measure.matrices import pull_back_vectors
 from qlayers.kernels.pool.max_gradient import NO_MAXIMUM
 
@@ -36,7 +36,9 @@ def forward(call: Call) -> None:
     for kets, norms, dim in zip(*factors, strict=True):
         measure_norms(kets, None, None, norms, call.batch, 0, dim)
     planes = _planes(call, factors), pack_vectors(call.vectors, splits(call))
-    split_fp16_gemm.born(*planes, factors.norms[0], None, 1, True, call.amplitudes, call.result, parts_of(call.first))
+    split_fp16_gemm.born_rule(
+        *planes, factors.norms[0], None, 1, True, call.amplitudes, call.result, parts_of(call.first)
+    )
 
 
 @in_pieces(_row_bytes)
@@ -48,10 +50,10 @@ def backward(call: Call) -> None:
     # The first factor's norms, which come first, tell which products are padding.
     order = compact(call.norms, call.batch, 1, width * columns)
     planes = None if call.vectors_gradient is None else _planes(call, factors, order)
-    to_kets, to_vectors, vector_norms = weigh(
+    to_kets, to_vectors, vector_norms = backward_operands(
         Call(**vars(call), tokens=1, kets=None), None, wanted, planes, order, NO_MAXIMUM, 1
     )
-    terms = split_fp16_gemm.combine(to_kets, to_vectors, call.norms, order, width, columns, joint)
+    terms = split_fp16_gemm.backward_products(to_kets, to_vectors, call.norms, order, width, columns, joint)
     if joint is not None:
         pull_back_factors(call, factors, joint, 2.0)
     if terms is not None:

@@ -5,11 +5,11 @@ import triton.language as tl
 from qlayers.backends import Call
 from qlayers.kernels.common.launch import Options, kernel, launch
 from qlayers.kernels.common.tiles import program
-from qlayers.kernels.overlap.inner_products import TILE, meet, pull_back_both
+from qlayers.kernels.overlap.inner_products import TILE, inner_products, pull_back_both
 
 
 @kernel
-def overlap_kernel(
+def mixture_overlap_fwd_kernel(
     products: tl.tensor,
     shares: tl.tensor,
     other_shares: tl.tensor,
@@ -38,10 +38,10 @@ def overlap_kernel(
 
 
 def forward(call: Call) -> None:
-    meet(call, call.positions)
+    inner_products(call, call.positions)
     tensors = call.products, call.shares, call.other_shares, call.result
     sizes = call.tokens, call.positions, call.other_tokens, call.first.is_complex()
-    launch(overlap_kernel, call.batch * call.positions, Options(num_warps=2), *tensors, *sizes)
+    launch(mixture_overlap_fwd_kernel, call.batch * call.positions, Options(num_warps=2), *tensors, *sizes)
 
 
 def backward(call: Call) -> None:

@@ -5,11 +5,19 @@ import triton.language as tl
 from qlayers.backends import Call
 from qlayers.kernels.common.launch import cdiv, kernel, launch
 from qlayers.kernels.common.tiles import program
-from qlayers.kernels.overlap.inner_products import BLOCK, OPTIONS, TILE, meet, pull_back_both, through, unit_tile
+from qlayers.kernels.overlap.inner_products import (
+    BLOCK,
+    OPTIONS,
+    TILE,
+    apply_mixture,
+    inner_products,
+    pull_back_both,
+    unit_tile,
+)
 
 
 @kernel
-def diagonal_kernel(
+def mixture_product_diagonal_fwd_kernel(
     products: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
@@ -28,7 +36,7 @@ def diagonal_kernel(
     re, im = tl.full((TILE, BLOCK), 0, tl.float32), tl.full((TILE, BLOCK), 0, tl.float32)
     for top in range(0, tokens, TILE):
         r = top + tl.arange(0, TILE)
-        z_re, z_im = through(
+        z_re, z_im = apply_mixture(
             products, second, other_norms, other_shares, None, state, r, tokens, others, 1, start, dim, True, COMPLEX
         )
         x_re, x_im = unit_tile(first, norms, state * tokens + r, r < tokens, start, dim, COMPLEX)
@@ -43,10 +51,17 @@ def diagonal_kernel(
 
 
 def forward(call: Call) -> None:
-    meet(call, 1)
+    inner_products(call, 1)
     tensors = call.products, call.first, call.second, call.norms, call.other_norms, call.shares, call.other_shares
     sizes = call.tokens, call.other_tokens, call.dim, call.first.is_complex()
-    launch(diagonal_kernel, call.batch * cdiv(call.dim, BLOCK.value), OPTIONS, *tensors, call.result, *sizes)
+    launch(
+        mixture_product_diagonal_fwd_kernel,
+        call.batch * cdiv(call.dim, BLOCK.value),
+        OPTIONS,
+        *tensors,
+        call.result,
+        *sizes,
+    )
 
 
 def backward(call: Call) -> None:

@@ -1,6 +1,6 @@
 """Attention. The backward pass runs once for the queries and once for the keys, so no sum is shared by programs."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -23,14 +23,28 @@ from qlayers.kernels.sequence.attention import (
     scores_of,
 )
 
-_OURS = 64
+_OURS = tl.constexpr(64)  # rows of the side whose gradient or result a program fills
 # A product that is fused into a sum across threads leaves them different last bits, and any of them may be written.
 _OPTIONS = Options(enable_fp_fusion=False, maxnreg=255)
 _LEAST = tl.constexpr(-3.4028234663852886e38)  # a bias may be this low and still count
 
 
+class Tile(NamedTuple):
+    """The constants of both kernels."""
+
+    causal: bool
+    pairs: bool  # whether the rows are complex, and their products too
+    split: bool  # whether a product takes three of float16
+    huge: bool  # whether offsets within a tile pass 32 bits
+    block: int  # columns of the queries and keys
+    wide: bool  # whether those have more columns than that
+    features: int  # columns of the values
+    wide_values: bool
+    theirs: int  # rows of the other side that are read in one step
+
+
 @kernel
-def attend_kernel(
+def attention_fwd_kernel(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
@@ -46,42 +60,33 @@ def attend_kernel(
     tokens: tl.int64,
     width: tl.tensor,
     features: tl.tensor,
-    CAUSAL: tl.constexpr,
-    COMPLEX: tl.constexpr,
-    SPLIT: tl.constexpr,
-    HUGE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    WIDE: tl.constexpr,
-    FEATURES: tl.constexpr,
-    WIDE_VALUES: tl.constexpr,
-    OURS: tl.constexpr,
-    THEIRS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    if HUGE:  # offsets within a tile pass 32 bits
+    if TILE.huge:
         width, features = tl.cast(width, tl.int64), tl.cast(features, tl.int64)
-    blocks = tl.cdiv(positions, OURS)
-    state, top = program() // blocks, (blocks - 1 - program() % blocks) * OURS  # under causality the last take longest
-    row, inside = state * positions + top, tl.arange(0, OURS) < positions - top
-    scale, held = tl.load(scales + state), read(query, query_norms, row, inside, 0, width, BLOCK)
-    peak, mass = tl.full((OURS,), _LEAST, tl.float32), tl.full((OURS,), 0, tl.float32)
-    total = tl.full((OURS, FEATURES), 0, tl.float32)
-    end = keys_end(bias, mask, state * tokens, tl.minimum(tokens, top + OURS) if CAUSAL else tokens)
-    for left in range(0, end, THEIRS):
+    blocks = tl.cdiv(positions, _OURS)
+    state, top = program() // blocks, (blocks - 1 - program() % blocks) * _OURS  # under causality the last take longest
+    row, inside = state * positions + top, tl.arange(0, _OURS) < positions - top
+    scale, held = tl.load(scales + state), read(query, query_norms, row, inside, 0, width, TILE.block)
+    peak, mass = tl.full((_OURS,), _LEAST, tl.float32), tl.full((_OURS,), 0, tl.float32)
+    total = tl.full((_OURS, TILE.features), 0, tl.float32)
+    end = keys_end(bias, mask, state * tokens, tl.minimum(tokens, top + _OURS) if TILE.causal else tokens)
+    for left in range(0, end, TILE.theirs):
         token = state * tokens + left
-        live, added = keys_at(bias, mask, token, tl.arange(0, THEIRS) < end - left)
+        live, added = keys_at(bias, mask, token, tl.arange(0, TILE.theirs) < end - left)
         real, imaginary, _kets = products(
-            held, query, query_norms, row, inside, key, key_norms, token, live, width, COMPLEX, WIDE, SPLIT
+            held, query, query_norms, row, inside, key, key_norms, token, live, width, TILE.pairs, TILE.wide, TILE.split
         )
         seen = live[None, :]
-        if CAUSAL:
-            ahead = tl.minimum(top - left, THEIRS).to(tl.int32)
-            seen = seen & (tl.arange(0, THEIRS)[None, :] <= ahead + tl.arange(0, OURS)[:, None])
-        scores = scores_of(real, imaginary, query_norms is not None, COMPLEX)
+        if TILE.causal:
+            ahead = tl.minimum(top - left, TILE.theirs).to(tl.int32)
+            seen = seen & (tl.arange(0, TILE.theirs)[None, :] <= ahead + tl.arange(0, _OURS)[:, None])
+        scores = scores_of(real, imaginary, query_norms is not None, TILE.pairs)
         logits = tl.where(seen, scores * scale + added[None, :], -float("inf"))
         higher = tl.maximum(peak, tl.max(logits, 1))
         weights, kept = tl.exp(logits - higher[:, None]), tl.exp(peak - higher)
         peak, mass = higher, mass * kept + tl.sum(weights, 1)
-        values = read(value, None, token, live, 0, features, FEATURES)
+        values = read(value, None, token, live, 0, features, TILE.features)
         total = accumulate(
             total,
             out,
@@ -98,17 +103,19 @@ def attend_kernel(
             live,
             features,
             True,
-            WIDE_VALUES,
-            SPLIT,
+            TILE.wide_values,
+            TILE.split,
         )
     share = reciprocal(mass)
     put(peaks, row, inside, peak)
     put(shares, row, inside, share)
-    finish(total, out, row, inside, only_if(inside, end > 0), share[:, None], None, None, None, features, WIDE_VALUES)
+    finish(
+        total, out, row, inside, only_if(inside, end > 0), share[:, None], None, None, None, features, TILE.wide_values
+    )
 
 
 @kernel
-def pull_attention_kernel(
+def attention_bwd_kernel(
     ours: tl.tensor,
     theirs: tl.tensor,
     our_rest: tl.tensor,
@@ -130,16 +137,7 @@ def pull_attention_kernel(
     width: tl.tensor,
     features: tl.tensor,
     KEYS: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    COMPLEX: tl.constexpr,
-    SPLIT: tl.constexpr,
-    HUGE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    WIDE: tl.constexpr,
-    FEATURES: tl.constexpr,
-    WIDE_VALUES: tl.constexpr,
-    OURS: tl.constexpr,
-    THEIRS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Ours are the queries, whose rest is the result's gradient, or the `KEYS`, whose rest is their values.
 
@@ -147,33 +145,33 @@ def pull_attention_kernel(
     of the scale's gradient, or the gradient of each key's bias.
     """
     SQUARED: tl.constexpr = our_norms is not None
-    if HUGE:  # offsets within a tile pass 32 bits
+    if TILE.huge:
         width, features = tl.cast(width, tl.int64), tl.cast(features, tl.int64)
-    blocks = tl.cdiv(our_count, OURS)
-    state, top = program() // blocks, program() % blocks * OURS
-    row, inside = state * our_count + top, tl.arange(0, OURS) < our_count - top
+    blocks = tl.cdiv(our_count, _OURS)
+    state, top = program() // blocks, program() % blocks * _OURS
+    row, inside = state * our_count + top, tl.arange(0, _OURS) < our_count - top
     if KEYS:
         our_live = keys_at(bias, mask, row, inside)[0]
-        begin, end = top if CAUSAL else top * 0, tl.where(tl.max(our_live.to(tl.int32)) > 0, their_count, 0)
+        begin, end = top if TILE.causal else top * 0, tl.where(tl.max(our_live.to(tl.int32)) > 0, their_count, 0)
     else:
-        our_live, mean = inside, tl.full((OURS,), 0, tl.float32)
-        for start in range(0, features, FEATURES):
-            upstream = read(our_rest, None, row, inside, start, features, FEATURES)
-            mean += tl.sum(upstream * read(result, None, row, inside, start, features, FEATURES), 1)
+        our_live, mean = inside, tl.full((_OURS,), 0, tl.float32)
+        for start in range(0, features, TILE.features):
+            upstream = read(our_rest, None, row, inside, start, features, TILE.features)
+            mean += tl.sum(upstream * read(result, None, row, inside, start, features, TILE.features), 1)
         put(means, row, inside, mean)
         peak, share = numbers(peaks, row, inside), numbers(shares, row, inside)
-        begin, end = top * 0, tl.minimum(their_count, top + OURS) if CAUSAL else their_count
+        begin, end = top * 0, tl.minimum(their_count, top + _OURS) if TILE.causal else their_count
         end = keys_end(bias, mask, state * their_count, end)
     if out is None and of_values is None and of_rows is None:
         end = begin
-    scale, held = tl.load(scales + state), read(ours, our_norms, row, our_live, 0, width, BLOCK)
-    held_rest = read(our_rest, None, row, our_live, 0, features, FEATURES)
-    total, value_total = tl.full((OURS, BLOCK), 0, tl.float32), tl.full((OURS, FEATURES), 0, tl.float32)
-    along, row_total = tl.full((OURS,), 0, tl.float32), tl.full((OURS,), 0, tl.float32)
-    mean_score = tl.full((OURS,), 0, tl.float32)
+    scale, held = tl.load(scales + state), read(ours, our_norms, row, our_live, 0, width, TILE.block)
+    held_rest = read(our_rest, None, row, our_live, 0, features, TILE.features)
+    total, value_total = tl.full((_OURS, TILE.block), 0, tl.float32), tl.full((_OURS, TILE.features), 0, tl.float32)
+    along, row_total = tl.full((_OURS,), 0, tl.float32), tl.full((_OURS,), 0, tl.float32)
+    mean_score = tl.full((_OURS,), 0, tl.float32)
     # What is read again in each round, such as the keys' biases, would spill if it were held.
-    for left in tl.range(begin, end, THEIRS, disable_licm=True):
-        other, live = state * their_count + left, tl.arange(0, THEIRS) < end - left
+    for left in tl.range(begin, end, TILE.theirs, disable_licm=True):
+        other, live = state * their_count + left, tl.arange(0, TILE.theirs) < end - left
         if KEYS:
             biases, highest = keys_at(bias, mask, row, inside)[1][:, None], numbers(peaks, other, live)[None, :]
             inverse, middle = numbers(shares, other, live)[None, :], numbers(means, other, live)[None, :]
@@ -181,18 +179,42 @@ def pull_attention_kernel(
             live, their_added = keys_at(bias, mask, other, live)
             biases, highest, inverse, middle = their_added[None, :], peak[:, None], share[:, None], mean[:, None]
         real, imaginary, kets = products(
-            held, ours, our_norms, row, our_live, theirs, their_norms, other, live, width, COMPLEX, WIDE, SPLIT
+            held,
+            ours,
+            our_norms,
+            row,
+            our_live,
+            theirs,
+            their_norms,
+            other,
+            live,
+            width,
+            TILE.pairs,
+            TILE.wide,
+            TILE.split,
         )
         seen = our_live[:, None] & live[None, :]
-        if CAUSAL:
-            ahead = tl.maximum(tl.minimum(top - left, THEIRS), -OURS).to(tl.int32)
-            lead = ahead + tl.arange(0, OURS)[:, None] - tl.arange(0, THEIRS)[None, :]
+        if TILE.causal:
+            ahead = tl.maximum(tl.minimum(top - left, TILE.theirs), -_OURS).to(tl.int32)
+            lead = ahead + tl.arange(0, _OURS)[:, None] - tl.arange(0, TILE.theirs)[None, :]
             seen = seen & (lead <= 0 if KEYS else lead >= 0)
-        scores = scores_of(real, imaginary, SQUARED, COMPLEX)
+        scores = scores_of(real, imaginary, SQUARED, TILE.pairs)
         # Rounding may leave a logit above the peak that the forward pass found.
         weights = tl.where(seen, tl.exp(tl.minimum(scores * scale + biases - highest, 0.0)) * inverse, 0.0)
         of_weights, _none, rest = products(
-            held_rest, our_rest, None, row, our_live, their_rest, None, other, live, features, False, WIDE_VALUES, SPLIT
+            held_rest,
+            our_rest,
+            None,
+            row,
+            our_live,
+            their_rest,
+            None,
+            other,
+            live,
+            features,
+            False,
+            TILE.wide_values,
+            TILE.split,
         )
         if of_values is not None:
             value_total = accumulate(
@@ -211,8 +233,8 @@ def pull_attention_kernel(
                 live,
                 features,
                 True,
-                WIDE_VALUES,
-                SPLIT,
+                TILE.wide_values,
+                TILE.split,
             )
         pulls = weights * (of_weights - middle)
         along += tl.sum(pulls * scores, 1)
@@ -229,7 +251,7 @@ def pull_attention_kernel(
                 1.0,
                 left == begin,
                 pulls * real if SQUARED else pulls,
-                pulls * imaginary if COMPLEX else None,
+                pulls * imaginary if TILE.pairs else None,
                 kets,
                 theirs,
                 their_norms,
@@ -237,14 +259,16 @@ def pull_attention_kernel(
                 live,
                 width,
                 False,
-                WIDE,
-                SPLIT,
+                TILE.wide,
+                TILE.split,
             )
     our_live = only_if(our_live, end > begin)
     if out is not None:
-        finish(total, out, row, inside, our_live, 2 * scale if SQUARED else scale, ours, our_norms, along, width, WIDE)
+        finish(
+            total, out, row, inside, our_live, 2 * scale if SQUARED else scale, ours, our_norms, along, width, TILE.wide
+        )
     if of_values is not None:
-        finish(value_total, of_values, row, inside, our_live, 1.0, None, None, None, features, WIDE_VALUES)
+        finish(value_total, of_values, row, inside, our_live, 1.0, None, None, None, features, TILE.wide_values)
     if of_rows is not None:  # a query's pulls sum to zero but for rounding, which large scores would magnify
         put(of_rows, row, inside, row_total if KEYS else along - row_total * mean_score)
 
@@ -253,7 +277,7 @@ def _norms(call: Call) -> tuple[Tensor | None, Tensor | None]:
     return (call.query_norms, call.key_norms) if call.score == "overlap" else (None, None)
 
 
-def _plan(call: Call, backward: bool) -> tuple[Any, ...]:
+def _plan(call: Call, backward: bool) -> tuple[int, int, Tile]:
     """The rows' widths and the constants, with the largest tiles that the registers hold."""
     width, features = call.dim * (2 if call.query.is_complex() else 1), call.second_dim
     pairs = call.query.is_complex() and call.score == "overlap"
@@ -263,9 +287,9 @@ def _plan(call: Call, backward: bool) -> tuple[Any, ...]:
     block = max(fitted(width, largest), 32 if pairs else 16)
     value_block = fitted(features, 16 if crowded and not aligned and width > block else largest)
     theirs = 32 if hopper and aligned and not (pairs and (backward or width > block)) else 16
-    huge = max(width, features) * _OURS >= 2**31
-    tiles = block, width > block, value_block, features > value_block, _OURS, theirs
-    return width, features, call.causal, pairs, splits(call), huge, *tiles
+    huge = max(width, features) * _OURS.value >= 2**31
+    tiles = block, width > block, value_block, features > value_block, theirs
+    return width, features, Tile(call.causal, pairs, splits(call), huge, *tiles)
 
 
 def forward(call: Call) -> None:
@@ -274,12 +298,12 @@ def forward(call: Call) -> None:
         measure_norms(call.key, None, call.mask, call.key_norms, call.batch * call.tokens, 0, call.dim)
     operands = call.query, call.key, call.value, call.scale, call.bias, call.mask
     tensors = *operands, *_norms(call), call.peaks, call.shares, call.result
-    programs = call.batch * cdiv(call.positions, _OURS)
-    launch(attend_kernel, programs, _OPTIONS, *tensors, call.positions, call.tokens, *_plan(call, False))
+    programs = call.batch * cdiv(call.positions, _OURS.value)
+    launch(attention_fwd_kernel, programs, _OPTIONS, *tensors, call.positions, call.tokens, *_plan(call, False))
 
 
 def backward(call: Call) -> None:
-    width, features, *constants = _plan(call, True)
+    width, features, tile = _plan(call, True)
     means = floats(call.value, call.batch, call.positions)
     of_scale = None if call.scale_gradient is None else torch.empty_like(means)
 
@@ -289,8 +313,8 @@ def backward(call: Call) -> None:
         saved = *list(_norms(call))[order], call.peaks, call.shares, call.result, means
         counts = [call.positions, call.tokens][order]
         tensors = *sides, call.scale, call.bias, call.mask, *saved, *gradients
-        programs = call.batch * cdiv(counts[0], _OURS)
-        launch(pull_attention_kernel, programs, _OPTIONS, *tensors, *counts, width, features, keys, *constants)
+        programs = call.batch * cdiv(counts[0], _OURS.value)
+        launch(attention_bwd_kernel, programs, _OPTIONS, *tensors, *counts, width, features, keys, tile)
 
     pull(False, call.query_gradient, None, of_scale)
     if of_scale is not None:

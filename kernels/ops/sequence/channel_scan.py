@@ -7,8 +7,8 @@ from qlayers.kernels.sequence import scan
 
 
 def forward(call: Call) -> None:
-    scan.advance(call, torch.empty_like(call.start), call.result)
+    scan.scan_forward(call, torch.empty_like(call.start), call.result)
 
 
 def backward(call: Call) -> None:
-    scan.retreat(call, call.result)
+    scan.scan_backward(call, call.result)

@@ -11,7 +11,7 @@ _ROWS, _BLOCK = tl.constexpr(32), tl.constexpr(32)
 
 
 @kernel
-def delay_kernel(
+def delay_fwd_kernel(
     values: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
@@ -31,7 +31,7 @@ def delay_kernel(
 
 
 @kernel
-def hasten_kernel(
+def delay_bwd_kernel(
     upstream: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
@@ -65,13 +65,13 @@ def _layout(call: Call) -> tuple[int, int, tuple[int, ...]]:
 
 def forward(call: Call) -> None:
     _, programs, sizes = _layout(call)
-    launch(delay_kernel, programs, Options(), call.values, call.scales, call.result, *sizes)
+    launch(delay_fwd_kernel, programs, Options(), call.values, call.scales, call.result, *sizes)
 
 
 def backward(call: Call) -> None:
     bands, programs, sizes = _layout(call)
     sums = None if call.scales_gradient is None else floats(call.values, bands, call.terms, call.operators)
     tensors = call.result_gradient, call.values, call.scales, call.values_gradient, sums
-    launch(hasten_kernel, programs, Options(), *tensors, *sizes)
+    launch(delay_bwd_kernel, programs, Options(), *tensors, *sizes)
     if sums is not None:
         torch.sum(sums, 0, out=call.scales_gradient)

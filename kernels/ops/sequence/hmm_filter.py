@@ -5,8 +5,8 @@ from qlayers.kernels.sequence import scan
 
 
 def forward(call: Call) -> None:
-    scan.advance(call, call.last, call.states)
+    scan.scan_forward(call, call.last, call.states)
 
 
 def backward(call: Call) -> None:
-    scan.retreat(call, call.states)
+    scan.scan_backward(call, call.states)

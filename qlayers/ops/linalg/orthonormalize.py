@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.ops import operands
-from qlayers.ops.linalg.cholesky_inverse import CHOLESKY_INVERSE, cholesky_inverse
+from qlayers.ops.linalg.cholesky_inverse import CHOLESKY_INVERSE
 from qlayers.ops.linalg.convert_hermitian import CONVERT_HERMITIAN
 from qlayers.ops.linalg.matmul import MATMUL
 from qlayers.ops.tensor.add import ADD
@@ -70,29 +70,10 @@ def _by_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-def by_shifted_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Q and R⁻† of any matrix, with no look at its values, which would wait for a GPU.
-
-    A nudge below float32's rounding leaves no matrix singular, and a shift lets the first round succeed on what is
-    left. In double precision, the second round is then accurate.
-    """
-    (rows, dim), columns = matrix.shape, matrix.to(torch.complex128)
-    lengths = torch.linalg.vector_norm(columns, dim=0)
-    lengths = torch.where(lengths == 0, 1, lengths)
-    scattered = torch.arange(rows * dim, dtype=torch.float64, device=matrix.device).square_().cos_()
-    columns = torch.add(columns / lengths, scattered.view(rows, dim), alpha=1e-8 / rows**0.5)
-    gram = columns.mH @ columns
-    gram.diagonal().add_(1e-14 * dim)
-    first = cholesky_inverse(gram)
-    columns = columns @ first.mH
-    second = cholesky_inverse(columns.mH @ columns)
-    return columns @ second.mH, second @ first / lengths
-
-
 def forward(call: Call) -> None:
     matrix, found = call.matrix.detach(), None
-    if matrix.numel() >= _FEWEST_ENTRIES and matrix.dtype == torch.complex64:
-        found = _by_cholesky(matrix) if matrix.is_cpu else by_shifted_cholesky(matrix) if matrix.is_cuda else None
+    if matrix.numel() >= _FEWEST_ENTRIES and matrix.dtype == torch.complex64 and matrix.is_cpu:
+        found = _by_cholesky(matrix)
     columns, inverse = found or _householder(matrix)
     call.result.copy_(columns)
     if call.inverse is not None:
@@ -123,5 +104,6 @@ ORTHONORMALIZE = register(
         forward=forward,
         adjoint=_adjoint,
         follows_precision=False,
+        tiled_by=(),
     )
 )

@@ -66,5 +66,6 @@ CLAMP_PROBABILITIES = register(
         results={"result": Buffer("... operators", torch.float32)},
         adjoint=_adjoint,
         in_place=True,
+        tiled_by=(),
     )
 )

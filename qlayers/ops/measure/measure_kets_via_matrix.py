@@ -33,5 +33,6 @@ MEASURE_KETS_VIA_MATRIX = register(
         results=MEASURE_KETS.results,
         kept={"norms": operands.NORMS, "matrices": Buffer("... dim dim", torch.float32)},
         work=work,
+        cheaper_formula=MEASURE_KETS.formula,
     )
 )

@@ -27,5 +27,6 @@ MEASURE_MATRIX_PROJECTORS = register(
         operands=MEASURE_MATRIX_MATVEC.operands,
         results=MEASURE_MATRIX_MATVEC.results,
         work=work,
+        cheaper_formula=MEASURE_MATRIX_MATVEC.formula,
     )
 )

@@ -27,6 +27,7 @@ WINDOW_PICKS = register(
         operands={"picks": operands.picks("... tokens")},
         options={"lengths": ((1, 3, 9),), "windows": (3,), "longest": (4,)},
         results={"result": Buffer("... tokens windows longest", torch.int64)},
+        fit=lambda sizes, options: (sizes, (options[0], len(options[0]), options[2])),
         follows_precision=False,
         invariant=lambda result: result.float(),
     )

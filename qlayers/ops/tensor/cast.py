@@ -1,4 +1,4 @@
-"""A change of precision. No back end has a kernel for it."""
+"""A change of precision."""
 
 import torch
 

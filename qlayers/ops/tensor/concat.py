@@ -27,5 +27,6 @@ CONCAT = register(
         results={"result": Buffer("... features+columns", operands.like_first)},
         adjoint=_adjoint,
         follows_precision=False,
+        tiled_by=(),
     )
 )

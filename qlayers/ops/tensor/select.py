@@ -26,5 +26,6 @@ SELECT: Operation = register(
         adjoint=lambda call: [emit(SELECT, call.result_gradient, call.mask), None],
         in_place=True,
         follows_precision=False,
+        tiled_by=(),
     )
 )

@@ -25,5 +25,6 @@ SHIFT: Operation = register(
         results={"result": Buffer("... length", operands.like_first)},
         adjoint=lambda call: [emit(SHIFT, call.result_gradient, call.start, call.features, not call.pads)],
         follows_precision=False,
+        tiled_by=(),
     )
 )
