@@ -20,6 +20,7 @@ except Exception as error:
 else:
     _missing = None
 
+_POSITIONS = ("start", "padding")  # options that count as sizes, although zero leaves nothing empty
 _LARGEST_STEP = 2**20  # multiply-adds in one step of a scan
 
 
@@ -57,7 +58,7 @@ def _kernel(operation: str) -> Kernel | str:
 
 
 def kernel(operation: str, sizes: Mapping[str, int], device: torch.device | None = None) -> Kernel | str:
-    if not all([size for name, size in sizes.items() if name != "start"]):
+    if not all([size for name, size in sizes.items() if name not in _POSITIONS]):
         return "the input is empty"
     if sizes.get("branches", 0) * sizes.get("dim", 0) ** 3 > _LARGEST_STEP:
         return "a sequence has one processor to itself, which is too little for so large a step"

@@ -104,9 +104,9 @@ def _uncompiled(log, function, programs, options, arguments):
 
 
 @contextlib.contextmanager
-def launching_by(launch_slowly):
+def launching_by(launch_slowly, stream_of=lambda device: 0):
     """Launch as on a GPU. The given function stands in for Triton's dispatch, and returns the "compiled" kernel."""
-    driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda device: 0))
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=stream_of))
     executor.forget()
     with (
         mock.patch.multiple(launch, INTERPRETED=False, launch_slowly=launch_slowly, _compiled={}),
