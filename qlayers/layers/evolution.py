@@ -179,7 +179,8 @@ class Lindblad(Learned):
 
     @entry
     def forward(self, state: State) -> DensityMatrix:
-        frozen = self._if_frozen(self.step_size, lambda: step_operators(self.hamiltonian, self.jumps, self.step_size))
+        size = self.step_size
+        frozen = self._if_frozen(size, lambda: step_operators(self.hamiltonian, self.jumps, size))
         if frozen is not None and self.steps:
             return take_steps(as_state("state", state), *frozen, self.steps)
         return lindblad_step(state, from_pairs(self.hamiltonian_weight), self.jumps, self.step_size, self.steps)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from qlayers.layers.learned import Learned
-from qlayers.layers.memo import Budget
+from qlayers.layers.memo import Budget, has_same_layout
 from qlayers.layers.read_only import ReadOnly, read_only_copy, snapshot
-from qlayers.runtime import checks
+from qlayers.runtime import checks, graphs
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -31,7 +31,10 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 class Frozen(nn.Module):
-    """What each module of a frozen net is, besides its own class. Its read-only tensors are replaced, never written."""
+    """What each module of a frozen net is, besides its own class. Its read-only tensors are replaced, not written.
+
+    The exception is memory that a CUDA graph reads. The graph holds its address, so new values are written there.
+    """
 
     _unfrozen_class: type[nn.Module]
     _budget: Budget
@@ -68,11 +71,16 @@ class Frozen(nn.Module):
             results = [held[name] for held, name, _ in slots]
             for held, name, old in slots:
                 held[name] = old
+            changed: dict[int, Frozen] = {}
             for (_, name, old), result in zip(slots, results, strict=True):
                 if not _is_same(result, old._value):
                     new = _successor(old, result)
                     for module, key in [(self, name), *self._ties.get(name, [])]:
                         module._replace(key, new)
+                        changed[id(module)] = module
+            for module in changed.values():
+                if isinstance(module, Learned) and module._memo is not None:
+                    module._memo.refresh_for_graphs()
 
     def _replace(self, name: str, tensor: ReadOnly) -> None:
         held: dict[str, Any] = self._parameters if name in self._parameters else self._buffers
@@ -106,7 +114,8 @@ class Frozen(nn.Module):
 
 def _successor(old: ReadOnly, values: Tensor) -> ReadOnly:
     """A module may still read the tensor that was first copied, from a list of its own, so that gets the values too."""
-    new = snapshot(values, isinstance(old, nn.Parameter), old._source)
+    stays = graphs.is_read_by_a_graph(old._value) and has_same_layout(old._value, values)
+    new = snapshot(values, isinstance(old, nn.Parameter), old._source, old._value if stays else None)
     if (source := old._source()) is not None and not (source.is_meta or new.is_meta):
         with torch.inference_mode(False):
             source.data = new.clone()
@@ -167,6 +176,7 @@ def freeze(module: Module, *, max_bytes: int = 2**30) -> Module:
     `RuntimeError`, and so does `requires_grad_(True)`. A write through a raw address changes nothing, because the
     snapshot computes with a private second copy of each tensor. `.train()` leaves it in eval mode. Gradients still
     reach its inputs. A tensor that is assigned to a layer, or passed to `functional_call`, is read in every call.
+    A CUDA graph that was captured from it follows `load_state_dict`.
 
     Args:
         module: it is left as it is. To update the snapshot, train this one and load its state dict.

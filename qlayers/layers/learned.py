@@ -13,6 +13,7 @@ from qlayers.layers.initialization import Initialized
 from qlayers.layers.memo import Budget, Memo, Value
 from qlayers.layers.read_only import ReadOnly
 from qlayers.planning.chain.bases import Outcomes
+from qlayers.runtime import graphs
 from qlayers.states import DensityMatrix
 from qlayers.states.aliasing import versions_of
 
@@ -43,7 +44,7 @@ class Learned(Initialized):
     def _start_memo(self, budget: Budget) -> None:
         parameters: dict[str, Any] = self._parameters
         held = tuple([(name, x) for name, x in parameters.items() if type(x) is ReadOnly])
-        self._memo = Memo(held, budget) if held else None
+        self._memo = Memo(held, budget, self._memo) if held else None
 
     def _valid_memo(self) -> Memo | None:
         """None unless the layer is frozen, still holds its snapshot, and is not being traced or transformed."""
@@ -73,6 +74,8 @@ class Learned(Initialized):
             # Inductor fails on a constant that has no axis.
             return found if found is None or all([tensor.ndim for tensor, _ in versions_of([found])]) else None
         found = memo.values.get(key)
+        if graphs.is_capturing(memo.device):
+            return None if found is None else memo.keep_value_for_graphs(key, compute)
         return memo.add_value(key, compute) if found is None and self._reads_only_its_snapshot(memo) else found
 
     def _once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
@@ -91,6 +94,8 @@ class Learned(Initialized):
             tracing = self._memo is not None and is_compiling()
             return self._for_export(lambda: self._outcomes(state, count, read)) if tracing else None
         found = memo.outcomes.get(table)
+        if graphs.is_capturing(memo.device):
+            return None if found is None else memo.keep_outcomes_for_graphs(table, read)
         if found is not None and found[1] == "float32":
             return found[0]
         return memo.add_outcomes(table, count, read) if self._reads_only_its_snapshot(memo) else None

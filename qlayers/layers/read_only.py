@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
+from qlayers.runtime import graphs
 
 _WRITING_OPERATORS = [f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")]
 _WRITING_OPERATORS += [f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift")] + ["__setitem__"]
@@ -99,7 +100,11 @@ for _name, _method in vars(Tensor).items():
 
 def value_of(tensor: Any) -> Any:
     """The private tensor behind a read-only one, which the caller must not write or hand out; else the argument."""
-    return tensor._value if type(tensor) is ReadOnly else tensor
+    if type(tensor) is not ReadOnly:
+        return tensor
+    if not is_dynamo_compiling():
+        graphs.note_read(tensor._value)
+    return tensor._value
 
 
 def _paired(value: Tensor, memory: Tensor) -> ReadOnly:
@@ -113,10 +118,13 @@ def read_only_copy(tensor: ReadOnly) -> ReadOnly:
     return _paired(tensor._value, tensor._value.clone())
 
 
-def snapshot(tensor: Tensor, is_parameter: bool, source: Callable[[], Tensor | None]) -> ReadOnly:
-    """A read-only copy for a frozen net to hold."""
+def snapshot(
+    tensor: Tensor, is_parameter: bool, source: Callable[[], Tensor | None], into: Tensor | None = None
+) -> ReadOnly:
+    """A read-only copy for a frozen net to hold. Its private memory is new, unless `into` is given."""
     with torch.inference_mode(False):  # so that a backward pass to the inputs can save it
-        value = value_of(tensor).detach().clone()
+        value = value_of(tensor).detach()
+        value = value.clone() if into is None else into.copy_(value)
         held = _paired(value, value.clone())
     held._source, held._pin = source, weakref.ref(held)
     return _torch.as_parameter(held) if is_parameter else held
@@ -126,7 +134,7 @@ def _copies(value: Any) -> Any:
     if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
         items = [_copies(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
-    return value._value.clone() if type(value) is ReadOnly else value
+    return value_of(value).clone() if type(value) is ReadOnly else value
 
 
 def _on_copies(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -158,7 +166,7 @@ def _values(arguments: Any, read: list[ReadOnly]) -> list[Any]:
     for x in arguments:
         if type(x) is ReadOnly:
             read.append(x)
-            x = x._value
+            x = value_of(x)
         elif isinstance(x, (list, tuple)):
             x = _values(x, read) if isinstance(x, list) else tuple(_values(x, read))
         values.append(x)

@@ -29,7 +29,7 @@ _FACTORIES = frozenset("empty zeros ones full arange".split())
 # The shapes of their results do not depend on values. The last few are views that may have to copy.
 _CALLS = (_FACTORIES - _ALLOCATIONS) | frozenset(
     "zeros_like new_zeros new_full zero_ fill_ copy_ clone cat sum cumsum amax sort searchsorted add add_ mul mul_ "
-    "mm bmm matmul addmm reshape flatten contiguous resolve_conj to".split()
+    "mm bmm matmul addmm linalg_cholesky_ex linalg_solve_triangular reshape flatten contiguous resolve_conj to".split()
 )
 _CONSTANTS = int, float, complex, str, torch.dtype, torch.device, torch.memory_format, type(None), type(Ellipsis)
 

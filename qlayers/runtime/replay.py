@@ -200,6 +200,8 @@ class Replaying:
                 buffers |= {block: recorder.sources[memory[block]] for block in writes}
                 events += recorder.events
                 constants += recorder.constants
+            elif not any([memory[block].numel() for block in writes]):
+                buffers |= {block: Buffer(0, (shape, block.dtype)) for _, block, shape in step.writes}
             else:
                 memory |= {block: _aligned(memory[block]).detach() for block in writes}
                 buffers |= {block: Buffer(memory[block].data_ptr()) for block in writes}

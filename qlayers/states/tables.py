@@ -26,6 +26,12 @@ def look_up(table: DensityMatrix, ids: Tensor) -> Tensor:
     return kets
 
 
+def forget_look_ups(table: DensityMatrix) -> None:
+    """For a table that is overwritten: the kets that it gave are its rows no longer."""
+    for kets in [kets for kets, origin in _origins.items() if origin[0] is table]:
+        del _origins[kets]
+
+
 def rows_behind(kets: Tensor) -> tuple[DensityMatrix, Tensor] | None:
     """The table and the ids that gave these kets, if a table did and they are unchanged."""
     if torch.compiler.is_dynamo_compiling() or not _origins.data or kets.requires_grad or kets not in _origins:

@@ -107,7 +107,8 @@ def test_a_replay_on_new_values_gives_the_same_bits(name, large, gpu, monkeypatc
     assert all(map(torch.equal, replayed, step())) and not torch.equal(replayed[0], recorded[0])
 
 
-def test_every_job_replays_its_launches_without_the_wrappers(stages):
+def test_every_job_replays_its_launches_without_the_wrappers(stages, monkeypatch):
+    monkeypatch.setattr(replay, "RUNS_BEFORE_RECORDING", 1)  # the first run fills the wrappers' caches
     torch.use_deterministic_algorithms(False)  # or each allocation is a launch too
     jobs = {name: maker(tiny=True) for name, maker in JOBS.items()}
     with as_on_a_gpu() as log:
