@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qlayers.backends import graphs
 from qlayers.kernels.common.numerics import cos_and_sin
 from qlayers.ops.circuit import gates, schedule
 
@@ -40,10 +41,6 @@ class Program(NamedTuple):
     phase: complex
 
 
-# A CUDA graph replays a table's address, so the tables that were captured must outlive the cache.
-_captured: dict[int, Program] = {}
-
-
 def _rotation_row(rotation: gates.Rotation) -> list[int]:
     if rotation.source != gates.FIXED:
         return [*rotation, 0]
@@ -65,14 +62,16 @@ def _compile(text: str, qubits: int, has_start: bool, device: torch.device) -> P
         outer_bits = len(stage.basis) - found.block_bits
         stages.append(Stage(basis, len(table), len(table) + len(steps), outer_bits, 2**stage.live))
         table += steps
-    numbers = torch.tensor([*table, 0], dtype=torch.int32, device=device)  # never empty, so that it has an address
+    table.append(0)  # so that it is never empty, and has an address
+    # While "reduce-overhead" warms up, this thread allocates in a graph's memory, where no tensor may stay.
+    numbers = graphs.in_a_fresh_thread(lambda: torch.tensor(table, dtype=torch.int32, device=device))
     return Program(numbers, tuple(stages), found.block_bits, gates.PHASES[found.phase])
 
 
 def program_of(text: str, qubits: int, has_start: bool, device: torch.device) -> Program:
     program = _compile(text, qubits, has_start, device)
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        _captured[id(program)] = program
+    if graphs.is_capturing(device):
+        graphs.keep_for_good(program)
     return program
 
 

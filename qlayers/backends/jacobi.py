@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -40,6 +41,11 @@ class Launch(ctypes.Structure):
 
 def _shape(sizes: Mapping[str, int]) -> tuple[int, int]:
     return (sizes["dim"], sizes["dim"]) if "dim" in sizes else (sizes["rows"], sizes["columns"])
+
+
+def surely_fits(operation: str, sizes: Mapping[str, Any]) -> bool:
+    """Whether a GPU's solver takes these matrices, whatever those sizes turn out to be that a tracer left open."""
+    return (all if operation == "nuclear_norm" else any)([type(x) is int and x <= MAX_SIDE for x in _shape(sizes)])
 
 
 def refusal(operation: str, sizes: Mapping[str, int], device: torch.device) -> str | None:
@@ -99,6 +105,11 @@ def _function(device: torch.device, is_complex: bool) -> cuda_driver.Function | 
 def obstacle() -> str | None:
     """Anything else that stands in the way shows at the first use, as a `KernelFailure` with its cause."""
     return "its solver needs an NVIDIA GPU" if torch.version.hip else None
+
+
+def starts(device: torch.device, is_complex: bool) -> bool:
+    """False if the kernel cannot be compiled or loaded. This is its first use, unless no such GPU is at hand."""
+    return device.type != "cuda" or (torch.cuda.is_available() and not isinstance(_function(device, is_complex), str))
 
 
 def solve(operation: str, call: Call) -> None:

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from qlayers.backends import graphs
 from qlayers.layers.learned import Learned
 from qlayers.layers.memo import Budget, has_same_layout
 from qlayers.layers.read_only import ReadOnly, read_only_copy, snapshot
-from qlayers.runtime import checks, graphs
+from qlayers.runtime import checks
 
 Module = TypeVar("Module", bound=nn.Module)
 

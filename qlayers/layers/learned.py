@@ -9,11 +9,11 @@ from torch.compiler import is_compiling
 
 from qlayers import _torch
 from qlayers._torch_workarounds import install_workarounds, outside_the_trace
+from qlayers.backends import graphs
 from qlayers.layers.initialization import Initialized
 from qlayers.layers.memo import Budget, Memo, Value
 from qlayers.layers.read_only import ReadOnly
 from qlayers.planning.chain.bases import Outcomes
-from qlayers.runtime import graphs
 from qlayers.states import DensityMatrix
 from qlayers.states.aliasing import versions_of
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from qlayers import _torch
-from qlayers.runtime import graphs
+from qlayers.backends import graphs
 
 _WRITING_OPERATORS = [f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")]
 _WRITING_OPERATORS += [f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift")] + ["__setitem__"]

@@ -16,20 +16,25 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-_QUESTIONS = frozenset(
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_QUESTIONS = _names(
     "shape dtype device ndim nbytes itemsize is_cpu is_cuda size numel dim stride storage_offset element_size "
-    "get_device is_complex is_floating_point is_contiguous is_conj is_neg __len__".split()
+    "get_device is_complex is_floating_point is_contiguous is_conj is_neg __len__"
 )
-_ALLOCATIONS = frozenset("empty empty_like new_empty".split())
-_VIEWS = frozenset(
+_ALLOCATIONS = _names("empty empty_like new_empty")
+_VIEWS = _names(
     "view view_as reshape flatten unflatten squeeze unsqueeze narrow select __getitem__ unbind split chunk expand "
-    "transpose permute T mT mH conj real imag view_as_real view_as_complex detach contiguous resolve_conj to".split()
+    "transpose permute T mT mH conj real imag view_as_real view_as_complex detach contiguous resolve_conj to"
 )
-_FACTORIES = frozenset("empty zeros ones full arange".split())
+_FACTORIES = _names("empty zeros ones full arange")
 # The shapes of their results do not depend on values. The last few are views that may have to copy.
-_CALLS = (_FACTORIES - _ALLOCATIONS) | frozenset(
+_CALLS = (_FACTORIES - _ALLOCATIONS) | _names(
     "zeros_like new_zeros new_full zero_ fill_ copy_ clone cat sum cumsum amax sort searchsorted add add_ mul mul_ "
-    "mm bmm matmul addmm linalg_cholesky_ex linalg_solve_triangular reshape flatten contiguous resolve_conj to".split()
+    "mm bmm matmul addmm linalg_cholesky_ex linalg_solve_triangular reshape flatten contiguous resolve_conj to"
 )
 _CONSTANTS = int, float, complex, str, torch.dtype, torch.device, torch.memory_format, type(None), type(Ellipsis)
 

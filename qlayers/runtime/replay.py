@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from qlayers import backends
-from qlayers.runtime import graphs
+from qlayers.backends import graphs
 from qlayers.runtime.interpreters import Step, Stepwise, as_result
 from qlayers.runtime.precision import autocast_dtype
 from qlayers.runtime.recording import Buffer, Launch, Pointer, Recorder, TorchCall

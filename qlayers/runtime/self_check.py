@@ -6,15 +6,13 @@ gradient, so a call that asks for fewer runs the same code with some parts left 
 
 import itertools
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qlayers.backends import Call, KernelFailure
+from qlayers.backends import Call, KernelFailure, graphs
 from qlayers.runtime import dispatch
 from qlayers.runtime.dispatch import Server
 from qlayers.runtime.precision import ROUNDING
@@ -79,7 +77,7 @@ def is_due(trial: Trial) -> bool:
 
 
 def must_wait(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return graphs.is_capturing(device)
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -158,28 +156,6 @@ def _least_error(trial: Trial, sizes: Sizes) -> float:
     return found
 
 
-def _in_a_fresh_thread(function: Callable[[], float]) -> float:
-    """A new thread has none of the caller's modes, hooks or autocast.
-
-    An executor would refuse work once the main thread has ended. Early releases of Python 3.12 then refuse any new
-    thread, so the caller's own thread serves.
-    """
-    outcome: Future[float] = Future()
-
-    def run() -> None:
-        try:
-            with torch.inference_mode(False), torch.enable_grad():
-                outcome.set_result(function())
-        except BaseException as failure:
-            outcome.set_exception(failure)
-
-    try:
-        threading.Thread(target=run).start()
-    except RuntimeError:
-        run()
-    return outcome.result()
-
-
 def verify(trial: Trial) -> None:
     """Raise `KernelFailure` if the kernel is wrong."""
     # This one wait for the device is ours, and no fault of the user's code.
@@ -187,7 +163,7 @@ def verify(trial: Trial) -> None:
     if strictness:
         torch.cuda.set_sync_debug_mode(0)
     try:
-        found = _in_a_fresh_thread(lambda: _least_error(trial, trial.sizes))
+        found = graphs.in_a_fresh_thread(lambda: _least_error(trial, trial.sizes))
     finally:
         if strictness:
             torch.cuda.set_sync_debug_mode(strictness)

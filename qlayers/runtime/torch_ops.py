@@ -117,10 +117,12 @@ def _waits(plan: Plan, tensors: Sequence[Tensor], wanted: str | None) -> bool:
     values = plan.symbols.values([size for x in tensors for size in x.shape])
     for stage in plan.forward:
         if stage.operation.name in jacobi.OPERATIONS:
-            sides = [value_of(size, values) for name, size in stage.sizes.items() if name != "batch"]
-            if not any([isinstance(side, int) and side <= jacobi.MAX_SIDE for side in sides]):
+            sizes, device = {name: value_of(size, values) for name, size in stage.sizes.items()}, tensors[0].device
+            if not jacobi.surely_fits(stage.operation.name, sizes):
                 return True
-            if server_of(stage, plan.symbols.estimates, tensors[0].device, wanted).backend == "reference":
+            if server_of(stage, plan.symbols.estimates, device, wanted).backend == "reference":
+                return True
+            if not jacobi.starts(device, stage.dtype.is_complex):
                 return True
     return False
 

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import qlayers as ql
-from qlayers.runtime import executor, graphs
+from qlayers.backends import graphs
+from qlayers.runtime import executor
 from tests.dropin.cases import D, G, V, assert_close
 from tests.dropin.test_freeze import only_pools
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 import triton
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import qlayers
 from qlayers.backends import jacobi, native
@@ -18,6 +18,9 @@ from qlayers.runtime import dispatch, executor
 
 PROCESSORS = 132  # of an H100
 _ONLY_ON_THE_HOST = ("empty", "new_empty", "resize", "set_", "_unsafe_view", "lift", "detach", "sym_", "is_", "_has_")
+_WAITING = {"tolist", "cpu", "lift_fresh", "_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
+_WAITING |= {"repeat_interleave", "_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_matrix_exp"}
+_WAITING |= {"linalg_pinv", "linalg_eig", "linalg_lstsq", "index by a mask"}
 _KEYS = "CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 
 
@@ -61,7 +64,8 @@ def _stub(operator, log):
         return operator(*args, **kwargs) if schema.returns else None
 
     def stub(*args, **kwargs):
-        log.append(name)
+        by_mask = "index" in name and any(getattr(x, "dtype", None) is torch.bool for x in tree_leaves(args[1:2]))
+        log.append("index by a mask" if by_mask else name)
         key = _layout((args, *kwargs.values()))
         if key not in known:
             count, known[key] = len(log), on_meta(args, kwargs)
@@ -121,6 +125,24 @@ def launching_by(launch_slowly, stream_of=lambda device: 0):
 
 
 @contextlib.contextmanager
+def _transfers_logged(log):
+    """Moves between the host and the device, which the CPU's own operators do not show."""
+
+    def logging(name, function):
+        return lambda *args, **kwargs: log.append(name) or function(*args, **kwargs)
+
+    methods = {name: logging(name, getattr(torch.Tensor, name)) for name in ("tolist", "cpu")}
+    with mock.patch.multiple(torch.Tensor, **methods), torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("lift_fresh", logging("lift_fresh", lambda x: x), "CPU")  # a tensor of Python's numbers
+        yield
+
+
+def waits_in(log):
+    """The launches that wait for the device or copy from the host. No CUDA graph can hold them."""
+    return {name for name in log if name in _WAITING or name.startswith(("unique", "_unique")) and "kernel" not in name}
+
+
+@contextlib.contextmanager
 def as_on_a_gpu():
     """Yield the log of launches, in which the names of our kernels end in `_kernel` and torch's operators do not."""
     log = []
@@ -133,6 +155,7 @@ def as_on_a_gpu():
         mock.patch.multiple(dispatch, _warn=lambda *_: None, target_of=lambda *_: "data-centre GPU"),
         mock.patch.object(executor.Bound, "_compiled", lambda *_: None),
         _torch_stubbed(log),
+        _transfers_logged(log),
     ):
         launch.limits.cache_clear()
         try:
