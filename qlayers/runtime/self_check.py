@@ -6,7 +6,7 @@ gradient, so a call that asks for fewer runs the same code with some parts left 
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch

@@ -139,7 +139,9 @@ def _transfers_logged(log):
 
 def waits_in(log):
     """The launches that wait for the device or copy from the host. No CUDA graph can hold them."""
-    return {name for name in log if name in _WAITING or name.startswith(("unique", "_unique")) and "kernel" not in name}
+    return {
+        name for name in log if name in _WAITING or (name.startswith(("unique", "_unique")) and "kernel" not in name)
+    }
 
 
 @contextlib.contextmanager
