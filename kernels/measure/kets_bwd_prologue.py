@@ -64,7 +64,8 @@ def measure_kets_bwd_prologue_kernel(
 ) -> None:
     """The first programs take tiles of the amplitudes' gradient, the next pack the vectors, and the last the kets."""
     KETS: tl.constexpr = TILES.kets
-    PARTS: tl.constexpr = TILES.vectors.parts
+    VECTORS: tl.constexpr = TILES.vectors
+    PARTS: tl.constexpr = VECTORS.parts
     pitch = pitch_of(width)
     across = pitch // CHUNK
     vector = (program() - tl.cdiv(rows, CHUNK) * across) * KETS.rows
@@ -91,7 +92,7 @@ def measure_kets_bwd_prologue_kernel(
             column = start + tl.arange(0, CHUNK)
             tl.store(operator_scales + down * whole_tiles(width) + column, inverse * UNIT_INVERSE, column < width)
     elif ket < 0:
-        pack_rows(vectors, vector_norms, vector_planes, vector, width // PARTS, dim, TILES.vectors)
+        pack_rows(vectors, vector_norms, vector_planes, vector, width // PARTS, dim, VECTORS)
     elif kets is not None:
         place = ket + tl.arange(0, KETS.rows)
         source = ket_at(order, slots, place)

@@ -1,6 +1,5 @@
 """The matrix of a mixture, complex or packed."""
 
-
 from qlayers.backends import Call
 from qlayers.kernels.matrix import mixture_matrix
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
 
 @triton.jit
-def _product(sizes: Any, BEGIN: tl.constexpr, END: tl.constexpr) -> tl.tensor:
+def _product(sizes: tl.tuple, BEGIN: tl.constexpr, END: tl.constexpr) -> tl.tensor:
     product = tl.full((), 1, tl.int64)
     for axis in tl.static_range(BEGIN, END):
         product *= sizes[axis]
@@ -45,14 +45,18 @@ def _product(sizes: Any, BEGIN: tl.constexpr, END: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _coordinate(index: tl.tensor, sizes: Any, AXIS: tl.constexpr, BEGIN: tl.constexpr, END: tl.constexpr) -> tl.tensor:
+def _coordinate(
+    index: tl.tensor, sizes: tl.tuple, AXIS: tl.constexpr, BEGIN: tl.constexpr, END: tl.constexpr
+) -> tl.tensor:
     """Along one of the axes from `BEGIN` to `END`, through which the index counts."""
     quotient = index // _product(sizes, AXIS + 1, END)
     return quotient if AXIS == BEGIN else quotient % sizes[AXIS]
 
 
 @triton.jit
-def _offsets(index: tl.tensor, sizes: Any, TERM: tl.constexpr, BEGIN: tl.constexpr, END: tl.constexpr) -> tl.tensor:
+def _offsets(
+    index: tl.tensor, sizes: tl.tuple, TERM: tl.constexpr, BEGIN: tl.constexpr, END: tl.constexpr
+) -> tl.tensor:
     """How far those axes move an operand with the axes `TERM`."""
     offset = index * 0
     for place in tl.static_range(len(TERM)):
@@ -67,13 +71,15 @@ def _sum_tile(
     first: tl.tensor,
     second: tl.tensor,
     out: tl.tensor,
-    sizes: Any,
+    sizes: tl.tuple,
     span: tl.tensor,
     scale: tl.tensor,
     LAYOUT: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> None:
     KEPT: tl.constexpr = LAYOUT.kept
+    FIRST: tl.constexpr = LAYOUT.first
+    SECOND: tl.constexpr = LAYOUT.second
     # Neighbouring threads take the last axis of a tile, so it should be the one along which memory is contiguous.
     SUMMED: tl.constexpr = 1 if LAYOUT.sums_innermost else 0
     count, terms = _product(sizes, 0, KEPT), _product(sizes, KEPT, LAYOUT.axes)
@@ -86,8 +92,8 @@ def _sum_tile(
             twin = _coordinate(index, sizes, LAYOUT.twins[axis], 0, KEPT)
             live = live & (_coordinate(index, sizes, axis, 0, KEPT) == twin)
     first_row, second_row = (
-        _offsets(index, sizes, LAYOUT.first, 0, KEPT),
-        _offsets(index, sizes, LAYOUT.second, 0, KEPT),
+        _offsets(index, sizes, FIRST, 0, KEPT),
+        _offsets(index, sizes, SECOND, 0, KEPT),
     )
     local = tl.expand_dims(tl.arange(0, TERMS).to(tl.int64), 1 - SUMMED)
     WHOLE: tl.constexpr = second is None and first.dtype.element_ty != tl.float32
@@ -97,11 +103,11 @@ def _sum_tile(
     for start in range(share * span, end, TERMS):
         term = start + local
         inside = live & (term < end)
-        places = first_row + _offsets(term, sizes, LAYOUT.first, KEPT, LAYOUT.axes)
+        places = first_row + _offsets(term, sizes, FIRST, KEPT, LAYOUT.axes)
         x, y = gather_numbers(first, places, inside, LAYOUT.parts[0])
         x, y = x.to(re.dtype), (y * LAYOUT.signs[0]).to(re.dtype)
         if second is not None:
-            places = second_row + _offsets(term, sizes, LAYOUT.second, KEPT, LAYOUT.axes)
+            places = second_row + _offsets(term, sizes, SECOND, KEPT, LAYOUT.axes)
             u, v = gather_numbers(second, places, inside, LAYOUT.parts[1])
             x, y = multiply(x, y, u, v * LAYOUT.signs[1], LAYOUT.parts[0], LAYOUT.parts[1])
         re, im = re + x, im + y
