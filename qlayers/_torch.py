@@ -80,12 +80,15 @@ fp32_precision: Callable[[str, str], str] = _find(
 )
 
 
-def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: str = "cpu") -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 # Inductor's allocator, which skips the dispatcher. `torch.empty` would be a tenth of a small call.
 empty_on_cpu: Callable[..., Tensor] = _find("torch:_C._dynamo.guards._empty_strided_cpu", _empty_strided)
+empty_on_current_gpu: Callable[..., Tensor] = _find(
+    "torch:_C._dynamo.guards._empty_strided_cuda", functools.partial(_empty_strided, device="cuda")
+)
 
 
 def run_while_tracing(function: Any) -> Any:

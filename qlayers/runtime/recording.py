@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -39,23 +38,48 @@ _CALLS = (_FACTORIES - _ALLOCATIONS) | _names(
 _CONSTANTS = int, float, complex, str, torch.dtype, torch.device, torch.memory_format, type(None), type(Ellipsis)
 
 
-@dataclass(eq=False)
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> Layout:
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
 class Buffer:
-    """Memory that lies elsewhere in each call."""
+    """A tensor that lies elsewhere in each call. A replay allocates it, unless it is given or torch returns it."""
 
-    address: int  # in the recorded call
-    layout: tuple[tuple[int, ...], torch.dtype] | None = None  # None unless the replay has to allocate it
+    def __init__(self, recorded: Tensor, is_allocated: bool = False) -> None:
+        self.address, self.nbytes, self.is_conj = recorded.data_ptr(), recorded.nbytes, recorded.is_conj()
+        self.layout, self.is_allocated = Layout.of(recorded), is_allocated
+
+    def within(self, tensors: dict[Buffer, Tensor]) -> Tensor:
+        return tensors[self]
 
 
-@dataclass(eq=False)
 class View:
-    """How to take a view of a buffer again."""
+    """A view of a buffer, which may take complex numbers as pairs of real ones, or the reverse."""
 
-    buffer: Buffer
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    piece: int | None  # which one, if the function returns several
+    def __init__(self, buffer: Buffer, recorded: Tensor) -> None:
+        self.buffer, self.conjugates = buffer, recorded.is_conj() != buffer.is_conj
+        self.splits = buffer.layout.dtype.is_complex and not recorded.is_complex()
+        self.joins = recorded.is_complex() and not buffer.layout.dtype.is_complex
+        self.shape, self.strides, dtype = Layout.of(
+            torch.view_as_real(_as_stored(recorded)) if self.joins else recorded
+        )
+        self.offset = (recorded.data_ptr() - buffer.address) // dtype.itemsize if recorded.numel() else 0
+
+    def within(self, tensors: dict[Buffer, Tensor]) -> Tensor:
+        whole = torch.view_as_real(tensors[self.buffer]) if self.splits else tensors[self.buffer]
+        view = whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
+        view = torch.view_as_complex(view) if self.joins else view
+        return view.conj() if self.conjugates else view
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    return tensor.conj() if tensor.is_conj() else tensor
 
 
 class Pointer(NamedTuple):
@@ -96,36 +120,24 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _mapped(function, item) for name, item in value.items()}
-    if isinstance(value, tuple | list):
-        return (list if isinstance(value, list) else tuple)([_mapped(function, item) for item in value])
-    return function(value)
+    """Of an argument, which may be a list of tensors."""
+    return type(value)([*map(function, value)]) if type(value) in (tuple, list) else function(value)
 
 
-def _rebuilt(tensors: dict[Buffer, Tensor], value: Any) -> Any:
-    """An argument, with the tensors of this call."""
+def _rebuilt(value: Any, tensors: dict[Buffer, Tensor]) -> Any:
     kind = type(value)
-    if kind is Buffer:
-        return tensors[value]
-    if kind is View:
-        found = _called(value.function, value.args, value.kwargs, tensors)
-        return found if value.piece is None else found[value.piece]
-    return kind([_rebuilt(tensors, item) for item in value]) if kind is tuple or kind is list else value
+    if kind is Buffer or kind is View:
+        return value.within(tensors)
+    return kind([_rebuilt(item, tensors) for item in value]) if kind is tuple or kind is list else value
 
 
-def _called(function: Any, args: Any, kwargs: dict[str, Any], tensors: dict[Buffer, Tensor]) -> Any:
-    return function(*[_rebuilt(tensors, x) for x in args], **{name: _rebuilt(tensors, x) for name, x in kwargs.items()})
-
-
-def _new_results(call: Callable[..., Any], places: list[int], tensors: dict[Buffer, Tensor]) -> list[Tensor]:
-    found = call(tensors)
-    results = found if isinstance(found, tuple) else (found,)
-    return [results[place] for place in places]
-
-
-def _buffer_of(source: Buffer | View) -> Buffer:
-    return source if isinstance(source, Buffer) else source.buffer
+def _call_again(
+    function: Any, args: list[Any], kwargs: dict[str, Any], new: list[int], tensors: dict[Buffer, Tensor]
+) -> list[Tensor]:
+    """Call a function on the tensors of this call, and return those of its results that are new."""
+    named = {name: _rebuilt(x, tensors) for name, x in kwargs.items()} if kwargs else kwargs
+    found = function(*[_rebuilt(x, tensors) for x in args], **named)
+    return [found[place] for place in new] if isinstance(found, tuple) else [found] * len(new)
 
 
 class Recorder(TorchFunctionMode):
@@ -137,9 +149,9 @@ class Recorder(TorchFunctionMode):
     def __init__(self, launching: Any, given: Sequence[tuple[Tensor, Buffer]]) -> None:
         super().__init__()
         self.launching, self.device = launching, given[0][0].device
-        self.sources = WeakIdKeyDictionary()  # the buffer or view that each tensor is
+        self.buffers = WeakIdKeyDictionary()  # the one in which each tensor lies
         for tensor, buffer in given:
-            self.sources[tensor] = buffer
+            self.buffers[tensor] = buffer
         self.events: list[Launch | TorchCall] = []
         self.constants: list[Tensor] = []
         self.complete = True  # whether the events are all that the stage did
@@ -150,7 +162,7 @@ class Recorder(TorchFunctionMode):
         outer, listener.on_launch = listener.on_launch, self._on_launch
         try:
             with self:
-                self.complete = torch.empty(0, device=self.device) in self.sources  # modes can be turned off
+                self.complete = torch.empty(0, device=self.device) in self.buffers  # modes can be turned off
                 stage()
         finally:
             listener.on_launch = outer
@@ -166,24 +178,35 @@ class Recorder(TorchFunctionMode):
         return is_new
 
     def _address(self, argument: Any) -> Any:
-        if not isinstance(argument, Tensor):
-            return argument
-        source, address = self._source(argument), argument.data_ptr()
-        if source is argument or not address:  # an empty tensor has no address
-            return address
-        return Pointer(_buffer_of(source), address - _buffer_of(source).address)
+        buffer = self._buffer_of(argument)
+        if buffer is None or not argument.numel():  # an empty tensor has no address
+            return argument.data_ptr() if isinstance(argument, Tensor) else argument
+        return Pointer(buffer, argument.data_ptr() - buffer.address)
 
-    def _source(self, argument: Any) -> Any:
-        if isinstance(argument, Tensor) and argument not in self.sources:
+    def _stand_in(self, argument: Any) -> Any:
+        buffer = self._buffer_of(argument)
+        if buffer is None:
+            return argument
+        found = argument.data_ptr(), Layout.of(argument), argument.is_conj()
+        return buffer if found == (buffer.address, buffer.layout, buffer.is_conj) else View(buffer, argument)
+
+    def _buffer_of(self, argument: Any) -> Buffer | None:
+        if not isinstance(argument, Tensor):
+            return None
+        if argument not in self.buffers:
             self.constants.append(argument)
-        return self.sources.get(argument, argument) if isinstance(argument, Tensor) else argument
+        return self.buffers.get(argument)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if self.complete and not self._paused:
-            name = getattr(function, "__name__", "")
-            name = getattr(function.__self__, "__name__", "") if name == "__get__" else name  # a property
-            self.complete = name in _QUESTIONS or self._note(name, function, args, kwargs or {}, result)
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        name = getattr(function.__self__, "__name__", "") if name == "__get__" else name  # a property
+        if self._paused or not self.complete or name in _QUESTIONS:
+            return function(*args, **kwargs)
+        outs = [x for x in _leaves(kwargs.get("out")) if isinstance(x, Tensor)]
+        layouts = [*map(Layout.of, outs)]
+        result = function(*args, **kwargs)
+        resized = layouts != [*map(Layout.of, outs)]
+        self.complete = not resized and self._note(name, function, args, kwargs, result)
         return result
 
     def _note(self, name: str, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
@@ -192,30 +215,31 @@ class Recorder(TorchFunctionMode):
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         if not all([isinstance(x, (Tensor, *_CONSTANTS)) for x in arguments]):
             return False
-        if not all([isinstance(x, Tensor) and x.device == self.device for x in (*results, *tensors)]):
+        if not all(
+            [isinstance(x, Tensor) and x.device == self.device and not x.is_neg() for x in (*results, *tensors)]
+        ):
             return False
         # A tensor in any other place than the first may stand for a size, which would then depend on its value.
         sized = len(tensors) == (name not in _FACTORIES) or name == "view_as"
         if name in _ALLOCATIONS:
-            self.sources[result] = Buffer(result.data_ptr(), (tuple(result.shape), result.dtype))
+            self.buffers[result] = Buffer(result, is_allocated=True)
             return sized and result.is_contiguous()
-        if name in _VIEWS and sized and all([x.untyped_storage() is tensors[0].untyped_storage() for x in results]):
-            if tensors[0] in self.sources:
-                recipe = _buffer_of(self.sources[tensors[0]]), function, *_mapped(self._source, (args, kwargs))
-                for piece, view in enumerate(results):
-                    self.sources.setdefault(view, View(*recipe, piece if results is result else None))
+        if name in _VIEWS and sized and all([_is_view(x, tensors[0]) for x in results]):
+            if tensors[0] in self.buffers:
+                self.buffers.update([(view, self.buffers[tensors[0]]) for view in results])
             return True
         if name not in _CALLS or (not sized and name in _VIEWS | _FACTORIES):
             return False
-        call = functools.partial(_called, function, *_mapped(self._source, (args, kwargs)))
-        reads = [_buffer_of(self.sources[x]) for x in tensors if x in self.sources]
-        new = {place: Buffer(x.data_ptr()) for place, x in enumerate(results) if all([x is not y for y in tensors])}
-        for place, buffer in new.items():
-            self.sources[results[place]] = buffer
-        self.events.append(TorchCall(functools.partial(_new_results, call, [*new]), reads, [*new.values()]))
-        # An `out` of another shape is given new memory.
-        return all([self._has_not_moved(x) for x in tensors])
+        new = [place for place, x in enumerate(results) if all([x is not y for y in tensors])]
+        if any([results[place].untyped_storage() is x.untyped_storage() for place in new for x in tensors]):
+            return False
+        given = [_mapped(self._stand_in, x) for x in args], {k: _mapped(self._stand_in, x) for k, x in kwargs.items()}
+        reads, writes = [self.buffers[x] for x in tensors if x in self.buffers], [Buffer(results[x]) for x in new]
+        self.buffers.update(zip([results[place] for place in new], writes, strict=True))
+        self.events.append(TorchCall(functools.partial(_call_again, function, *given, new), reads, writes))
+        return True
 
-    def _has_not_moved(self, tensor: Tensor) -> bool:
-        source = self.sources.get(tensor)
-        return not isinstance(source, Buffer) or source.address == tensor.data_ptr()
+
+def _is_view(tensor: Tensor, base: Tensor) -> bool:
+    """Of the same numbers, and not of their bits as another type."""
+    return tensor.untyped_storage() is base.untyped_storage() and tensor.dtype.to_real() is base.dtype.to_real()

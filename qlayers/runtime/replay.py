@@ -7,39 +7,37 @@ Each call allocates its own workspace on the current stream, so threads, streams
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qlayers import backends
+from qlayers import _torch, backends
 from qlayers.backends import graphs
 from qlayers.runtime.interpreters import Step, Stepwise, as_result
 from qlayers.runtime.precision import autocast_dtype
-from qlayers.runtime.recording import Buffer, Launch, Pointer, Recorder, TorchCall
+from qlayers.runtime.recording import Buffer, Launch, Layout, Pointer, Recorder, TorchCall
 from qlayers.runtime.stages import Block
 
 RUNS_BEFORE_RECORDING = 2  # recording costs several runs, which sizes that seldom return would not repay
 _MOST_RECORDINGS = 32  # of one pass, each for other alignments
 _LARGE = 2**24  # bytes; so large a buffer has memory of its own, for no longer than it is needed
 _ALIGNMENT = 256
-Returned = tuple[Buffer, tuple[int, ...], torch.dtype]
 
 
 class Segment(NamedTuple):
     """Buffers go by their numbers here."""
 
-    allocations: list[tuple[int, tuple[int, ...], torch.dtype]]
+    allocations: list[tuple[int, Layout]]
     # A launcher, its arguments, and for each pointer among them its place, its buffer and its offset.
     launches: list[tuple[Callable[..., None], list[Any], list[tuple[int, int, int]]]]
     calls: list[tuple[Callable[..., Sequence[Tensor]], list[tuple[Buffer, int]], list[int]]]  # at most one
     spent: list[int]
 
 
-def _bytes(buffer: Buffer) -> int:
-    return 0 if buffer.layout is None else math.prod(buffer.layout[0]) * buffer.layout[1].itemsize
+def _is_large(buffer: Buffer) -> bool:
+    return buffer.is_allocated and buffer.nbytes > _LARGE
 
 
 def _aligned(tensor: Tensor) -> Tensor:
@@ -52,7 +50,7 @@ def offsets_in_workspace(lives: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buf
     offsets, size, taken = {}, 0, list[tuple[int, int, int]]()
     for buffer, (first, last) in sorted(lives.items(), key=lambda item: item[1]):
         taken = sorted([x for x in taken if x[2] >= first])
-        offset, room = 0, -(-_bytes(buffer) // _ALIGNMENT) * _ALIGNMENT
+        offset, room = 0, -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
         for start, end, _ in taken:
             if offset + room <= start:
                 break
@@ -69,31 +67,31 @@ class Replay:
         self,
         events: Sequence[Launch | TorchCall],
         given: Sequence[Buffer],
-        returned: Sequence[Returned],
+        returned: Sequence[tuple[Buffer, Layout]],
         constants: Sequence[Tensor],
         device: torch.device,
     ) -> None:
-        self.device, self.constants = device, constants
+        self.device, self.index, self.constants = device, device.index, constants
+        self.empty = _torch.empty_on_current_gpu if device.type == "cuda" else _torch.empty_on_cpu
         self.stream_of = next((x.launcher.stream_of for x in events if isinstance(x, Launch)), lambda _: 0)
         lives: dict[Buffer, tuple[int, int]] = {}
         for time, buffers in enumerate([*[event.buffers for event in events], [x[0] for x in returned]]):
             lives |= {buffer: (lives.get(buffer, (time,))[0], time) for buffer in buffers}
         seen_by_torch = {buffer for event in events if isinstance(event, TorchCall) for buffer in event.buffers}
-        tensors = seen_by_torch | {x[0] for x in returned} | {x for x in lives if not x.layout or _bytes(x) > _LARGE}
+        tensors = seen_by_torch | {x[0] for x in returned} | {x for x in lives if not x.is_allocated or _is_large(x)}
         offsets, size = offsets_in_workspace({buffer: life for buffer, life in lives.items() if buffer not in tensors})
-        workspace = Buffer(0, ((size,), torch.uint8))
+        workspace = Buffer(torch.empty(size, dtype=torch.uint8, device="meta"), is_allocated=True)
         own = dict.fromkeys([*given, workspace, *[buffer for buffer in lives if buffer in tensors]])
         self._numbers = numbers = {buffer: number for number, buffer in enumerate(own)}
         self._homes = {x: (numbers[workspace], offsets[x]) if x in offsets else (numbers[x], 0) for x in lives}
         self.blanks = [None] * (len(own) - len(given))
         self.returned: list[tuple[int, Callable[[Tensor], Tensor] | None]] = []
-        for buffer, shape, dtype in returned:
-            as_allocated = buffer.layout is not None and buffer not in seen_by_torch
-            if as_allocated:
-                buffer.layout = shape, dtype
-            self.returned.append(
-                (numbers[buffer], None if as_allocated else functools.partial(as_result, shape, dtype))
-            )
+        for buffer, layout in returned:
+            if buffer.is_allocated and buffer not in seen_by_torch:
+                buffer.layout = layout
+            is_ready = buffer.is_allocated and buffer.layout == layout
+            view = None if is_ready else functools.partial(as_result, layout.shape, layout.dtype)
+            self.returned.append((numbers[buffer], view))
         if offsets:
             lives[workspace] = min([lives[x][0] for x in offsets]), max([lives[x][1] for x in offsets])
         self.segments = self._cut(events, {buffer: lives[buffer] for buffer in own if buffer in lives})
@@ -108,7 +106,7 @@ class Replay:
         segments, numbers = [Segment([], [], [], [])], self._numbers
         for time, event in enumerate([*events, None]):
             segment = segments[-1]
-            segment.allocations.extend([(numbers[x], *x.layout) for x in born[time] if x.layout is not None])
+            segment.allocations.extend([(numbers[x], x.layout) for x in born[time] if x.is_allocated])
             if event is None:
                 break
             if isinstance(event, Launch):
@@ -117,7 +115,7 @@ class Replay:
                 reads = [(x, numbers[x]) for x in event.reads]
                 segment.calls.append((event.run, reads, [numbers[x] for x in event.writes]))
             segment.spent.extend([numbers[x] for x in spent[time]])
-            if segment.calls or any([_bytes(x) > _LARGE for x in spent[time]]):
+            if segment.calls or any(map(_is_large, spent[time])):
                 segments.append(Segment([], [], [], []))
         return [segment for segment in segments if any(segment)]
 
@@ -133,19 +131,19 @@ class Replay:
         )
 
     def __call__(self, tensors: Sequence[Tensor], given_addresses: list[int]) -> list[Tensor]:
-        device, empty = self.device, torch.empty
-        if device.index is not None and device.index != torch.cuda.current_device():
+        device, index, empty = self.device, self.index, self.empty
+        if index is not None and index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(tensors, given_addresses)
         if self.constants and graphs.is_capturing(device):
             graphs.keep_for_good(self.constants)
         memory: list[Any] = [*tensors, *self.blanks]
         addresses: list[Any] = [*given_addresses, *self.blanks]
-        stream = self.stream_of(device.index)
+        stream = self.stream_of(index)
         for allocations, launches, calls, spent in self.segments:
-            for number, shape, dtype in allocations:
-                memory[number] = empty(shape, dtype=dtype, device=device)
-                addresses[number] = memory[number].data_ptr()
+            for number, layout in allocations:
+                memory[number] = tensor = empty(*layout)
+                addresses[number] = tensor.data_ptr()
             for run, recorded, pointers in launches:
                 arguments = recorded.copy()
                 arguments[3] = stream
@@ -189,7 +187,7 @@ class Replaying:
         stepwise, events, constants = self.stepwise, list[Launch | TorchCall](), list[Tensor]()
         # The recorder tells tensors apart by identity, and this call may pass one tensor where the next passes two.
         memory = dict(zip(stepwise.given, map(Tensor.detach, tensors), strict=True))
-        given = [Buffer(tensor.data_ptr()) for tensor in tensors]
+        given = [*map(Buffer, tensors)]
         buffers = dict(zip(stepwise.given, given, strict=True))
         for step in stepwise.steps:
             reads, writes = [[*dict.fromkeys([entry[1] for entry in group])] for group in (step.reads, step.writes)]
@@ -197,20 +195,20 @@ class Replaying:
             run = functools.partial(stepwise.run, step, memory)
             recorder.follow(run) if _is_triton(step) else run()
             if _is_triton(step) and recorder.complete:
-                buffers |= {block: recorder.sources[memory[block]] for block in writes}
+                buffers |= {block: recorder.buffers[memory[block]] for block in writes}
                 events += recorder.events
                 constants += recorder.constants
             elif not any([memory[block].numel() for block in writes]):
-                buffers |= {block: Buffer(0, (shape, block.dtype)) for _, block, shape in step.writes}
+                buffers |= {block: Buffer(memory[block], is_allocated=True) for block in writes}
             else:
                 memory |= {block: _aligned(memory[block]).detach() for block in writes}
-                buffers |= {block: Buffer(memory[block].data_ptr()) for block in writes}
+                buffers |= {block: Buffer(memory[block]) for block in writes}
                 whole = functools.partial(_run_whole, stepwise, step, {x: buffers[x] for x in reads}, writes)
                 events.append(TorchCall(whole, [buffers[x] for x in reads], [buffers[x] for x in writes]))
             for block in step.spent:
                 del memory[block]
         results = [as_result(shape, dtype, memory[block]) for block, shape, dtype in stepwise.returned]
-        returned = [(buffers[block], shape, dtype) for block, shape, dtype in stepwise.returned]
+        returned = [(buffers[x[0]], Layout.of(result)) for x, result in zip(stepwise.returned, results, strict=True)]
         return results, Replay(events, given, returned, constants, self.device)
 
 
