@@ -20,7 +20,15 @@ PROCESSORS = 132  # of an H100
 _ONLY_ON_THE_HOST = ("empty", "new_empty", "resize", "set_", "_unsafe_view", "lift", "detach", "sym_", "is_", "_has_")
 _WAITING = {"tolist", "cpu", "lift_fresh", "_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
 _WAITING |= {"repeat_interleave", "_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_matrix_exp"}
-_WAITING |= {"linalg_pinv", "linalg_eig", "linalg_lstsq", "index by a mask"}
+_WAITING |= {
+    "linalg_pinv",
+    "linalg_eig",
+    "linalg_lstsq",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
+    "index by a mask",
+}
 _KEYS = "CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 
 
@@ -139,9 +147,7 @@ def _transfers_logged(log):
 
 def waits_in(log):
     """The launches that wait for the device or copy from the host. No CUDA graph can hold them."""
-    return {
-        name for name in log if name in _WAITING or (name.startswith(("unique", "_unique")) and "kernel" not in name)
-    }
+    return _WAITING.intersection(log)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import pytest
 import torch
 import triton
 
+from qlayers import _torch
 from qlayers.backends import Kernel, KernelFailure, graphs
 from qlayers.backends import triton as backend
 from qlayers.kernels.common import launch
@@ -69,8 +70,9 @@ def stages(monkeypatch):
 
 
 @pytest.fixture
-def gpu(stages, forgetful):
+def gpu(stages, forgetful, monkeypatch):
     hasten()
+    monkeypatch.setattr(_torch, "empty_on_cpu", _torch._empty_strided)  # which fills new memory with NaN in these tests
     gpu = SimpleNamespace(launches=[], stream=7)
     with launching_by(functools.partial(Compiled, gpu.launches), lambda device: gpu.stream):
         yield gpu
@@ -133,6 +135,18 @@ def through_views(call):
     add_kernel(call.result, torch.view_as_real(pairs), torch.zeros(call.entries, dtype=torch.float32))
 
 
+def as_complex_numbers(call):
+    first = torch.view_as_complex(call.first.view(2, 3, 2)).mH.clone()  # not contiguous
+    back = torch.view_as_real(first.mH.resolve_conj()[1:]).clone()
+    whole = torch.cat([call.first[:6], back.reshape(-1)])
+    torch.add(whole.view(2, 6).mT, call.second.view(2, 6).mT, out=call.result.view(2, 6).mT)
+
+
+def into_a_resized_out(call):
+    total = torch.add(call.first, call.second, out=call.first.new_empty(0))
+    add_kernel(call.result, total, torch.zeros_like(total))
+
+
 def through_a_sort(call):
     values, order = call.first.sort()
     add_kernel(call.result, values, call.first.new_zeros(order.shape))
@@ -167,8 +181,8 @@ def writing_by_index(call):
 @pytest.mark.parametrize(
     ("wrapper", "is_replayed"),
     [
-        *[(wrapper, True) for wrapper in (through_views, through_a_sort, with_a_constant)],
-        *[(wrapper, False) for wrapper in (reading_a_value, indexing_by_a_value, writing_by_index)],
+        *[(wrapper, True) for wrapper in (through_views, as_complex_numbers, through_a_sort, with_a_constant)],
+        *[(wrapper, False) for wrapper in (reading_a_value, indexing_by_a_value, writing_by_index, into_a_resized_out)],
     ],
 )
 def test_a_wrapper_may_call_torch(wrapper, is_replayed, as_add, gpu, stages):
@@ -268,10 +282,10 @@ def test_buffers_share_space_only_when_their_lives_do_not_meet():
     lives = {}
     for _ in range(200):
         first = draw.randrange(100)
-        lives[Buffer(0, ((draw.randrange(1, 3000),), torch.uint8))] = first, first + draw.randrange(5)
+        lives[Buffer(torch.empty(draw.randrange(1, 3000), dtype=torch.uint8))] = first, first + draw.randrange(5)
     offsets, size = replay.offsets_in_workspace(lives)
-    spans = {x: (offset, offset + x.layout[0][0]) for x, offset in offsets.items()}
+    spans = {x: (offset, offset + x.nbytes) for x, offset in offsets.items()}
     for time in range(105):
         live = sorted(spans[x] for x, (first, last) in lives.items() if first <= time <= last)
         assert all(a[1] <= b[0] for a, b in zip(live, [*live[1:], (size,)], strict=False))
-    assert size < sum(x.layout[0][0] for x in lives) / 5 and not any(offset % 16 for offset in offsets.values())
+    assert size < sum(x.nbytes for x in lives) / 5 and not any(offset % 16 for offset in offsets.values())
