@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qlayers as ql
+from qlayers.runtime.replay import RUNS_BEFORE_RECORDING
 from tests.benchmarks import meters
 from tests.benchmarks.blocks import JOBS
 from tests.kernels.cases import DEVICE
@@ -29,6 +30,8 @@ def test_a_job_agrees_with_the_reference(name):
     step = stepper(name, job, job.ours)
     with ql.use_backend("triton"):
         found = step()
+        if DEVICE == "cuda":  # the last of these is a replay
+            assert all(map(torch.equal, [step() for _ in range(RUNS_BEFORE_RECORDING + 1)][-1], found))
     with ql.use_backend("reference"):
         expected = step()
     # Among so many maxima, rounding may crown another winner, and so move its gradient.
