@@ -15,9 +15,10 @@ SCRATCH_BYTES = 2**28
 _SHARED = ("vectors", "gate")
 
 
-def on_device(device: int, function: Callable[..., None], *arguments: Any) -> None:
+def on_device(device: int, function: Callable[..., Any], *arguments: Any) -> None:
     if device < 0 or device == torch.cuda.current_device():
-        return function(*arguments)
+        function(*arguments)
+        return
     with torch.cuda.device(device):
         function(*arguments)
 

@@ -13,18 +13,21 @@ import triton.language as tl
 from qlayers.kernels.common.launch import cdiv, limits
 from qlayers.kernels.common.tiles import program
 
-_STEPS = 8  # of a microsecond or two, so about what another launch costs the host
+_STEPS = 8  # each takes a microsecond or two, so together they cost about as much as a launch
 
 
 def is_short_walk(steps: int, programs: int, device: torch.device) -> bool:
-    """The more programs a processor has to switch between, the further each may walk."""
+    """Whether a loop of so many steps is quicker than another launch. Many programs hide each other's latency."""
     return steps <= _STEPS * max(2 * programs // limits(device).processors, 1)
 
 
 def schedule(
     by_token: tuple[bool, ...], batch: int, tokens: int, rows: int, device: torch.device
 ) -> list[tuple[int, int, int]]:
-    """The programs, the tokens of each, and the stages, for every launch of a kernel whose tile has so many rows."""
+    """For each launch, the number of programs, the tokens that each program takes, and the bits of its stages.
+
+    `by_token` says of each stage whether it works on single tokens or needs whole sequences. A tile has `rows` tokens.
+    """
     if not all(by_token) and is_short_walk(cdiv(tokens, rows), batch, device):
         sequences = max(rows // tokens, 1)
         return [(cdiv(batch, sequences), sequences * tokens, 2 ** len(by_token) - 1)]
@@ -33,6 +36,6 @@ def schedule(
 
 @triton.jit
 def own_tokens(span: tl.tensor, count: tl.tensor) -> Any:
-    """This program's first token and the end of its tokens, and its number among the programs that come after all."""
+    """This program's range of tokens, and its number among the extra programs that have none, or a negative one."""
     first = program() * span
     return first, tl.minimum(first + span, count), program() - tl.cdiv(count, span)

@@ -19,7 +19,7 @@ WORTHWHILE = 2**25  # real multiply-adds for each processor: tens of microsecond
 
 
 class Order(NamedTuple):
-    """A stand-in with no slots leaves the order as it is, and is read by the same compiled kernels."""
+    """The kets in sorted order. With zero slots the order is unchanged, and the same compiled kernels read it."""
 
     table: Tensor  # int32 in a float32 tensor: each slot's ket, how many count, each sequence's first slot, and the end
     slots: int
@@ -45,7 +45,7 @@ def first_slot(order: tl.tensor, slots: tl.tensor, sequence: tl.tensor, tokens: 
 
 @kernel
 def sort_padding_kernel(norms: tl.tensor, order: tl.tensor, kets: tl.int64, tokens: tl.int64, span: tl.int64) -> None:
-    """Those that count fill the slots from the front, in their order, and the others from the back."""
+    """Kets of nonzero norm fill the slots from the front, in their order. Padding fills them from the back."""
     order = order.to(tl.pointer_type(tl.int32))
     first, local = program() * span, tl.arange(0, BLOCK)
     counts = tl.full((BLOCK,), 0, tl.int32)
@@ -66,7 +66,7 @@ def sort_padding_kernel(norms: tl.tensor, order: tl.tensor, kets: tl.int64, toke
 
 
 def span_of_a_scan(count: int) -> int:
-    """Each program counts all that lies before its own span, so there must be few."""
+    """The entries that each program of a scan takes. Each also reads all before its own, so there are at most 64."""
     return cdiv(count, 64 * BLOCK.value) * BLOCK.value
 
 

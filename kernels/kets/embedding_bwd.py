@@ -84,7 +84,7 @@ def embedding_bwd_kernel(
     SOFTMAX: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program a row: segments differ too much in length to walk in step."""
+    """Each row has its own program, since rows differ too much in their numbers of tokens to share a loop."""
     first, last = tl.load(bounds + program()), tl.load(bounds + program() + 1)
     one = tl.arange(0, 1).to(tl.int64)
     row, inside = program() + one, one == 0

@@ -37,9 +37,10 @@ def read_frame(
     ALIKE: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> Any:
-    """A tile of kets, the incoming gradient in the same coordinates, and its part that only the phase can follow.
+    """A tile of kets, the incoming gradient in the same coordinates, and the part of it that goes to the phases.
 
-    Entries of the gradient have so many parts. Kets that are not `ALIKE` in that are amplitudes.
+    Each entry of the gradient has `PARTS` real numbers. So has each entry of the kets if they are `ALIKE`, and
+    otherwise they are amplitudes.
     """
     if ALIKE:
         ket, along, across = load(state, row, live, PARTS * start, PARTS * dim, incoming.shape[1]), incoming, incoming

@@ -16,7 +16,7 @@ from qlayers.kernels.pool.max_gradient import Winners
 
 
 def measure(call: Call) -> Tensor:
-    """The forward pass of a call like `factored`'s. Return the coefficients."""
+    """The forward pass of a call like that of `measure_kets`. Return the coefficients."""
     kets, split = call.kets, splits(call)
     width = call.dim * (2 if kets.is_complex() else 1)
     planes = (

@@ -16,7 +16,7 @@ from qlayers.kernels.measure.kets_bwd_prologue import CHUNK, TILE, Product, whol
 _BAND = tl.constexpr(16)  # rows of tiles that run together and share their operands in the L2 cache
 _OPTIONS = Options(num_warps=8, num_stages=3)
 _LONGEST_SPAN = 2**24
-_PATIENCE = 32  # the chunks that a program takes on before more terms, and a launch to add them, pay
+_MOST_CHUNKS = 32  # chunks for each program, past which more partial sums repay the launch that adds them
 
 
 @triton.jit
@@ -205,7 +205,10 @@ def measure_kets_bwd_kernel(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    """The first programs share the kets that count among the terms of `out`. The others fill `images`."""
+    """Both backward products. The first programs fill `out` with the vectors' gradient, in `terms` partial sums.
+
+    The others fill `images`, from which the kets' gradient follows.
+    """
     across, local = tl.cdiv(columns, TILE), tl.arange(0, TILE)
     tiles = tl.cdiv(width, TILE) * across
     later = tl.program_id(0) - terms.to(tl.int32) * tiles
@@ -321,7 +324,7 @@ def backward_products(
     tiles = cdiv(width, TILE.value) * across
     if to_vectors.weighed is not None:
         chunks = cdiv(rows, CHUNK.value)
-        terms = min(limits(norms.device).processors // tiles, chunks // 4, max(FEW_TERMS, chunks // _PATIENCE))
+        terms = min(limits(norms.device).processors // tiles, chunks // 4, max(FEW_TERMS, chunks // _MOST_CHUNKS))
         terms = max(terms, cdiv(rows, _LONGEST_SPAN))
         out = floats(norms, terms, width, columns)
     programs = terms * tiles + (0 if images is None else cdiv(rows, TILE.value) * across)

@@ -43,7 +43,7 @@ def unit_tile(
 
 
 @triton.jit
-def _turned(
+def _times_diagonal(
     re: tl.tensor,
     im: tl.tensor,
     gamma: tl.tensor,
@@ -53,7 +53,7 @@ def _turned(
     SIGN: tl.constexpr,
     COMPLEX: tl.constexpr,
 ) -> Any:
-    """Rows times a state's row of `gamma`, or with a negative sign its conjugate. Real rows feel its real part."""
+    """Multiply rows entrywise by a state's `gamma`, conjugated if the sign is negative. Real rows use its real part."""
     column = start + tl.arange(0, BLOCK)
     x = tl.load(gamma + 2 * (state * dim + column), column < dim, 0.0)[None, :]
     if COMPLEX:
@@ -62,6 +62,38 @@ def _turned(
     else:
         re = re * x
     return re, im
+
+
+@triton.jit
+def store_inner_products(
+    first: tl.tensor,
+    second: tl.tensor,
+    norms: tl.tensor,
+    other_norms: tl.tensor,
+    gamma: tl.tensor,
+    out: tl.tensor,
+    state: tl.tensor,
+    r: tl.tensor,
+    s: tl.tensor,
+    end: tl.tensor,
+    tokens: tl.tensor,
+    others: tl.tensor,
+    dim: tl.tensor,
+    COMPLEX: tl.constexpr,
+) -> None:
+    """One tile of ⟨x_r|y_s⟩, or with `gamma` of ⟨x_r|Γ|y_s⟩, for s below `end`."""
+    re, im = tl.full((TILE, TILE), 0, tl.float32), tl.full((TILE, TILE), 0, tl.float32)
+    for start in range(0, dim, BLOCK):
+        x_re, x_im = unit_tile(first, norms, state * tokens + r, r < tokens, start, dim, COMPLEX)
+        y_re, y_im = unit_tile(second, other_norms, state * others + s, s < end, start, dim, COMPLEX)
+        if gamma is not None:
+            y_re, y_im = _times_diagonal(y_re, y_im, gamma, state, start, dim, 1.0, COMPLEX)
+        re, im = add_product(re, im, x_re, -x_im, tl.trans(y_re), tl.trans(y_im), 1 + COMPLEX, 1 + COMPLEX)
+    places = out + ((2 * state * tokens + r) * others)[:, None] + s[None, :]
+    inside = (r < tokens)[:, None] & (s < end)[None, :]
+    tl.store(places, re, inside)
+    if COMPLEX:
+        tl.store(places + tokens * others, im, inside)
 
 
 @kernel
@@ -77,22 +109,12 @@ def inner_products_kernel(
     dim: tl.tensor,
     COMPLEX: tl.constexpr,
 ) -> None:
-    """⟨x_r|y_s⟩, or with `gamma` ⟨x_r|Γ|y_s⟩."""
     down, across = tl.cdiv(tokens, TILE), tl.cdiv(others, TILE)
     state = program() // across // down
     r, s = program() // across % down * TILE + tl.arange(0, TILE), program() % across * TILE + tl.arange(0, TILE)
-    re, im = tl.full((TILE, TILE), 0, tl.float32), tl.full((TILE, TILE), 0, tl.float32)
-    for start in range(0, dim, BLOCK):
-        x_re, x_im = unit_tile(first, norms, state * tokens + r, r < tokens, start, dim, COMPLEX)
-        y_re, y_im = unit_tile(second, other_norms, state * others + s, s < others, start, dim, COMPLEX)
-        if gamma is not None:
-            y_re, y_im = _turned(y_re, y_im, gamma, state, start, dim, 1.0, COMPLEX)
-        re, im = add_product(re, im, x_re, -x_im, tl.trans(y_re), tl.trans(y_im), 1 + COMPLEX, 1 + COMPLEX)
-    places = out + ((2 * state * tokens + r) * others)[:, None] + s[None, :]
-    inside = (r < tokens)[:, None] & (s < others)[None, :]
-    tl.store(places, re, inside)
-    if COMPLEX:
-        tl.store(places + tokens * others, im, inside)
+    store_inner_products(
+        first, second, norms, other_norms, gamma, out, state, r, s, others, tokens, others, dim, COMPLEX
+    )
 
 
 @triton.jit
@@ -112,9 +134,9 @@ def apply_mixture(
     FIRST: tl.constexpr,
     COMPLEX: tl.constexpr,
 ) -> Any:
-    """The mixture of `terms` kets applied to some of the `count` kets that it meets, which may be the `FIRST`'s.
+    """Apply a mixture of `terms` kets to a tile of the other mixture's `count` kets. `FIRST` says whose those are.
 
-    With `pulls`, so many of its kets as `each` are scaled by one of those.
+    With `pulls`, each run of `each` kets of the applied mixture is scaled by one entry of `pulls`.
     """
     re, im = tl.full((TILE, BLOCK), 0, tl.float32), tl.full((TILE, BLOCK), 0, tl.float32)
     for top in range(0, terms, TILE):
@@ -151,7 +173,11 @@ def overlap_bwd_kernel(
     FIRST: tl.constexpr,
     COMPLEX: tl.constexpr,
 ) -> None:
-    """The images H ψ. An overlap's H is a sum of the other states; a diagonal's is (Γσ + σΓ†) / 2 or its mirror."""
+    """H ψ for each ket ψ of one mixture, where H is the gradient of that mixture's matrix.
+
+    For an overlap, H is a weighted sum of the other states. For a diagonal with the gradient Γ, the first mixture has
+    H = (Γσ + σΓ†) / 2, and the second has (Γ†ρ + ρΓ) / 2.
+    """
     down, blocks = tl.cdiv(count, TILE), tl.cdiv(dim, BLOCK)
     state, start = program() // blocks // down, tl.program_id(0) % blocks * BLOCK
     own = program() // blocks % down * TILE + tl.arange(0, TILE)
@@ -161,7 +187,7 @@ def overlap_bwd_kernel(
         products, kets, norms, shares, pulls, state, own, count, terms, each, start, dim, FIRST, COMPLEX
     )
     if turned_products is not None:
-        re, im = _turned(re, im, upstream, state, start, dim, 1.0 if FIRST else -1.0, COMPLEX)
+        re, im = _times_diagonal(re, im, upstream, state, start, dim, 1.0 if FIRST else -1.0, COMPLEX)
         more_re, more_im = apply_mixture(
             turned_products, kets, norms, shares, None, state, own, count, terms, each, start, dim, FIRST, COMPLEX
         )
@@ -188,19 +214,28 @@ def _sides(call: Call, positions: int) -> tuple[Call, Call]:
     return side("first", "", call.batch), side("second", "other_", call.batch * positions)
 
 
-def _inner(call: Call, positions: int, gamma: Tensor | None, out: Tensor) -> Tensor:
+def _inner(call: Call, positions: int, gamma: Tensor | None, out: Tensor, runs: bool = True) -> Tensor:
     others = positions * call.other_tokens
     programs = call.batch * cdiv(call.tokens, TILE.value) * cdiv(others, TILE.value)
     tensors = call.first, call.second, call.norms, call.other_norms, gamma, out
-    launch(inner_products_kernel, programs, OPTIONS, *tensors, call.tokens, others, call.dim, call.first.is_complex())
+    launch(
+        inner_products_kernel,
+        programs * runs,
+        OPTIONS,
+        *tensors,
+        call.tokens,
+        others,
+        call.dim,
+        call.first.is_complex(),
+    )
     return out
 
 
-def inner_products(call: Call, positions: int) -> None:
-    """Fill the norms and shares of both mixtures, and their products."""
+def inner_products(call: Call, positions: int, with_products: bool = True) -> None:
+    """Fill the norms and shares of both mixtures, and their products, whose kernel otherwise only compiles."""
     for side in _sides(call, positions):
         prepare(side, side.shares, None, None)
-    _inner(call, positions, None, call.products)
+    _inner(call, positions, None, call.products, with_products)
 
 
 def pull_back_both(call: Call, positions: int, diagonal: bool) -> None:

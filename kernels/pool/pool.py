@@ -18,8 +18,8 @@ from qlayers.kernels.kets.embedding_bwd import empty_keys, sort_by_row
 from qlayers.kernels.kets.mixture_weights import coefficient, coefficients, extent, row_and_norm, totals
 from qlayers.kernels.pool.max_gradient import NO_MAXIMUM, Winners, received
 
-LANES = tl.constexpr(16)  # rows of a tile: so many sets in step, or so many tokens of one
-_IN_STEP = tl.constexpr(8)  # the most tokens of sets that walk in step
+LANES = tl.constexpr(16)  # rows of a tile, which hold different short sets or the tokens of one long set
+_IN_STEP = tl.constexpr(8)  # the most tokens of a short set
 # The same sum must give the same bits wherever it lies in a tile, or ties under a maximum would be lost.
 OPTIONS = Options(enable_fp_fusion=False, maxnreg=184)  # left to choose, the assembler spills
 
@@ -104,7 +104,10 @@ def pool_fwd_kernel(
     BOUNDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes every `groups`th set, which parts frequent words: they tend to have neighbouring ids."""
+    """A program takes every `groups`th set. That spreads out frequent words, which tend to have neighbouring ids.
+
+    It sums its short sets side by side, one in each lane, and then its long sets one by one, with all the lanes.
+    """
     blocks, lane = tl.cdiv(features, BLOCK), tl.arange(0, LANES).to(tl.int64)
     group, start = program() // blocks, tl.program_id(0) % blocks * BLOCK
     if wins is None:

@@ -50,10 +50,12 @@ def checked_offsets(offsets: object, name: str, tokens: tuple[int, ...], owner: 
     readable = offsets.is_cpu and runs_eagerly(offsets)
     if readable and (longest := native.longest_set(offsets, tokens[0])) >= 0:
         return offsets, carrier(offsets, longest)
-    sizes = torch.cat([offsets, offsets.new_full((1,), tokens[0])])[1:] - offsets
-    checks.forbid(
-        torch.cat([offsets[:1] != 0, sizes < 0]),
+    message = (
         "offsets must start at zero, never fall and not pass the number of tokens; for sets of given sizes they are "
-        "sizes.cumsum(0) - sizes",
+        "sizes.cumsum(0) - sizes"
     )
+    if checks.offsets_in_one_launch(offsets, tokens[0], message):
+        return offsets, None
+    sizes = torch.cat([offsets, offsets.new_full((1,), tokens[0])])[1:] - offsets
+    checks.forbid(torch.cat([offsets[:1] != 0, sizes < 0]), message)
     return offsets, carrier(offsets, int(sizes.max())) if readable and len(sizes) else None

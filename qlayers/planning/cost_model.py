@@ -48,6 +48,7 @@ _CPU_WITHOUT_KERNELS = {
 _DATA_CENTRE = {
     "": Work(1e-4, 0.004, 0.004, 0, 4e4),
     "einsum": Work(0.004, 0.004, 0, 0, 5e4),
+    "reduced_matrix": Work(1e-3, 0.007, 0, 0, 4e4),  # not measured: it multiplies without the tensor cores
     "matmul": Work(2e-4, 0.005, 0, 0, 6e4),
     "measure_kets": Work(4.2e-5, 0.024, 0.024, 0, 1.2e5),
     "measure_kets_via_matrix": Work(6e-5, 0.02, 0.0018, 0, 2e5),

@@ -91,20 +91,36 @@ def forbid(violations: Tensor, message: str, error: Callable[[str], Exception] =
     _torch.assert_async(~violations.any(), message)
 
 
-def _forbid_in_one_launch(values: Tensor, mask: Tensor | None, limit: int | None, message: str) -> bool:
-    """Hand the check of an ordinary tensor on a GPU to a kernel. False means that torch must make it."""
+def _in_one_launch(values: Tensor, check: Callable[[Any], None]) -> bool:
+    """Run a check of an ordinary tensor on a GPU, given the Triton back end. False means that torch must make it."""
     key = "triton", "forbid", values.device
-    if not values.is_cuda or dispatch.forced() not in (None, "triton") or limit == 0 or key in dispatch.retired:
+    if not values.is_cuda or dispatch.forced() not in (None, "triton") or key in dispatch.retired:
         return False
-    triton: Any = backends.load("triton")
-    if triton.obstacle(values.device) or not (mask is None or (has_memory(mask) and mask.shape == values.shape)):
+    triton = backends.load("triton")
+    if triton.obstacle(values.device):
         return False
     try:
-        triton.forbid_outside(plain(values), None if mask is None else plain(mask), limit, message)
+        check(triton)
     except KernelFailure as failure:  # with no warning: the operation that follows will give one, if it fails too
         dispatch.retired[key] = str(failure)
         return False
     return True
+
+
+def _forbid_in_one_launch(values: Tensor, mask: Tensor | None, limit: int | None, message: str) -> bool:
+    if not values.is_cuda or limit == 0 or not (mask is None or (has_memory(mask) and mask.shape == values.shape)):
+        return False
+    return _in_one_launch(
+        values,
+        lambda triton: triton.forbid_outside(plain(values), None if mask is None else plain(mask), limit, message),
+    )
+
+
+def offsets_in_one_launch(offsets: Tensor, tokens: int, message: str) -> bool:
+    """Check on a GPU that offsets cut so many tokens into sets. False means that torch must make the check."""
+    return runs_eagerly(offsets) and _in_one_launch(
+        offsets, lambda triton: triton.range_check.forbid_bad_offsets(plain(offsets), tokens, message)
+    )
 
 
 def forbid_negative(values: Tensor, mask: Tensor | None, message: str) -> None:
@@ -137,16 +153,26 @@ def kets(name: str, value: object, shape: str, axes: int) -> Tensor:
         and certain(sizes[-1] > 1)
         and not certain(value.numel() == 0)
     ):
-        tolerance, matrices = max(1e-4, 4 * torch.finfo(value.dtype).eps), value.detach()
-        mistaken = ((trace_of(matrices) - 1).abs() <= max(tolerance, 2**-7)).all()  # as autocast leaves a trace
-        if may_hold(mistaken):
-            forbid(
-                mistaken & ((matrices - matrices.mH).abs() <= tolerance).all(),
-                f"{name} is a bare tensor, which means kets, but it is square, Hermitian and of trace one; wrap "
-                f"density matrices with DensityMatrix.from_dense({name}). To pass such kets, give 2 * {name} "
-                f"or ProductState(({name},))",
-            )
+        _forbid_density_matrices(name, value.detach())
     return value
+
+
+def _forbid_density_matrices(name: str, matrices: Tensor) -> None:
+    tolerance = max(1e-4, 4 * torch.finfo(matrices.dtype).eps)
+    trace_tolerance = max(tolerance, 2**-7)  # as autocast leaves a trace
+    message = (
+        f"{name} is a bare tensor, which means kets, but it is square, Hermitian and of trace one; wrap "
+        f"density matrices with DensityMatrix.from_dense({name}). To pass such kets, give 2 * {name} "
+        f"or ProductState(({name},))"
+    )
+    arguments = trace_tolerance, tolerance, message
+    if runs_eagerly(matrices) and _in_one_launch(
+        matrices, lambda triton: triton.range_check.forbid_density_matrices(plain(matrices), *arguments)
+    ):
+        return
+    mistaken = ((trace_of(matrices) - 1).abs() <= trace_tolerance).all()
+    if may_hold(mistaken):
+        forbid(mistaken & ((matrices - matrices.mH).abs() <= tolerance).all(), message)
 
 
 def per_token(name: str, value: object, tokens: tuple[int, ...], owner: Tensor, expanded: bool = True) -> Tensor:

@@ -25,7 +25,7 @@ TOLERANCE = {"float32": 1e-4, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 5e-2}
 CHECKED_DEVICES = ("cuda",)  # CPU kernels are compiled and tested beforehand
 _MOST_ENTRIES = 2**24
 # No tile grows with a dimension or with a number of operators or features beyond these.
-_LARGEST_DIM, _LARGEST_COUNT = 8192, 144
+_LARGEST_DIM, _LARGEST_COUNT = 8192, 256
 _LENGTHS = {"batch": 2, "tokens": 19, "sites": 9, "positions": 3, "windows": 2, "branches": 2, "symbols": 3}
 _DIMS = {"first_dim": 4, "second_dim": 5, "dim": 20}
 _passed: set[tuple[Any, ...]] = set()
@@ -126,7 +126,10 @@ def error(trial: Trial, sizes: Sizes) -> float:
         kernel.backward(call)
         found += [names[f"{name}_gradient"] for name in itertools.compress(operation.operands, numbers)]
         leaves = list(itertools.compress(wide, numbers))
-        exact += torch.autograd.grad(exact, leaves, [_widened(x) for x in upstream], materialize_grads=True)
+        # A result may depend on no leaf, as uniform weights do, so each leaf also gets a gradient of zero.
+        pairs = [(x, _widened(dx)) for x, dx in zip(exact, upstream, strict=True) if x.requires_grad]
+        outputs, gradients = zip(*pairs, *[(leaf, torch.zeros_like(leaf)) for leaf in leaves], strict=True)
+        exact += torch.autograd.grad(outputs, leaves, gradients)
     floor = 1 if 1 in sizes.values() else 1e-2  # the gradient of a unit ket of one entry is nothing but rounding
     return float(torch.tensor([_relative_error(a, b.detach(), floor) for a, b in zip(found, exact, strict=True)]).max())
 

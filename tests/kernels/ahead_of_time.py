@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from qlayers.backends import Call
 from qlayers.backends import triton as backend
-from qlayers.kernels.common import launch
+from qlayers.kernels.common import launch, range_check
 from qlayers.runtime.precision import ROUNDING
 from qlayers.runtime.record import OPERATIONS
 
@@ -190,7 +190,8 @@ MORE = {
 
 def _options(case, record):
     if record.shapes is None:
-        return case.options or tuple(getattr(case, name, samples[0]) for name, samples in record.options.items())
+        named = case._asdict() | {"dtype": "complex64"}
+        return case.options or tuple(named.get(name, samples[0]) for name, samples in record.options.items())
     sizes = case.batch, case.tokens, case.dim, case.dim
     return case.options[0], sizes, *case.options[2:]
 
@@ -222,6 +223,8 @@ def arguments_of(case):
 def run(case):
     if case.name == "guard":
         ids = torch.empty(case.batch, case.tokens, dtype=torch.int64)
+        range_check.forbid_bad_offsets(ids[:, 0].contiguous(), case.tokens, "no offsets")
+        range_check.forbid_density_matrices(torch.empty(case.batch, 4, 4, dtype=torch.complex64), 0.1, 0.1, "no kets")
         return backend.forbid_outside(ids, ids.bool(), case.rows, "out of range")
     return both_passes(*arguments_of(case), case.precision)
 

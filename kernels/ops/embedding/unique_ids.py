@@ -27,7 +27,7 @@ def unique_ids_fwd_kernel(
     tokens: tl.int64,
     span: tl.int64,
 ) -> None:
-    """Each key that is not new writes one −1, from the back."""
+    """Each new key is written at its rank. Each repeated key writes a −1, and those fill `rows` from the back."""
     first, local = program() * span, tl.arange(0, BLOCK).to(tl.int64)
     counts = tl.full((BLOCK,), 0, tl.int64)
     for start in range(0, first, BLOCK):

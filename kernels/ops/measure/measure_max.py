@@ -19,7 +19,7 @@ def _row_bytes(call: Call) -> int:
 
 
 def _measured(call: Call, keep: bool) -> tuple[Call, Factors | None, Tensor | None]:
-    """The call of `factored` that has measured every token, and the factors and the gate's norm if it has any."""
+    """Measure each token by itself. Return that call of `measure_kets`, the factors and the gate's norm, if any."""
     kets, count, dim, factors, gate_norm = call.first, call.batch * call.tokens, call.vectors.shape[1], None, None
     if call.second is not None:
         dims = call.dim, call.second_dim

@@ -139,10 +139,11 @@ def attention_bwd_kernel(
     KEYS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Ours are the queries, whose rest is the result's gradient, or the `KEYS`, whose rest is their values.
+    """The gradient of one side, "ours", which is the queries or with `KEYS` the keys. "Theirs" is the other side.
 
-    The queries come first and fill `means`, each the mean of its weights' gradients. `of_rows` gets each query's share
-    of the scale's gradient, or the gradient of each key's bias.
+    The "rest" of the queries is the result's gradient, and that of the keys is the values. The launch for the queries
+    comes first and fills `means` with the mean gradient of each query's weights. `of_rows` gets each query's share of
+    the scale's gradient, or the gradient of each key's bias.
     """
     SQUARED: tl.constexpr = our_norms is not None
     if TILE.huge:
