@@ -13,7 +13,7 @@ from torch import Tensor
 from qlayers import _torch
 from qlayers.backends import KernelFailure
 from qlayers.runtime import dispatch, plans, self_check
-from qlayers.runtime.interpreters import Compiled, Stepwise, passes_of, server_of, walk
+from qlayers.runtime.interpreters import Compiled, Outline, Stepwise, passes_of, server_of, walk
 from qlayers.runtime.plans import PROGRAMS, TENSOR, TREE, Plan, Program, Request, Tree
 from qlayers.runtime.precision import Precision, precision_in_force
 from qlayers.runtime.record import DOUBLE, OPERATIONS
@@ -69,7 +69,9 @@ class Bound:
             self.forward, self.backward = compiled.at(values)
             self.in_one_node = True
             return
-        halves = [Stepwise(plan, half, values, device, exactness, wanted) for half in passes_of(plan, plan.saved)]
+        if exactness not in plan.compiled:
+            plan.compiled[exactness] = [Outline(plan, half, exactness) for half in passes_of(plan, plan.saved)]
+        halves = [Stepwise(outline, values, device, wanted) for outline in plan.compiled[exactness]]
         self.forward, self.backward = map(replayed, halves)
         self.provisional = any([half.provisional for half in halves])
         self.fused = {step.stage for step in halves[0].steps if step.server.kernel is not None}

@@ -128,42 +128,68 @@ class Step(NamedTuple):
     spent: list[Block]  # no later stage reads these
 
 
+class Outline:
+    """What is the same in a pass at all sizes. Each size and shape is a place in a table, which `at` fills."""
+
+    def __init__(self, plan: Plan, half: Pass, precision: Precision) -> None:
+        self._sizes: dict[Any, int] = {}
+        self._shapes: dict[tuple[int, ...], int] = {}
+        self.given, self.stages = half.given, list[tuple[Any, ...]]()
+        self.returned = [(slot.block, self._shape(slot.shape), slot.dtype) for slot in half.returned]
+        needed = {slot.block for slot in half.returned}
+        for stage in reversed(half.stages):
+            settings = settings_of(stage, precision) | {name: None for name, x in stage.reads.items() if x is None}
+            sizes = [(name, self._size(x)) for name, x in settings.items() if type(x) is Size]
+            tuples = {name: x for name, x in settings.items() if isinstance(x, tuple) and Size in map(type, x)}
+            shapes = [(name, self._shape(x)) for name, x in tuples.items()]
+            reads = [(name, x.block, self._shape(x.shape), x.dtype) for name, x in stage.reads.items() if x]
+            writes = [(name, x, self._shape(x.shape)) for name, x in plan.writes(stage).items() if x]
+            touched = {entry[1] for entry in reads} | {entry[1] for entry in writes}
+            dtypes = [getattr(stage.reads[name], "dtype", None) for name in stage.operation.operands]
+            self.stages.insert(0, (stage, settings, sizes, shapes, reads, writes, list(touched - needed), dtypes))
+            needed |= touched
+
+    def _size(self, size: Any) -> int:
+        return self._sizes.setdefault(size, len(self._sizes))
+
+    def _shape(self, shape: tuple[Any, ...]) -> int:
+        return self._shapes.setdefault(tuple(map(self._size, shape)), len(self._shapes))
+
+    def at(self, values: Values) -> tuple[list[int], list[tuple[int, ...]]]:
+        sizes = [value_of(size, values) for size in self._sizes]
+        return sizes, [tuple(map(sizes.__getitem__, places)) for places in self._shapes]
+
+
 class Stepwise:
     """Runs a pass stage by stage, each on the back end that serves it."""
 
-    def __init__(
-        self, plan: Plan, half: Pass, values: Values, device: torch.device, precision: Precision, wanted: str | None
-    ) -> None:
-        self.given, self.device, self.wanted = half.given, device, wanted
-        self.returned = [(slot.block, evaluated(slot.shape, values), slot.dtype) for slot in half.returned]
+    def __init__(self, outline: Outline, values: Values, device: torch.device, wanted: str | None) -> None:
+        self.given, self.device, self.wanted = outline.given, device, wanted
+        sizes, shapes = outline.at(values)
+        self.returned = [(block, shapes[place], dtype) for block, place, dtype in outline.returned]
         self.steps: list[Step] = []
         self.provisional = False  # whether a kernel is left out only because it cannot be checked just now
-        needed = {slot.block for slot in half.returned}
-        for stage in reversed(half.stages):
-            settings = {name: evaluated(value, values) for name, value in settings_of(stage, precision).items()}
-            settings |= {name: None for name, slot in stage.reads.items() if slot is None}
-            reads = [(name, x.block, evaluated(x.shape, values), x.dtype) for name, x in stage.reads.items() if x]
-            writes = [(name, x, evaluated(x.shape, values)) for name, x in plan.writes(stage).items() if x]
-            touched = {entry[1] for entry in reads} | {entry[1] for entry in writes}
-            server = self._checked(stage, server_of(stage, values, device, wanted), settings)
-            self.steps.insert(0, Step(stage, server, settings, reads, writes, list(touched - needed)))
-            needed |= touched
+        for stage, settings, named_sizes, named_shapes, reads, writes, spent, dtypes in outline.stages:
+            settings = settings | {name: sizes[place] for name, place in named_sizes}
+            settings |= {name: shapes[place] for name, place in named_shapes}
+            server = dispatch.choose(stage.operation, device, dtypes, {x: settings[x] for x in stage.sizes}, wanted)
+            server = self._checked(self_check.Trial(stage.operation, server, device, settings, dtypes))
+            reads = [(name, block, shapes[place], dtype) for name, block, place, dtype in reads]
+            writes = [(name, block, shapes[place]) for name, block, place in writes]
+            self.steps.append(Step(stage, server, settings, reads, writes, spent))
 
-    def _checked(self, stage: Stage, server: Server, settings: dict[str, Any]) -> Server:
-        if server.backend == "reference":
-            return server
-        dtypes = [getattr(stage.reads[name], "dtype", None) for name in stage.operation.operands]
-        trial = self_check.Trial(stage.operation, server, self.device, settings, dtypes)
-        if not self_check.is_due(trial):
+    def _checked(self, trial: self_check.Trial) -> Server:
+        operation, server = trial.operation, trial.server
+        if server.backend == "reference" or not self_check.is_due(trial):
             return server
         if self_check.must_wait(self.device):
             self.provisional = True
             reason = f"{server.backend}: its kernel cannot be checked while a CUDA graph is captured"
-            return dispatch.in_torch(stage.operation, (reason,))
+            return dispatch.in_torch(operation, (reason,))
         try:
             self_check.verify(trial)
         except KernelFailure as failure:
-            dispatch.retire(server.backend, stage.operation, self.device, failure, self.wanted)
+            dispatch.retire(server.backend, operation, self.device, failure, self.wanted)
             raise
         return server
 

@@ -20,7 +20,7 @@ from qlayers.runtime.precision import autocast_dtype
 from qlayers.runtime.recording import Buffer, Launch, Layout, Pointer, Recorder, TorchCall
 from qlayers.runtime.stages import Block
 
-RUNS_BEFORE_RECORDING = 2  # recording costs several runs, which sizes that seldom return would not repay
+RUNS_BEFORE_RECORDING = 8  # recording costs about as much as so many replays save
 _MOST_RECORDINGS = 32  # of one pass, each for other alignments
 _LARGE = 2**24  # bytes; so large a buffer has memory of its own, for no longer than it is needed
 _ALIGNMENT = 256

@@ -4,6 +4,7 @@ The sample has the call's dimensions, dtypes and options, so it runs the tiles t
 gradient, so a call that asks for fewer runs the same code with some parts left out.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -55,16 +56,28 @@ class Trial(NamedTuple):
     @property
     def sizes(self) -> dict[str, int]:
         """Of the smallest sample that runs the call's tiles. Triton also compiles for sizes that 16 divides."""
-        operation = self.operation
-        sizes = {name: size for name, size in sample_sizes(operation).items() if name in self.settings}
-        for name in [name for name in sizes if name.endswith(operation.tiled_by)]:
-            size, largest = self.settings[name], _LARGEST_DIM if name.endswith("dim") else _LARGEST_COUNT
-            sizes[name] = min(size, largest + size % 16)
-        shaped = [part.axes for group in (operation.operands, operation.results) for part in group.values()]
-        while max([math.prod(shape_of(axes, (2,), sizes)) for axes in shaped]) > _MOST_ENTRIES:
-            name = max(sizes, key=sizes.__getitem__)
-            sizes[name] = sizes[name] // 32 * 16 + sizes[name] % 16
-        return sizes
+        operation, settings = self.operation, self.settings
+        given = [(name, settings[name] if tiled else None) for name, tiled in _axes(operation) if name in settings]
+        return dict(_sample_for(operation, tuple(given)))
+
+
+@functools.cache
+def _axes(operation: Operation) -> list[tuple[str, bool]]:
+    return [(name, name.endswith(operation.tiled_by)) for name in sample_sizes(operation)]
+
+
+@functools.lru_cache(4096)  # each new length asks again
+def _sample_for(operation: Operation, given: tuple[tuple[str, int | None], ...]) -> Sizes:
+    """The call's size is given for each axis that tiles depend on."""
+    sizes = {name: size for name, size in sample_sizes(operation).items() if name in dict(given)}
+    for name, size in given:
+        if size is not None:
+            sizes[name] = min(size, (_LARGEST_DIM if name.endswith("dim") else _LARGEST_COUNT) + size % 16)
+    shaped = [part.axes for group in (operation.operands, operation.results) for part in group.values()]
+    while max([math.prod(shape_of(axes, (2,), sizes)) for axes in shaped]) > _MOST_ENTRIES:
+        name = max(sizes, key=sizes.__getitem__)
+        sizes[name] = sizes[name] // 32 * 16 + sizes[name] % 16
+    return sizes
 
 
 def _key(trial: Trial) -> tuple[Any, ...]:

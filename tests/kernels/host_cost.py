@@ -16,6 +16,7 @@ import torch
 from torch.autograd.profiler_legacy import profile
 
 from qlayers.runtime import executor
+from qlayers.runtime.replay import RUNS_BEFORE_RECORDING
 from tests.benchmarks.blocks import JOBS
 from tests.kernels.mock_gpu import as_on_a_gpu, torch_kernels
 
@@ -73,7 +74,7 @@ def cost(maker, rivals=True, names=False):
     leaves = job.leaves if maker.trains else []
     with as_on_a_gpu() as log:
         step = stepper(leaves, job.ours)
-        for _ in range(5):  # by then each pass is replayed
+        for _ in range(RUNS_BEFORE_RECORDING + 3):
             log.clear()
             step()
         launches = log.copy()

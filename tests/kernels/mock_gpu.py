@@ -14,7 +14,7 @@ import qlayers
 from qlayers.backends import jacobi, native
 from qlayers.backends import triton as backend
 from qlayers.kernels.common import launch
-from qlayers.runtime import dispatch, executor
+from qlayers.runtime import dispatch, executor, self_check
 
 PROCESSORS = 132  # of an H100
 _ONLY_ON_THE_HOST = ("empty", "new_empty", "resize", "set_", "_unsafe_view", "lift", "detach", "sym_", "is_", "_has_")
@@ -161,7 +161,7 @@ def as_on_a_gpu():
         mock.patch.object(native, "obstacle", lambda _, name=None: None if name in jacobi.OPERATIONS else "no GPUs"),
         mock.patch.multiple(jacobi, solve=lambda *_: log.append("jacobi_kernel"), _MAX_SIDE_ON_CPU=jacobi.MAX_SIDE),
         mock.patch.multiple(dispatch, _warn=lambda *_: None, target_of=lambda *_: "data-centre GPU"),
-        mock.patch.object(executor.Bound, "_compiled", lambda *_: None),
+        mock.patch.multiple(self_check, CHECKED_DEVICES=("cpu",), _least_error=lambda *_: 0, _passed=set()),
         _torch_stubbed(log),
         _transfers_logged(log),
     ):
