@@ -1,4 +1,4 @@
-"""Two mixtures that meet through the inner products ⟨x_r|y_s⟩ of their unit kets, kept as two planes for each state.
+"""The inner products ⟨x_r|y_s⟩ of the unit kets of two mixtures, kept as a real and an imaginary plane for each state.
 
 The tiles are small and the launches few, so the products are taken in plain float32.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qlayers.backends import Call
 from qlayers.kernels.common.launch import Options, cdiv, kernel, launch
-from qlayers.kernels.common.numerics import reciprocal
+from qlayers.kernels.common.numerics import add_product, reciprocal
 from qlayers.kernels.common.tiles import load, load_complex, program, store, store_complex
 from qlayers.kernels.matrix.mixture_matrix import room_for_images, wants_gradients
 from qlayers.kernels.measure.kets_bwd_epilogue import pull_back
@@ -43,7 +43,7 @@ def unit_tile(
 
 
 @triton.jit
-def _turned(
+def _times_diagonal(
     re: tl.tensor,
     im: tl.tensor,
     gamma: tl.tensor,
@@ -53,7 +53,7 @@ def _turned(
     SIGN: tl.constexpr,
     COMPLEX: tl.constexpr,
 ) -> Any:
-    """Rows times a state's row of `gamma`, or with a negative sign its conjugate. Real rows feel its real part."""
+    """Multiply rows entrywise by a state's `gamma`, conjugated if the sign is negative. Real rows use its real part."""
     column = start + tl.arange(0, BLOCK)
     x = tl.load(gamma + 2 * (state * dim + column), column < dim, 0.0)[None, :]
     if COMPLEX:
@@ -65,24 +65,39 @@ def _turned(
 
 
 @triton.jit
-def _add_product(
-    re: tl.tensor,
-    im: tl.tensor,
-    a_re: tl.tensor,
-    a_im: tl.tensor,
-    b_re: tl.tensor,
-    b_im: tl.tensor,
+def store_inner_products(
+    first: tl.tensor,
+    second: tl.tensor,
+    norms: tl.tensor,
+    other_norms: tl.tensor,
+    gamma: tl.tensor,
+    out: tl.tensor,
+    state: tl.tensor,
+    r: tl.tensor,
+    s: tl.tensor,
+    end: tl.tensor,
+    tokens: tl.tensor,
+    others: tl.tensor,
+    dim: tl.tensor,
     COMPLEX: tl.constexpr,
-) -> Any:
-    re = tl.dot(a_re, b_re, re, input_precision="ieee")
+) -> None:
+    """One tile of ⟨x_r|y_s⟩, or with `gamma` of ⟨x_r|Γ|y_s⟩, for s below `end`."""
+    re, im = tl.full((TILE, TILE), 0, tl.float32), tl.full((TILE, TILE), 0, tl.float32)
+    for start in range(0, dim, BLOCK):
+        x_re, x_im = unit_tile(first, norms, state * tokens + r, r < tokens, start, dim, COMPLEX)
+        y_re, y_im = unit_tile(second, other_norms, state * others + s, s < end, start, dim, COMPLEX)
+        if gamma is not None:
+            y_re, y_im = _times_diagonal(y_re, y_im, gamma, state, start, dim, 1.0, COMPLEX)
+        re, im = add_product(re, im, x_re, -x_im, tl.trans(y_re), tl.trans(y_im), 1 + COMPLEX, 1 + COMPLEX)
+    places = out + ((2 * state * tokens + r) * others)[:, None] + s[None, :]
+    inside = (r < tokens)[:, None] & (s < end)[None, :]
+    tl.store(places, re, inside)
     if COMPLEX:
-        re = tl.dot(-a_im, b_im, re, input_precision="ieee")
-        im = tl.dot(a_im, b_re, tl.dot(a_re, b_im, im, input_precision="ieee"), input_precision="ieee")
-    return re, im
+        tl.store(places + tokens * others, im, inside)
 
 
 @kernel
-def inner_kernel(
+def inner_products_kernel(
     first: tl.tensor,
     second: tl.tensor,
     norms: tl.tensor,
@@ -94,26 +109,16 @@ def inner_kernel(
     dim: tl.tensor,
     COMPLEX: tl.constexpr,
 ) -> None:
-    """⟨x_r|y_s⟩, or with `gamma` ⟨x_r|Γ|y_s⟩."""
     down, across = tl.cdiv(tokens, TILE), tl.cdiv(others, TILE)
     state = program() // across // down
     r, s = program() // across % down * TILE + tl.arange(0, TILE), program() % across * TILE + tl.arange(0, TILE)
-    re, im = tl.full((TILE, TILE), 0, tl.float32), tl.full((TILE, TILE), 0, tl.float32)
-    for start in range(0, dim, BLOCK):
-        x_re, x_im = unit_tile(first, norms, state * tokens + r, r < tokens, start, dim, COMPLEX)
-        y_re, y_im = unit_tile(second, other_norms, state * others + s, s < others, start, dim, COMPLEX)
-        if gamma is not None:
-            y_re, y_im = _turned(y_re, y_im, gamma, state, start, dim, 1.0, COMPLEX)
-        re, im = _add_product(re, im, x_re, -x_im, tl.trans(y_re), tl.trans(y_im), COMPLEX)
-    places = out + ((2 * state * tokens + r) * others)[:, None] + s[None, :]
-    inside = (r < tokens)[:, None] & (s < others)[None, :]
-    tl.store(places, re, inside)
-    if COMPLEX:
-        tl.store(places + tokens * others, im, inside)
+    store_inner_products(
+        first, second, norms, other_norms, gamma, out, state, r, s, others, tokens, others, dim, COMPLEX
+    )
 
 
 @triton.jit
-def through(
+def apply_mixture(
     products: tl.tensor,
     kets: tl.tensor,
     norms: tl.tensor,
@@ -129,9 +134,9 @@ def through(
     FIRST: tl.constexpr,
     COMPLEX: tl.constexpr,
 ) -> Any:
-    """The mixture of `terms` kets applied to some of the `count` kets that it meets, which may be the `FIRST`'s.
+    """Apply a mixture of `terms` kets to a tile of the other mixture's `count` kets. `FIRST` says whose those are.
 
-    With `pulls`, so many of its kets as `each` are scaled by one of those.
+    With `pulls`, each run of `each` kets of the applied mixture is scaled by one entry of `pulls`.
     """
     re, im = tl.full((TILE, BLOCK), 0, tl.float32), tl.full((TILE, BLOCK), 0, tl.float32)
     for top in range(0, terms, TILE):
@@ -148,12 +153,12 @@ def through(
         if COMPLEX:
             a_im = tl.load(places + count * terms, inside, 0.0) * (-share if FIRST else share)[None, :]
         b_re, b_im = unit_tile(kets, norms, row, term < terms, start, dim, COMPLEX)
-        re, im = _add_product(re, im, a_re, a_im, b_re, b_im, COMPLEX)
+        re, im = add_product(re, im, a_re, a_im, b_re, b_im, 1 + COMPLEX, 1 + COMPLEX)
     return re, im
 
 
 @kernel
-def through_kernel(
+def overlap_bwd_kernel(
     products: tl.tensor,
     turned_products: tl.tensor,
     kets: tl.tensor,
@@ -168,16 +173,22 @@ def through_kernel(
     FIRST: tl.constexpr,
     COMPLEX: tl.constexpr,
 ) -> None:
-    """The images H ψ. An overlap's H is a sum of the other states; a diagonal's is (Γσ + σΓ†) / 2 or its mirror."""
+    """H ψ for each ket ψ of one mixture, where H is the gradient of that mixture's matrix.
+
+    For an overlap, H is a weighted sum of the other states. For a diagonal with the gradient Γ, the first mixture has
+    H = (Γσ + σΓ†) / 2, and the second has (Γ†ρ + ρΓ) / 2.
+    """
     down, blocks = tl.cdiv(count, TILE), tl.cdiv(dim, BLOCK)
     state, start = program() // blocks // down, tl.program_id(0) % blocks * BLOCK
     own = program() // blocks % down * TILE + tl.arange(0, TILE)
     row = state * count + own
     pulls = upstream if FIRST and turned_products is None else None
-    re, im = through(products, kets, norms, shares, pulls, state, own, count, terms, each, start, dim, FIRST, COMPLEX)
+    re, im = apply_mixture(
+        products, kets, norms, shares, pulls, state, own, count, terms, each, start, dim, FIRST, COMPLEX
+    )
     if turned_products is not None:
-        re, im = _turned(re, im, upstream, state, start, dim, 1.0 if FIRST else -1.0, COMPLEX)
-        more_re, more_im = through(
+        re, im = _times_diagonal(re, im, upstream, state, start, dim, 1.0 if FIRST else -1.0, COMPLEX)
+        more_re, more_im = apply_mixture(
             turned_products, kets, norms, shares, None, state, own, count, terms, each, start, dim, FIRST, COMPLEX
         )
         re, im = (re + more_re) * 0.5, (im + more_im) * 0.5
@@ -203,19 +214,28 @@ def _sides(call: Call, positions: int) -> tuple[Call, Call]:
     return side("first", "", call.batch), side("second", "other_", call.batch * positions)
 
 
-def _inner(call: Call, positions: int, gamma: Tensor | None, out: Tensor) -> Tensor:
+def _inner(call: Call, positions: int, gamma: Tensor | None, out: Tensor, runs: bool = True) -> Tensor:
     others = positions * call.other_tokens
     programs = call.batch * cdiv(call.tokens, TILE.value) * cdiv(others, TILE.value)
     tensors = call.first, call.second, call.norms, call.other_norms, gamma, out
-    launch(inner_kernel, programs, OPTIONS, *tensors, call.tokens, others, call.dim, call.first.is_complex())
+    launch(
+        inner_products_kernel,
+        programs * runs,
+        OPTIONS,
+        *tensors,
+        call.tokens,
+        others,
+        call.dim,
+        call.first.is_complex(),
+    )
     return out
 
 
-def meet(call: Call, positions: int) -> None:
-    """Fill the norms and shares of both mixtures, and their products."""
+def inner_products(call: Call, positions: int, with_products: bool = True) -> None:
+    """Fill the norms and shares of both mixtures, and their products, whose kernel otherwise only compiles."""
     for side in _sides(call, positions):
         prepare(side, side.shares, None, None)
-    _inner(call, positions, None, call.products)
+    _inner(call, positions, None, call.products, with_products)
 
 
 def pull_back_both(call: Call, positions: int, diagonal: bool) -> None:
@@ -229,5 +249,5 @@ def pull_back_both(call: Call, positions: int, diagonal: bool) -> None:
         programs = call.batch * cdiv(count, TILE.value) * cdiv(call.dim, BLOCK.value)
         tensors = call.products, turned, other.kets, other.norms, other.shares, upstream, images
         sizes = count, terms, call.other_tokens, call.dim, side is first, images.is_complex()
-        launch(through_kernel, programs, OPTIONS, *tensors, *sizes)
+        launch(overlap_bwd_kernel, programs, OPTIONS, *tensors, *sizes)
         pull_back(side, side.shares, images)

@@ -177,12 +177,14 @@ class Lindblad(Learned):
 
     @entry
     def forward(self, state: State) -> DensityMatrix:
-        def operators() -> tuple[Tensor, Tensor]:
-            return step_operators(from_pairs(self.hamiltonian_weight), self.jumps, self.step_size)
+        size = self.step_size
 
-        check_steps(self.step_size, self.steps)
-        frozen, sources = self._if_frozen(self.step_size, operators), (self.hamiltonian_weight, self.jump_weight)
-        return take_steps(state, sources, self.step_size, operators if frozen is None else lambda: frozen, self.steps)
+        def operators() -> tuple[Tensor, Tensor]:
+            return step_operators(from_pairs(self.hamiltonian_weight), self.jumps, size)
+
+        check_steps(size, self.steps)
+        frozen, sources = self._if_frozen(size, operators), (self.hamiltonian_weight, self.jump_weight)
+        return take_steps(state, sources, size, operators if frozen is None else lambda: frozen, self.steps)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self.num_jumps}, step_size={self.step_size}, steps={self.steps}"

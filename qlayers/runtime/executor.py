@@ -13,10 +13,11 @@ from torch import Tensor
 from qlayers import _torch
 from qlayers.backends import KernelFailure
 from qlayers.runtime import dispatch, plans, self_check
-from qlayers.runtime.interpreters import Compiled, Stepwise, passes_of, server_of, walk
+from qlayers.runtime.interpreters import Compiled, Outline, Stepwise, passes_of, server_of, walk
 from qlayers.runtime.plans import PROGRAMS, TENSOR, TREE, Plan, Program, Request, Tree
 from qlayers.runtime.precision import Precision, precision_in_force
 from qlayers.runtime.record import DOUBLE, OPERATIONS
+from qlayers.runtime.replay import replayed
 from qlayers.runtime.sizes import value_of
 from qlayers.runtime.stages import Slot, Stage, emit
 from qlayers.runtime.tensors import ORDINARY, has_memory, plain
@@ -68,8 +69,10 @@ class Bound:
             self.forward, self.backward = compiled.at(values)
             self.in_one_node = True
             return
-        halves = [Stepwise(plan, half, values, device, exactness, wanted) for half in passes_of(plan, plan.saved)]
-        self.forward, self.backward = halves
+        if exactness not in plan.compiled:
+            plan.compiled[exactness] = [Outline(plan, half, exactness) for half in passes_of(plan, plan.saved)]
+        halves = [Stepwise(outline, values, device, wanted) for outline in plan.compiled[exactness]]
+        self.forward, self.backward = map(replayed, halves)
         self.provisional = any([half.provisional for half in halves])
         self.fused = {step.stage for step in halves[0].steps if step.server.kernel is not None}
         # Inside the node, a formula without an adjoint would have to run again in the backward pass.

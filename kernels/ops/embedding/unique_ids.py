@@ -18,7 +18,7 @@ def _is_new(keys: tl.tensor, slot: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def rank_kernel(
+def unique_ids_fwd_kernel(
     keys: tl.tensor,
     order: tl.tensor,
     rows: tl.tensor,
@@ -27,7 +27,7 @@ def rank_kernel(
     tokens: tl.int64,
     span: tl.int64,
 ) -> None:
-    """Each key that is not new writes one −1, from the back."""
+    """Each new key is written at its rank. Each repeated key writes a −1, and those fill `rows` from the back."""
     first, local = program() * span, tl.arange(0, BLOCK).to(tl.int64)
     counts = tl.full((BLOCK,), 0, tl.int64)
     for start in range(0, first, BLOCK):
@@ -48,7 +48,7 @@ def forward(call: Call) -> None:
     keys, order = fill_keys(call.ids, call.mask, None, call.tokens, torch.iinfo(torch.int64).max, call.padding).sort()
     span = span_of_a_scan(call.tokens)
     launch(
-        rank_kernel,
+        unique_ids_fwd_kernel,
         cdiv(call.tokens, span),
         Options(),
         keys,
