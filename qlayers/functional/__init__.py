@@ -6,9 +6,10 @@ from qlayers.functional.comparing import overlap, product, purity
 from qlayers.functional.composite import entangle, tensor_product
 from qlayers.functional.correlations import mutual_information, negativity
 from qlayers.functional.eigenbasis import cross_entropy, eigenvalues, relative_entropy
-from qlayers.functional.evolution import apply_channel, evolve, lindblad_step
+from qlayers.functional.evolution import apply_channel, evolve
 from qlayers.functional.interference import interfere
 from qlayers.functional.kets import polar, superpose, unit
+from qlayers.functional.lindblad import lindblad_step
 from qlayers.functional.masking import masked_max, masked_softmax
 from qlayers.functional.measuring import expectation, measure
 from qlayers.functional.mixing import mix

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qlayers.functional.evolution import check_steps, mapped, step_operators, take_steps
+from qlayers.functional.evolution import mapped
+from qlayers.functional.lindblad import check_steps, step_operators, take_steps
 from qlayers.layers.learned import Learned
 from qlayers.layers.parameters import (
     Device,

@@ -232,8 +232,8 @@ def bound_for(
             )
             tensors.append(tensor)
     bindings = _Bindings(program, arguments, tuple(places), tuple(inputs), wanted)
-    precision = precision_in_force(bindings.device_type, autocast) if bindings.plan.follows_precision else "float32"
-    return bindings[precision], tensors
+    follows = bindings.plan.follows_precision
+    return bindings[precision_in_force(bindings.device_type, autocast) if follows else "float32"], tensors
 
 
 def run_eagerly(

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -63,7 +63,7 @@ class DensityMatrix(Batched):
     _link = None  # the chain of those fields
     _table = None  # the states of a frozen table, if this state only pools them
     _indexed = False
-    _stepper = None  # of the Lindblad step that made this state, for the next step of a loop
+    _stepper = cast(Any, None)  # of the Lindblad step that made this state, for the next step of a loop
 
     def __init__(self, link: Any = None, shared: Any = (), *, signature: Any = None, tensors: Any = None) -> None:
         if isinstance(link, Link):

@@ -77,7 +77,8 @@ def shortened(link: Link) -> Link:
     if link.kept is not None:
         return link.kept
     parents = tuple([shortened(parent) if parent.flags & MAPPED else parent for parent in link.parents])
-    return link if parents == link.parents else type(link)(*parents, *link.own, *link.signature[2])
+    make: Any = type(link)
+    return link if parents == link.parents else make(*parents, *link.own, *link.signature[2])
 
 
 def from_rows(found: Sequence[Tensor], kind: int, carried: bool = False) -> Link:
