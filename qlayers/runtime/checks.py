@@ -31,7 +31,8 @@ def numbers(name: str, value: object, shape: str, axes: int, real: bool = False)
         value = tensor(name, value)
     if value.dtype not in (_REAL if real else _NUMBERS):
         if value.is_complex():
-            raise TypeError(f"{name} must be real, got {value.dtype}; complex kets already hold their phases")
+            cure = ". To weigh them, pass weights= by name" if name == "amplitude" else ""
+            raise TypeError(f"{name} must be real, got {value.dtype}; complex kets already hold their phases{cure}")
         raise TypeError(
             f"{name} must be floating point{'' if real else ' or complex'}, got {value.dtype}; "
             "call .float() on it, or look token ids up with a ComplexEmbedding"

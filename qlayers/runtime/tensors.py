@@ -116,6 +116,8 @@ def contract(equation: str, first: Tensor, second: Tensor) -> Tensor:
 
 def parts(z: Tensor) -> Tensor:
     """The real and imaginary parts on a last axis. Its backward pass is a view, unlike that of `.real` and `.imag`."""
+    if certain(z.numel() == 0):  # an empty gradient may have any strides, which torch refuses to view as complex
+        return torch.stack([z.real, z.imag], -1)
     pairs = torch.view_as_real(z.resolve_conj())
     return pairs.view_as(pairs) if _REFUSES_ODD_STRIDES else pairs
 

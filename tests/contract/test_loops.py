@@ -132,3 +132,16 @@ def test_a_loop_of_lindblad_steps_follows_operators_that_change_on_the_way():
         expected = F.lindblad_step(dense(rho.to_dense()), hamiltonian, jumps, step_size)
         rho = F.lindblad_step(rho, hamiltonian, jumps, step_size)
         assert_close(rho.to_dense(), expected.to_dense())
+
+
+@pytest.mark.parametrize("jumps", [0, 1])
+def test_a_lindblad_step_entangles_a_product(jumps):
+    stepped = F.lindblad_step(F.tensor_product(kets(4), kets(4)), kets(16, 16), kets(jumps, 16, 16), 0.5)
+    rho, sigma = F.partial_trace(stepped, (4, 4), 0), F.mix(kets(3, 4))
+    assert_close(F.fidelity(rho, sigma), F.fidelity(dense(rho.to_dense()), sigma))
+
+
+def test_a_state_of_no_kets_has_a_gradient():
+    rows = kets(2, 0, 3).cdouble().requires_grad_()
+    pairs = ql.runtime.tensors.parts(rows)
+    assert torch.autograd.grad(pairs, rows, torch.zeros((), dtype=pairs.dtype).expand_as(pairs))[0].shape == rows.shape

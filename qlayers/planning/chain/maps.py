@@ -25,6 +25,11 @@ class Map(Link):
 
     keeps_trace = False
 
+    @property
+    def factor_dims(self) -> Dims | None:
+        """A map entangles the factors of a product, unless a subclass knows better."""
+        return None
+
     def adjoint(self, operators: Link) -> Link | None:
         """The operators whose outcomes on the parent equal those of `operators` on this link, or None."""
         raise NotImplementedError
@@ -158,7 +163,7 @@ class Transfer(Map):
     def __init__(self, parent: Link, matrix: Any) -> None:
         super().__init__((parent,), (matrix,), (), parent.batch, parent.dim, parent.kind, MAPPED)
 
-    num_kets = factor_dims = None
+    num_kets = None
     is_real = False
 
     def adjoint(self, operators: Link) -> Link | None:
