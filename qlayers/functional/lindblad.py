@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from qlayers import _torch
 from qlayers.functional.evolution import checked_operator, parent_of_a_map
 from qlayers.ops.linalg.orthonormalize import orthonormal
 from qlayers.planning import readers
@@ -106,7 +107,9 @@ def lindblad_step(state: State, hamiltonian: Tensor, jumps: Tensor, step_size: f
 
 
 def _settings(sources: Sequence[Tensor], step_size: float) -> tuple[Any, ...]:
-    return step_size, torch.is_grad_enabled(), *[x.requires_grad for x in sources]
+    """All but their values that the operators and their gradients depend on."""
+    history = [(x.requires_grad, x.grad_fn, _torch.version(x)) for x in sources if is_readable(x)]
+    return step_size, torch.is_grad_enabled(), *history
 
 
 class Stepper:

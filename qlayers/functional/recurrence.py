@@ -21,7 +21,7 @@ from qlayers.runtime.programs import run_in_any_precision
 from qlayers.runtime.tensors import broadcast, certain, divide, expand, is_readable, real_dtype, trace_of
 from qlayers.states import DensityMatrix, State, links, pure
 from qlayers.states.aliasing import keep
-from qlayers.states.density_matrix import as_density, as_state, state_of
+from qlayers.states.density_matrix import as_density, as_state, in_double_precision, state_of
 from qlayers.states.pure import as_complex
 
 _LARGEST_POWER = 2.0**20  # of an operator's squared norm, up to which its powers may be taken
@@ -126,11 +126,6 @@ def recur(start: State, kraus: Tensor, inputs: State, mask: Tensor | None = None
     return recurred(start, kraus, inputs, mask)
 
 
-def _carried(start: Link) -> Link:
-    """The start in the precision in which it is carried."""
-    return start.parent if isinstance(start, Precise) else DensityMatrix(start).to(torch.float64)._chain
-
-
 def _is_one_ket(start: Link) -> bool:
     return start.kind >= POSITIVE and start.num_kets is not None and certain(start.num_kets == 1)
 
@@ -139,7 +134,7 @@ def _first_ket(start: Link) -> Tensor:
     start = start.parent if isinstance(start, Precise) else start
     if isinstance(start, Kets) and start.factor_dims is None and start.gate is None:
         return in_double(start.held)
-    kets, weights = readers.terms(_carried(start), True)
+    kets, weights = readers.terms(in_double_precision(start), True)
     return (kets * (weights > 0).unsqueeze(-1)).squeeze(-2)
 
 
@@ -150,15 +145,11 @@ def _first_matrices(start: Link) -> Tensor:
     if _is_one_ket(start):
         ket = unit(_first_ket(start))
         return repacked(ket.unsqueeze(-1) * ket.conj().unsqueeze(-2))
-    packed = readers.matrices(_carried(start), "packed")
-    if start.num_kets is None and not _is_precise(start):
+    packed = readers.matrices(in_double_precision(start), "packed")
+    if start.num_kets is None and not links.is_precise(start):
         margin = torch.finfo(start.held.dtype).eps * (1 + start.dim**0.5)
         packed = packed + (margin * packed.diagonal(0, -2, -1)).diag_embed()
     return divide(packed, trace_of(packed)[..., None, None])
-
-
-def _is_precise(link: Link) -> bool:
-    return isinstance(link, Precise) or any([_is_precise(parent) for parent in link.parents])
 
 
 @entry

@@ -1,6 +1,7 @@
 """Joining states along a batch axis."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,14 +10,15 @@ from torch.nn.functional import pad
 
 from qlayers import _torch
 from qlayers.planning import readers
-from qlayers.planning.chain.bases import Dense
+from qlayers.planning.chain.bases import Dense, Precise
 from qlayers.planning.chain.link import Link
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
+from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.tensors import broadcast, certain, expand
 from qlayers.states import DensityMatrix, ProductState, State, links, pure
 from qlayers.states.base import Batched, over_batch
-from qlayers.states.density_matrix import as_state
+from qlayers.states.density_matrix import as_density, as_state, in_double_precision
 
 # Joins one tensor of each state, given the number of their axes that follow the batch.
 Joiner = Callable[[list[Tensor], int], Tensor]
@@ -63,6 +65,11 @@ def _joined(states: list[State], join: Joiner) -> State:
     if not any([isinstance(state, DensityMatrix) for state in states]):
         found = pure.join(states, lambda tensors: join(tensors, 1))  # type: ignore[arg-type]
         return pure.as_complex(found) if isinstance(found, Tensor) else found
+    held = pure.held(states[0])
+    if held.dtype not in DOUBLE and any([isinstance(x, DensityMatrix) and links.is_precise(x._chain) for x in states]):
+        wide = [DensityMatrix(in_double_precision(as_density("states", state)._chain)) for state in states]
+        joined: Any = _joined([*wide], join)
+        return DensityMatrix(Precise(joined._chain, held.new_empty(0, dtype=torch.float32)))
     chains = [_computed(state) if isinstance(state, DensityMatrix) else links.kets_link(state) for state in states]
     first, kind, counts = chains[0], min([chain.kind for chain in chains]), [chain.num_kets for chain in chains]
     if _are_alike(chains):

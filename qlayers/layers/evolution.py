@@ -184,7 +184,9 @@ class Lindblad(Learned):
             return step_operators(from_pairs(self.hamiltonian_weight), self.jumps, size)
 
         check_steps(size, self.steps)
-        frozen, sources = self._if_frozen(size, operators), (self.hamiltonian_weight, self.jump_weight)
+        frozen = self._if_frozen(size, operators)
+        # The jumps of a subclass may depend on more than the parameter.
+        sources = self.hamiltonian_weight, self.jump_weight if type(self).jumps is Lindblad.jumps else self.jumps
         return take_steps(state, sources, size, operators if frozen is None else lambda: frozen, self.steps)
 
     def extra_repr(self) -> str:

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from qlayers import _torch
 from qlayers.ops.tensor.reciprocal import RECIPROCAL
 from qlayers.planning import readers
-from qlayers.planning.chain.bases import Dense, Kept, KetSum
+from qlayers.planning.chain.bases import Dense, Kept, KetSum, Precise
 from qlayers.planning.chain.joins import Sum
 from qlayers.planning.chain.link import ANY, CARRIED, ENLARGED, MAPPED, POSITIVE, RAGGED, UNBOUNDED, Link
 from qlayers.planning.chain.pools import Mix, Scale
@@ -26,14 +26,14 @@ from qlayers.runtime.entry import entry
 from qlayers.runtime.plans import grow
 from qlayers.runtime.programs import plan_of, run_in_any_precision
 from qlayers.runtime.sizes import at_least_one
-from qlayers.runtime.tensors import broadcast, may_hold, number, real_dtype, runs_eagerly
+from qlayers.runtime.tensors import broadcast, is_readable, may_hold, number, real_dtype, runs_eagerly
 from qlayers.states import links, pure
 from qlayers.states.aliasing import Shared, keep, tracks_gradients, versions_of
 from qlayers.states.base import Batched, over_batch
 from qlayers.states.pure import Pure, as_complex, widened
 
 _MOST_LINKS = 32  # a longer chain is taken for a loop, and from then on each step is computed when it is made
-_MILD = 2.0**-8, 2.0**8  # no product of so many factors in this range, and of as many maps, overflows
+_MILD = 1 / 8, 8  # no product of so many factors in this range, and of as many maps, overflows
 
 
 @dataclass(eq=False, repr=False, init=False)
@@ -258,7 +258,10 @@ class DensityMatrix(Batched):
         loses = not torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in link.tensors])
         if not (loses or (torch.is_inference_mode_enabled() and not link.held.is_inference())):
             in_a_loop = any([parent.spent >= 0 for parent in link.parents])  # each step is read and then extended
-            link.kept = links.materialised(links.shortened(link), links.is_smaller_as_kets(link), in_a_loop)
+            kept = links.materialised(links.shortened(link), links.is_smaller_as_kets(link), in_a_loop)
+            # A NaN may be padding that a later mask leaves out. Only the chain can keep it out of the gradients.
+            if not (kept.held.requires_grad and is_readable(kept.held) and kept.held.detach().sum().isnan()):
+                link.kept = kept
 
     def _note_read(self, cost: float) -> None:
         """Keep the state as soon as reading it again and again has cost as much as that would."""
@@ -438,6 +441,10 @@ def state_of(link: Link, shared: Shared | None) -> DensityMatrix:
     if ends_a_step or link.length > _MOST_LINKS:
         return DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link), True))
     return DensityMatrix(link, shared or ())
+
+
+def in_double_precision(link: Link) -> Link:
+    return link.parent if isinstance(link, Precise) else DensityMatrix(link).to(torch.float64)._chain
 
 
 def _cost_of(*call: Any) -> float:

@@ -99,6 +99,11 @@ def packed_matrices(link: Link) -> Tensor:
     return readers.matrices(link, "packed")
 
 
+def is_precise(link: Link) -> bool:
+    """Whether any of it is held in double precision, although it presents itself as single."""
+    return isinstance(link, Precise) or any([is_precise(parent) for parent in link.parents])
+
+
 def is_smaller_as_kets(link: Link, parts: int = 1) -> bool:
     """Whether its kets, with so many real numbers in an entry, take no more room than a real matrix."""
     count, width = link.num_kets, sum(link.factor_dims or (link.dim,))

@@ -1,5 +1,7 @@
 """Loops and trees that users write in Python: they are right, and each step is computed about once."""
 
+import math
+
 import pytest
 import torch
 
@@ -145,3 +147,58 @@ def test_a_state_of_no_kets_has_a_gradient():
     rows = kets(2, 0, 3).cdouble().requires_grad_()
     pairs = ql.runtime.tensors.parts(rows)
     assert torch.autograd.grad(pairs, rows, torch.zeros((), dtype=pairs.dtype).expand_as(pairs))[0].shape == rows.shape
+
+
+def test_a_pulse_that_is_written_into_the_hamiltonian_gets_the_gradient_of_each_step():
+    def population(pulse, copies):
+        hamiltonian, jumps, state = torch.eye(2).cfloat(), torch.tensor([[[0, 0.3], [0, 0]]]), torch.eye(2)[0]
+        for strength in pulse:
+            hamiltonian[0, 1] = hamiltonian[1, 0] = strength
+            state = F.lindblad_step(state, hamiltonian.clone() if copies else hamiltonian, jumps, 0.3)
+        return F.measure(state)[1]
+
+    pulse = torch.full((4,), 0.5, requires_grad=True)
+    assert_close(*[torch.autograd.grad(population(pulse, copies), pulse) for copies in (False, True)])
+
+
+def test_a_lindblad_layer_follows_the_jumps_of_a_subclass():
+    class Driven(ql.Lindblad):
+        jumps = property(lambda self: self.rate * super().jumps)
+
+    layer, rho = Driven(3, 1), F.mix(kets(5, 3))
+    for layer.rate in (0.0, 3.0):
+        expected, rho = layer(dense(rho.to_dense())), layer(rho)
+        assert_close(rho.to_dense(), expected.to_dense())
+
+
+@pytest.mark.parametrize("factors", [(256.0,), (100.0, 100.0), (8.0, 8.0, 8.0)])
+def test_a_loop_that_is_rescaled_by_numbers_stays_in_range(factors):
+    rho, kraus = ql.DensityMatrix.from_state(kets(4)), unitary(1, 4) / math.prod(factors) ** 0.5
+    for _ in range(100):
+        rho = math.prod(factors, start=F.apply_channel(rho, kraus))
+    torch.testing.assert_close(rho.trace(), torch.tensor(1.0), rtol=1e-4, atol=0)
+
+
+def test_earlier_reads_do_not_bring_a_masked_nan_into_the_gradients():
+    x, kraus, mask = kets(4, 5, 3), kets(2, 3, 3).requires_grad_(), torch.arange(5) < 3
+    x[:, 3:] = torch.nan
+    tokens = F.apply_channel(x, kraus)
+    for _ in range(4):
+        tokens.to_dense()
+    found, expected = [F.measure(F.mix(rho, mask=mask))[:, 0].sum() for rho in (tokens, F.apply_channel(x, kraus))]
+    assert_close(torch.autograd.grad(found, kraus), torch.autograd.grad(expected, kraus))
+
+
+def test_the_only_token_may_be_a_masked_nan():
+    x = torch.full((1, 1, 2), torch.nan)
+    for tokens in F.tensor_product(x, x), dense(x[..., None] * x):
+        assert not F.measure(F.mix(tokens, mask=torch.tensor([[False]]))).any()
+
+
+@pytest.mark.parametrize("join", [lambda last: F.stack([last[0], last[1]]), lambda last: F.cat([last[:1], last[1:]])])
+def test_streams_that_are_batched_anew_keep_their_small_populations(join):
+    kraus = torch.tensor([[0.999, 0.1], [0.001, 0.9]]).sqrt().diag_embed()[:, None]
+    turn, symbols = unitary(2), (torch.arange(30) >= 10).long().expand(2, -1)
+    start, kraus = dense(torch.eye(2) / 2), turn @ kraus.cfloat() @ turn.mH
+    last = F.observe(start, kraus, symbols[:, :10])[1]
+    assert_close(F.observe(join(last), kraus, symbols[:, 10:])[0], F.observe(start, kraus, symbols)[0][:, 10:])
