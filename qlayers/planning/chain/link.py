@@ -168,7 +168,7 @@ class Link(Tree):
         batch = slot.shape[: slot.ndim - own]
         if self.wanted is None or (
             self.parents and all([size == 1 for size in batch])
-        ):  # a shared operator is no token
+        ):  # a shared operator stays
             return slot
         return select(slot, any_to(self.wanted, batch), own)
 
