@@ -10,7 +10,7 @@ from qlayers.backends import Call
 from qlayers.kernels.common.launch import Options, cdiv, fitted, kernel, launch
 from qlayers.kernels.common.numerics import cos_and_sin
 from qlayers.kernels.common.tiles import load, load_lifted, locate, program, store_complex
-from qlayers.kernels.kets.polar_rows import Table
+from qlayers.kernels.kets.table_rows import Table
 
 
 @triton.jit

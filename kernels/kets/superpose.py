@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
+from qlayers.kernels.common.keywords import launch_by_name
 from qlayers.kernels.common.launch import Options, cdiv, floats, kernel, launch, limits, row_tile
 from qlayers.kernels.common.multistage import is_short_walk, own_tokens, schedule
 from qlayers.kernels.common.numerics import LOWEST, add_squares, cos_and_sin, lifted, no_squares, reciprocal, root
@@ -29,7 +30,7 @@ from qlayers.kernels.common.tiles import (
 from qlayers.kernels.kets.mixture_weights import sweep
 from qlayers.kernels.kets.normalize_bwd import KetTile, normalize_backward_tile
 from qlayers.kernels.kets.normalize_fwd import measure_norms
-from qlayers.kernels.kets.polar_rows import Table
+from qlayers.kernels.kets.table_rows import Table
 
 
 @kernel
@@ -244,14 +245,33 @@ def superpose(call: Call, table: Table) -> None:
     lanes = batch * spans
     sums = result if spans == 1 else floats(state, lanes, 2 * dim)
     softmax = floats(state, lanes, 2) if call.weighting == "norm" else None
-    new = launch(
+    new = launch_by_name(
         superpose_fwd_kernel,
         cdiv(lanes, rows) * blocks,
         # Half the warps halve the work of the sums over a row. A fused multiply-add would leave a residue of tokens
         # that cancel, and normalising would blow it up.
         Options(options.num_warps // 2, enable_fp_fusion=False),
-        *(state, call.phase, ids, call.weights, mask, norms, sums, softmax, call.lengths),
-        *(lanes, spans, span, tokens, table_rows, padding, dim, floor, state.is_complex(), blocks > 1, rows, block),
+        state=state,
+        phase=call.phase,
+        ids=ids,
+        weights=call.weights,
+        mask=mask,
+        norms=norms,
+        sums=sums,
+        softmax=softmax,
+        lengths=call.lengths,
+        lanes=lanes,
+        spans=spans,
+        span=span,
+        tokens=tokens,
+        table_rows=table_rows,
+        padding=padding,
+        dim=dim,
+        SHORTEST=floor,
+        COMPLEX=state.is_complex(),
+        WIDE=blocks > 1,
+        ROWS=rows,
+        BLOCK=block,
     )
     if new or spans * blocks > 1:
         arguments = sums, softmax, result, call.lengths, batch, spans, dim, rows, block
@@ -273,10 +293,32 @@ def superpose_backward(
     rows, block, options = row_tile(dim, fused=False)
     if block == 1024 and dim % 16 == 0 and limits(state.device).hopper:
         options = options._replace(maxnreg=96)  # with one row to a program, more programs then share a processor
-    tensors = state, call.phase, table.ids, call.mask, call.norms, call.result, call.lengths, call.result_gradient
-    outputs = incoming, coefficients, dots, out_state, out_phase
-    constants = dim, KetTile(rows, block), KetTile(rows, block, alike=state.is_complex(), shortest=table.floor), mode
     by_token = (False,) if dots is None and out_state is None and out_phase is None else (False, True)
     for programs, span, stages in schedule(by_token, batch, tokens, rows, state.device):
-        launch(superpose_bwd_kernel, programs, options, *tensors, *outputs, batch, tokens, span, stages, *constants)
+        launch_by_name(
+            superpose_bwd_kernel,
+            programs,
+            options,
+            state=state,
+            phase=call.phase,
+            ids=table.ids,
+            mask=call.mask,
+            norms=call.norms,
+            result=call.result,
+            lengths=call.lengths,
+            upstream=call.result_gradient,
+            incoming=incoming,
+            coefficients=coefficients,
+            dots=dots,
+            out_state=out_state,
+            out_phase=out_phase,
+            batch=batch,
+            tokens=tokens,
+            span=span,
+            stages=stages,
+            dim=dim,
+            SUMS=KetTile(rows, block),
+            TOKENS=KetTile(rows, block, alike=state.is_complex(), shortest=table.floor),
+            MODE=mode,
+        )
     return incoming, coefficients

@@ -1,10 +1,13 @@
 """All that comes after a mixture's backward products, in one launch: the gradients of kets, weights and vectors."""
 
+from typing import Any
+
 import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.kernels.common.launch import cdiv, floats, kernel, launch, parts_of, row_tile
+from qlayers.kernels.common.keywords import launch_by_name
+from qlayers.kernels.common.launch import cdiv, floats, kernel, parts_of, row_tile
 from qlayers.kernels.common.multistage import own_tokens, schedule
 from qlayers.kernels.kets.mixture_weights import sweep
 from qlayers.kernels.kets.normalize_bwd import KetTile, normalize_backward_tile
@@ -111,15 +114,39 @@ def pull_back(
         dots, adjoint, by_token = floats(kets, batch, tokens), floats(kets, batch, tokens), (True, False, True)
     elif weighting == "trace" and dots is not None:
         dots, adjoint, by_token = floats(kets, batch, tokens), dots, (True, False)
-    tensors = kets, call.mask, call.weights, call.norms, images, coefficients, dots, adjoint, call.kets_gradient
-    others = (None,) * 4 if terms is None else (call.vectors, vector_norms, terms, call.vectors_gradient)
-    operators, count = (0, 0) if terms is None else (call.operators, terms.shape[0])
     rows, block, options = row_tile(call.dim, fused=False)
-    tiles = (
-        KetTile(rows, block, parts_of(kets)),
-        None if terms is None else KetTile(rows, block, parts_of(call.vectors)),
-    )
+    of_vectors: dict[str, Any] = {"operators": 0, "count": 0}
+    if terms is not None:
+        of_vectors = dict(
+            vectors=call.vectors,
+            vector_norms=vector_norms,
+            terms=terms,
+            vectors_out=call.vectors_gradient,
+            operators=call.operators,
+            count=terms.shape[0],
+            VECTORS=KetTile(rows, block, parts_of(call.vectors)),
+        )
     for programs, span, stages in schedule(by_token, batch, tokens, rows, kets.device):
-        programs += cdiv(operators, rows) if stages & 1 else 0
-        sizes = batch, tokens, span, stages, operators, count, call.dim
-        launch(mixture_bwd_epilogue_kernel, programs, options, *tensors, *others, *sizes, weighting, *tiles)
+        programs += cdiv(of_vectors["operators"], rows) if stages & 1 else 0
+        launch_by_name(
+            mixture_bwd_epilogue_kernel,
+            programs,
+            options,
+            kets=kets,
+            mask=call.mask,
+            weights=call.weights,
+            norms=call.norms,
+            images=images,
+            coefficients=coefficients,
+            dots=dots,
+            adjoint=adjoint,
+            out=call.kets_gradient,
+            batch=batch,
+            tokens=tokens,
+            span=span,
+            stages=stages,
+            dim=call.dim,
+            WEIGHTING=weighting,
+            KETS=KetTile(rows, block, parts_of(kets)),
+            **of_vectors,
+        )

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.kernels.common.launch import cdiv, floats, kernel, launch, parts_of, splits
+from qlayers.kernels.common.keywords import launch_by_name
+from qlayers.kernels.common.launch import cdiv, floats, kernel, parts_of, splits
 from qlayers.kernels.common.numerics import UNIT_INVERSE, scale_and_inverse
 from qlayers.kernels.common.sort_padding import Order, ket_at
 from qlayers.kernels.common.tiles import alternate_columns, load, program, store_halves
@@ -134,7 +135,31 @@ def backward_operands(
     tiles, options = packing(dim, parts, parts_of(vectors), split)
     rows, vector_norms = tiles.kets.rows, floats(vectors, call.operators)
     programs = down * across + cdiv(call.operators, rows) + (0 if kets is None else cdiv(count, rows))
-    inputs = call.amplitudes, call.result_gradient, *winners, call.norms, coefficients, kets, vectors
-    arguments = *inputs, vector_norms, *first, *second, *order, count, group, width, dim, tiles
-    launch(measure_kets_bwd_prologue_kernel, programs, options, *arguments)
+    launch_by_name(
+        measure_kets_bwd_prologue_kernel,
+        programs,
+        options,
+        amplitudes=call.amplitudes,
+        upstream=call.result_gradient,
+        wins=winners.wins,
+        ties=winners.ties,
+        norms=call.norms,
+        coefficients=coefficients,
+        kets=kets,
+        vectors=vectors,
+        vector_norms=vector_norms,
+        by_ket=first.weighed,
+        ket_scales=first.scales,
+        vector_planes=first.units,
+        by_operator=second.weighed,
+        operator_scales=second.scales,
+        ket_planes=second.units,
+        order=order.table,
+        slots=order.slots,
+        rows=count,
+        group=group,
+        width=width,
+        dim=dim,
+        TILES=tiles,
+    )
     return first, second, vector_norms

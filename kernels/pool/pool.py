@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
-from qlayers.kernels.common.launch import Options, cdiv, fitted, floats, kernel, launch, row_tile
+from qlayers.kernels.common.keywords import launch_by_name
+from qlayers.kernels.common.launch import Options, cdiv, fitted, floats, kernel, row_tile
 from qlayers.kernels.common.tiles import load, program, store
 from qlayers.kernels.kets.embedding_bwd import empty_keys, sort_by_row
 from qlayers.kernels.kets.mixture_weights import coefficient, coefficients, extent, row_and_norm, totals
@@ -40,25 +41,25 @@ def columns_of_a_tile(features: int) -> int:
 @triton.jit
 def walk(
     values: tl.tensor,
-    wins: tl.tensor,
-    ties: tl.tensor,
     sizes: tl.tensor,
     picks: tl.tensor,
     weights: tl.tensor,
-    order: tl.tensor,
     out_coefficients: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    stride: tl.tensor,
     top: tl.tensor,
     total: tl.tensor,
     start: tl.tensor,
     rows: tl.tensor,
-    positions: tl.tensor,
-    windows: tl.tensor,
     features: tl.tensor,
     WEIGHTING: tl.constexpr,
     BLOCK: tl.constexpr,
+    stride: tl.tensor = 1,
+    order: tl.tensor = None,
+    wins: tl.tensor = None,
+    ties: tl.tensor = None,
+    positions: tl.tensor = 1,
+    windows: tl.tensor = 1,
 ) -> tl.tensor:
     """Each lane sums every `stride`th token from its first to its end. The first columns store the coefficients."""
     sums = tl.full((LANES, BLOCK), 0, tl.float32)
@@ -120,25 +121,24 @@ def pool_fwd_kernel(
         top, total, _ = totals(sizes, picks, rows, weights, None, first, last, WEIGHTING, _IN_STEP)
         sums = walk(
             values,
-            wins,
-            ties,
             sizes,
             picks,
             weights,
-            order,
             out_coefficients,
             first,
             last,
-            1,
             top,
             total,
             start,
             rows,
-            positions,
-            windows,
             features,
             WEIGHTING,
             BLOCK,
+            order=order,
+            wins=wins,
+            ties=ties,
+            positions=positions,
+            windows=windows,
         )
         store(out, index, short, start, features, at_most_one(sums, BOUNDED))
     waiting = tl.sum(tl.where(end > last, 1 << tl.arange(0, LANES), 0))
@@ -149,25 +149,25 @@ def pool_fwd_kernel(
             peak, whole, _mean = totals(sizes, picks, rows, weights, None, begin, stop, WEIGHTING, 256)
             parts = walk(
                 values,
-                wins,
-                ties,
                 sizes,
                 picks,
                 weights,
-                order,
                 out_coefficients,
                 begin + lane,
                 stop,
-                LANES,
                 peak,
                 whole,
                 start,
                 rows,
-                positions,
-                windows,
                 features,
                 WEIGHTING,
                 BLOCK,
+                stride=LANES,
+                order=order,
+                wins=wins,
+                ties=ties,
+                positions=positions,
+                windows=windows,
             )
             store(out, one, one < sets, start, features, at_most_one(tl.sum(parts, 0)[None, :], BOUNDED))
 
@@ -233,24 +233,40 @@ def pool_bwd_prologue_kernel(
 
 
 def _sum(
-    tensors: tuple[Tensor | None, ...],
     out: Tensor,
     sets: Sets,
     rows: int,
     features: int,
     weighting: str = "given",
     bounded: bool = False,
+    **tensors: Tensor | None,
 ) -> None:
     typical = sets.tokens if sets.offsets is None else sets.tokens // sets.number
     groups, block = cdiv(sets.number, LANES.value if typical <= _IN_STEP.value else 1), columns_of_a_tile(features)
-    sizes = sets.number, groups, sets.tokens, rows, sets.positions, sets.windows, features, weighting, bounded, block
-    launch(pool_fwd_kernel, groups * cdiv(features, block), OPTIONS, *tensors, out, *sizes)
+    launch_by_name(
+        pool_fwd_kernel,
+        groups * cdiv(features, block),
+        OPTIONS,
+        **tensors,
+        offsets=sets.offsets,
+        out=out,
+        sets=sets.number,
+        groups=groups,
+        tokens=sets.tokens,
+        rows=rows,
+        positions=sets.positions,
+        windows=sets.windows,
+        features=features,
+        WEIGHTING=weighting,
+        BOUNDED=bounded,
+        BLOCK=block,
+    )
 
 
 def pool(call: Call, sets: Sets) -> None:
     """Fill the result. If the call keeps `norms`, they get the coefficients."""
-    tensors = call.values, *NO_MAXIMUM, call.sizes, call.picks, call.weights, None, sets.offsets, call.norms
-    _sum(tensors, call.result, sets, call.rows, call.features, call.weighting, call.bounded)
+    tokens = dict(sizes=call.sizes, picks=call.picks, weights=call.weights, out_coefficients=call.norms)
+    _sum(call.result, sets, call.rows, call.features, call.weighting, call.bounded, values=call.values, **tokens)
 
 
 def pool_backward(call: Call, sets: Sets, winners: Winners = NO_MAXIMUM) -> None:
@@ -265,9 +281,32 @@ def pool_backward(call: Call, sets: Sets, winners: Winners = NO_MAXIMUM) -> None
     if adjoint is not None and weighting != "given":
         norms, dots = floats(values, count), floats(values, count)
     tile_rows, block, options = (512, 1, Options()) if dots is None else row_tile(min(features, 256))
-    tensors = values, call.sizes, call.picks, sets.offsets, sets.over, call.result_gradient, *winners
-    sizes = count, sets.number, sets.tokens, rows, sets.positions, sets.windows, features, tile_rows, block
-    launch(pool_bwd_prologue_kernel, cdiv(count, tile_rows), options, *tensors, keys, owners, norms, dots, *sizes)
+    launch_by_name(
+        pool_bwd_prologue_kernel,
+        cdiv(count, tile_rows),
+        options,
+        values=values,
+        sizes=call.sizes,
+        picks=call.picks,
+        offsets=sets.offsets,
+        over=sets.over,
+        upstream=call.result_gradient,
+        wins=winners.wins,
+        ties=winners.ties,
+        keys=keys,
+        owners=owners,
+        norms=norms,
+        dots=dots,
+        count=count,
+        sets=sets.number,
+        tokens=sets.tokens,
+        rows=rows,
+        positions=sets.positions,
+        windows=sets.windows,
+        features=features,
+        ROWS=tile_rows,
+        BLOCK=block,
+    )
     if norms is not None and adjoint is not None:
         coefficients(norms, call.weights, adjoint, sets.number, sets.tokens, weighting, dots, sets.offsets)
     if keys is None:
@@ -275,7 +314,9 @@ def pool_backward(call: Call, sets: Sets, winners: Winners = NO_MAXIMUM) -> None
     _, order, bounds = sort_by_row(keys, rows)
     by_row = sets._replace(number=rows, tokens=count, offsets=bounds)
     if call.values_gradient is not None:
-        source = call.result_gradient, *winners, None, owners, call.norms, order, bounds, None
-        _sum(source, call.values_gradient, by_row, sets.number, features)
+        source = dict(values=call.result_gradient, wins=winners.wins, ties=winners.ties)
+        _sum(
+            call.values_gradient, by_row, sets.number, features, **source, picks=owners, weights=call.norms, order=order
+        )
     if to_sizes:
-        _sum((adjoint, *NO_MAXIMUM, None, None, None, order, bounds, None), call.sizes_gradient, by_row, count, 1)
+        _sum(call.sizes_gradient, by_row, count, 1, values=adjoint, order=order)

@@ -23,7 +23,7 @@ from qlayers.runtime.record import Operation, Sizes, as_tuple, shape_of
 # Far above rounding, and far below what a wrong kernel gives.
 TOLERANCE = {"float32": 1e-4, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 5e-2}
 CHECKED_DEVICES = ("cuda",)  # CPU kernels are compiled and tested beforehand
-_MOST_ENTRIES = 2**24
+_MOST_ENTRIES = 2**23
 # No tile grows with a dimension or with a number of operators or features beyond these.
 _LARGEST_DIM, _LARGEST_COUNT = 8192, 256
 _LENGTHS = {"batch": 2, "tokens": 19, "sites": 9, "positions": 3, "windows": 2, "branches": 2, "symbols": 3}

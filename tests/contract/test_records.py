@@ -16,7 +16,10 @@ def test_matches_its_formula(device, name, options, sizes):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_passes_its_self_check(device, name):
+def test_passes_its_self_check(backend, device, name, monkeypatch):
+    if (backend, device) == ("triton", "cpu"):  # the interpreter's time goes by the number of steps
+        monkeypatch.setitem(self_check._LENGTHS, "tokens", 5)
+        monkeypatch.setitem(self_check._DIMS, "dim", 6)
     assert self_check.examine(OPERATIONS[name], torch.device(device))[1] < 1e-5
 
 

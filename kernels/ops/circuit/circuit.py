@@ -24,6 +24,7 @@ from qlayers.kernels.circuit.steps import (
     signs_and_controls,
     without_drift,
 )
+from qlayers.kernels.common.keywords import launch_by_name
 from qlayers.kernels.common.launch import Options, cdiv, floats, kernel, launch
 from qlayers.kernels.common.tiles import gather_numbers, program, scatter_numbers
 
@@ -219,19 +220,37 @@ def backward(call: Call) -> None:
     # With a single stage nothing is stored between stages, and any kets will do as an address.
     between = [torch.empty_like(call.result) if last else call.result for _ in range(2)]
     for position, stage in reversed([*enumerate(found.stages)]):
-        inputs = (call.result, call.result_gradient) if position == last else between
+        kets, upstream = (call.result, call.result_gradient) if position == last else between
         out, out_basis, live, phase = between[1], stage.basis, stage.live, 1 + 0j
         if not position:
             out, live = (out, 0) if call.start_gradient is None else (call.start_gradient, stage.live)
             out_basis, phase = 0, found.phase
-        ends = _FIRST.value * (position == 0) + _LAST.value * (position == last)
-        launch(
+        launch_by_name(
             circuit_bwd_kernel,
             tiles << stage.outer_bits,
             options,
-            *(*inputs, between[0], out, call.angles, call.shared, angle_sums, shared_sums, found.table),
-            *(call.batch, _slots(call.angles), _slots(call.shared), out_basis, *stage[:4], live),
-            *(ends, phase.real, phase.imag, (found.block_bits, rows)),
+            kets=kets,
+            upstream=upstream,
+            kets_out=between[0],
+            gradient_out=out,
+            angles=call.angles,
+            shared=call.shared,
+            angle_sums=angle_sums,
+            shared_sums=shared_sums,
+            table=found.table,
+            batch=call.batch,
+            slots=_slots(call.angles),
+            shared_slots=_slots(call.shared),
+            out_basis=out_basis,
+            basis=stage.basis,
+            first_step=stage.first_step,
+            end_step=stage.end_step,
+            outer_bits=stage.outer_bits,
+            live=live,
+            ends=_FIRST.value * (position == 0) + _LAST.value * (position == last),
+            phase_re=phase.real,
+            phase_im=phase.imag,
+            TILE=(found.block_bits, rows),
         )
     for sums, gradient in ((angle_sums, call.angles_gradient), (shared_sums, call.shared_gradient)):
         if sums is not None and sums is not gradient:

@@ -8,7 +8,7 @@ from qlayers.kernels.common.numerics import LENGTH_FLOOR, damping, lifted
 from qlayers.kernels.common.tiles import load, load_complex, program, squares_of_rows, store
 from qlayers.kernels.kets.embedding_bwd import fill_keys, sort_by_row, table_gradients
 from qlayers.kernels.kets.polar import polar, rotation_at
-from qlayers.kernels.kets.polar_rows import table_of
+from qlayers.kernels.kets.table_rows import table_of
 
 
 @kernel

@@ -2,8 +2,8 @@
 
 from qlayers.backends import Call
 from qlayers.kernels.kets.embedding_bwd import table_gradients
-from qlayers.kernels.kets.polar_rows import table_of
 from qlayers.kernels.kets.superpose import superpose, superpose_backward
+from qlayers.kernels.kets.table_rows import table_of
 
 
 def forward(call: Call) -> None:

@@ -3,7 +3,7 @@
 from qlayers.backends import Call
 from qlayers.kernels.kets.normalize_bwd import normalize_backward
 from qlayers.kernels.kets.polar import polar
-from qlayers.kernels.kets.polar_rows import NO_TABLE
+from qlayers.kernels.kets.table_rows import NO_TABLE
 
 
 def forward(call: Call) -> None:

@@ -1,8 +1,8 @@
 """A superposition of tokens."""
 
 from qlayers.backends import Call
-from qlayers.kernels.kets.polar_rows import NO_TABLE
 from qlayers.kernels.kets.superpose import superpose, superpose_backward
+from qlayers.kernels.kets.table_rows import NO_TABLE
 
 
 def forward(call: Call) -> None:

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
+from qlayers.kernels.common.keywords import launch_by_name
 from qlayers.kernels.common.launch import Options, cdiv, fitted, floats, kernel, launch, limits, splits
 from qlayers.kernels.common.numerics import reciprocal
 from qlayers.kernels.common.tiles import only_if, program
@@ -307,19 +308,44 @@ def backward(call: Call) -> None:
     width, features, tile = _plan(call, True)
     means = floats(call.value, call.batch, call.positions)
     of_scale = None if call.scale_gradient is None else torch.empty_like(means)
+    query_norms, key_norms = _norms(call)
+    queries = call.query, call.result_gradient, query_norms, call.positions
+    keys = call.key, call.value, key_norms, call.tokens
 
-    def pull(keys: bool, *gradients: Tensor | None) -> None:
-        order = slice(None, None, -1 if keys else 1)
-        sides = *[call.query, call.key][order], *[call.result_gradient, call.value][order]
-        saved = *list(_norms(call))[order], call.peaks, call.shares, call.result, means
-        counts = [call.positions, call.tokens][order]
-        tensors = *sides, call.scale, call.bias, call.mask, *saved, *gradients
-        programs = call.batch * cdiv(counts[0], _OURS.value)
-        launch(attention_bwd_kernel, programs, _OPTIONS, *tensors, *counts, width, features, keys, tile)
+    def pull(of_keys: bool, out: Tensor | None, of_values: Tensor | None, of_rows: Tensor | None) -> None:
+        ours, our_rest, our_norms, our_count = keys if of_keys else queries
+        theirs, their_rest, their_norms, their_count = queries if of_keys else keys
+        launch_by_name(
+            attention_bwd_kernel,
+            call.batch * cdiv(our_count, _OURS.value),
+            _OPTIONS,
+            ours=ours,
+            theirs=theirs,
+            our_rest=our_rest,
+            their_rest=their_rest,
+            scales=call.scale,
+            bias=call.bias,
+            mask=call.mask,
+            our_norms=our_norms,
+            their_norms=their_norms,
+            peaks=call.peaks,
+            shares=call.shares,
+            result=call.result,
+            means=means,
+            out=out,
+            of_values=of_values,
+            of_rows=of_rows,
+            our_count=our_count,
+            their_count=their_count,
+            width=width,
+            features=features,
+            KEYS=of_keys,
+            TILE=tile,
+        )
 
     pull(False, call.query_gradient, None, of_scale)
     if of_scale is not None:
         torch.sum(of_scale, 1, out=call.scale_gradient.view(-1))
-    of_keys = call.key_gradient, call.value_gradient, call.bias_gradient
-    if any([gradient is not None for gradient in of_keys]):
-        pull(True, *of_keys)
+    gradients = call.key_gradient, call.value_gradient, call.bias_gradient
+    if any([gradient is not None for gradient in gradients]):
+        pull(True, *gradients)
