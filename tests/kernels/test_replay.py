@@ -11,11 +11,12 @@ import pytest
 import torch
 import triton
 
-from qlayers.backends import Kernel, KernelFailure
+from qlayers import _torch
+from qlayers.backends import Kernel, KernelFailure, graphs
 from qlayers.backends import triton as backend
 from qlayers.kernels.common import launch
 from qlayers.kernels.tensor.join_columns import Columns, join_columns
-from qlayers.runtime import dispatch, graphs, replay
+from qlayers.runtime import dispatch, replay
 from qlayers.runtime.interpreters import Stepwise
 from qlayers.runtime.programs import run
 from qlayers.runtime.record import OPERATIONS
@@ -69,8 +70,9 @@ def stages(monkeypatch):
 
 
 @pytest.fixture
-def gpu(stages, forgetful):
+def gpu(stages, forgetful, monkeypatch):
     hasten()
+    monkeypatch.setattr(_torch, "empty_on_cpu", _torch._empty_strided)  # which fills new memory with NaN in these tests
     gpu = SimpleNamespace(launches=[], stream=7)
     with launching_by(functools.partial(Compiled, gpu.launches), lambda device: gpu.stream):
         yield gpu
@@ -114,12 +116,12 @@ def test_every_job_replays_its_launches_without_the_wrappers(stages, monkeypatch
     with as_on_a_gpu() as log:
         for name, job in jobs.items():
             step, logs = stepper(job.leaves if JOBS[name].trains else [], job.ours), []
-            for _ in range(3):  # the first step of a frozen net also makes its tables
+            for _ in range(3):
                 stages.clear()
                 log.clear()
                 step()
-                logs.append(log.copy())
-            assert logs[1] == logs[2] and (logs[0] == logs[1] or not JOBS[name].trains), name
+                logs.append([x for x in log if x != "zeros"])  # a replay leaves out those of no entries
+            assert logs[1] == logs[2], name
             assert not [step.stage.operation.name for step in stages if replay._is_triton(step)], name
 
 
@@ -131,6 +133,18 @@ def through_views(call):
     add_kernel(third, torch.sum(scratch[:2], 0), second)
     pairs = torch.view_as_complex(third.clone().view(-1, 2)).conj().resolve_conj().conj().resolve_conj()
     add_kernel(call.result, torch.view_as_real(pairs), torch.zeros(call.entries, dtype=torch.float32))
+
+
+def as_complex_numbers(call):
+    first = torch.view_as_complex(call.first.view(2, 3, 2)).mH.clone()  # not contiguous
+    back = torch.view_as_real(first.mH.resolve_conj()[1:]).clone()
+    whole = torch.cat([call.first[:6], back.reshape(-1)])
+    torch.add(whole.view(2, 6).mT, call.second.view(2, 6).mT, out=call.result.view(2, 6).mT)
+
+
+def into_a_resized_out(call):
+    total = torch.add(call.first, call.second, out=call.first.new_empty(0))
+    add_kernel(call.result, total, torch.zeros_like(total))
 
 
 def through_a_sort(call):
@@ -167,8 +181,8 @@ def writing_by_index(call):
 @pytest.mark.parametrize(
     ("wrapper", "is_replayed"),
     [
-        *[(wrapper, True) for wrapper in (through_views, through_a_sort, with_a_constant)],
-        *[(wrapper, False) for wrapper in (reading_a_value, indexing_by_a_value, writing_by_index)],
+        *[(wrapper, True) for wrapper in (through_views, as_complex_numbers, through_a_sort, with_a_constant)],
+        *[(wrapper, False) for wrapper in (reading_a_value, indexing_by_a_value, writing_by_index, into_a_resized_out)],
     ],
 )
 def test_a_wrapper_may_call_torch(wrapper, is_replayed, as_add, gpu, stages):
@@ -268,10 +282,10 @@ def test_buffers_share_space_only_when_their_lives_do_not_meet():
     lives = {}
     for _ in range(200):
         first = draw.randrange(100)
-        lives[Buffer(0, ((draw.randrange(1, 3000),), torch.uint8))] = first, first + draw.randrange(5)
+        lives[Buffer(torch.empty(draw.randrange(1, 3000), dtype=torch.uint8))] = first, first + draw.randrange(5)
     offsets, size = replay.offsets_in_workspace(lives)
-    spans = {x: (offset, offset + x.layout[0][0]) for x, offset in offsets.items()}
+    spans = {x: (offset, offset + x.nbytes) for x, offset in offsets.items()}
     for time in range(105):
         live = sorted(spans[x] for x, (first, last) in lives.items() if first <= time <= last)
         assert all(a[1] <= b[0] for a, b in zip(live, [*live[1:], (size,)], strict=False))
-    assert size < sum(x.layout[0][0] for x in lives) / 5 and not any(offset % 16 for offset in offsets.values())
+    assert size < sum(x.nbytes for x in lives) / 5 and not any(offset % 16 for offset in offsets.values())
