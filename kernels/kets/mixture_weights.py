@@ -226,7 +226,8 @@ def coefficients(
     """Run `sweep` on all the sets."""
     each = _SHORT_ROWS.value if tokens <= _SHORT.value else 1
     tensors = norms, weights, dots, offsets, out, norms_gradient
-    launch(mixture_weights_kernel, cdiv(sets, each), Options(), *tensors, sets, tokens, each, weighting)
+    options = Options(maxnreg=168)  # left to choose, the assembler spills
+    launch(mixture_weights_kernel, cdiv(sets, each), options, *tensors, sets, tokens, each, weighting)
 
 
 def coefficients_backward(call: Call, offsets: Tensor | None) -> None:

@@ -132,4 +132,5 @@ def images(
     programs = batch * cdiv(tokens, many) * cdiv(dim, block)
     form = "complex" if matrices.is_complex() else "symmetric" if symmetric else "packed"
     sizes = tokens, 0 if shared else tokens, dim, kets.is_complex(), form, split, block, many
-    launch(hermitian_matvec_kernel, programs, Options(num_stages=3), matrices, kets, norms, out, *sizes)
+    options = Options(num_stages=3, maxnreg=255)  # left to choose, the assembler spills
+    launch(hermitian_matvec_kernel, programs, options, matrices, kets, norms, out, *sizes)
