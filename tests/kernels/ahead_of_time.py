@@ -1,12 +1,13 @@
 """Compile the kernels for a GPU that is not there, and print what they use.
 
-    python -m tests.kernels.ahead_of_time 90 [--json] [--more] [CASE ...]
+    python -m tests.kernels.ahead_of_time 90 [--json] [--more] [--once] [CASE ...]
 
 The back end makes its real launches through Triton's real dispatch. Only the driver is a stand-in, which runs nothing.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import re
 import subprocess
@@ -27,6 +28,8 @@ from qlayers.runtime.record import OPERATIONS
 # Every card but Hopper gets the same tiles, so sm_80 is held to the least shared memory that any of them has.
 SHARED_BYTES = {80: 101_376, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
 PROCESSORS = 132
+MATRIX_KERNELS = ("measure_kets_fwd", "measure_kets_bwd", "mixture_matrix_fwd", "hermitian_matvec")
+MATRIX_KERNELS += ("projectors_fwd", "projectors_matrices_bwd", "projectors_vectors_bwd")
 
 
 class Case(NamedTuple):
@@ -293,25 +296,42 @@ def stand_in(capability):
     return driver
 
 
-def figures(name, binary, shared):
+def _inspected(tool, flag, binary):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
-        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return subprocess.run([tool.path, flag, file.name], capture_output=True, text=True, check=True).stdout
+
+
+def figures(name, binary, shared):
+    """Disassembling is slow, so only the kernels of large matrix products have their instructions counted."""
+    name, usage = name.removesuffix("_kernel"), _inspected(triton.knobs.nvidia.cuobjdump, "-res-usage", binary)
+    code = _inspected(triton.knobs.nvidia.nvdisasm, "-c", binary) if name in MATRIX_KERNELS else ""
     instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d\s+)?([A-Z0-9_]+)", code)
+    counted = {"wgmma": "HGMMA", "mma": "HMMA", "cp.async": "LDGSTS"}
     return {
-        "kernel": name.removesuffix("_kernel"),
+        "kernel": name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "shared": shared,
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "instructions": len(instructions),
-        "wgmma": instructions.count("HGMMA"),
-        "mma": instructions.count("HMMA"),
-        "cp.async": instructions.count("LDGSTS"),
+        **{label: instructions.count(x) if code else "" for label, x in counted.items()},
     }
+
+
+def compile_each_once(capability, names):
+    """Return the figures of each kernel in the first case that launches it. Its other variants are skipped."""
+    driver, first_case, kernels = stand_in(capability), {}, []
+
+    def on_launch(name, function, *arguments):
+        return first_case.setdefault(function, name) != name or launch.launch_now(function, *arguments)[1]
+
+    for name in names:
+        driver.loaded.clear()
+        launch.listener.on_launch = functools.partial(on_launch, name)
+        run((CASES | MORE)[name])
+        kernels += [{"case": name, **figures(*loaded)} for loaded in driver.loaded]
+    launch.listener.on_launch = None
+    return {"kernels": kernels, "cases": {}}
 
 
 def compile_cases(capability, names):
@@ -339,11 +359,13 @@ def main():
     parser.add_argument("capability", type=int, choices=SHARED_BYTES)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES | MORE))
     parser.add_argument("--more", action="store_true", help="also compile the less common variants")
+    parser.add_argument("--once", action="store_true", help="compile each kernel for one case, and fail on a spill")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args()
     if launch.INTERPRETED:
         parser.error("unset TRITON_INTERPRET")
-    report = compile_cases(arguments.capability, arguments.cases or (CASES | MORE if arguments.more else CASES))
+    compile_them = compile_each_once if arguments.once else compile_cases
+    report = compile_them(arguments.capability, arguments.cases or (CASES | MORE if arguments.more else CASES))
     if arguments.json:
         print(json.dumps(report))
         return
@@ -354,6 +376,8 @@ def main():
         print(
             f"{name}: {case['launches']} launches; a new length compiles {', '.join(case['recompiled']) or 'nothing'}"
         )
+    if arguments.once and (spilling := [kernel["kernel"] for kernel in report["kernels"] if kernel["spilled"]]):
+        raise SystemExit(f"Under Triton {triton.__version__} these kernels spill: {', '.join(spilling)}")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.ahead_of_time import CASES, SHARED_BYTES
+from tests.kernels.ahead_of_time import CASES, MATRIX_KERNELS, SHARED_BYTES
 
 ROOT = Path(__file__).parents[2]
-MATRIX_KERNELS = ("measure_kets_fwd", "measure_kets_bwd", "mixture_matrix_fwd", "hermitian_matvec")
-MATRIX_KERNELS += ("projectors_fwd", "projectors_matrices_bwd", "projectors_vectors_bwd")
 # Hopper also gets the kernels of lower precision, and those for rows that are not aligned.
 COMPILED = {80: [*CASES], 90: [*CASES, "factored-fast", "measure_kets_via_matrix", "narrow-bag"]}
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -27,6 +28,8 @@ from qlayers.kernels.sequence.attention import (
 _OURS = tl.constexpr(64)  # rows of the side whose gradient or result a program fills
 # A product that is fused into a sum across threads leaves them different last bits, and any of them may be written.
 _OPTIONS = Options(enable_fp_fusion=False, maxnreg=255)
+# From release 3.9 on, the backward kernel spills if it holds a whole row of 32 complex numbers.
+_WIDE_TILES_FIT = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 _LEAST = tl.constexpr(-3.4028234663852886e38)  # a bias may be this low and still count
 
 
@@ -284,7 +287,7 @@ def _plan(call: Call, backward: bool) -> tuple[int, int, Tile]:
     width, features = call.dim * (2 if call.query.is_complex() else 1), call.second_dim
     pairs = call.query.is_complex() and call.score == "overlap"
     aligned, hopper = (width | features) % 16 == 0, limits(call.query.device).hopper
-    crowded = pairs and backward and not (hopper and width <= 64 and features <= 32)
+    crowded = pairs and backward and not (hopper and _WIDE_TILES_FIT and width <= 64 and features <= 32)
     largest = 64 if aligned and not crowded else 32
     block = max(fitted(width, largest), 32 if pairs else 16)
     value_block = fitted(features, 16 if crowded and not aligned and width > block else largest)
