@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from qlayers.backends import Call
+from qlayers.kernels.common.keywords import launch_by_name
 from qlayers.kernels.common.launch import Options, cdiv, fitted, floats, kernel, launch, limits, splits
 from qlayers.kernels.common.numerics import reciprocal
 from qlayers.kernels.common.tiles import only_if, program
@@ -26,6 +28,8 @@ from qlayers.kernels.sequence.attention import (
 _OURS = tl.constexpr(64)  # rows of the side whose gradient or result a program fills
 # A product that is fused into a sum across threads leaves them different last bits, and any of them may be written.
 _OPTIONS = Options(enable_fp_fusion=False, maxnreg=255)
+# From release 3.9 on, the backward kernel spills if it holds a whole row of 32 complex numbers.
+_WIDE_TILES_FIT = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 _LEAST = tl.constexpr(-3.4028234663852886e38)  # a bias may be this low and still count
 
 
@@ -283,7 +287,7 @@ def _plan(call: Call, backward: bool) -> tuple[int, int, Tile]:
     width, features = call.dim * (2 if call.query.is_complex() else 1), call.second_dim
     pairs = call.query.is_complex() and call.score == "overlap"
     aligned, hopper = (width | features) % 16 == 0, limits(call.query.device).hopper
-    crowded = pairs and backward and not (hopper and width <= 64 and features <= 32)
+    crowded = pairs and backward and not (hopper and _WIDE_TILES_FIT and width <= 64 and features <= 32)
     largest = 64 if aligned and not crowded else 32
     block = max(fitted(width, largest), 32 if pairs else 16)
     value_block = fitted(features, 16 if crowded and not aligned and width > block else largest)
@@ -307,19 +311,44 @@ def backward(call: Call) -> None:
     width, features, tile = _plan(call, True)
     means = floats(call.value, call.batch, call.positions)
     of_scale = None if call.scale_gradient is None else torch.empty_like(means)
+    query_norms, key_norms = _norms(call)
+    queries = call.query, call.result_gradient, query_norms, call.positions
+    keys = call.key, call.value, key_norms, call.tokens
 
-    def pull(keys: bool, *gradients: Tensor | None) -> None:
-        order = slice(None, None, -1 if keys else 1)
-        sides = *[call.query, call.key][order], *[call.result_gradient, call.value][order]
-        saved = *list(_norms(call))[order], call.peaks, call.shares, call.result, means
-        counts = [call.positions, call.tokens][order]
-        tensors = *sides, call.scale, call.bias, call.mask, *saved, *gradients
-        programs = call.batch * cdiv(counts[0], _OURS.value)
-        launch(attention_bwd_kernel, programs, _OPTIONS, *tensors, *counts, width, features, keys, tile)
+    def pull(of_keys: bool, out: Tensor | None, of_values: Tensor | None, of_rows: Tensor | None) -> None:
+        ours, our_rest, our_norms, our_count = keys if of_keys else queries
+        theirs, their_rest, their_norms, their_count = queries if of_keys else keys
+        launch_by_name(
+            attention_bwd_kernel,
+            call.batch * cdiv(our_count, _OURS.value),
+            _OPTIONS,
+            ours=ours,
+            theirs=theirs,
+            our_rest=our_rest,
+            their_rest=their_rest,
+            scales=call.scale,
+            bias=call.bias,
+            mask=call.mask,
+            our_norms=our_norms,
+            their_norms=their_norms,
+            peaks=call.peaks,
+            shares=call.shares,
+            result=call.result,
+            means=means,
+            out=out,
+            of_values=of_values,
+            of_rows=of_rows,
+            our_count=our_count,
+            their_count=their_count,
+            width=width,
+            features=features,
+            KEYS=of_keys,
+            TILE=tile,
+        )
 
     pull(False, call.query_gradient, None, of_scale)
     if of_scale is not None:
         torch.sum(of_scale, 1, out=call.scale_gradient.view(-1))
-    of_keys = call.key_gradient, call.value_gradient, call.bias_gradient
-    if any([gradient is not None for gradient in of_keys]):
-        pull(True, *of_keys)
+    gradients = call.key_gradient, call.value_gradient, call.bias_gradient
+    if any([gradient is not None for gradient in gradients]):
+        pull(True, *gradients)
