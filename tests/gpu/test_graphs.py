@@ -8,6 +8,7 @@ from torch import nn
 
 import qlayers as ql
 from qlayers import functional as F
+from tests.docs.pages import run_page
 from tests.kernels.cases import DEVICE
 
 WORDS, BATCH, BUCKETS = 100, 8, (16, 48)
@@ -112,3 +113,10 @@ def test_a_graph_of_a_frozen_net_follows_load_state_dict(make, gpu):
         graph.replay()
         torch.testing.assert_close(output, other(ids), rtol=1e-4, atol=1e-5)
         del spoilers
+
+
+def test_the_manuals_page(gpu, skipped_graphs):
+    page = run_page("gpu.md")
+    ids = page.batches[0]
+    torch.testing.assert_close(page.graphed[16](page.padded(ids)), page.net(ids))
+    assert not skipped_graphs()

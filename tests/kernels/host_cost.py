@@ -97,6 +97,8 @@ def main():
     parser.add_argument("--only-qlayers", action="store_true", help="run no rival")
     parser.add_argument("--names", action="store_true", help="list every launch")
     arguments = parser.parse_args()
+    if torch.cuda.is_available():
+        parser.error("the jobs must be made on the CPU; set CUDA_VISIBLE_DEVICES to an empty string")
     for setting, value in (-4, 0), (-1, 2**31 - 1):  # no mmap and no trimming: a GPU's allocator keeps its memory too
         ctypes.CDLL(None).mallopt(setting, value)
     for number, name in enumerate(arguments.jobs or JOBS):

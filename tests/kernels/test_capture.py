@@ -10,9 +10,12 @@ from qlayers.runtime.record import OPERATIONS, as_tuple
 from qlayers.runtime.self_check import sample_sizes
 from tests.benchmarks.blocks import JOBS
 from tests.contract.harness import kets
+from tests.dropin.cases import CASES, Model, make_inputs
+from tests.dropin.cases import step as step_of_model
 from tests.kernels.host_cost import stepper
 from tests.kernels.mock_gpu import as_on_a_gpu, waits_in
 
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu captures real graphs")
 TOO_LARGE_FOR_OUR_SOLVER = {"entropy-large": {"_linalg_eigh"}}
 
 
@@ -39,6 +42,13 @@ def test_a_step_of_every_job_can_be_captured():
         steps = {name: stepper(job.leaves if JOBS[name].trains else [], job.ours) for name, job in jobs.items()}
         found = {name: waits_of(step, log) for name, step in steps.items()}
     assert {name: waits for name, waits in found.items() if waits} == TOO_LARGE_FOR_OUR_SOLVER
+
+
+def test_a_step_of_every_layer_but_one_can_be_captured():
+    models = {name: (Model(name), make_inputs(name)) for name in CASES}
+    with as_on_a_gpu() as log:
+        found = {name: waits_of(lambda pair=pair: step_of_model(*pair), log) for name, pair in models.items()}
+    assert {name: waits for name, waits in found.items() if waits} == {"lindblad": {"linalg_matrix_exp"}}
 
 
 def test_no_operation_hides_a_wait_from_the_compiler():

@@ -114,7 +114,7 @@ def test_the_check_runs_where_no_thread_can_start(backend_triton, monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
-    monkeypatch.setattr(self_check.threading.Thread, "start", refuse)
+    monkeypatch.setattr("threading.Thread.start", refuse)
     monkeypatch.setattr(self_check, "_passed", set())
     with torch.inference_mode():
         self_check.verify(trial_of(*arguments_of(CASES["polar"]._replace(dim=3))))
