@@ -6,6 +6,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -269,10 +270,9 @@ def test_a_kernel_that_fails_while_it_is_recorded_is_retired(as_add, gpu, monkey
         raise KernelFailure("cannot be started")
 
     as_add(failing)
-    monkeypatch.setattr(dispatch.choice, "forced", None)
     monkeypatch.setitem(dispatch._CANDIDATES, "cpu", ("triton",))
     first, second = torch.randn(2, 8)
-    with pytest.warns(RuntimeWarning, match="cannot be started"):
+    with mock.patch.object(dispatch.choice, "forced", None), pytest.warns(RuntimeWarning, match="cannot be started"):
         assert torch.equal(add(first, second), first + second)
     assert launch.listener.on_launch is None and not torch.overrides.has_torch_function((first,))
 
