@@ -179,7 +179,8 @@ def dual_encoder(B, L, D, V):
         return D * (packed(queries, places[:, :split]) @ packed(documents, places[:, split:]).T)
 
     ours = lambda: D * Q.overlap(words(queries, "norm")[:, None], words(documents, "norm")[None])
-    return Job(list(words.parameters()), ours, {"plain": plain})
+    # Under torch 2.13, inductor refuses the sparse gradients, and the compiled remainder crashes in its backward pass.
+    return Job(list(words.parameters()), ours, {"plain": plain}, compiled={})
 
 
 def search(B, N, L, D):
