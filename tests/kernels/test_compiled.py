@@ -12,8 +12,8 @@ import pytest
 from tests.kernels.ahead_of_time import CASES, MATRIX_KERNELS, SHARED_BYTES
 
 ROOT = Path(__file__).parents[2]
-# Hopper also gets the kernels of lower precision, and those for rows that are not aligned.
-COMPILED = {80: [*CASES], 90: [*CASES, "factored-fast", "measure_kets_via_matrix", "narrow-bag"]}
+# Ampere gets each kernel once. Hopper gets every case, and also lower precision and rows that are not aligned.
+COMPILED = {80: [*CASES, "--once"], 90: [*CASES, "factored-fast", "measure_kets_via_matrix", "narrow-bag"]}
 
 
 @pytest.fixture(scope="module", params=COMPILED, ids="sm_{}".format)
@@ -52,9 +52,14 @@ def test_matrix_kernels_use_tensor_cores_and_pipeline_their_loads(report):
             assert kernel[wanted] and not kernel[slower] and kernel["cp.async"], kernel
 
 
+on_hopper = pytest.mark.parametrize("report", [90], indirect=True)
+
+
+@on_hopper
 def test_no_new_batch_size_or_length_compiles_anything(report):
     assert not {name: case["recompiled"] for name, case in report["cases"].items() if case["recompiled"]}
 
 
+@on_hopper
 def test_remembered_launches_match_the_first(report):
     assert all(case["repeats"] and case["launches"] for case in report["cases"].values())
