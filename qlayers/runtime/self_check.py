@@ -59,7 +59,7 @@ class Trial(NamedTuple):
         sizes = {name: size for name, size in sample_sizes(operation).items() if name in self.settings}
         for name in [name for name in sizes if name.endswith(operation.tiled_by)]:
             size, largest = self.settings[name], _LARGEST_DIM if name.endswith("dim") else _LARGEST_COUNT
-            sizes[name] = min(size, largest + size % 16)
+            sizes[name] = min(max(size, 1), largest + size % 16)
         shaped = [part.axes for group in (operation.operands, operation.results) for part in group.values()]
         while max([math.prod(shape_of(axes, (2,), sizes)) for axes in shaped]) > _MOST_ENTRIES:
             name = max(sizes, key=sizes.__getitem__)
