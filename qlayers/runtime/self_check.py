@@ -72,7 +72,7 @@ def _sample_for(operation: Operation, given: tuple[tuple[str, int | None], ...])
     sizes = {name: size for name, size in sample_sizes(operation).items() if name in dict(given)}
     for name, size in given:
         if size is not None:
-            sizes[name] = min(size, (_LARGEST_DIM if name.endswith("dim") else _LARGEST_COUNT) + size % 16)
+            sizes[name] = min(max(size, 1), (_LARGEST_DIM if name.endswith("dim") else _LARGEST_COUNT) + size % 16)
     shaped = [part.axes for group in (operation.operands, operation.results) for part in group.values()]
     while max([math.prod(shape_of(axes, (2,), sizes)) for axes in shaped]) > _MOST_ENTRIES:
         name = max(sizes, key=sizes.__getitem__)
