@@ -15,9 +15,9 @@ BYSTANDERS = (NAIVE, PENNYLANE)  # they are shown beside the rivals, but a ratio
 NAIVE_LIMIT = 10**9 if DEVICE == "cuda" else 10**8  # stored numbers; more take many seconds a call, or do not fit
 
 
-def contenders(job, way, compiler):
+def contenders(job, group, way, compiler):
     found = {OURS: job.ours, **job.rivals}
-    if way.backend is None:
+    if way.backend is None and way.trains and group != "tiny":  # the others would take an hour to compile
         for name, rival in (job.rivals if job.compiled is None else job.compiled).items():
             found[f"{name} compiled"] = torch.compile(rival, dynamic=False, backend=compiler)
     if way == WAYS["eager"]:
@@ -69,7 +69,7 @@ def run(way_name, job_name, seconds, tiny=False):
     records, steps = {}, {}
     with _conditions(way, trains):
         judge = accuracy.Judge(job, trains, exact=tiny or (way.batches == 1 and maker.group != "calls"))
-        for name, function in contenders(job, way, "eager" if tiny else "inductor").items():
+        for name, function in contenders(job, maker.group, way, "eager" if tiny else "inductor").items():
             step = functools.partial(judge.step, function)
             try:
                 records[name] = _examine(name, step, judge)
@@ -97,6 +97,6 @@ def warm_up(way_name, job_name, tiny=False):
     job, trains = maker(tiny, way.batches), maker.trains and way.trains
     with _conditions(way, trains):
         judge = accuracy.Judge(job, trains, exact=False)
-        for name, function in contenders(job, way, "eager" if tiny else "inductor").items():
+        for name, function in contenders(job, maker.group, way, "eager" if tiny else "inductor").items():
             if name.endswith("compiled"):
                 judge.step(function)
