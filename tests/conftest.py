@@ -22,6 +22,26 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Each takes ten seconds or more, and a quicker test covers much of the same code. `pytest -m slow` runs them.
+SLOW = (
+    "[sm_80]",
+    "circuits/test_tracing.py::test_onnx",
+    "circuits/test_tracing.py::test_one_graph_serves_every_size[reference]",
+    "test_onnx.py::test_complex_operators_at_any_size[rearrangements]",
+    "test_onnx.py::test_efnn",
+    "test_limits.py::test_a_thousand_steps_leak_nothing",
+    "test_other_tools.py::test_jit_trace[reference]",
+    "test_qpin.py::test_quick_run_on_mustard_with_bert",
+    "test_humour.py::test_gpt2_finds_real_punchlines_as_surprising_as_english",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.endswith(SLOW):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(autouse=True)
 def seeded():

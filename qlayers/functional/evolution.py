@@ -105,6 +105,7 @@ def evolve(state: State, unitary: Tensor, *, dims: Dims = None, on: On = None) -
         factors alone; the factors from the first to the last that the unitary touches become one.
 
     Example:
+        >>> import torch
         >>> evolve(torch.tensor([1.0, 0.0]), torch.tensor([[0, -1j], [1j, 0]])).imag
         tensor([0., 1.])
         >>> cnot = torch.eye(4)[[0, 1, 3, 2]]
@@ -130,6 +131,7 @@ def apply_channel(state: State, kraus: Tensor, *, dims: Dims = None, on: On = No
         A `DensityMatrix` `[..., D_out, D_out]`.
 
     Example:
+        >>> import torch
         >>> damping = torch.tensor([[[1.0, 0.0], [0.0, 0.8]], [[0.0, 0.6], [0.0, 0.0]]])
         >>> apply_channel(torch.tensor([0.0, 1.0]), damping).to_dense().real
         tensor([[0.3600, 0.0000],

@@ -166,9 +166,7 @@ class Link(Tree):
     def cleared(self, slot: Slot, own: int) -> Slot:
         """A slot of this link with `own` axes after the batch, zeroed for the states that are not wanted."""
         batch = slot.shape[: slot.ndim - own]
-        if self.wanted is None or (
-            self.parents and all([size == 1 for size in batch])
-        ):  # a shared operator stays
+        if self.wanted is None or (self.parents and all([size == 1 for size in batch])):  # a shared operator stays
             return slot
         return select(slot, any_to(self.wanted, batch), own)
 
