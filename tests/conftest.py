@@ -1,4 +1,5 @@
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -29,17 +30,34 @@ SLOW = (
     "circuits/test_tracing.py::test_one_graph_serves_every_size[reference]",
     "test_onnx.py::test_complex_operators_at_any_size[rearrangements]",
     "test_onnx.py::test_efnn",
+    "test_onnx.py::test_a_shared_table_is_stored_once[ComplexEmbeddingBag]",
+    "test_transforms.py::test_compile_takes_one_graph",
     "test_limits.py::test_a_thousand_steps_leak_nothing",
     "test_other_tools.py::test_jit_trace[reference]",
     "test_qpin.py::test_quick_run_on_mustard_with_bert",
     "test_humour.py::test_gpt2_finds_real_punchlines_as_surprising_as_english",
 )
+# These sweep many combinations. A fixed sample of their cases always runs, and the others count as slow.
+SWEEPS = (
+    "contract/test_toolbox.py::test_function[",
+    "contract/test_programs.py::",
+    "dropin/test_compile.py::test_one_graph_serves_every_batch_and_length[",
+    "native/test_levels.py::",
+    "native/test_fuzz.py::test_random_shapes[",
+)
+
+
+def _one_in(item):
+    """The size of the sample, as one case in so many. Each kernel always meets its formula in `test_records.py`."""
+    if "contract/" in item.nodeid and "triton" in item.name and "test_records" not in item.nodeid:
+        return 1 if torch.cuda.is_available() else 4  # Triton's interpreter is slow
+    return 2 if "[" in item.name and any(sweep in item.nodeid for sweep in SWEEPS) else 1
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.endswith(SLOW):
+        if item.nodeid.endswith(SLOW) or zlib.crc32(item.nodeid.encode()) % _one_in(item):
             item.add_marker(pytest.mark.slow)
 
 
