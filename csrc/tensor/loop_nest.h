@@ -106,13 +106,15 @@ struct LoopNest {
             if (step && step * batch.size != entries[party]) return false;  // the batch is not its first axis
             item_entries += step ? step : entries[party];
         }
-        const bool fits = batch.size >= W && item_entries <= 4096 && terms <= MOST_TERMS_IN_LANES;
+        const bool fits = batch.size >= W && item_entries <= 8192 && terms <= MOST_TERMS_IN_LANES;
         return fits && (4 * item_entries + 2 * products) / W < 4 * products / merit(usual);
     }
 
-    // A loop is worth vectorising if it is long and the tensors are contiguous along it.
+    // A loop is worth vectorising if it is long and the tensors are contiguous along it. Long steps also miss the
+    // cache.
     static double merit(const Loop& loop) {
-        const int scattered = (loop.steps[FIRST] > 1) + (loop.steps[SECOND] > 1) + 2 * (loop.steps[RESULT] > 1);
+        const auto penalty = [&](Party party) { return (loop.steps[party] > 1) + 3 * (loop.steps[party] >= 256); };
+        const int scattered = penalty(FIRST) + penalty(SECOND) + 2 * penalty(RESULT);
         return double(std::min<Index>(loop.size, 4 * W)) / (1 + 3 * scattered + loop.summed());
     }
 };

@@ -139,8 +139,8 @@ def _is_a_product(terms: list[_Term], result: str, sizes: Mapping[str, Any]) -> 
     return bool(set(first) - set(second)) and bool(set(second) - set(first))
 
 
-def _groupings(first: str, second: str, result: str) -> Iterator[tuple[str, str, str, str]]:
-    """Ways to read the labels as those of a batch, of rows, of columns and of the sum."""
+def _groupings(first: str, second: str, result: str) -> Iterator[dict[str, str]]:
+    """Ways to read the labels as those of `matmul`'s batch, rows, columns and sum."""
     common = "".join([label for label in result if label in first and label in second])
     # Leading axes that only one operand has may count as the batch, which the other then shares.
     leads = [result[:count] for count in range(len(result)) if not set(result[:count]) & set(first)]
@@ -150,36 +150,36 @@ def _groupings(first: str, second: str, result: str) -> Iterator[tuple[str, str,
         rows, columns = [
             "".join([x for x in order if x in word and x in result and x not in batch]) for word in (first, second)
         ]
-        yield batch, rows, columns, "".join([label for label in summing if label not in result])
+        yield {"a": batch, "b": rows, "c": columns, "d": "".join([x for x in summing if x not in result])}
 
 
 def _multiplied(terms: list[_Term], result: str, sizes: Mapping[str, Any], dtype: torch.dtype) -> Slot:
-    def layouts(term: _Term, batch: str, free: str, summed: str) -> tuple[str, str]:
-        lead = batch if set(batch) <= set(term.labels) else ""
-        return lead + free + summed, lead + summed + free
+    def layout(word: str, groups: dict[str, str], letters: str, may_turn: bool = True) -> tuple[str, bool]:
+        """The term of `matmul` under which the labels of a word are read, and whether they must be copied for that."""
+        lead = "a" * (bool(groups["a"]) and set(groups["a"]) <= set(word))
+        pairs = (letters, letters[::-1])[: 1 + may_turn]
+        options = [lead + pair for pair in pairs] + [pair[0] + lead + pair[1] for pair in pairs]
+        fitting = [option for option in options if "".join(map(groups.__getitem__, option)) == word]
+        return (fitting or options)[0], not fitting
 
-    def copied(way: tuple[list[_Term], tuple[str, str, str, str]]) -> int:
-        pair, (batch, *free, summed) = way
-        words = [x.labels for x, y in zip(pair, free, strict=True) if x.labels not in layouts(x, batch, y, summed)]
-        words += [result] * (result != batch + "".join(free))
+    def copied(way: tuple[list[_Term], dict[str, str]]) -> int:
+        pair, groups = way
+        words = [x.labels for x, y in zip(pair, ("bd", "cd"), strict=True) if layout(x.labels, groups, y)[1]]
+        words += [result] * layout(result, groups, "bc", False)[1]
+        batch = groups["a"]
         repeated = [batch + x.labels for x in pair if not set(batch) <= set(x.labels)]  # its gradient is summed
         return sum([2 * _count(word, sizes) for word in words] + [_count(word, sizes) for word in repeated])
 
     ways = [(pair, way) for pair in (terms, terms[::-1]) for way in _groupings(pair[0].labels, pair[1].labels, result)]
-    pair, (batch, rows, columns, summed) = min(ways, key=copied)
-    groups = [math.prod([sizes[label] for label in word]) for word in (batch, rows, columns, summed)]
+    pair, groups = min(ways, key=copied)
+    lengths = {letter: math.prod([sizes[label] for label in word]) for letter, word in groups.items()}
     operands, words = [], []
-    for term, free, letter in zip(pair, (rows, columns), "bc", strict=True):
-        usual, transposed = layouts(term, batch, free, summed)
-        word = "a" * (bool(batch) and usual.startswith(batch)) + (
-            f"d{letter}" if term.labels == transposed else f"{letter}d"
-        )
-        slot = (
-            term.slot
-            if term.labels == transposed
-            else _looped([term._replace(conjugated=False)], usual, sizes, term.slot.dtype, 1)
-        )
-        operands.append(slot.reshape(*[groups["abcd".index(x)] for x in word]))
+    for term, letters in zip(pair, ("bd", "cd"), strict=True):
+        word = layout(term.labels, groups, letters)[0]
+        order = "".join(map(groups.__getitem__, word))
+        slot = _looped([term._replace(conjugated=False)], order, sizes, term.slot.dtype, 1)
+        operands.append(slot.reshape(*map(lengths.__getitem__, word)))
         words.append(word + "*" * term.conjugated)
-    found = emit(MATMUL, *operands, f"{','.join(words)}->abc", tuple(groups), name_of(dtype))
-    return _looped([_Term(found, batch + rows + columns, False)], result, sizes, dtype, 1)
+    word = "bac" if layout(result, groups, "bc", False)[0] == "bac" else "abc"
+    found = emit(MATMUL, *operands, f"{','.join(words)}->{word}", tuple(lengths.values()), name_of(dtype))
+    return _looped([_Term(found, "".join(map(groups.__getitem__, word)), False)], result, sizes, dtype, 1)

@@ -73,6 +73,8 @@ def test_einsum_of_masks_and_picks(equation, dtype, first, second):
         ("bd,adc->abc", (2, 17, 3, 5), "float32", F, F),
         ("abd,acd*->abc", (2, 3, 5, 4), "complex64", F, C),
         ("db*,dc->abc", (1, 2, 3, 1030), "complex64", C, F),
+        ("bad*,dac->bac", (3, 17, 4, 5), "complex64", C, C),
+        ("dab,cad->bac", (2, 2, 3, 1030), "float32", F, C),
         ("bd,dc->abc", (1, 2, 3, 0), "complex64", C, C),
     ],
 )

@@ -11,6 +11,12 @@ inline void forward(const Call& call) {
     const float* const values = call.operand("values");
     float* const result = call.buffer("result");
     parallel_ranges(call.threads, call.size("batch"), length, [&](Index begin, Index end, int) {
+        if (length <= 4) {  // such as one part of each complex number; a call for each row would cost far more
+            for (Index i = 0; i < length; ++i)
+                for (Index row = begin; row < end; ++row)
+                    result[row * length + i] = first <= i && i < last ? values[row * width + i - before] : 0;
+            return;
+        }
         for (Index row = begin; row < end; ++row) {
             float* const target = result + row * length;
             fill_zero(target, first), fill_zero(target + last, length - last);

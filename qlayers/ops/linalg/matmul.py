@@ -1,7 +1,8 @@
 """A batch of matrix products, of operands that may be transposed, conjugated, real or shared by the batch.
 
-It is written as an `einsum`. The result is "abc" for batch, rows and columns. The first operand has the rows and the
-summed letter "d" in either order, and the second has the columns and "d". Each starts with "a" unless it is shared.
+It is written as an `einsum`, with "a" for the batch, "b" for the rows, "c" for the columns and "d" for the sum. The
+result is "abc" or "bac". The first operand has "b" and "d" in either order, and the second has "c" and "d". Unless it
+is shared, each also has "a", in its first or second place.
 """
 
 from collections.abc import Sequence
@@ -21,21 +22,27 @@ def _complex(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_complex() else torch.complex(tensor, torch.zeros_like(tensor))
 
 
+def as_matrices(tensor: Tensor, term: str, letters: str) -> Tensor:
+    """A view with the batch first, if the term has one, and then these two letters."""
+    order = [term.index(letter) for letter in "a" + letters if letter in term]
+    tensor = tensor if order == sorted(order) else tensor.permute(order)
+    return tensor.conj() if term.endswith("*") else tensor
+
+
 def matmul(first: Tensor, second: Tensor, equation: str, sizes: Sequence[int], dtype: str) -> Tensor:
-    terms, factors = terms_of(equation), [first, second]
-    for place, transposed in enumerate(("db", "cd")):
-        factor = factors[place].mT if transposed in terms[place] else factors[place]
-        factors[place] = factor.conj() if terms[place].endswith("*") else factor
+    terms = terms_of(equation)
+    factors = [as_matrices(first, terms[0], "bd"), as_matrices(second, terms[1], "dc")]
     if first.is_complex() != second.is_complex():
         factors = [_complex(x) if dtype.startswith("complex") else x.real for x in factors]
     found = factors[0] @ factors[1]
     found = found if found.ndim == 3 else found.unsqueeze(0)
+    found = found if terms[2] == "abc" else found.transpose(0, 1).contiguous()
     return _complex(found) if dtype.startswith("complex") else found.real
 
 
 def _gradient(call: Call, position: int, own: Slot, other: Slot) -> Slot:
     *terms, result = terms_of(gradient_equation(call.equation, position))
-    rows, columns = result[-2], result[-1]
+    rows, columns = result.replace("a", "")
     (summed,) = set("bcd") - {rows, columns}
     renaming = str.maketrans(rows + columns + summed, "bcd")
     factors = [
@@ -43,7 +50,8 @@ def _gradient(call: Call, position: int, own: Slot, other: Slot) -> Slot:
     ]
     (first_term, first), (second_term, second) = factors if "b" in factors[0][0] else factors[::-1]
     sizes = tuple([call.sizes["abcd".index(letter)] for letter in "a" + rows + columns + summed])
-    found = emit(MATMUL, first, second, f"{first_term},{second_term}->abc", sizes, name_of(own.dtype))
+    equation = f"{first_term},{second_term}->{'bac' if result[1] == 'a' else 'abc'}"
+    found = emit(MATMUL, first, second, equation, sizes, name_of(own.dtype))
     if "a" in result or sizes[0] == 1:
         return found
     return emit(EINSUM, found.flatten(1), None, "ab->b", (sizes[0], sizes[1] * sizes[2]), 1.0, name_of(own.dtype))
@@ -64,7 +72,7 @@ MATMUL = register(
         matmul,
         operands={"first": Operand(FREE, operands.KETS), "second": Operand(FREE, operands.KETS)},
         options={
-            "equation": ("abd,adc->abc", "db*,acd->abc", "adb,cd*->abc"),
+            "equation": ("abd,adc->abc", "db*,acd->abc", "adb,cd*->abc", "bad,dac*->bac"),
             "sizes": ((3, 5, 19, 7),),
             "dtype": ("complex64", "float32"),
         },
