@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from qlayers.functional import factoring
+from qlayers.functional.comparing import overlap
 from qlayers.functional.factoring import Source, sources, units
-from qlayers.functional.spectral import solved
+from qlayers.functional.spectral import FAR, entropy, solved
 from qlayers.ops.spectral.common import EPSILON, Spectrum, spectrum_of
 from qlayers.ops.spectral.eigenvalues import EIGENVALUES
 from qlayers.ops.spectral.eigh import in_double
@@ -16,7 +17,7 @@ from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.programs import run
 from qlayers.runtime.tensors import contract, known, may_hold, parts, squared_modulus, trace_of
-from qlayers.states import State
+from qlayers.states import DensityMatrix, State
 from qlayers.states.density_matrix import as_matrix_state
 
 
@@ -81,11 +82,11 @@ def eigenvalues(rho: State) -> Tensor:
     return values.sort(stable=True).values
 
 
-def _matrices_of_both(rho: Source, sigma: Source, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """In the space that their kets span, if that is smaller."""
+def _matrices_of_both(rho: Source, sigma: Source, batch: tuple[int, ...]) -> tuple[Tensor | None, Tensor]:
+    """In the space that their kets span, if that is smaller. Otherwise those of ρ are left to be made when needed."""
     ours, theirs = rho.num_kets, sigma.num_kets
     if ours is None or theirs is None or not (known(ours + theirs < rho.dim) and known(ours + theirs > 0)):
-        return factoring.matrices(rho), factoring.matrices(sigma)
+        return None, factoring.matrices(sigma)
     (first, weights), (second, other_weights) = rho.terms(), sigma.terms()
     kets = factoring.in_common_span(units(first), units(second), batch)[0]
     return factoring.outer_sum(kets[..., :ours, :], weights), factoring.outer_sum(kets[..., ours:, :], other_weights)
@@ -103,22 +104,38 @@ def _leaves_support(rho: Tensor, spectrum: Spectrum, outside: Tensor, precision:
     return weight > share * trace_of(rho).abs() + entries
 
 
+def _if_far(rho: Source, logarithms: Tensor, relative: bool) -> Tensor | None:
+    """The result through the readers, in ρ's own precision, or None if one may be too small for that."""
+    surprisals = -logarithms.to(rho.state.dtype if logarithms.is_complex() else rho.real_dtype)
+    cross = overlap(rho.state, DensityMatrix.from_dense(surprisals))
+    found = cross - entropy(rho.state) if relative else cross
+    return None if may_hold(found < (cross / 16).clamp_min(FAR)) else found
+
+
 def _cross_entropy(a: State, b: State, relative: bool) -> Tensor:
     """−tr ρ ln σ, less the entropy of ρ if it is `relative`."""
     rho, sigma, batch = sources(a, b)
     dtype, rounding = rho.real_dtype, rounding_of(rho.held)
     ours, theirs = _matrices_of_both(rho, sigma, batch)
-    if known(ours.shape[-1] == 0):
-        return (ours + theirs).real.sum((-2, -1)).to(dtype)
+    if known(rho.dim == 0):
+        return overlap(rho.state, sigma.state)
     spectrum = spectrum_of(theirs)
     singular = may_hold(
         spectrum.values <= 4 * torch.finfo(theirs.dtype).eps * spectrum.values.sum(-1, True) + spectrum.floor
     )
     spectrum = factoring.above_noise(spectrum, theirs) if singular else spectrum
-    outside, wide = spectrum.values <= spectrum.floor, in_double(ours)
-    found = -_dot(wide, run(MATRIX_LOG, theirs, torch.where(outside, 0, spectrum.values), spectrum.vectors))
+    outside = spectrum.values <= spectrum.floor
+    logarithms = run(MATRIX_LOG, theirs, torch.where(outside, 0, spectrum.values), spectrum.vectors)
+    if ours is None:
+        if not singular and rho.is_positive and (found := _if_far(rho, logarithms, relative)) is not None:
+            return found
+        ours = factoring.matrices(rho)
+    wide = in_double(ours)
+    found = -_dot(wide, logarithms)
     if relative:  # Klein's inequality: it is not negative unless σ has the larger trace
-        found, ceiling = found - solved(SPECTRAL_SUM, wide, "entropy", 1.0), trace_of(ours.detach())
+        has_smaller = rho.num_kets is not None and known(0 < rho.num_kets < ours.shape[-1])
+        own = solved(SPECTRAL_SUM, _smallest_matrix(rho) if has_smaller else wide, "entropy", 1.0)
+        found, ceiling = found - own, trace_of(ours.detach())
     else:
         ceiling = trace_of(ours.detach()).sign() * rho.is_positive
     bounded = trace_of(theirs.detach()) <= ceiling * (1 + 8 * rounding)

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,9 +26,20 @@ from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.programs import run, run_in_any_precision
 from qlayers.runtime.record import DOUBLE, Operation
-from qlayers.runtime.tensors import carries_derivatives, expand, hermitian_part, known, may_hold, real_dtype
+from qlayers.runtime.tensors import (
+    carries_derivatives,
+    expand,
+    hermitian_part,
+    is_readable,
+    known,
+    may_hold,
+    real_dtype,
+)
 from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
 from qlayers.states.density_matrix import as_matrix_state, read
+
+_LARGEST_WRITTEN_OUT = 64  # dimension of a product
+FAR = 0.25  # between states this far apart, the rounding of single precision does not show in a distance
 
 
 def solved(operation: Operation, matrices: Tensor, *others: Any) -> Tensor:
@@ -68,6 +79,11 @@ def _entropy_of_terms(kets: Pure, weights: Tensor, rule: str, alpha: float) -> T
     return solved(SPECTRAL_SUM, roots.unsqueeze(-1) * inner(kets, kets) * roots.unsqueeze(-2), rule, alpha)
 
 
+def _fits_as_whole_kets(rho: Source) -> bool:
+    """Products are written out for the fused readers, unless that would cost more than the calls that it saves."""
+    return rho.link.factor_dims is None or known(rho.dim <= _LARGEST_WRITTEN_OUT)
+
+
 @entry
 @on_cpu_for_mps
 def entropy(rho: State, *, alpha: float = 1) -> Tensor:
@@ -103,7 +119,7 @@ def entropy(rho: State, *, alpha: float = 1) -> Tensor:
             _renyi_of_matrices(source.matrices(), alpha) if alpha < 1 else read(spectral.spectral_sum, state, *options)
         )
         return _without_rounding_below_zero(found)
-    if source.is_positive and source.link.factor_dims is None:
+    if source.is_positive and _fits_as_whole_kets(source):
         found = read(spectral.entropy_of_kets, state, *options)
         if source.is_true:
             return found
@@ -180,6 +196,15 @@ def _meet_as_kets(narrow: Source, wide: Source) -> bool:
     if ours is None or theirs is None:
         return False
     return known(theirs <= 16) or (has_few_kets(narrow) and known(theirs <= 4 * ours))
+
+
+def _meet_in_one_plan(narrow: Source, wide: Source) -> bool:
+    """On a CPU that is quicker than any smaller matrix, even for a long side, if the short one is well below D."""
+    if not all([_is_plain(x) and _fits_as_whole_kets(x) for x in (narrow, wide)]):
+        return False
+    ours, theirs = cast(int, narrow.num_kets), cast(int, wide.num_kets)
+    is_thin = narrow.held.is_cpu and known(2 * ours <= narrow.dim) and known(theirs <= 16 * narrow.dim)
+    return is_thin or _meet_as_kets(narrow, wide)
 
 
 def _bounded(found: Tensor, rho: Source, sigma: Source) -> Tensor:
@@ -263,8 +288,8 @@ def fidelity(a: State, b: State) -> Tensor:
     if narrow.dim == 0 or (narrow.num_kets is not None and known(narrow.num_kets <= 1)):
         found = overlap(narrow.state, wide.state)  # with no root, the gradient is exact at zero too
         return found - found.detach().clamp_max(0)
-    if all([_is_plain(x) and x.link.factor_dims is None for x in (narrow, wide)]) and _meet_as_kets(narrow, wide):
-        return read(spectral.fidelity_of_kets, narrow.state, wide.state)
+    if _meet_in_one_plan(narrow, wide):
+        return read(spectral.fidelity_of_kets, narrow.state, wide.state, True)
     return _bounded(_root_of_fidelity(narrow, wide).square(), narrow, wide)
 
 
@@ -273,6 +298,14 @@ def _trace_off_one(rho: Source) -> Tensor:
     terms = (rho.matrices().diagonal(0, -2, -1).real if rho.num_kets is None else rho.terms()[1]).detach()
     excess = terms.sum(-1, dtype=torch.float64) - 1
     return torch.where(excess.abs() <= 4 * rounding_of(terms), excess, 0)
+
+
+def _bures_if_far(narrow: Source, wide: Source) -> Tensor | None:
+    """The distances from the states' own precision, or None if one may be too small for that."""
+    if not (is_readable(narrow.held) and _meet_in_one_plan(narrow, wide)):
+        return None
+    squared = torch.rsub(read(spectral.fidelity_of_kets, narrow.state, wide.state, False), 2, alpha=2)
+    return None if may_hold((squared < FAR**2) | (squared == 2)) else squared.sqrt()
 
 
 @entry
@@ -300,6 +333,8 @@ def bures_distance(a: State, b: State) -> Tensor:
     narrow, wide = _narrow_first(rho, sigma)
     if narrow.num_kets is not None and known(narrow.num_kets == 0):
         root = overlap(rho.state, sigma.state).double()
+    elif (found := _bures_if_far(narrow, wide)) is not None:
+        return found
     else:  # the last root would turn an error of 1e-7 in the fidelity or a trace into 3e-4
         root = _root_of_fidelity(narrow, wide, precise=True)
     squared = 2 - 2 * root + (_trace_off_one(narrow) + _trace_off_one(wide))

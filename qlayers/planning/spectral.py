@@ -50,10 +50,12 @@ def _roots(rows: Rows) -> Slot:
     return times(unit(rows.factors[0], rows.mask), elementwise(rows.coefficients(), "sqrt"), 1)
 
 
-def _fidelity_of_kets(first: Link, second: Link) -> Slot:
+def _fidelity_of_kets(first: Link, second: Link, squared: bool) -> Slot:
     """With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B."""
     root = emit(NUCLEAR_NORM, contract("...rd*,...sd->...rs", *[_roots(readers.rows_of(x)) for x in (first, second)]))
-    return expand(readers.finished(times(root, root), first, second), *joint(first.batch, second.batch))
+    return expand(
+        readers.finished(times(root, root) if squared else root, first, second), *joint(first.batch, second.batch)
+    )
 
 
 def _trace_distance(first: Link, second: Link) -> Slot:
