@@ -232,11 +232,11 @@ class DensityMatrix(Batched):
             link = short
         if shared is not None:
             shared += self._shared if link.parents or link is self._link else ()
-        copied = dict(self._shared) if shared is None else {}
+        copied = {id(x) for x, _ in self._shared} if shared is None else ()
         if not copied and (tracks or not any([x is not None and x.requires_grad for x in link.tensors])):
             return link
-        tensors = [keep(x, None) if x in copied else x if tracks or x is None else x.detach() for x in link.tensors]
-        return grow(link.signature, iter(tensors))
+        tensors = [keep(x, None) if id(x) in copied else x if tracks or x is None else x.detach() for x in link.tensors]
+        return links.with_tensors(link, tensors)
 
     def _extended(self, link: Link, shared: Shared | None) -> DensityMatrix:
         """The state of a link whose first parent is this state's."""
@@ -261,7 +261,7 @@ class DensityMatrix(Batched):
             kept = links.materialised(links.shortened(link), links.is_smaller_as_kets(link), in_a_loop)
             # A NaN may be padding that a later mask leaves out. Only the chain can keep it out of the gradients.
             if not (kept.held.requires_grad and is_readable(kept.held) and kept.held.detach().sum().isnan()):
-                link.kept = kept
+                link.kept, Link.last_keeping = kept, object()
 
     def _note_read(self, cost: float) -> None:
         """Keep the state as soon as reading it again and again has cost as much as that would."""
@@ -438,6 +438,8 @@ def _summand(other: object) -> DensityMatrix:
 def state_of(link: Link, shared: Shared | None) -> DensityMatrix:
     """The state of a new link. In a loop it is computed now, so that no chain grows and no step is taken twice."""
     ends_a_step = link.flags & (CARRIED | ENLARGED) == CARRIED and link.parents and not isinstance(link, (View, Scale))
+    if link.length > _MOST_LINKS and link.spent < 0 and not ends_a_step:  # no step of it was read, as in a deep circuit
+        link = links.folded(link)
     if ends_a_step or link.length > _MOST_LINKS:
         return DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link), True))
     return DensityMatrix(link, shared or ())

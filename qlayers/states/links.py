@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,16 @@ from torch.compiler import is_dynamo_compiling
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Dense, Kets, KetSum, Precise, are_sites
 from qlayers.planning.chain.link import MAPPED, Link
+from qlayers.planning.chain.maps import Channel, Channels
 from qlayers.planning.chain.views import Expand
 from qlayers.runtime.plans import grow
 from qlayers.runtime.precision import autocast_dtype
-from qlayers.runtime.tensors import certain, known
+from qlayers.runtime.tensors import certain, contract, is_readable, known
 from qlayers.states.aliasing import Shared, collapsed, keep
 from qlayers.states.pure import EntangledState, Pure
+
+_SHORTEST_RUN = 24  # of channels that are worth folding; it also keeps a chain below about 250 of them
+_LARGEST_GAIN = 1.01  # of the trace, in one of those
 
 
 def carrier(like: Tensor, *shape: Any) -> Tensor:
@@ -72,13 +77,51 @@ def rebuilt(link: Link, tensors: Sequence[Any]) -> Link:
     return grow(link.signature, iter(tensors))
 
 
+def with_tensors(link: Link, tensors: Sequence[Any]) -> Link:
+    """`rebuilt`, which leaves alone the earlier links whose tensors stay."""
+    if all(map(operator.is_, tensors, link.tensors)):
+        return link
+    parents, start = [], 0
+    for parent in link.parents:
+        parents.append(with_tensors(parent, tensors[start : start + len(parent.tensors)]))
+        start += len(parent.tensors)
+    return link.remade(parents, tensors[start:])
+
+
 def shortened(link: Link) -> Link:
     """The same states, from the last links of their chain whose maps have been applied already."""
     if link.kept is not None:
         return link.kept
+    if link.unkept_at is (mark := Link.last_keeping):
+        return link
     parents = tuple([shortened(parent) if parent.flags & MAPPED else parent for parent in link.parents])
-    make: Any = type(link)
-    return link if parents == link.parents else make(*parents, *link.own, *link.signature[2])
+    if parents != link.parents:
+        return link.remade(parents, link.own)
+    link.unkept_at = mark
+    return link
+
+
+def folded(link: Link) -> Link:
+    """The same states, with a long run of shared channels at the end of their chain as one link, if that is safe."""
+    run: list[Channel] = []
+    rest = link
+    while isinstance(rest, Channel) and rest.own[0].ndim == 3 - rest.single:
+        run.append(rest)
+        rest = rest.parent
+    if len(run) < _SHORTEST_RUN or is_smaller_as_kets(link):
+        return link
+    return link if _may_amplify([x.own[0] for x in run if not x.keeps_trace]) else Channels.of(run)
+
+
+def _may_amplify(operators: list[Tensor]) -> bool:
+    """If channels do, an observable can overflow on its way back through them although the state stays finite."""
+    if not all([is_readable(x) for x in operators]):
+        return True
+    for shape in {x.shape for x in operators}:
+        kraus = torch.stack([x.detach() for x in operators if x.shape == shape]).flatten(1, -2)
+        if not (contract("nki,nkj->nij", kraus.conj(), kraus).abs().sum(-1) <= _LARGEST_GAIN).all():
+            return True
+    return False
 
 
 def from_rows(found: Sequence[Tensor], kind: int, carried: bool = False) -> Link:

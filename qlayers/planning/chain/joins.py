@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from qlayers.planning.chain.bases import Basis
+from qlayers.planning.chain.bases import Basis, Form
 from qlayers.planning.chain.link import ENLARGED, POSITIVE, Link, Planner
+from qlayers.planning.chain.views import NewAxes
 from qlayers.planning.contraction import contract
-from qlayers.planning.forms import Matrices, Rows, product
+from qlayers.planning.forms import Matrices, Rows, kron
 from qlayers.planning.slots import add, concat, expand, ranked
 from qlayers.runtime.sizes import fixed
 from qlayers.runtime.stages import Slot
@@ -107,6 +108,30 @@ class TensorProduct(Link):
             entries = contract("...ijc,...klc->...ikjl", ours, second.hermitian().entries.unsqueeze(-1).as_real())
             yield Matrices(entries.reshape(*entries.shape[:-4], self.dim, self.dim), "packed")
 
+    def against(self, planner: Planner, operators: Slot) -> Iterator[tuple[Link, Slot]]:
+        """For packed operators A `[..., G, D²]`: each side ρ, and the packed B `[..., G, d²]` with tr ρB = tr (ρ⊗σ)A.
+
+        The product is never formed, and only the operators are rearranged.
+        """
+        pair, (first, second) = [planner.matrices(parent, True) for parent in self.parents], self.dims
+        blocks = operators.reshape(*operators.shape[:-1], first, second, first, second)
+        if pair[0].is_complex and pair[1].is_complex:  # the parts of σ are (Q ± Qᵀ) / 2 for its packed Q
+            straight, crossed = [contract(f"...ikjl->...{x}", blocks, scale=0.5) for x in ("ijkl", "ijlk")]
+            odd = add(straight, contract("...->...", crossed, scale=-1))
+            form = add(add(straight, crossed), contract("...ijm->...jim", odd.flatten(-2)).reshape(*odd.shape))
+        else:
+            form = contract("...ikjl->...ijkl", blocks)
+        form = form.flatten(-2).flatten(-3, -2)
+        yield self.parents[0], contract("...b,...gab->...ga", pair[1].entries.flatten(-2), form)
+        yield self.parents[1], contract("...a,...gab->...gb", pair[0].entries.flatten(-2), form)
+
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
-        if isinstance(operators, Basis) and operators.summed:
-            yield product([planner.trace(parent) for parent in self.parents]).unsqueeze(-1)
+        if isinstance(operators, Basis):
+            factors = [planner.read(x, Basis(x.held, x.dim, operators.summed)) for x in self.parents]
+            yield kron(factors)
+            return
+        rank, kind = len(self.batch) + 1, min(self.kind, operators.kind, POSITIVE)
+        for side, left in self.against(planner, planner.matrices(operators, True).entries.flatten(-2)):
+            matrices = Matrices(ranked(left.reshape(*left.shape[:-1], side.dim, side.dim), rank + 2), "packed")
+            theirs = Form(matrices, matrices.entries.shape[:-2], side.dim, kind)
+            yield planner.paired(NewAxes(side, (len(side.batch),)), theirs)

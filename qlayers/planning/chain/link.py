@@ -54,6 +54,8 @@ class Link(Tree):
     passes_tables = False  # whether it can be read from the cached outcomes of a frozen table
     # Outside plans, the states that share a link note here what it has cost them. See `DensityMatrix._note_read`.
     kept: Link | None = None  # the same states as one base, with their maps applied
+    last_keeping = object()  # a mark, replaced whenever any link is kept
+    unkept_at: object = None  # that mark, when no link of this chain was last found to be kept
     spent = -1.0  # on reads after the first, of this link or of those that it extends, in the planner's estimate
 
     def __init__(
@@ -83,6 +85,11 @@ class Link(Tree):
         self.dim, self.kind, self.flags = dim, kind, flags
         self.length: int = length  # the number of links in the chain, counting each use
         self.held: Any = parents[0].held if parents else own[0]  # gives the state's dtype and device
+
+    def remade(self, parents: Sequence[Link], own: Sequence[Any]) -> Link:
+        """The same kind of link with the same options, of other parents and tensors."""
+        make: Any = type(self)
+        return make(*parents, *own, *self.signature[2])
 
     @property
     def parent(self) -> Link:

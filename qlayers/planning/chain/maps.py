@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qlayers.ops.kets.reduced_matrix import REDUCED_MATRIX
@@ -39,6 +40,19 @@ class Map(Link):
             yield planner.trace(self.parent).unsqueeze(-1)
         elif (pulled := self.adjoint(operators)) is not None:
             yield planner.read(self.parent, pulled)
+
+
+class DerivedMap(Derived, Map):
+    """A map that is applied as a chain of other links, and that a reader passes in one step.
+
+    Otherwise the planner would try to meet the reader at each of those links.
+    """
+
+    def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
+        return Map.pull_back(self, planner, operators)
+
+    def pull_back_largest(self, planner: Planner, operators: Link, over: Slot) -> Iterator[Slot]:
+        return iter(())
 
 
 def dagger(operators: Slot) -> Slot:
@@ -131,28 +145,66 @@ class Channel(Map):
             yield from map(Matrices, subsystems.on_matrices(matrices.entries, kraus, self.dims, self.on))
             return
         yield from (planner.matrices(channel, packed) for channel in self._without_kets(planner))
-        if isinstance(joint := self.parent, TensorProduct):  # K (ρ ⊗ σ), one side at a time
+        dim, transfer = kraus.shape[-2], _superoperator(kraus)
+        layout = "packed" if matrices.is_complex or kraus.is_complex() else "hermitian"
+        if isinstance(joint := self.parent, TensorProduct):  # one side at a time
+            for side, left in joint.against(planner, transfer):
+                entries = contract("...a,...ga->...g", planner.matrices(side, True).entries.flatten(-2), left)
+                yield Matrices(split(entries, (dim, dim)), layout)
             first, second = [planner.matrices(parent, False).hermitian().entries for parent in joint.parents]
             half = contract("...koij,...jb->...koib", split(kraus, joint.dims), second)
             half = contract("...koib,...ia->...koab", half, first).flatten(-2)
             yield Matrices(contract("...kod,...kpd*->...op", half, kraus))
         half = contract("...ij,...koj*->...iko", matrices.entries, kraus)
         yield Matrices(contract("...kpi,...iko->...po", kraus, half))
-        matrices, dim = planner.matrices(self.parent, True), kraus.shape[-2]
-        entries = contract("...m,...mn->...n", matrices.entries.flatten(-2), _superoperator(kraus))
-        yield Matrices(
-            split(entries, (dim, dim)), "packed" if matrices.is_complex or kraus.is_complex() else "hermitian"
-        )
+        entries = contract("...m,...nm->...n", planner.matrices(self.parent, True).entries.flatten(-2), transfer)
+        yield Matrices(split(entries, (dim, dim)), layout)
 
 
 def _superoperator(kraus: Slot) -> Slot:
-    """The real `[..., D², D_out²]` that takes packed matrices to packed matrices."""
-    joint = contract("...kia,...kjb*->...abij", kraus, kraus).flatten(-2)
+    """The real `[..., D_out², D²]` that takes packed matrices to packed matrices."""
+    joint = contract("...kia,...kjb*->...ijab", kraus, kraus)
     if joint.is_complex():
         parts = joint.unsqueeze(-1).as_real()
         real, imaginary = [narrow(parts, -1, part, 1).reshape(*joint.shape) for part in (0, 1)]
-        joint = add(real, contract("...bam->...abm", imaginary))
-    return joint.flatten(-3, -2)
+        joint = add(real, contract("...jim->...ijm", imaginary.flatten(-2), scale=-1).reshape(*joint.shape))
+    return joint.flatten(-2).flatten(-3, -2)
+
+
+class Channels(DerivedMap):
+    """A run of channels that the whole batch shares, as `Channels(parent, *their operators, their options)`.
+
+    It counts as one link, so that a reader can be pulled back through hundreds of gates.
+    """
+
+    num_kets = None
+
+    def __init__(self, parent: Link, *arguments: Any) -> None:
+        self.own, self.steps = arguments[:-1], arguments[-1]
+        last = self._channels(parent)[-1]
+        super().__init__((parent,), self.own, (self.steps,), last.batch, last.dim, last.kind, last.flags)
+
+    @staticmethod
+    def of(run: Sequence[Link]) -> Channels:
+        """From the channels, the last of which comes first."""
+        return Channels(run[-1].parent, *[x.own[0] for x in run[::-1]], tuple([x.signature[2] for x in run[::-1]]))
+
+    def _channels(self, link: Link) -> list[Channel]:
+        return [link := Channel(link, kraus, *options) for kraus, options in zip(self.own, self.steps, strict=True)]
+
+    def definition(self, planner: Planner) -> Link:
+        channels = self._channels(self.parent)
+        for channel, packed in itertools.product(channels, (False, True)):
+            planner.matrices(channel, packed)  # in order, since recursion from the end would overflow Python's stack
+        return channels[-1]
+
+    def adjoint(self, operators: Link) -> Link | None:
+        run = [operators]
+        for channel in self._channels(self.parent)[::-1]:
+            if (pulled := channel.adjoint(run[0])) is None:
+                return None
+            run.insert(0, pulled)
+        return Channels.of(run[:-1])
 
 
 class Transfer(Map):
@@ -192,8 +244,8 @@ class PartialTrace(Map):
 
     @property
     def num_kets(self) -> Any:
-        each, dims = self.parent.num_kets, self.parent.factor_dims
-        return None if each is None else each * size_of(self.dims, self._split(dims)[2])
+        each = self.parent.num_kets
+        return None if each is None else each * size_of(self.dims, self._split(self.parent.factor_dims)[2])
 
     @property
     def factor_dims(self) -> Dims | None:
@@ -268,6 +320,15 @@ class PartialTrace(Map):
             factors = split(expand(rows.factors[0], *rows.tokens), (self.dim, size_of(self.dims, self.traced)))
             yield Matrices(emit(REDUCED_MATRIX, factors, expand(rows.whole_weights(), *rows.tokens)))
 
+    def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
+        if isinstance(operators, Basis) and not operators.summed:
+            names = labels(len(self.dims))  # the marginal of the parent's probabilities
+            whole = split(planner.read(self.parent, Basis(self.held, self.parent.dim, False)), self.dims)
+            yield contract(f"...{names}->...{word(names, self.keep)}", whole).reshape(
+                *whole.shape[: -len(names)], self.dim
+            )
+        yield from super().pull_back(planner, operators)
+
     def adjoint(self, operators: Link) -> Link | None:
         identity = Basis(self.held, size_of(self.dims, self.traced), True)
         order = (*self.keep, *self.traced)
@@ -278,7 +339,7 @@ class PartialTrace(Map):
         )
 
 
-class LindbladStep(Derived, Map):
+class LindbladStep(DerivedMap):
     """One Lindblad step, from the Kraus operators `[J + 1, D, D]` of a whole step and of half a step.
 
     The first operator is the one for no jump. A jump happens at the midpoint, and is followed by half a step.
@@ -306,9 +367,3 @@ class LindbladStep(Derived, Map):
 
     def adjoint(self, operators: Link) -> Link | None:
         return LindbladStep(operators, self.own[0], self.own[1], not self.backwards)
-
-    def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
-        return Map.pull_back(self, planner, operators)
-
-    def pull_back_largest(self, planner: Planner, operators: Link, over: Slot) -> Iterator[Slot]:
-        return iter(())
