@@ -1,11 +1,10 @@
-// The density matrices of mixtures, their gradients, and conversions of Hermitian matrices.
-//
-// A packed Hermitian matrix is the real matrix S = Re + Im. Its symmetric part is Re, and its antisymmetric part is Im.
+// The density matrices of mixtures, packed as the real matrices S = Re + Im, and their gradients.
 #pragma once
 
 #include "binding/pass.h"
 #include "gemm/blocked.h"
 #include "gemm/skinny.h"
+#include "kets/hermitian.h"
 #include "kets/kets.h"
 #include "kets/mixture.h"
 #include "kets/short_kets.h"
@@ -40,117 +39,6 @@ inline void gram(Engine engine, const Kets& kets, const float* coefficients, Ind
     };
     Gemm(engine, Field::real, kets.dim, kets.dim, 2 * live.count)
         .run(across_terms(left), across_terms(right), IntoRealRows{packed, kets.dim});
-}
-
-// Runs body(top, left, height, width) over the W x W tiles of a square matrix.
-template <class Body>
-void for_each_square(int threads, Index dim, const Body& body) {
-    parallel_ranges(threads, ceil_div(dim, W), 3 * W * dim, [&](Index begin, Index end, int) {
-        for (Index top = begin * W; top < end * W; top += W) {
-            for (Index left = 0; left < dim; left += W) {
-                if (top + W <= dim && left + W <= dim) body(top, left, Index(W), Index(W));
-                else body(top, left, std::min<Index>(W, dim - top), std::min<Index>(W, dim - left));
-            }
-        }
-    });
-}
-
-// A tile this small is not worth a transpose in registers.
-INLINE bool is_tiny_tile(Index height, Index width) { return height * width <= 4 * W; }
-
-inline void unpack(int threads, const float* packed, Index dim, float* matrix) {
-    for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
-        if (is_tiny_tile(height, width)) {
-            for (Index i = top; i < top + height; ++i) {
-                for (Index j = left; j < left + width; ++j) {
-                    const float own = packed[i * dim + j], other = packed[j * dim + i];
-                    matrix[2 * (i * dim + j)] = (own + other) * 0.5f;
-                    matrix[2 * (i * dim + j) + 1] = (own - other) * 0.5f;
-                }
-            }
-            return;
-        }
-        Vec mirror[W];
-#pragma GCC unroll 16
-        for (int i = 0; i < W; ++i) {
-            const float* const source = packed + (left + i) * dim + top;
-            if (dim > 256) prefetch(source + 2 * W * dim, W);
-            mirror[i] = i < width ? load(source, height) : Vec{};
-        }
-        transpose(mirror);
-#pragma GCC unroll 16
-        for (int i = 0; i < W; ++i) {
-            if (i >= height) break;
-            const Index at = (top + i) * dim + left;
-            const Vec own = load(packed + at, width);
-            store_complex(matrix + 2 * at, {(own + mirror[i]) * 0.5f, (own - mirror[i]) * 0.5f}, width);
-        }
-    });
-}
-
-// packed = (U + U†) / 2, in packed form.
-inline void pack_hermitian_part(int threads, const float* matrix, Index dim, float* packed) {
-    for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
-        if (is_tiny_tile(height, width)) {
-            for (Index i = top; i < top + height; ++i) {
-                for (Index j = left; j < left + width; ++j) {
-                    const float *const own = matrix + 2 * (i * dim + j), *const other = matrix + 2 * (j * dim + i);
-                    packed[i * dim + j] = 0.5f * own[0] + 0.5f * own[1] + (0.5f * other[0] - 0.5f * other[1]);
-                }
-            }
-            return;
-        }
-        Vec mirror[W];
-#pragma GCC unroll 16
-        for (int i = 0; i < W; ++i) {
-            const float* const source = matrix + 2 * ((left + i) * dim + top);
-            if (dim > 64) prefetch(source + 4 * W * dim, 2 * W);
-            const Complex value = i < width ? load_complex(source, height) : Complex{};
-            mirror[i] = 0.5f * value.re - 0.5f * value.im;
-        }
-        transpose(mirror);
-#pragma GCC unroll 16
-        for (int i = 0; i < W; ++i) {
-            if (i >= height) break;
-            const Index at = (top + i) * dim + left;
-            if (dim > 64) prefetch(matrix + 2 * at + 8 * W, 2 * W);
-            const Complex own = load_complex(matrix + 2 * at, width);
-            store(packed + at, 0.5f * own.re + 0.5f * own.im + mirror[i], width);
-        }
-    });
-}
-
-// target = scale (U + U†).
-inline void add_adjoint(int threads, const float* matrix, Index dim, float* target, float scale = 1) {
-    for_each_square(threads, dim, [=](Index top, Index left, Index height, Index width) __attribute__((always_inline)) {
-        if (is_tiny_tile(height, width)) {
-            for (Index i = top; i < top + height; ++i) {
-                for (Index j = left; j < left + width; ++j) {
-                    const float *const own = matrix + 2 * (i * dim + j), *const other = matrix + 2 * (j * dim + i);
-                    target[2 * (i * dim + j)] = own[0] * scale + other[0] * scale;
-                    target[2 * (i * dim + j) + 1] = own[1] * scale - other[1] * scale;
-                }
-            }
-            return;
-        }
-        Vec re[W], im[W];
-#pragma GCC unroll 16
-        for (int i = 0; i < W; ++i) {
-            const float* const source = matrix + 2 * ((left + i) * dim + top);
-            if (dim > 64) prefetch(source + 4 * W * dim, 2 * W);
-            const Complex value = i < width ? load_complex(source, height) : Complex{};
-            re[i] = value.re, im[i] = value.im;
-        }
-        transpose(re), transpose(im);
-#pragma GCC unroll 16
-        for (int i = 0; i < W; ++i) {
-            if (i >= height) break;
-            const Index at = 2 * ((top + i) * dim + left);
-            if (dim > 64) prefetch(matrix + at + 8 * W, 2 * W);
-            const Complex own = load_complex(matrix + at, width);
-            store_complex(target + at, {own.re * scale + re[i] * scale, own.im * scale - im[i] * scale}, width);
-        }
-    });
 }
 
 // Each row of `images` becomes `scale` times the Hermitian matrix applied to a unit ket, or for a real ket its real

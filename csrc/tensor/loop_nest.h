@@ -22,18 +22,20 @@ class Loops {
         return total;
     }
 
-    // Calls body(offsets) for the iterations [begin, end), with the last loop fastest.
+    // Calls body(offsets) for the iterations [begin, end), with the last loop fastest. The last `left_out` loops are
+    // not run.
     template <class Body>
-    INLINE void run(Index begin, Index end, const Body& body) const {
+    INLINE void run(Index begin, Index end, const Body& body, int left_out = 0) const {
+        const int count = count_ - left_out;
         Index position[MOST], offsets[3] = {};
         if (begin >= end) return;
-        for (Index i = count_ - 1, rest = begin; i >= 0; --i) {
+        for (Index i = count - 1, rest = begin; i >= 0; --i) {
             position[i] = rest ? rest % loops_[i].size : 0, rest = rest ? rest / loops_[i].size : 0;
             for (int party = 0; party < 3; ++party) offsets[party] += position[i] * loops_[i].steps[party];
         }
         for (Index done = begin; done < end; ++done) {
             body(offsets);
-            for (int i = count_ - 1; i >= 0; --i) {
+            for (int i = count - 1; i >= 0; --i) {
                 const bool wraps = ++position[i] == loops_[i].size;
                 for (int party = 0; party < 3; ++party)
                     offsets[party] += loops_[i].steps[party] * (wraps ? 1 - loops_[i].size : 1);
@@ -41,6 +43,24 @@ class Loops {
                 position[i] = 0;
             }
         }
+    }
+
+    Loop last() const { return count_ ? loops_[count_ - 1] : Loop{}; }
+
+    // The same iterations in runs along the last loop, each as body(offsets of its start, its length).
+    template <class Body>
+    INLINE void run_in_rows(Index begin, Index end, const Body& body) const {
+        if (begin >= end) return;
+        const Loop rows = last();
+        Index start = begin / rows.size * rows.size;
+        const auto run_rows = [&](const Index* at) __attribute__((always_inline)) {
+            const Index skipped = std::max<Index>(0, begin - start);
+            Index offsets[3];
+            for (int party = 0; party < 3; ++party) offsets[party] = at[party] + skipped * rows.steps[party];
+            body(offsets, std::min(rows.size, end - start) - skipped);
+            start += rows.size;
+        };
+        run(begin / rows.size, ceil_div(end, rows.size), run_rows, count_ > 0);
     }
 
     static constexpr int MOST = 52;  // one for each letter of either case
@@ -87,14 +107,36 @@ struct LoopNest {
         int best = -1;
         for (int i = 0; i < count; ++i)
             if (best < 0 || merit(loops[order[i]]) >= merit(loops[best])) best = order[i];
-        in_lanes = *result && !empty && pays_to_transpose(loops, order, count, loops[best]);
+        const int along = axis_of_rows(loops, order, count, comma);
+        if (along >= 0) best = along;
+        in_lanes = along < 0 && *result && !empty && pays_to_transpose(loops, order, count, loops[best]);
         if (in_lanes) best = order[0];
         if (best >= 0) inner = loops[best];
         for (int i = 0; i < count; ++i)
             if (order[i] != best) (loops[order[i]].summed() ? summed : kept).add(loops[order[i]]);
     }
 
+    static bool is_contiguous(const Loop& loop) { return *std::max_element(loop.steps, loop.steps + 3) <= 1; }
+
   private:
+    // A loop along which the kernels of `rows.h` fill enough of their vectors, or −1.
+    static int axis_of_rows(const Loop* loops, const int* order, int count, bool has_second) {
+        int sums = 0;
+        Index across = 0;  // the length of the first operand's last axis
+        for (int i = 0; i < count; ++i) {
+            sums += loops[order[i]].summed();
+            if (loops[order[i]].steps[FIRST] == 1) across = loops[order[i]].size;
+        }
+        for (int i = 0; i < count; ++i) {
+            const Loop& loop = loops[order[i]];
+            if (sums != loop.summed()) continue;
+            if (is_contiguous(loop) && 2 * loop.size >= W) return order[i];
+            if (!has_second && loop.steps[RESULT] == 1 && loop.steps[FIRST] > 1 && loop.size * across >= 3 * W)
+                return order[i];
+        }
+        return -1;
+    }
+
     // Tiny matrices fill no vector, but the same entry of W of them does. The costs are in nanoseconds for each item.
     bool pays_to_transpose(const Loop* loops, const int* order, int count, const Loop& usual) const {
         const Loop& batch = loops[order[0]];

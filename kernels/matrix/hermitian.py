@@ -56,7 +56,7 @@ def convert_hermitian_fwd_kernel(
     if TO_COMPLEX:
         store_complex(out, matrix * dim + i, i < dim, left, dim, real, imaginary)
     else:
-        store(out, matrix * dim + i, i < dim, left, dim, real + imaginary)
+        store(out, matrix * dim + i, i < dim, left, dim, real + imaginary if FROM_COMPLEX else real)
 
 
 @kernel
@@ -84,7 +84,7 @@ def pack_hermitian_kernel(
 
 
 def convert(matrices: Tensor, out: Tensor, batch: int, dim: int) -> None:
-    """Fill `out` with the Hermitian part of the matrices. Whichever of the two is real is packed."""
+    """Fill `out` with the Hermitian part of the matrices. If just one of the two is real, it is packed."""
     block = fitted(dim, 32)
     sizes = cdiv(dim, block), dim, matrices.is_complex(), out.is_complex(), block
     launch(convert_hermitian_fwd_kernel, batch * sizes[0] ** 2, Options(), matrices, out, *sizes)

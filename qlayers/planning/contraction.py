@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os.path
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from qlayers.runtime.stages import Slot, emit
 _BATCH_LABELS = 0x4E00  # the first of the characters that stand for the axes of "..."
 _PARTS = "#"  # the label of the real and the imaginary part
 _SHORT_SUM = 2  # terms, which a matrix product does not repay
+_MANY, _TINY = 32, 256  # products in a batch, and multiply-adds in each
 
 
 def labels(count: int, first: int = 0) -> str:
@@ -73,6 +75,8 @@ def _contracted(
     if not (len(terms) == 2 and scale == 1 and _is_a_product(terms, result, known)):
         return _looped(terms, result, known, dtype, scale).reshape(*shape)
     ways = [_multiplied(terms, result, known, dtype)]
+    if _is_many_tiny_products(terms, result, known):
+        ways.append(_looped(terms, result, known, dtype, scale))
     if dtype.is_complex and terms[0].slot.is_complex() != terms[1].slot.is_complex():
         # Two real products, for the two parts, in the place of the three that make a complex one.
         real, other = sorted(terms, key=lambda term: term.slot.is_complex())
@@ -137,6 +141,14 @@ def _is_a_product(terms: list[_Term], result: str, sizes: Mapping[str, Any]) -> 
     if set(summed) != set(second) - set(result) or _count(summed, sizes) <= _SHORT_SUM:
         return False
     return bool(set(first) - set(second)) and bool(set(second) - set(first))
+
+
+def _is_many_tiny_products(terms: list[_Term], result: str, sizes: Mapping[str, Any]) -> bool:
+    """Then `einsum` works several of them at once, where `matmul` would fill no vector or tile with each."""
+    first, second = [term.labels for term in terms]
+    batch = os.path.commonprefix([first, second, result])
+    own = "".join(set(first + second) - set(batch))
+    return _count(batch, sizes) >= _MANY and _count(own, sizes) <= _TINY
 
 
 def _groupings(first: str, second: str, result: str) -> Iterator[dict[str, str]]:

@@ -273,10 +273,8 @@ class Matrices(NamedTuple):
     def hermitian(self) -> Matrices:
         if self.layout == "hermitian":
             return self
-        if self.is_complex:
-            return Matrices(self._converted(self.entries.dtype.to_complex()), "hermitian")
-        halves = [contract(f"...ij->...{order}", self.entries, scale=0.5) for order in ("ij", "ji")]
-        return Matrices(add(*halves), "hermitian")
+        dtype = self.entries.dtype
+        return Matrices(self._converted(dtype.to_complex() if self.is_complex else dtype), "hermitian")
 
     def in_layout(self, packed: bool) -> Matrices:
         """Packed, or else in a layout in which they can be multiplied."""

@@ -11,9 +11,10 @@ from qlayers.ops.embedding.embedding import EMBEDDING
 from qlayers.ops.embedding.embedding_bag import EMBEDDING_BAG
 from qlayers.ops.embedding.unique_ids import UNIQUE_IDS
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
-from qlayers.ops.tensor.einsum import EINSUM
+from qlayers.ops.tensor.einsum import EINSUM, shapes
 from qlayers.ops.tensor.elementwise import ELEMENTWISE
 from qlayers.runtime.programs import run
+from qlayers.runtime.record import name_of
 from tests.native.shapes import OPERATIONS, threads
 from tests.records import REAL, check, make
 
@@ -110,6 +111,23 @@ def test_sums_over_a_batch_of_tiny_tensors(level, equation, batch, sides, real):
     letters = len(set(equation) & set(known))
     options = equation, (batch, *sides)[:letters], 0.5, "complex64" if torch.complex64 in dtypes else "float32"
     check(EINSUM, [*operands, None][:2], options, tolerance=1e-5 if batch > 2 else 1e-3)
+
+
+@pytest.mark.parametrize(
+    "equation", ["abc->acb", "abc*->cab", "abc->bac", "abc,ab*->abc", "ac*,b->abc", "abc,ac*->ab", "abc->ab", "ab,c->ab"]
+)
+@settings(max_examples=12)
+@given(sides=st.tuples(*[st.integers(1, 40)] * 3), real=st.tuples(*[st.booleans()] * 3), count=st.integers(1, 3))
+def test_products_and_transposes_of_rows(level, equation, sides, real, count):
+    torch.manual_seed(sum(sides))
+    *dtypes, result = [torch.float32 if flag else torch.complex64 for flag in real]
+    options = equation, sides, -0.5, name_of(result)
+    operands = [torch.randn(shapes(*options)[name], dtype=dtypes[i]) for i, name in enumerate(EINSUM.operands)]
+    with threads(count):
+        found = run(EINSUM, operands[0], operands[1] if "," in equation else None, *options)
+    wide = [x.to(torch.complex128) for x in operands]
+    expected = EINSUM.formula(wide[0], wide[1] if "," in equation else None, *options[:3], "complex128")
+    torch.testing.assert_close(found, (expected if result.is_complex else expected.real).to(result), rtol=1e-5, atol=1e-5)
 
 
 def test_logarithms_keep_their_digits_at_every_magnitude(level):

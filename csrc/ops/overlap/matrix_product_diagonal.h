@@ -2,7 +2,7 @@
 #pragma once
 
 #include "binding/pass.h"
-#include "kets/mixture_matrix.h"
+#include "kets/hermitian.h"
 
 // The hardware prefetcher cannot follow a transpose, so the next matrix is fetched while this one is in use.
 INLINE void fetch_row(const float* matrix, Index row, Index dim) {

@@ -3,6 +3,7 @@
 
 #include "simd/batch_lanes.h"
 #include "tensor/loop_nest.h"
+#include "tensor/rows.h"
 
 // Loads `count` entries that lie `step` apart. A step of zero broadcasts one entry. Lanes past the count are zero.
 template <bool IsComplex>
@@ -50,18 +51,6 @@ class TwoLevelSum {
     Complex part_ = {}, total_ = {};
     unsigned terms_ = 0;
 };
-
-enum class Second { absent, real, complex };
-
-// The factors with their conjugations. Real ones are not widened, or an infinity would turn into NaN.
-template <bool FirstComplex, Second Other>
-INLINE Complex multiply(Complex x, float first_sign, Complex y, float second_sign) {
-    if (FirstComplex) x.im *= first_sign;
-    if (Other == Second::absent) return x;
-    if (Other == Second::real) return Complex{x.re * y.re, FirstComplex ? x.im * y.re : Vec{}};
-    y.im *= second_sign;
-    return FirstComplex ? x * y : Complex{x.re * y.re, x.re * y.im};
-}
 
 // For a batch of small items: W of them are worked at once, one in each lane.
 template <bool FirstComplex, Second Other>
@@ -127,10 +116,27 @@ void multiply_and_sum(const Call& call, const LoopNest& nest) {
     const float first_sign = nest.conjugated[FIRST] ? -1 : 1, second_sign = nest.conjugated[SECOND] ? -1 : 1;
     const Loop inner = nest.inner;
     const Index terms = nest.summed.iterations();
-    const bool is_strided_copy = terms == 1 && scale == 1 && first_sign == 1 && complex_result == FirstComplex &&
-                                 (inner.steps[FIRST] > 1 || inner.steps[RESULT] > 1);
     if (nest.leaves_gaps || nest.empty) fill_zero(result, nest.entries[RESULT] * (complex_result ? 2 : 1));
     if (nest.empty) return;
+
+    const Loop rows = nest.kept.last();
+    const bool sums_a_constant = inner.summed() && !(inner.steps[FIRST] && (inner.steps[SECOND] || !second));
+    const bool in_rows = LoopNest::is_contiguous(inner) && !sums_a_constant && inner.size <= 4096;
+    const bool transposes = !second && complex_result == FirstComplex && rows.steps[FIRST] == 1 &&
+                            inner.steps[RESULT] == 1 && inner.steps[FIRST] > 1;
+    if (terms == 1 && (in_rows || transposes)) {
+        const auto kernel = in_rows        ? multiply_rows<FirstComplex, Other>
+                            : FirstComplex ? transpose_rows<double>
+                                           : transpose_rows<float>;
+        const auto run_rows = [&](const Index* at, Index count) {
+            RunOfRows run = {first, second, result, rows, inner, first_sign, second_sign, scale, complex_result};
+            run.first += at[FIRST] * (1 + FirstComplex), run.result += at[RESULT] * (1 + complex_result);
+            if (second) run.second += at[SECOND] * (1 + (Other == Second::complex));
+            run.rows.size = count, kernel(run);
+        };
+        return parallel_ranges(call.threads, nest.kept.iterations(), 2 * inner.size,
+                               [&](Index begin, Index end, int) { nest.kept.run_in_rows(begin, end, run_rows); });
+    }
 
     // The products for one vector of the inner loop.
     const auto product = [=](Index at_first, Index at_second, Index i) __attribute__((always_inline)) {
@@ -160,17 +166,6 @@ void multiply_and_sum(const Call& call, const LoopNest& nest) {
             const Index step = inner.steps[RESULT];
             scatter(result, complex_result, at[RESULT] + i * step, step, value * scale, end - i);
         };
-        if (Other == Second::absent && is_strided_copy) {
-            constexpr int PARTS = FirstComplex ? 2 : 1;
-            const float* source = first + PARTS * (at[FIRST] + begin * inner.steps[FIRST]);
-            float* target = result + PARTS * (at[RESULT] + begin * inner.steps[RESULT]);
-#pragma GCC unroll 4
-            for (Index i = begin; i < end; ++i) {
-                std::memcpy(target, source, PARTS * sizeof(float));
-                source += PARTS * inner.steps[FIRST], target += PARTS * inner.steps[RESULT];
-            }
-            return;
-        }
         if (terms == 1) {
             for (Index i = begin; i < end; i += W) put(i, product(at[0], at[1], i));
             return;

@@ -1,7 +1,7 @@
 """The Hermitian part H of each matrix, as a complex matrix or packed as the real Re H + Im H.
 
-A real operand is read as packed: its symmetric part is Re H, and the rest is Im H. For packed matrices, tr(ρσ) is a
-plain dot product. At least one of the operand and the result is complex.
+For a complex result, a real operand is read as packed: its symmetric part is Re H, and the rest is Im H. For packed
+matrices, tr(ρσ) is a plain dot product. If the operand and the result are both real, H is the symmetric part.
 """
 
 import torch
@@ -23,9 +23,9 @@ def unpack(packed: Tensor) -> Tensor:
 
 
 def convert_hermitian(matrices: Tensor, dtype: str) -> Tensor:
-    if not matrices.is_complex():
-        return unpack(matrices)
-    return hermitian_part(matrices) if dtype.startswith("complex") else pack(matrices)
+    if matrices.is_complex() == dtype.startswith("complex"):
+        return hermitian_part(matrices)
+    return pack(matrices) if matrices.is_complex() else unpack(matrices)
 
 
 CONVERT_HERMITIAN: Operation = register(
