@@ -62,7 +62,11 @@ struct Pooling : Weighted {
     void forward() const {
         float* const result = call.buffer("result");
         parallel_ranges(threads, batch, work_per_set(), [&](Index first, Index last, int) {
-            for (Index set = first; set < last; ++set) prepare(set), pool(set, 0, features, result + set * features);
+            for (Index set = first; set < last; ++set) {
+                for (Index t = begin(set + 1); set + 1 < last && t < std::min(begin(set + 2), begin(set + 1) + 32); ++t)
+                    if (picks[t] >= 0) prefetch(row_of(t), std::min<Index>(features, 64));
+                prepare(set), pool(set, 0, features, result + set * features);
+            }
         });
     }
 

@@ -4,7 +4,6 @@ import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,25 +21,30 @@ from qlayers.states.aliasing import Shared
 from qlayers.states.density_matrix import as_state, parent_link, read, readable, state_of
 
 
-def _integers(name: str, values: object) -> list[Any]:
-    if not isinstance(values, (tuple, list, range)) or not all([hasattr(value, "__index__") for value in values]):
-        raise TypeError(f"{name} must be a sequence of ints, got {values!r}")
-    return [operator.index(value) for value in values]
+def _integers(name: str, values: object) -> Dims:
+    if isinstance(values, (tuple, list, range)):
+        try:
+            return tuple(map(operator.index, values))
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be a sequence of ints, got {values!r}")
 
 
 def checked_dims(dims: Sequence[int], dim: int) -> Dims:
-    dims = _integers("dims", dims)
-    if not dims or any([size < 1 for size in dims]) or math.prod(dims) != dim:
-        raise ValueError(f"dims must be positive and multiply to {dim}, the dimension of the state, got {dims}")
-    return tuple(dims)
+    sizes = _integers("dims", dims)
+    if not sizes or min(sizes) < 1 or math.prod(sizes) != dim:
+        raise ValueError(f"dims must be positive and multiply to {dim}, the dimension of the state, got {list(sizes)}")
+    return sizes
 
 
 def checked_positions(name: str, value: int | Sequence[int], count: int) -> Dims:
+    if type(value) is int and 0 <= value < count:
+        return (value,)
     given = _integers(name, [value] if isinstance(value, (int, numbers.Integral)) else value)
-    positions = [position % count for position in given]
-    if any([not -count <= position < count for position in given]) or len(set(positions)) < len(positions):
-        raise ValueError(f"{name} must list positions in dims, 0 to {count - 1}, each at most once, got {given}")
-    return tuple(positions)
+    positions = tuple([position % count for position in given if -count <= position < count])
+    if len(set(positions)) < len(given):
+        raise ValueError(f"{name} must list positions in dims, 0 to {count - 1}, each at most once, got {list(given)}")
+    return positions
 
 
 @entry

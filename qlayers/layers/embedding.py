@@ -23,7 +23,7 @@ from qlayers.planning.chain.views import Index
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.programs import run
-from qlayers.runtime.tensors import runs_eagerly
+from qlayers.runtime.tensors import is_readable
 from qlayers.states import DensityMatrix, pure, tables
 from qlayers.states.aliasing import Shared, keep
 
@@ -52,7 +52,7 @@ def _rows_to_gather(ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         # Masked ids become one that counts: SparseAdam moves every row that is listed, even with a zero gradient.
         ids = torch.where(mask, ids, (ids * mask).max())
     # Counting the distinct rows would sync a GPU, and give a tracer or vmap a size that depends on values.
-    if ids.is_cpu and runs_eagerly(ids):
+    if is_readable(ids):
         return ids.unique(return_inverse=True)
     return ids.flatten(), torch.arange(ids.numel(), device=ids.device).view(ids.shape)
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os.path
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -146,7 +145,9 @@ def _is_a_product(terms: list[_Term], result: str, sizes: Mapping[str, Any]) -> 
 def _is_many_tiny_products(terms: list[_Term], result: str, sizes: Mapping[str, Any]) -> bool:
     """Then `einsum` works several of them at once, where `matmul` would fill no vector or tile with each."""
     first, second = [term.labels for term in terms]
-    batch = os.path.commonprefix([first, second, result])
+    batch = result
+    while not (first.startswith(batch) and second.startswith(batch)):
+        batch = batch[:-1]
     own = "".join(set(first + second) - set(batch))
     return _count(batch, sizes) >= _MANY and _count(own, sizes) <= _TINY
 

@@ -293,7 +293,7 @@ class DensityMatrix(Batched):
                 for x, own in zip(link.tensors, batched, strict=True)
             ]
             return self._extended(links.rebuilt(link, tensors), shared)
-        return self._extended(Index(link, links.numbering(link)[index]), shared)
+        return self._extended(Index(link, links.picks_of(link, index)), shared)
 
     @entry
     def reshape(self, *batch: Any) -> DensityMatrix:

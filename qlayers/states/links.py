@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from qlayers.backends import native
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Dense, Kets, KetSum, Precise, are_sites
 from qlayers.planning.chain.link import MAPPED, Link
@@ -17,7 +18,7 @@ from qlayers.planning.chain.maps import Channel, Channels
 from qlayers.planning.chain.views import Expand
 from qlayers.runtime.plans import grow
 from qlayers.runtime.precision import autocast_dtype
-from qlayers.runtime.tensors import certain, contract, is_readable, known
+from qlayers.runtime.tensors import certain, contract, is_readable, known, runs_eagerly
 from qlayers.states.aliasing import Shared, collapsed, keep
 from qlayers.states.pure import EntangledState, Pure
 
@@ -33,6 +34,15 @@ def carrier(like: Tensor, *shape: Any) -> Tensor:
 def numbering(link: Link) -> Tensor:
     """Each state's place in the flattened batch."""
     return torch.arange(math.prod(link.batch), device=link.held.device).view(link.batch)
+
+
+def picks_of(link: Link, index: tuple[Any, ...]) -> Tensor:
+    """The places in the flattened batch that an index selects. For a list of states, ids in range are those places."""
+    ids = index[0]
+    are_ids = len(link.batch) == len(index) == 1 and isinstance(ids, Tensor) and ids.dtype is torch.int64
+    if are_ids and link.held.is_cpu and runs_eagerly(ids) and native.surely_in_range(ids, link.batch[0]):
+        return ids.clone()
+    return numbering(link)[index]
 
 
 def over_repeats(tensor: Tensor, own_axes: int, make: Any) -> Link:

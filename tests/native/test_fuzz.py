@@ -114,7 +114,8 @@ def test_sums_over_a_batch_of_tiny_tensors(level, equation, batch, sides, real):
 
 
 @pytest.mark.parametrize(
-    "equation", ["abc->acb", "abc*->cab", "abc->bac", "abc,ab*->abc", "ac*,b->abc", "abc,ac*->ab", "abc->ab", "ab,c->ab"]
+    "equation",
+    ["abc->acb", "abc*->cab", "abc->bac", "abc,ab*->abc", "ac*,b->abc", "abc,ac*->ab", "abc->ab", "ab,c->ab"],
 )
 @settings(max_examples=12)
 @given(sides=st.tuples(*[st.integers(1, 40)] * 3), real=st.tuples(*[st.booleans()] * 3), count=st.integers(1, 3))
@@ -127,7 +128,9 @@ def test_products_and_transposes_of_rows(level, equation, sides, real, count):
         found = run(EINSUM, operands[0], operands[1] if "," in equation else None, *options)
     wide = [x.to(torch.complex128) for x in operands]
     expected = EINSUM.formula(wide[0], wide[1] if "," in equation else None, *options[:3], "complex128")
-    torch.testing.assert_close(found, (expected if result.is_complex else expected.real).to(result), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(
+        found, (expected if result.is_complex else expected.real).to(result), rtol=1e-5, atol=1e-5
+    )
 
 
 def test_logarithms_keep_their_digits_at_every_magnitude(level):

@@ -71,7 +71,7 @@ class Channel(Map):
         self.single, self.keeps_trace, self.dims, self.on = single, keeps_trace, dims, on
         own = kraus.shape[: -2 if single else -3]
         batch = broadcast("the state and the operators", parent.batch, own) if own else parent.batch
-        dim = kraus.shape[-2] if dims is None else size_of(dims, others(dims, on)) * fixed(kraus.shape[-2])
+        dim = kraus.shape[-2] if dims is None else math.prod(dims) // size_of(dims, on) * fixed(kraus.shape[-2])
         kind, flags = (parent.kind, MAPPED) if keeps_trace else (min(parent.kind, POSITIVE), MAPPED | UNBOUNDED)
         super().__init__((parent,), (kraus,), (single, keeps_trace, dims, on), batch, dim, kind, flags)
 
