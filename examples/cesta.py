@@ -19,7 +19,7 @@ from torchcrf import CRF
 
 import qlayers as ql
 from examples.common.cli import launch
-from examples.common.conversations import encode_conversations
+from examples.common.conversations import encode_conversations, spread
 from examples.common.linear import fit_linear
 from examples.common.options import chosen_schedule, dataset_parser
 from examples.common.report import Metrics, classification_metrics, publish
@@ -97,11 +97,6 @@ class CESTa(nn.Module):
         if labels is not None:
             return -self.crf(e, spread(labels, mask), mask, reduction="token_mean")
         return torch.tensor([label for path in self.crf.decode(e, mask) for label in path])
-
-
-def spread(turns: Tensor, mask: Tensor) -> Tensor:
-    """Scatters concatenated turns `[U, ...]` into `[B, T, ...]`, padded with zeros."""
-    return turns.new_zeros(*mask.shape, *turns.shape[1:]).index_put((mask,), turns)
 
 
 def emotion_metrics(labels: ArrayLike, predicted: ArrayLike) -> Metrics:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import qlayers.functional as F
 from examples.common.cli import launch
-from examples.common.conversations import MELD_CLASSES, SPEAKERS, encode_conversations
+from examples.common.conversations import MELD_CLASSES, SPEAKERS, encode_conversations, spread
 from examples.common.folds import Heads, Tasks, score_majority, summed_cross_entropy, train_and_score
 from examples.common.options import chosen_schedule, dataset_parser
 from examples.common.posts import POST_CLASSES, MeanTokens, Tokens, encode_posts, token_sizes
@@ -139,11 +139,6 @@ class PlainLSTM(nn.Module):
 
     def forward(self, tokens: Tokens, speakers: Tensor, voices: Tensor, mask: Tensor) -> Tasks:
         return self.heads(self.lstm(spread(self.encoder(tokens.mean()), mask))[0][mask])
-
-
-def spread(turns: Tensor, mask: Tensor) -> Tensor:
-    """Scatters concatenated turns `[N, W]` into `[B, T, W]`, padded with zeros."""
-    return turns.new_zeros(*mask.shape, turns.shape[-1]).index_put((mask,), turns)
 
 
 def loss(logits: Tasks, labels: Tasks) -> Tensor:

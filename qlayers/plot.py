@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qlayers.runtime import checks
 from qlayers.states import State
-from qlayers.states.density_matrix import as_density
+from qlayers.states.arguments import as_density
 
 try:
     import matplotlib.pyplot as plt

@@ -67,3 +67,8 @@ def encode_conversations(
         torch.from_numpy(np.unique(names, return_inverse=True)[1]),
         (train, validation, validation if args.validate else test),
     )
+
+
+def spread(turns: Tensor, mask: Tensor) -> Tensor:
+    """Scatters concatenated turns `[U, ...]` into `[B, T, ...]`, padded with zeros."""
+    return turns.new_zeros(*mask.shape, *turns.shape[1:]).index_put((mask,), turns)

@@ -20,8 +20,9 @@ from qlayers.runtime.programs import run
 from qlayers.runtime.tensors import broadcast, certain, expand, known, number, parts, real_dtype
 from qlayers.states import DensityMatrix, State, links, pure
 from qlayers.states.aliasing import Shared
+from qlayers.states.arguments import as_density
 from qlayers.states.base import in_precision_of
-from qlayers.states.density_matrix import as_density, read, state_of
+from qlayers.states.density_matrix import read, state_of
 
 
 class Rule(NamedTuple):

@@ -20,7 +20,7 @@ from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast, certain, expand
 from qlayers.states import DensityMatrix, EntangledState, ProductState, Pure, State
-from qlayers.states.pure import as_complex, widened
+from qlayers.states.pure import widened
 
 Gates = Sequence[tuple[str, Sequence[int]] | tuple[str, Sequence[int], int]]
 Layout = tuple[tuple[int, int], ...]  # for each tensor of angles, its number of slots and its source
@@ -168,7 +168,7 @@ def _circuit(gates: Gates, angles: Sequence[Tensor], start: Pure | None, num_qub
 
 
 def _checked_start(start: Pure, qubits: int | None) -> tuple[Tensor, int]:
-    """The start as complex unit kets, and its number of qubits."""
+    """The start as unit kets, and its number of qubits."""
     if isinstance(start, DensityMatrix):
         raise TypeError("start must be a pure state; to run a circuit on a mixture, run it on the kets and mix after")
     if isinstance(start, (ProductState, EntangledState)):
@@ -177,7 +177,7 @@ def _checked_start(start: Pure, qubits: int | None) -> tuple[Tensor, int]:
         own = _qubits_in("start", checks.kets("start", start, "[..., 2ⁿ]", 1).shape[-1])
     if qubits not in (None, checked_qubits("the number of qubits in start", own)):
         raise ValueError(f"num_qubits is {qubits} but start has {own} qubits; leave num_qubits out")
-    return as_complex(unit(start)), own
+    return unit(start), own
 
 
 def checked_paulis(paulis: object) -> str:

@@ -5,7 +5,9 @@ from torch import Tensor
 from qlayers.planning import operations, readers
 from qlayers.runtime.entry import entry
 from qlayers.states import State
-from qlayers.states.density_matrix import as_matrix_state, check_pair, read, readable
+from qlayers.states.arguments import as_matrix_state, readable
+from qlayers.states.density_matrix import read
+from qlayers.states.links import check_pair
 
 
 @entry

@@ -13,7 +13,8 @@ from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast
 from qlayers.states import DensityMatrix, EntangledState, ProductState, Pure, State, pure
 from qlayers.states.aliasing import Shared
-from qlayers.states.density_matrix import as_state, parent_link, state_of
+from qlayers.states.arguments import as_state, parent_link
+from qlayers.states.density_matrix import state_of
 
 
 def _aligned(what: str, factors: list[Tensor]) -> tuple[Tensor, ...]:

@@ -17,7 +17,7 @@ from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.tensors import known, squared_norm, trace_of
 from qlayers.states import DensityMatrix, EntangledState, Pure, State, pure
-from qlayers.states.density_matrix import as_state
+from qlayers.states.arguments import as_state
 
 
 @entry

@@ -18,7 +18,7 @@ from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.programs import run
 from qlayers.runtime.tensors import contract, known, may_hold, parts, squared_modulus, trace_of
 from qlayers.states import DensityMatrix, State
-from qlayers.states.density_matrix import as_matrix_state
+from qlayers.states.arguments import as_matrix_state
 
 
 def _smallest_matrix(rho: Source) -> Tensor:

@@ -36,7 +36,9 @@ from qlayers.runtime.tensors import (
     squared_norm,
 )
 from qlayers.states import DensityMatrix, ProductState, Pure, pure
-from qlayers.states.density_matrix import as_density, check_pair, magnitude, read
+from qlayers.states.arguments import as_density
+from qlayers.states.density_matrix import magnitude, read
+from qlayers.states.links import check_pair
 
 _NEGATIVE = (
     "the state holds kets of negative weight, from a subtraction or a negative factor; "

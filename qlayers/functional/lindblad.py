@@ -21,8 +21,9 @@ from qlayers.runtime.entry import entry
 from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.precision import rounding_of
 from qlayers.runtime.tensors import is_readable, real_dtype
-from qlayers.states import DensityMatrix, State, links
-from qlayers.states.density_matrix import as_state, magnitude, readable, state_of
+from qlayers.states import DensityMatrix, State, keeping, links
+from qlayers.states.arguments import as_state, readable
+from qlayers.states.density_matrix import magnitude, state_of
 
 _STEPS_BETWEEN_RESCALINGS, _CALLS_BETWEEN_RESCALINGS = 64, 8
 _LARGEST_TRANSFER = 32  # dimension, at which the superoperator takes 4 MB
@@ -130,7 +131,7 @@ class Stepper:
     def step(self, rho: DensityMatrix) -> DensityMatrix:
         """Once D² states have been stepped, stepping a basis costs no more, and gives the step as one real matrix."""
         link, self.taken = rho._chain, self.taken + 1
-        small = link.num_kets is None and rho._may_keep() and link.dim <= _LARGEST_TRANSFER
+        small = link.num_kets is None and keeping.may_keep(link) and link.dim <= _LARGEST_TRANSFER
         if not (small and self.taken > 1 and self.taken * math.prod(link.batch) >= link.dim**2):
             return state_of(LindbladStep(link, *self.operators), None)
         if self.transfer is None:
@@ -145,7 +146,7 @@ def take_steps(
 ) -> DensityMatrix:
     """`operators` gives the `step_operators`, which depend on the sources and the step size alone."""
     start = rho = state_of(parent_of_a_map(as_state("state", state), True), None)
-    hands_on = not is_dynamo_compiling() and start._may_keep()
+    hands_on = not is_dynamo_compiling() and keeping.may_keep(start._chain)
     stepper = getattr(state, "_stepper", None) if hands_on else None
     continues = stepper is not None and stepper.serves(sources, step_size)
     if stepper is None or not continues:

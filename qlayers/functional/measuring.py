@@ -10,7 +10,8 @@ from qlayers.planning.chain.link import POSITIVE, Link
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.states import DensityMatrix, Pure, State, links, pure
-from qlayers.states.density_matrix import read, readable
+from qlayers.states.arguments import readable
+from qlayers.states.density_matrix import read
 
 
 def vectors_link(vectors: Pure) -> Link:

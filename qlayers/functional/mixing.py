@@ -15,7 +15,8 @@ from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.states import DensityMatrix, State, tables
 from qlayers.states.aliasing import Shared, keep
-from qlayers.states.density_matrix import as_state, parent_link, state_of
+from qlayers.states.arguments import as_state, parent_link
+from qlayers.states.density_matrix import state_of
 
 Window = int | Sequence[int] | None
 _NEGATIVE = "weights of a mixture must not be negative; for scores or log-weights pass weights.softmax(-1)"

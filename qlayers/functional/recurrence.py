@@ -21,7 +21,8 @@ from qlayers.runtime.programs import run_in_any_precision
 from qlayers.runtime.tensors import broadcast, certain, divide, expand, is_readable, real_dtype, trace_of
 from qlayers.states import DensityMatrix, State, links, pure
 from qlayers.states.aliasing import keep
-from qlayers.states.density_matrix import as_density, as_state, in_double_precision, state_of
+from qlayers.states.arguments import as_density, as_state
+from qlayers.states.density_matrix import in_double_precision, state_of
 from qlayers.states.pure import as_complex
 
 _LARGEST_POWER = 2.0**20  # of an operator's squared norm, up to which its powers may be taken

@@ -28,6 +28,7 @@ from qlayers.runtime.programs import run, run_in_any_precision
 from qlayers.runtime.record import DOUBLE, Operation
 from qlayers.runtime.tensors import (
     carries_derivatives,
+    contract,
     expand,
     hermitian_part,
     is_readable,
@@ -36,7 +37,8 @@ from qlayers.runtime.tensors import (
     real_dtype,
 )
 from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
-from qlayers.states.density_matrix import as_matrix_state, read
+from qlayers.states.arguments import as_matrix_state
+from qlayers.states.density_matrix import read
 
 _LARGEST_WRITTEN_OUT = 64  # dimension of a product
 FAR = 0.25  # between states this far apart, the rounding of single precision does not show in a distance
@@ -249,15 +251,23 @@ def _narrow_first(a: Source, b: Source) -> tuple[Source, Source]:
     return (b, a) if theirs is not None and (ours is None or known(theirs < ours)) else (a, b)
 
 
+def _root_from_squares(factor: Tensor, sigma: Tensor) -> Tensor:
+    """tr √(A†σA) for ρ = A A†. Squares lose nothing if σ is far from singular."""
+    image = contract("...ij,...jr->...ir", in_double(sigma), factor)
+    return solved(SPECTRAL_SUM, factor.mH @ image, "power", 0.5)
+
+
 def _root_of_fidelity(narrow: Source, wide: Source, precise: bool = False) -> Tensor:
     """With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B."""
     if has_few_kets(narrow):
+        if _is_plain(narrow) and wide.num_kets is None and factoring.far_from_singular(theirs := wide.matrices()):
+            factor = factoring.of_kets_in_double(*narrow.terms())
+            return _root_from_squares(whole(factor.kets).mT * factor.roots.unsqueeze(-2), theirs)
         first, second = _factors(narrow, wide, precise)
     else:
         ours, theirs = factoring.matrices(narrow), factoring.matrices(wide)
-        if factoring.far_from_singular(ours) and factoring.far_from_singular(theirs):  # so squares lose nothing
-            factor = torch.linalg.cholesky(hermitian_part(in_double(ours)))
-            return solved(SPECTRAL_SUM, factor.mH @ in_double(theirs) @ factor, "power", 0.5)
+        if factoring.far_from_singular(ours) and factoring.far_from_singular(theirs):
+            return _root_from_squares(torch.linalg.cholesky(hermitian_part(in_double(ours))), theirs)
         first, second = factoring.of_matrices(ours), factoring.of_matrices(theirs)
     overlaps = inner(first.kets, second.kets) * (first.roots.unsqueeze(-1) * second.roots.unsqueeze(-2))
     root = solved(NUCLEAR_NORM, overlaps)

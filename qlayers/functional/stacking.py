@@ -16,9 +16,10 @@ from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.tensors import broadcast, certain, expand
-from qlayers.states import DensityMatrix, ProductState, State, links, pure
+from qlayers.states import DensityMatrix, ProductState, State, keeping, links, pure
+from qlayers.states.arguments import as_density, as_state
 from qlayers.states.base import Batched, over_batch
-from qlayers.states.density_matrix import as_density, as_state, in_double_precision
+from qlayers.states.density_matrix import in_double_precision
 
 # Joins one tensor of each state, given the number of their axes that follow the batch.
 Joiner = Callable[[list[Tensor], int], Tensor]
@@ -57,7 +58,7 @@ def _are_alike(chains: list[Link]) -> bool:
 def _computed(state: DensityMatrix) -> Link:
     """The states of a loop extend each other, so each starts from the result for the one before."""
     if not is_dynamo_compiling():
-        state._keep()
+        keeping.keep_result(state._chain)
     return state._parent([])
 
 

@@ -18,7 +18,8 @@ from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast, is_readable, known
 from qlayers.states import DensityMatrix, Pure, State, links, pure
 from qlayers.states.aliasing import Shared
-from qlayers.states.density_matrix import as_state, parent_link, read, readable, state_of
+from qlayers.states.arguments import as_state, parent_link, readable
+from qlayers.states.density_matrix import read, state_of
 
 
 def _integers(name: str, values: object) -> Dims:

@@ -27,8 +27,8 @@ from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.tensors import broadcast
 from qlayers.states import DensityMatrix, State
+from qlayers.states.arguments import as_density
 from qlayers.states.base import in_precision_of
-from qlayers.states.density_matrix import as_density
 
 
 def _positive(name: str, value: int) -> int:

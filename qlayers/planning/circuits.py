@@ -8,7 +8,7 @@ from qlayers.ops.circuit.gates import SAMPLE, parse
 from qlayers.ops.circuit.pauli_expectations import PAULI_EXPECTATIONS
 from qlayers.planning.contraction import contract
 from qlayers.planning.cost_model import cheapest
-from qlayers.planning.slots import as_dtype, constant, linear_in_rows
+from qlayers.planning.slots import as_complex, as_dtype, constant, linear_in_rows
 from qlayers.runtime.programs import planned
 from qlayers.runtime.sizes import estimate, fixed
 from qlayers.runtime.stages import Slot, emit
@@ -19,6 +19,7 @@ _REAL_GATES = ("ry", "cry", "h", "x", "z", "cnot", "cz", "swap")
 def _simulate(gates: str, qubits: int, angles: Slot | None, shared: Slot | None, start: Slot | None) -> Slot:
     """It takes the operands of `CIRCUIT`, of which `angles` and `start` have the same batch axes. One must be there."""
     dim, batched = 1 << qubits, angles or start
+    start = start and as_complex(start)  # only a matrix takes it as it is
     like = batched or shared
     assert like is not None
     template = constant(like, "zeros", 0, dim, like.dtype.to_complex())
@@ -33,10 +34,12 @@ def _simulate(gates: str, qubits: int, angles: Slot | None, shared: Slot | None,
         identity = constant(like, "identities", dim, dim, template.dtype)
         rows = emit(CIRCUIT, template, None, shared, identity, ";".join(words[end:]))
         kets = batched if angles is None else emit(CIRCUIT, template, angles, shared, start, ";".join(words[:end]))
-        yield contract("...i,ij->...j", kets, rows)
         if start is None and all([word.split()[0] in _REAL_GATES for word in words[:end]]):
-            real = as_dtype(kets, kets.dtype.to_real())
-            yield linear_in_rows(rows, lambda parts: contract("...i,ij->...j", real, parts))
+            kets = as_dtype(kets, kets.dtype.to_real())
+        if kets.is_complex():
+            yield contract("...i,ij->...j", kets, rows)
+        else:
+            yield linear_in_rows(rows, lambda parts: contract("...i,ij->...j", kets, parts))
 
     return cheapest([emit(CIRCUIT, template, angles, shared, start, gates)], through_a_matrix())
 

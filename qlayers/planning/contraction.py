@@ -157,13 +157,12 @@ def _groupings(first: str, second: str, result: str) -> Iterator[dict[str, str]]
     common = "".join([label for label in result if label in first and label in second])
     # Leading axes that only one operand has may count as the batch, which the other then shares.
     leads = [result[:count] for count in range(len(result)) if not set(result[:count]) & set(first)]
-    for batch, order, summing in itertools.product(
-        [common] if common else leads, (first + second, result), (first, second)
-    ):
-        rows, columns = [
-            "".join([x for x in order if x in word and x in result and x not in batch]) for word in (first, second)
-        ]
-        yield {"a": batch, "b": rows, "c": columns, "d": "".join([x for x in summing if x not in result])}
+    sums = dict.fromkeys(["".join([x for x in word if x not in result]) for word in (first, second)])
+    for batch in [common] if common else leads:
+        own = [[x for x in word if x in result and x not in batch] for word in (first, second)]
+        orders = dict.fromkeys([tuple(map("".join, own)), tuple(["".join(sorted(x, key=result.index)) for x in own])])
+        for (rows, columns), summed in itertools.product(orders, sums):
+            yield {"a": batch, "b": rows, "c": columns, "d": summed}
 
 
 def _multiplied(terms: list[_Term], result: str, sizes: Mapping[str, Any], dtype: torch.dtype) -> Slot:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
@@ -157,7 +158,8 @@ class Choice(Generic[Option]):
 
 
 def _dearest(slot: Slot) -> Stage:
-    return max(slot.stages, key=lambda stage: (cost_of(stage), stage.position))
+    """Of a slot whose total cost has been taken."""
+    return max(slot.stages, key=operator.attrgetter("cost", "position"))
 
 
 def cheapest(*options: Iterable[Option]) -> Option:

@@ -21,6 +21,13 @@ def _may_run_users_code(owner: object = None, *_: object) -> bool:
     return _torch.may_hook_saved_tensors()
 
 
+def wrapping(function: Function, call: Any) -> Function:
+    """Give a wrapper the function's name and signature, and its own code, as torch.compile limits graphs by code."""
+    call.__code__ = call.__code__.replace(co_name=function.__qualname__.replace(".", "_"))
+    vars(call)["__signature__"] = inspect.signature(function)  # `getfullargspec` does not follow `wraps`
+    return cast(Function, functools.wraps(function)(call))
+
+
 def entry(function: Function) -> Function:
     """Protect a graph that is being traced, and otherwise set torch's default device aside for the call.
 
@@ -40,7 +47,4 @@ def entry(function: Function) -> Function:
         finally:
             _torch.push_function_mode(mode)
 
-    # torch.compile limits the graphs of each code object, which all entries would otherwise share.
-    call.__code__ = call.__code__.replace(co_name=function.__qualname__.replace(".", "_"))
-    vars(call)["__signature__"] = inspect.signature(function)  # `getfullargspec` does not follow `wraps`
-    return cast(Function, functools.wraps(function)(call))
+    return wrapping(function, call)

@@ -263,15 +263,16 @@ class Compiled:
         self.workspace = [Block(plan.inputs[0].block.draft, (0,), torch.uint8)] * bool(self.packed)
         self.passes = passes_of(plan, [*[block for block in plan.saved if block not in self.packed], *self.workspace])
         self.sizes: list[Any] = []
+        self._places: dict[tuple[Any, ...], int] = {}
         self.programs = [self._program(plan, half, precision) for half in self.passes]
         self.terms = [(x.factor, x.symbols) if type(x) is Size else (x, ()) for x in self.sizes]
 
     def _place(self, *sizes: Any) -> int:
         """Where these stand, one after another, in the table of sizes."""
-        if len(sizes) == 1 and sizes[0] in self.sizes:
-            return self.sizes.index(sizes[0])
-        self.sizes += sizes
-        return len(self.sizes) - len(sizes)
+        if sizes not in self._places:
+            self._places[sizes] = len(self.sizes)
+            self.sizes += sizes
+        return self._places[sizes]
 
     def _program(self, plan: Plan, half: Pass, precision: Precision) -> Any:
         blocks = [*half.given, *[slot.block for slot in half.returned], *self.packed]

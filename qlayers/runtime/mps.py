@@ -1,15 +1,12 @@
 """Apple's GPUs have no float64 and no complex QR, so steps that need them are taken on the CPU."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from qlayers.runtime.entry import Function, wrapping
 from qlayers.runtime.record import DOUBLE
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 WITHOUT_DOUBLE = ("mps",)  # kinds of device
 
@@ -39,6 +36,4 @@ def on_cpu_for_mps(function: Function) -> Function:
 
         return _moved(function(*map(on_cpu, args), **{key: on_cpu(x) for key, x in kwargs.items()}), devices[0])
 
-    # torch.compile limits the graphs of each code object, which all these functions would otherwise share.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return cast(Function, functools.wraps(function)(call))
+    return wrapping(function, call)

@@ -111,12 +111,13 @@ class Plan:
         self._differentiated: set[Stage] = set()
         self.gradients = self._differentiate()
         later = _in_order([slot for slot in self.gradients if slot is not None])
-        self.backward = [stage for stage in later if stage not in self.forward]
+        earlier = set(self.forward)
+        self.backward = [stage for stage in later if stage not in earlier]
         read = [slot.block for stage in self.backward for slot in stage.reads.values() if slot is not None]
         given = [slot.block for slot in self.outputs]
         # What the forward pass must leave for the backward pass.
         self.outputs_read = [place for place, block in enumerate(given) if block in read]
-        self.saved = [block for block in dict.fromkeys(read) if block.stage in self.forward and block not in given]
+        self.saved = [block for block in dict.fromkeys(read) if block.stage in earlier and block not in given]
         self.trains = any([slot.needs_grad for slot in self.outputs])
         self.follows_precision = any([stage.operation.follows_precision for stage in (*self.forward, *self.backward)])
         draft.known.clear()  # forget the stages that lost

@@ -1,5 +1,6 @@
 """The states that users hold. A `DensityMatrix` is a handle on a chain of links, which the planner reads."""
 
+from qlayers.states import registration as registration
 from qlayers.states.density_matrix import DensityMatrix
 from qlayers.states.pure import EntangledState, ProductState, Pure
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -15,24 +15,22 @@ from torch.compiler import is_dynamo_compiling
 from qlayers import _torch
 from qlayers.ops.tensor.reciprocal import RECIPROCAL
 from qlayers.planning import readers
-from qlayers.planning.chain.bases import Dense, Kept, KetSum, Precise
+from qlayers.planning.chain.bases import Dense, KetSum, Precise
 from qlayers.planning.chain.joins import Sum
 from qlayers.planning.chain.link import ANY, CARRIED, ENLARGED, MAPPED, POSITIVE, RAGGED, UNBOUNDED, Link
 from qlayers.planning.chain.pools import Mix, Scale
 from qlayers.planning.chain.views import Index, NewAxes, Reshape, View
-from qlayers.planning.cost_model import total_cost
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.plans import grow
-from qlayers.runtime.programs import plan_of, run_in_any_precision
+from qlayers.runtime.programs import run_in_any_precision
 from qlayers.runtime.sizes import at_least_one
-from qlayers.runtime.tensors import broadcast, is_readable, may_hold, number, real_dtype, runs_eagerly
-from qlayers.states import links, pure
+from qlayers.runtime.tensors import may_hold, number, real_dtype, runs_eagerly
+from qlayers.states import keeping, links, pure
 from qlayers.states.aliasing import Shared, keep, tracks_gradients, versions_of
 from qlayers.states.base import Batched, over_batch
 from qlayers.states.pure import Pure, as_complex, widened
 
-_MOST_LINKS = 32  # a longer chain is taken for a loop, and from then on each step is computed when it is made
 _MILD = 1 / 8, 8  # no product of so many factors in this range, and of as many maps, overflows
 
 
@@ -97,7 +95,9 @@ class DensityMatrix(Batched):
         if isinstance(state, DensityMatrix) and tracks_gradients():
             return state._intact()
         shared: Shared = []
-        return DensityMatrix(parent_link(as_state("state", state), shared), shared)
+        if isinstance(state, DensityMatrix):
+            return DensityMatrix(state._parent(shared), shared)
+        return DensityMatrix(links.kets_link(pure.as_pure("state", state), shared, True), shared)
 
     @staticmethod
     @entry
@@ -181,8 +181,8 @@ class DensityMatrix(Batched):
     def trace(self) -> Tensor:
         """The traces, real `[...]`."""
         link = self._intact()._chain
-        if link.flags & UNBOUNDED and not is_dynamo_compiling() and link.kept is None and self._may_keep():
-            self._note_read(2 * _cost_of(readers.trace, link))  # a state is nearly always read again, over its trace
+        if link.flags & UNBOUNDED and not is_dynamo_compiling():
+            keeping.note_read(link, readers.trace, [link], 2)  # a state is nearly always read again, over its trace
         return read(readers.trace, self)
 
     @entry
@@ -201,6 +201,8 @@ class DensityMatrix(Batched):
         return DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link, 1 if link.is_real else 2)))
 
     def _converted(self, function: Callable[[Tensor], Tensor]) -> DensityMatrix:
+        if not is_dynamo_compiling():
+            self._chain.uses += 1
         return DensityMatrix(
             signature=self.signature, tensors=[x if x is None else function(x) for x in self._intact().tensors]
         )
@@ -228,8 +230,8 @@ class DensityMatrix(Batched):
         link, tracks = self._intact()._chain, torch.is_grad_enabled() or tracks_gradients()
         if is_dynamo_compiling():
             return link if tracks else links.rebuilt(link, [x if x is None else x.detach() for x in link.tensors])
-        if link.flags & MAPPED and (short := links.shortened(link)) is not link and self._may_keep():
-            link = short
+        if link.flags & MAPPED:
+            link = keeping.to_be_extended(link)
         if shared is not None:
             shared += self._shared if link.parents or link is self._link else ()
         copied = {id(x) for x, _ in self._shared} if shared is None else ()
@@ -245,34 +247,6 @@ class DensityMatrix(Batched):
             state._table = self._table
         return state
 
-    def _may_keep(self) -> bool:
-        """Not under a tracer, nor in a checkpointed block, whose second run must repeat the first."""
-        return runs_eagerly(self._held) and not _torch.may_hook_saved_tensors()
-
-    def _keep(self) -> None:
-        """Apply the state's maps once and for all. Every state that extends it then starts from the result."""
-        link = self._chain
-        if link.kept is not None or not link.flags & MAPPED or not self._may_keep():
-            return
-        # A read under no_grad must not take the gradient from a later one.
-        loses = not torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in link.tensors])
-        if not (loses or (torch.is_inference_mode_enabled() and not link.held.is_inference())):
-            in_a_loop = any([parent.spent >= 0 for parent in link.parents])  # each step is read and then extended
-            kept = links.materialised(links.shortened(link), links.is_smaller_as_kets(link), in_a_loop)
-            # A NaN may be padding that a later mask leaves out. Only the chain can keep it out of the gradients.
-            if not (kept.held.requires_grad and is_readable(kept.held) and kept.held.detach().sum().isnan()):
-                link.kept, Link.last_keeping = kept, object()
-
-    def _note_read(self, cost: float) -> None:
-        """Keep the state as soon as reading it again and again has cost as much as that would."""
-        link = self._chain
-        link.spent += cost
-        program = (
-            (readers.balanced_rows, link) if links.is_smaller_as_kets(link) else (readers.matrices, link, "packed")
-        )
-        if link.spent >= _cost_of(*program):
-            self._keep()
-
     @entry
     def __getitem__(self, index: Any) -> DensityMatrix:
         shared: Shared = []
@@ -282,7 +256,7 @@ class DensityMatrix(Batched):
             return self._extended(NewAxes(self._parent(shared), places) if places else self._parent(shared), shared)
         if not is_dynamo_compiling() and self._chain.flags & MAPPED:
             if self._intact()._indexed:  # a loop over the batch would apply the maps in every turn
-                self._keep()
+                keeping.keep_result(self._chain)
             self._indexed = True
         link = self._parent(shared)
         batched = link.batched()
@@ -406,7 +380,7 @@ class DensityMatrix(Batched):
         if isinstance(other, int) and other == 0:  # where `sum` starts
             return self._extended(self._parent(shared), shared)
         first, second = self._parent(shared), _summand(other)._parent(shared)
-        check_pair("the left state", first, "the right state", second)
+        links.check_pair("the left state", first, "the right state", second)
         return state_of(Sum(first, second), shared)
 
     def __radd__(self, other: DensityMatrix | int) -> DensityMatrix:
@@ -437,10 +411,10 @@ def _summand(other: object) -> DensityMatrix:
 
 def state_of(link: Link, shared: Shared | None) -> DensityMatrix:
     """The state of a new link. In a loop it is computed now, so that no chain grows and no step is taken twice."""
+    if link.length > keeping.MOST_LINKS:
+        link = keeping.folded(link)
     ends_a_step = link.flags & (CARRIED | ENLARGED) == CARRIED and link.parents and not isinstance(link, (View, Scale))
-    if link.length > _MOST_LINKS and link.spent < 0 and not ends_a_step:  # no step of it was read, as in a deep circuit
-        link = links.folded(link)
-    if ends_a_step or link.length > _MOST_LINKS:
+    if ends_a_step or link.length > keeping.MOST_LINKS:
         return DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link), True))
     return DensityMatrix(link, shared or ())
 
@@ -449,27 +423,16 @@ def in_double_precision(link: Link) -> Link:
     return link.parent if isinstance(link, Precise) else DensityMatrix(link).to(torch.float64)._chain
 
 
-def _cost_of(*call: Any) -> float:
-    plan = plan_of(*call)
-    return 0.0 if plan is None else total_cost(tuple(plan.outputs))
-
-
 def read(program: Any, *arguments: Any) -> Any:
     """Run a program on arguments that may be checked states. One that is read often has its maps applied once."""
-    given, mapped = list(arguments), {}
+    given, mapped = list(arguments), []
     for place, state in enumerate(arguments):
         if type(state) is DensityMatrix:
             link = given[place] = state._chain
             if link.flags & MAPPED and not is_dynamo_compiling():
-                mapped[place] = state
-    for place, state in mapped.items():
-        link = given[place]
-        if link.spent < 0:
-            link.spent = 0.0  # the first read is free
-        elif link.kept is None and state._may_keep():
-            state._note_read(_cost_of(program, *given))
-        if link.kept is not None and state._may_keep():
-            given[place] = Kept(link, link.kept)
+                mapped.append(place)
+    for place in mapped:
+        given[place] = keeping.to_be_read(given[place], program, given)
     return program(*given)
 
 
@@ -481,82 +444,3 @@ def magnitude(rho: DensityMatrix) -> Tensor:
     if links.is_smaller_as_kets(link):
         return readers.terms(link, False)[-1].abs().sum(-1)
     return readers.matrices(link, "packed").abs().sum((-2, -1)) / max(link.dim, 1)
-
-
-def as_state(name: str, state: object, shape: str = "[..., D]", axes: int = 1) -> Pure | DensityMatrix:
-    """Check for a state of any kind, and leave a pure one pure."""
-    return state._intact() if isinstance(state, DensityMatrix) else pure.as_pure(name, state, shape, axes)
-
-
-def parent_link(state: Pure | DensityMatrix, shared: Shared | None) -> Link:
-    """The chain of a checked state, to be made part of a state that outlives the call."""
-    return state._parent(shared) if isinstance(state, DensityMatrix) else links.kets_link(state, shared, True)
-
-
-def readable(name: str, state: object) -> tuple[DensityMatrix | Link, Link]:
-    """Check for a state of any kind. Return what `read` takes, and the chain that has its shape."""
-    if isinstance(state, DensityMatrix):
-        link = state._intact()._chain
-        return state if link.flags & MAPPED else link, link
-    link = links.kets_link(pure.as_pure(name, state))
-    return link, link
-
-
-def as_density(name: str, state: object) -> DensityMatrix:
-    """Check for a state of any kind, and hold it as a `DensityMatrix` for the length of a call."""
-    return (
-        state._intact()
-        if isinstance(state, DensityMatrix)
-        else DensityMatrix(links.kets_link(pure.as_pure(name, state)))
-    )
-
-
-def as_matrix_state(name: str, state: object) -> DensityMatrix:
-    """`as_density` for a function that says nothing about a pure state, so that a bare tensor must be a mistake."""
-    if isinstance(state, Tensor):
-        raise TypeError(
-            f"{name} is a bare tensor, which means kets; wrap matrices with DensityMatrix.from_dense({name}), "
-            f"or kets with DensityMatrix.from_state({name})"
-        )
-    return as_density(name, state)
-
-
-def check_pair(name: str, first: Link, other_name: str, second: Link) -> tuple[int, ...]:
-    """Check that two states share a dimension, device and precision, and return their common batch shape."""
-    checks.compatible(other_name, second.held, name, first.held)
-    if first.dim != second.dim:
-        raise ValueError(
-            f"{name} has the dimension {first.dim} but {other_name} has {second.dim}; both must be states of one space"
-        )
-    return broadcast(f"{name} and {other_name}", first.batch, second.batch)
-
-
-def _nested(value: Any, kind: Any) -> Any:
-    """A pytree's context must survive JSON, which has no tuples."""
-    return kind([_nested(item, kind) for item in value]) if isinstance(value, (tuple, list)) else value
-
-
-def _flatten(state: DensityMatrix) -> tuple[list[Any], list[Any]]:
-    present = [x is not None for x in state._intact().tensors]
-    return [[x for x in state.tensors if x is not None]], [["tensors"], _nested(state.signature, list), present]
-
-
-def _unflatten(children: Any, context: Sequence[Any]) -> DensityMatrix:
-    remaining = iter(next(iter(children)))
-    return DensityMatrix(
-        signature=_nested(context[1], tuple), tensors=[next(remaining) if x else None for x in context[2]]
-    )
-
-
-def _refuse_as_buffer(module: torch.nn.Module, name: str, buffer: object) -> None:
-    """torch accepts any object with a `__torch_function__` as a buffer, and would then fail to move or load it."""
-    if isinstance(buffer, DensityMatrix):
-        raise TypeError(
-            f"cannot register a DensityMatrix as the buffer {name!r}; register its .to_dense(), and wrap that with "
-            "DensityMatrix.from_dense where it is used"
-        )
-
-
-torch.nn.modules.module.register_module_buffer_registration_hook(_refuse_as_buffer)
-_torch.register_pytree(DensityMatrix, "qlayers.DensityMatrix", _flatten, _unflatten)
-torch.serialization.add_safe_globals([DensityMatrix])

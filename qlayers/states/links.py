@@ -13,17 +13,14 @@ from torch.compiler import is_dynamo_compiling
 from qlayers.backends import native
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Dense, Kets, KetSum, Precise, are_sites
-from qlayers.planning.chain.link import MAPPED, Link
-from qlayers.planning.chain.maps import Channel, Channels
+from qlayers.planning.chain.link import Link
 from qlayers.planning.chain.views import Expand
+from qlayers.runtime import checks
 from qlayers.runtime.plans import grow
 from qlayers.runtime.precision import autocast_dtype
-from qlayers.runtime.tensors import certain, contract, is_readable, known, runs_eagerly
+from qlayers.runtime.tensors import broadcast, certain, known, runs_eagerly
 from qlayers.states.aliasing import Shared, collapsed, keep
 from qlayers.states.pure import EntangledState, Pure
-
-_SHORTEST_RUN = 24  # of channels that are worth folding; it also keeps a chain below about 250 of them
-_LARGEST_GAIN = 1.01  # of the trace, in one of those
 
 
 def carrier(like: Tensor, *shape: Any) -> Tensor:
@@ -82,6 +79,16 @@ def _same(first: Any, second: Any) -> Any:
     return first == second
 
 
+def check_pair(name: str, first: Link, other_name: str, second: Link) -> tuple[int, ...]:
+    """Check that two states share a dimension, device and precision, and return their common batch shape."""
+    checks.compatible(other_name, second.held, name, first.held)
+    if first.dim != second.dim:
+        raise ValueError(
+            f"{name} has the dimension {first.dim} but {other_name} has {second.dim}; both must be states of one space"
+        )
+    return broadcast(f"{name} and {other_name}", first.batch, second.batch)
+
+
 def rebuilt(link: Link, tensors: Sequence[Any]) -> Link:
     """The same chain, of other tensors."""
     return grow(link.signature, iter(tensors))
@@ -96,42 +103,6 @@ def with_tensors(link: Link, tensors: Sequence[Any]) -> Link:
         parents.append(with_tensors(parent, tensors[start : start + len(parent.tensors)]))
         start += len(parent.tensors)
     return link.remade(parents, tensors[start:])
-
-
-def shortened(link: Link) -> Link:
-    """The same states, from the last links of their chain whose maps have been applied already."""
-    if link.kept is not None:
-        return link.kept
-    if link.unkept_at is (mark := Link.last_keeping):
-        return link
-    parents = tuple([shortened(parent) if parent.flags & MAPPED else parent for parent in link.parents])
-    if parents != link.parents:
-        return link.remade(parents, link.own)
-    link.unkept_at = mark
-    return link
-
-
-def folded(link: Link) -> Link:
-    """The same states, with a long run of shared channels at the end of their chain as one link, if that is safe."""
-    run: list[Channel] = []
-    rest = link
-    while isinstance(rest, Channel) and rest.own[0].ndim == 3 - rest.single:
-        run.append(rest)
-        rest = rest.parent
-    if len(run) < _SHORTEST_RUN or is_smaller_as_kets(link):
-        return link
-    return link if _may_amplify([x.own[0] for x in run if not x.keeps_trace]) else Channels.of(run)
-
-
-def _may_amplify(operators: list[Tensor]) -> bool:
-    """If channels do, an observable can overflow on its way back through them although the state stays finite."""
-    if not all([is_readable(x) for x in operators]):
-        return True
-    for shape in {x.shape for x in operators}:
-        kraus = torch.stack([x.detach() for x in operators if x.shape == shape]).flatten(1, -2)
-        if not (contract("nki,nkj->nij", kraus.conj(), kraus).abs().sum(-1) <= _LARGEST_GAIN).all():
-            return True
-    return False
 
 
 def from_rows(found: Sequence[Tensor], kind: int, carried: bool = False) -> Link:

@@ -202,3 +202,67 @@ def test_streams_that_are_batched_anew_keep_their_small_populations(join):
     start, kraus = dense(torch.eye(2) / 2), turn @ kraus.cfloat() @ turn.mH
     last = F.observe(start, kraus, symbols[:, :10])[1]
     assert_close(F.observe(join(last), kraus, symbols[:, 10:])[0], F.observe(start, kraus, symbols)[0][:, 10:])
+
+
+DAMPING = torch.tensor([[[1, 0], [0, 0.99]], [[0, 0.01], [0, 0]]], dtype=torch.float64).sqrt()
+
+
+def noisy_circuit(state, gates, after_each=lambda rho: None):
+    """A gate on two of three qubits and then noise on one of them, for each of the gates."""
+    for step, gate in enumerate(gates):
+        state = F.evolve(state, gate, dims=(2, 2, 2), on=(step % 3, (step + 1) % 3))
+        state = F.apply_channel(state, DAMPING.to(gate.dtype), dims=(2, 2, 2), on=step % 3)
+        after_each(state)
+    return state
+
+
+@pytest.mark.parametrize("reader", ["measure", "to_dense", "masked"])
+def test_a_deep_noisy_circuit(reader):
+    mask, vectors = torch.arange(60).view(20, 3) % 4 > 0, kets(2, 8)
+
+    def ours(x, gates):
+        rho = noisy_circuit(F.mix(x[..., None, :]), gates)
+        rho = F.mix(rho, mask=mask) if reader == "masked" else rho
+        return rho.to_dense() if reader == "to_dense" else F.measure(rho, vectors)
+
+    def formula(x, gates):
+        rho = outer(x)
+        for step, gate in enumerate(gates):
+            order = torch.arange(8).view(2, 2, 2).permute([(step + i) % 3 for i in range(3)]).flatten().argsort()
+            for kraus in gate[None], kron(DAMPING, torch.eye(2)).to(gate.dtype):
+                whole = kron(kraus, torch.eye(2))[:, order][:, :, order]
+                rho = (whole @ rho[..., None, :, :] @ whole.mH).sum(-3)
+        if reader == "masked":
+            rho = (rho * mask[..., None, None]).sum(1)
+            rho = rho / torch.einsum("bii->b", rho)[:, None, None]
+        return rho if reader == "to_dense" else torch.einsum("...ij,gji->...g", rho, outer(vectors.cdouble()))
+
+    assert_same(ours, formula, kets(20, 3, 8), unitary(40, 4))
+
+
+def test_a_reader_goes_back_through_a_deep_circuit_so_that_no_gate_meets_the_batch():
+    x, gates, vectors = kets(50000, 1, 8), unitary(50, 4), kets(2, 8)
+    steps = ql.explain(lambda: F.measure(noisy_circuit(F.mix(x), gates), vectors))
+    assert 0 < sum(math.prod(step.sizes.values()) >= len(x) for step in steps) < 10
+
+
+@pytest.mark.parametrize("look", [lambda rho: rho.detach(), lambda rho: F.partial_trace(rho, (2, 4), 0)])
+def test_a_deep_circuit_that_is_watched_on_the_way_takes_linear_work(look):
+    def loop(steps):
+        noisy_circuit(F.mix(kets(5, 9, 8)), unitary(steps, 4), lambda rho: F.measure(look(rho)))
+
+    assert len(ql.explain(loop, 48)) < 2 * len(ql.explain(loop, 24))
+
+
+def test_a_deep_run_of_channels_that_amplify_what_the_state_lacks_stays_finite():
+    rho = dense(torch.diag(torch.tensor([1.0, 0.0])).repeat(5000, 1, 1))
+    for _ in range(150):
+        rho = F.apply_channel(rho, torch.diag(torch.tensor([1.0, 1.5]))[None])
+    assert_close(F.measure(rho, torch.ones(1, 2)), torch.full((5000, 1), 0.5))
+
+
+def test_the_state_of_a_deep_circuit_can_be_saved_and_compiled(tmp_path):
+    rho = noisy_circuit(F.mix(kets(5, 9, 8)), unitary(20, 4))
+    torch.save(rho, tmp_path / "state.pt")
+    found = torch.compile(F.measure, backend="aot_eager", fullgraph=True)(torch.load(tmp_path / "state.pt"))
+    assert_close(found, F.measure(rho))

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import qlayers as ql
 from qlayers import functional as F
 from qlayers.planning.operations import einsum
+from tests import overrule
 from tests.contract import textbook
 from tests.contract.harness import agree, assert_rows_close, evaluate, hermitian, kets
 from tests.contract.kinds import hermitian_part
@@ -199,3 +200,24 @@ def gram_schmidt_image(offset, rows, dim):
     origin = (torch.arange(rows)[:, None] % dim == torch.arange(dim)).to(offset.dtype)
     columns, triangle = torch.linalg.qr(torch.view_as_complex(offset)[0] + origin / origin.sum(0).sqrt())
     return textbook.outer((columns * triangle.diagonal().real.sign().detach()).sum(1)) / dim
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("real", [(False, False), (True, False), (True, True)], ids=str)
+def test_a_product_of_two_matrices_is_read_and_mapped_one_side_at_a_time(real, seed):
+    def ours(a, b, kraus, observables):
+        joint = F.tensor_product(dense(a), dense(b))
+        mapped = F.apply_channel(joint, kraus).to_dense().flatten(-2)
+        marginal = F.measure(F.partial_trace(joint, (3, 2, 2), (2, 0)))
+        return torch.cat([F.expectation(joint, observables), marginal, mapped.real, mapped.imag], -1)
+
+    def formula(a, b, kraus, observables):
+        joint = torch.einsum("...ij,...kl->...ikjl", *[hermitian_part(x + 0j) for x in (a, b)]).reshape(5, 2, 12, 12)
+        mapped = channel(joint, kraus + 0j).flatten(-2)
+        marginal = torch.einsum("...ijk->...ki", joint.diagonal(0, -2, -1).real.unflatten(-1, (3, 2, 2))).flatten(-2)
+        return torch.cat([expected_values(joint, observables), marginal, mapped.real, mapped.imag], -1)
+
+    a, b, kraus = kets(5, 1, 3, 3), kets(2, 4, 4), kets(2, 3, 12)
+    with overrule.at_random(seed):
+        inputs = a.real if real[0] else a, b.real if real[1] else b, kraus.real if real[1] else kraus
+        agree(ours, formula, *inputs, hermitian(2, 12))

@@ -8,7 +8,7 @@ import torch
 
 import qlayers as ql
 from qlayers import functional as F
-from qlayers.states.density_matrix import as_density
+from qlayers.states.arguments import as_density
 from tests.contract import kinds
 from tests.contract.harness import agree, evaluate, kets
 
@@ -256,3 +256,21 @@ def test_the_gradient_of_every_kind_of_state(solver, kind):
     torch.testing.assert_close(
         results, evaluate(expected, doubles, upstream)[0], check_dtype=False, rtol=1e-5, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("apart", [3, 0.3, 0.03, 0.003])
+@pytest.mark.parametrize(("ours", "theirs"), [(2, 40), (3, None), (12, 12)])
+def test_distances_keep_their_digits_for_states_both_near_and_far(ours, theirs, apart):
+    """Far states are read in single precision, which near ones must not be."""
+    x = kets(7, ours, 8)
+    y = x.repeat(1, 20, 1)[:, : theirs or 30] + apart * kets(7, theirs or 30, 8)
+    rho, sigma = F.mix(x), F.mix(y) if theirs else 0.99 * F.mix(y) + dense(torch.eye(8) / 800)
+    with ql.use_backend("reference"):
+        a, b = [state.to(torch.float64).to_dense() for state in (rho, sigma)]
+    (p, u), (q, v) = torch.linalg.eigh(a), torch.linalg.eigh(b)
+    p = torch.where(p < 1e-12, 0, p)
+    root = torch.linalg.svdvals((u * p.sqrt()[:, None]).mH @ (v * q.sqrt()[:, None])).sum(-1)
+    torch.testing.assert_close(F.fidelity(rho, sigma), root.square().float(), rtol=1e-5, atol=0)
+    torch.testing.assert_close(F.bures_distance(rho, sigma), (2 - 2 * root).sqrt().float(), rtol=1e-4, atol=0)
+    relative = p.xlogy(p).sum(-1) - ((v.mH @ a @ v).diagonal(0, 1, 2).real * q.log()).sum(-1)
+    torch.testing.assert_close(F.relative_entropy(rho, sigma), relative.float(), rtol=1e-4, atol=2e-7)

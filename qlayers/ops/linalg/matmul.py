@@ -42,7 +42,7 @@ def matmul(first: Tensor, second: Tensor, equation: str, sizes: Sequence[int], d
 
 def _gradient(call: Call, position: int, own: Slot, other: Slot) -> Slot:
     *terms, result = terms_of(gradient_equation(call.equation, position))
-    rows, columns = result.replace("a", "")
+    rows, columns = [letter for letter in result if letter != "a"]
     (summed,) = set("bcd") - {rows, columns}
     renaming = str.maketrans(rows + columns + summed, "bcd")
     factors = [

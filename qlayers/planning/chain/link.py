@@ -52,10 +52,11 @@ class Link(Tree):
     wanted: Slot | None = None  # in a plan, a mask of the states whose values are used; see `skipping`
     is_read_through = False  # whether it must be read through `pull_back`, since computing it would lose precision
     passes_tables = False  # whether it can be read from the cached outcomes of a frozen table
-    # Outside plans, the states that share a link note here what it has cost them. See `DensityMatrix._note_read`.
+    # Outside plans, the states that share a link note here what it has cost them. See `states.keeping`.
     kept: Link | None = None  # the same states as one base, with their maps applied
     last_keeping = object()  # a mark, replaced whenever any link is kept
     unkept_at: object = None  # that mark, when no link of this chain was last found to be kept
+    uses = 0  # how often it has been read, extended or converted
     spent = -1.0  # on reads after the first, of this link or of those that it extends, in the planner's estimate
 
     def __init__(

@@ -190,7 +190,10 @@ class Channels(DerivedMap):
         return Channels(run[-1].parent, *[x.own[0] for x in run[::-1]], tuple([x.signature[2] for x in run[::-1]]))
 
     def _channels(self, link: Link) -> list[Channel]:
-        return [link := Channel(link, kraus, *options) for kraus, options in zip(self.own, self.steps, strict=True)]
+        channels: list[Channel] = []
+        for kraus, options in zip(self.own, self.steps, strict=True):
+            channels.append(Channel(channels[-1] if channels else link, kraus, *options))
+        return channels
 
     def definition(self, planner: Planner) -> Link:
         channels = self._channels(self.parent)

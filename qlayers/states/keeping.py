@@ -1,0 +1,116 @@
+"""When a lazy state is computed after all, so that laziness never repeats much work.
+
+The states that share a link note on it how it has been used.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qlayers import _torch
+from qlayers.planning import readers
+from qlayers.planning.chain.bases import Kept
+from qlayers.planning.chain.link import CARRIED, MAPPED, Link
+from qlayers.planning.chain.maps import Channel, Channels
+from qlayers.planning.cost_model import total_cost
+from qlayers.runtime.programs import plan_of
+from qlayers.runtime.tensors import contract, is_readable, runs_eagerly
+from qlayers.states import links
+
+MOST_LINKS = 32  # a longer chain is taken for a loop, and from then on each step is computed when it is made
+_SHORTEST_RUN = 24  # of channels that are folded into one link; a chain then holds at most about 250 of them
+_LARGEST_GAIN = 1.01  # of the trace, in one of those channels
+
+
+def may_keep(link: Link) -> bool:
+    """Not under a tracer, nor in a checkpointed block, whose second run must repeat the first."""
+    return runs_eagerly(link.held) and not _torch.may_hook_saved_tensors()
+
+
+def keep_result(link: Link) -> None:
+    """Apply the link's maps once and for all. Every chain that extends it then starts from the result."""
+    if link.kept is not None or not link.flags & MAPPED or not may_keep(link):
+        return
+    # A read under no_grad must not take the gradient from a later one.
+    loses = not torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in link.tensors])
+    if not (loses or (torch.is_inference_mode_enabled() and not link.held.is_inference())):
+        in_a_loop = any([parent.spent >= 0 for parent in link.parents])  # each step is read and then extended
+        kept = links.materialised(_shortened(link), links.is_smaller_as_kets(link), in_a_loop)
+        # A NaN may be padding that a later mask leaves out. Only the chain can keep it out of the gradients.
+        if not (kept.held.requires_grad and is_readable(kept.held) and kept.held.detach().sum().isnan()):
+            link.kept, Link.last_keeping = kept, object()
+
+
+def _cost_of(*call: Any) -> float:
+    plan = plan_of(*call)
+    return 0.0 if plan is None else total_cost(tuple(plan.outputs))
+
+
+def note_read(link: Link, program: Any, arguments: Sequence[Any], times: int = 1) -> None:
+    """Keep the link's result as soon as reading it again and again has cost as much as that would."""
+    if link.kept is not None or not may_keep(link):
+        return
+    link.spent += times * _cost_of(program, *arguments)
+    keeping = (readers.balanced_rows, link) if links.is_smaller_as_kets(link) else (readers.matrices, link, "packed")
+    if link.spent >= _cost_of(*keeping):
+        keep_result(link)
+
+
+def to_be_read(link: Link, program: Any, arguments: Sequence[Any]) -> Link:
+    """What a program is given for a chain with maps, which is one of its arguments."""
+    link.uses += 1
+    if link.spent < 0:
+        link.spent = 0.0  # the first read is free
+    else:
+        note_read(link, program, arguments)
+    return Kept(link, link.kept) if link.kept is not None and may_keep(link) else link
+
+
+def to_be_extended(link: Link) -> Link:
+    """What a new link is put on, for a chain with maps."""
+    link.uses += 1
+    short = _shortened(link)
+    return short if short is not link and may_keep(link) else link
+
+
+def _shortened(link: Link) -> Link:
+    """The same states, from the last links of their chain whose maps have been applied already."""
+    if link.kept is not None:
+        return link.kept
+    if link.unkept_at is (mark := Link.last_keeping):
+        return link
+    parents = tuple([_shortened(parent) if parent.flags & MAPPED else parent for parent in link.parents])
+    if parents != link.parents:
+        return link.remade(parents, link.own)
+    link.unkept_at = mark
+    return link
+
+
+def folded(link: Link) -> Link:
+    """The same states, with a long run of shared channels at the end of their chain as one link.
+
+    That suits a deep circuit, but not a loop that reads its steps, since each of those would need a plan.
+    """
+    if link.flags & CARRIED or not may_keep(link):
+        return link
+    run: list[Channel] = []
+    rest = link
+    while isinstance(rest, Channel) and rest.own[0].ndim == 3 - rest.single and rest.uses <= 1:
+        run.append(rest)
+        rest = rest.parent
+    if len(run) < _SHORTEST_RUN or links.is_smaller_as_kets(link):
+        return link
+    return link if _may_amplify([x.own[0] for x in run if not x.keeps_trace]) else Channels.of(run)
+
+
+def _may_amplify(operators: list[Tensor]) -> bool:
+    """If channels do, an observable can overflow on its way back through them although the state stays finite."""
+    if not all([is_readable(x) for x in operators]):
+        return True
+    for shape in {x.shape for x in operators}:
+        kraus = torch.stack([x.detach() for x in operators if x.shape == shape]).flatten(1, -2)
+        if not (contract("nki,nkj->nij", kraus.conj(), kraus).abs().sum(-1) <= _LARGEST_GAIN).all():
+            return True
+    return False
