@@ -179,6 +179,7 @@ MORE = {
         "einsum", 64, 128, 50, without=("second",), options=("abc*->cba", None, 1.0, "complex64")
     ),
     "matmul-mixed": Case("matmul", 64, 64, 64, second=torch.float32, options=("bd,acd->abc", None, "complex64")),
+    "matmul-batch-second": Case("matmul", 64, 64, 64, options=("bad,acd*->bac", None, "complex64")),
     "matmul-real-part": Case("matmul", 64, 64, 64, options=("abd,acd*->abc", None, "float32")),
     "select-mask": Case("select", 64, 1, 128, dtype=torch.bool),
     "select-picks": Case("select", 64, 1, 128, dtype=torch.int64),

@@ -5,7 +5,7 @@ mix real and complex numbers, which cuBLAS would first have to copy.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -25,7 +25,7 @@ _OPTIONS = Options(maxnreg=255)
 
 
 class Factor(NamedTuple):
-    """How an operand lies in memory, or the result, whose columns stand for the summed axis."""
+    """The memory layout of an operand. It also describes the result, with the columns in place of the summed axis."""
 
     batch_axis: int  # 0 or 1, or −1 if the batch shares it
     summed_last: bool
@@ -34,7 +34,7 @@ class Factor(NamedTuple):
 
 
 @triton.jit
-def _places(matrix: tl.tensor, batch: tl.tensor, free: tuple, summed: tuple, FACTOR: tl.constexpr) -> tl.tensor:
+def _places(matrix: tl.tensor, batch: tl.tensor, free: Any, summed: Any, FACTOR: tl.constexpr) -> tl.tensor:
     """`free` and `summed` each hold the positions along an axis, and its length."""
     if FACTOR.summed_last:
         outer, outers = free
