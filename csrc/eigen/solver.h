@@ -14,6 +14,7 @@ class Solver : Jacobi<Team, kComplex> {
     using Scalar = Number<Real, kComplex>;
     static constexpr int kColumns = jacobi::kColumns;
     static constexpr double kNegligible = jacobi::kEpsilon * jacobi::kEpsilon / 4;  // as a share of the sum of squares
+    static constexpr double kSquaredRounding = 0x1p-38;  // of a dot product in single precision
 
     // With weights, each input row is a ket. A tall input is read transposed, so its kets are then the columns.
     JACOBI_FUNCTION bool weighs_rows() const { return job.weights.data && !this->is_tall(); }
@@ -23,7 +24,6 @@ class Solver : Jacobi<Team, kComplex> {
     JACOBI_FUNCTION Real* inverse_norms() const { return scales + n; }
     JACOBI_FUNCTION Real* roots() const { return scales + 2 * n; }
     JACOBI_FUNCTION PackedHermitian<Real, kComplex> unit_gram() const { return {scales + 3 * n, pitch}; }
-    // A ket counts as zero below the smallest normal number of its dtype.
 
     // Below its dtype's smallest normal number a ket counts as zero.
     JACOBI_FUNCTION auto is_zero(Real peak, Real squares) const {
@@ -239,6 +239,21 @@ class Solver : Jacobi<Team, kComplex> {
         }
     }
 
+    // Whether singular value i is only the rounding of single-precision entries, as repeated kets leave it. An entry
+    // errs in proportion to its row and its column, so a value that is small because one of those is small is kept.
+    JACOBI_FUNCTION auto is_rounding(int i) const {
+        Real by_rows = all(0), by_columns = all(0);
+        for (int k = 0; k < length + n;
+             ++k) {  // the columns of [E X | E] give the squared norms of X's columns and rows
+            Real squares = all(0);
+            for (int j = 0; j < n; ++j)
+                squares += squared_modulus(vectors[j * pitch + k]) * (k < length ? all(1) : reals[j] * reals[j]);
+            (k < length ? by_columns : by_rows) += squared_modulus(vectors[i * pitch + k]) * squares;
+        }
+        const Real square = reals[i] * reals[i];
+        return (square <= by_rows * kSquaredRounding) & (square * square <= by_columns * kSquaredRounding);
+    }
+
     JACOBI_FUNCTION void run_nuclear_norm() const {
         const Real unit = Base::divisor_for(this->scale_alike());
         for (int i = team.rank; i < n; i += team.size) {
@@ -254,8 +269,15 @@ class Solver : Jacobi<Team, kComplex> {
         const Real one = 1.0 + squares * 0.0;
         if (team.rank == 0) team.store(job.values, 1, 0, total * unit * one);
         if (!job.matrices.data) return;
+        team.sync();
         for (int i = team.rank; i < n; i += team.size) {
-            const Real inverse = (reals[i] > floor ? 1.0 / reals[i] : all(0)) * one;
+            column[i].re = reals[i] > floor ? 1.0 / reals[i] : all(0);
+            const auto is_small = (reals[i] > floor) & (reals[i] * reals[i] <= squares * kSquaredRounding);
+            if (!job.input.is_double && Team::any(is_small)) column[i].re = is_rounding(i) ? all(0) : column[i].re;
+        }
+        team.sync();
+        for (int i = team.rank; i < n; i += team.size) {
+            const Real inverse = column[i].re * one;
             for (int j = 0; j < n; ++j) vectors[i * pitch + length + j] = vectors[i * pitch + length + j] * inverse;
         }
         team.sync();

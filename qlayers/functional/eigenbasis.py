@@ -106,10 +106,14 @@ def _leaves_support(rho: Tensor, spectrum: Spectrum, outside: Tensor, precision:
 
 def _if_far(rho: Source, logarithms: Tensor, relative: bool) -> Tensor | None:
     """The result through the readers, in ρ's own precision, or None if one may be too small for that."""
+    if not (rho.is_positive and rho.is_read_in_full_precision()):
+        return None
     surprisals = -logarithms.to(rho.state.dtype if logarithms.is_complex() else rho.real_dtype)
     cross = overlap(rho.state, DensityMatrix.from_dense(surprisals))
     found = cross - entropy(rho.state) if relative else cross
-    return None if may_hold(found < (cross / 16).clamp_min(FAR)) else found
+    # Rounding grows with the trace, and with the terms that cancel in the result.
+    least = (cross / 16).maximum(FAR * rho.state.trace()) if not rho.is_true else (cross / 16).clamp_min(FAR)
+    return None if may_hold(found < least) else found
 
 
 def _cross_entropy(a: State, b: State, relative: bool) -> Tensor:
@@ -127,7 +131,7 @@ def _cross_entropy(a: State, b: State, relative: bool) -> Tensor:
     outside = spectrum.values <= spectrum.floor
     logarithms = run(MATRIX_LOG, theirs, torch.where(outside, 0, spectrum.values), spectrum.vectors)
     if ours is None:
-        if not singular and rho.is_positive and (found := _if_far(rho, logarithms, relative)) is not None:
+        if not singular and (found := _if_far(rho, logarithms, relative)) is not None:
             return found
         ours = factoring.matrices(rho)
     wide = in_double(ours)

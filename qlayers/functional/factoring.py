@@ -20,6 +20,7 @@ from qlayers.planning.chain.link import POSITIVE, TRUE
 from qlayers.planning.operations import einsum
 from qlayers.planning.spectral import kets_for_spectra
 from qlayers.runtime import checks
+from qlayers.runtime.precision import ROUNDING, rounding_of
 from qlayers.runtime.record import DOUBLE
 from qlayers.runtime.tensors import (
     carries_derivatives,
@@ -74,6 +75,10 @@ class Source:
 
     def in_double(self) -> Source:
         return Source(self.state.to(torch.float64), self.real)
+
+    def is_read_in_full_precision(self) -> bool:
+        """Whether the values that its readers give can be looked at, and are not coarsened by autocast or the like."""
+        return is_readable(self.held) and rounding_of(self.held) <= ROUNDING["float32"]
 
     def may_learn_a_zero_weight(self) -> bool:
         """A root has no slope there, so such a weight needs care if it is to come back."""

@@ -31,7 +31,6 @@ from qlayers.runtime.tensors import (
     contract,
     expand,
     hermitian_part,
-    is_readable,
     known,
     may_hold,
     real_dtype,
@@ -40,8 +39,8 @@ from qlayers.states import DensityMatrix, ProductState, Pure, State, pure
 from qlayers.states.arguments import as_matrix_state
 from qlayers.states.density_matrix import read
 
-_LARGEST_WRITTEN_OUT = 64  # dimension of a product
-FAR = 0.25  # between states this far apart, the rounding of single precision does not show in a distance
+_LARGEST_WRITTEN_OUT = 64  # a product state up to this dimension is cheaper to multiply out than to keep in factors
+FAR = 0.25  # a distance above this is accurate in single precision; a smaller one is taken again in double
 
 
 def solved(operation: Operation, matrices: Tensor, *others: Any) -> Tensor:
@@ -82,7 +81,7 @@ def _entropy_of_terms(kets: Pure, weights: Tensor, rule: str, alpha: float) -> T
 
 
 def _fits_as_whole_kets(rho: Source) -> bool:
-    """Products are written out for the fused readers, unless that would cost more than the calls that it saves."""
+    """Whether the planned readers suit the state. They multiply out a product, which is dear if it is large."""
     return rho.link.factor_dims is None or known(rho.dim <= _LARGEST_WRITTEN_OUT)
 
 
@@ -201,7 +200,10 @@ def _meet_as_kets(narrow: Source, wide: Source) -> bool:
 
 
 def _meet_in_one_plan(narrow: Source, wide: Source) -> bool:
-    """On a CPU that is quicker than any smaller matrix, even for a long side, if the short one is well below D."""
+    """Whether to take the fidelity from the overlaps of all the kets, by one planned reader.
+
+    On a CPU that also pays for many kets on the wide side, as long as the narrow side has well under D.
+    """
     if not all([_is_plain(x) and _fits_as_whole_kets(x) for x in (narrow, wide)]):
         return False
     ours, theirs = cast(int, narrow.num_kets), cast(int, wide.num_kets)
@@ -261,8 +263,10 @@ def _root_of_fidelity(narrow: Source, wide: Source, precise: bool = False) -> Te
     """With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B."""
     if has_few_kets(narrow):
         if _is_plain(narrow) and wide.num_kets is None and factoring.far_from_singular(theirs := wide.matrices()):
-            factor = factoring.of_kets_in_double(*narrow.terms())
-            return _root_from_squares(whole(factor.kets).mT * factor.roots.unsqueeze(-2), theirs)
+            kets, weights = narrow.terms()
+            if not may_hold((weights > 0) & (weights < 1e-9 * weights.sum(-1, True))):  # squares would lose its slope
+                factor = factoring.of_kets_in_double(kets, weights)
+                return _root_from_squares(whole(factor.kets).mT * factor.roots.unsqueeze(-2), theirs)
         first, second = _factors(narrow, wide, precise)
     else:
         ours, theirs = factoring.matrices(narrow), factoring.matrices(wide)
@@ -312,10 +316,11 @@ def _trace_off_one(rho: Source) -> Tensor:
 
 def _bures_if_far(narrow: Source, wide: Source) -> Tensor | None:
     """The distances from the states' own precision, or None if one may be too small for that."""
-    if not (is_readable(narrow.held) and _meet_in_one_plan(narrow, wide)):
+    if not (narrow.is_read_in_full_precision() and _meet_in_one_plan(narrow, wide)):
         return None
     squared = torch.rsub(read(spectral.fidelity_of_kets, narrow.state, wide.state, False), 2, alpha=2)
-    return None if may_hold((squared < FAR**2) | (squared == 2)) else squared.sqrt()
+    may_be_zero_states = squared == 2  # whose distance is zero, although they have no overlap
+    return None if may_hold((squared < FAR**2) | may_be_zero_states) else squared.sqrt()
 
 
 @entry
@@ -410,7 +415,8 @@ def trace_distance(a: State, b: State) -> Tensor:
     ours, theirs = rho.num_kets, sigma.num_kets
     if ours is not None and theirs is not None and known(ours + theirs < rho.dim) and known(ours + theirs > 0):
         return _bounded(_distance_in_span(rho, sigma, batch), rho, sigma)
-    if rho.held.is_cpu and _keeps_its_rank(rho) and _keeps_its_rank(sigma) and known(rho.dim > 0):
+    is_quick = rho.held.is_cpu and rho.is_read_in_full_precision() and known(rho.dim > 0)
+    if is_quick and _keeps_its_rank(rho) and _keeps_its_rank(sigma):
         found = read(spectral.trace_distance, rho.state, sigma.state)
         if not may_hold((found > 0) & (found < 1e-3)):  # the matrices' rounding would show in so small a distance
             return found

@@ -274,3 +274,54 @@ def test_distances_keep_their_digits_for_states_both_near_and_far(ours, theirs, 
     torch.testing.assert_close(F.bures_distance(rho, sigma), (2 - 2 * root).sqrt().float(), rtol=1e-4, atol=0)
     relative = p.xlogy(p).sum(-1) - ((v.mH @ a @ v).diagonal(0, 1, 2).real * q.log()).sum(-1)
     torch.testing.assert_close(F.relative_entropy(rho, sigma), relative.float(), rtol=1e-4, atol=2e-7)
+
+
+@pytest.mark.parametrize("function", [F.fidelity, F.bures_distance])
+@pytest.mark.parametrize(("theirs", "dim"), [(3, 8), (6, 64), (40, 16)])
+def test_a_repeated_ket_has_the_gradient_of_one_ket_with_both_weights(solver, function, theirs, dim):
+    """The overlaps then lack a rank, and their rounding must not stand in for it."""
+    x, weights, sigma = kets(9, 4, dim), torch.rand(9, 5) + 0.1, F.mix(kets(9, theirs, dim))
+    x = x[:, : min(theirs - 1, 4)]
+    weights, repeated = weights[:, : x.shape[1] + 1], torch.cat([x, x[:, :1]], 1).requires_grad_()
+    joined = torch.cat([weights[:, :1] + weights[:, -1:], weights[:, 1:-1]], 1)
+    expected = torch.func.grad(lambda x: function(F.mix(x, joined), sigma).sum())(x)
+    expected = torch.cat([expected, expected[:, :1]], 1)
+    expected[:, [0, -1]] *= (weights[:, [0, -1]] / joined[:, :1]).unsqueeze(-1)
+
+    def loss(x):
+        return function(F.mix(x, weights), sigma).sum()
+
+    torch.testing.assert_close(torch.autograd.grad(loss(repeated), repeated)[0], expected, rtol=1e-3, atol=1e-5)
+    if solver == "reference":
+        torch.testing.assert_close(torch.func.grad(loss)(repeated), expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("weight", [1e-8, 1e-16])
+@pytest.mark.parametrize("theirs", [3, 5, 12, None])
+def test_a_tiny_weight_keeps_its_steep_slope_in_the_fidelity(solver, theirs, weight):
+    x, y = kets(6, 3, 8), kets(6, theirs or 30, 8)
+    weights = torch.tensor([0.5, 0.5, weight]).repeat(6, 1).requires_grad_()
+    found = F.fidelity(F.mix(x, weights), F.mix(y) if theirs else dense(F.mix(y).to_dense()))
+    x, y = [torch.nn.functional.normalize(z.cdouble(), dim=-1) for z in (x, y)]
+    shares = (weights.double() / weights.double().sum(-1, True) / y.shape[1]).sqrt()
+    expected = torch.linalg.svdvals(shares.unsqueeze(-1) * (x @ y.mH)).sum(-1).square()
+    slopes = [torch.autograd.grad(z.sum(), weights)[0][:, -1] for z in (found, expected)]
+    torch.testing.assert_close(*slopes, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("function", [F.relative_entropy, F.cross_entropy, F.bures_distance, F.trace_distance])
+def test_autocast_leaves_the_distance_of_far_states_alone(function):
+    rho, sigma = F.mix(kets(200, 20, 64)), 0.5 * F.mix(kets(200, 90, 64)) + dense(torch.eye(64) / 128)
+    sigma = F.mix(kets(200, 30, 64)) if function is F.bures_distance else sigma.materialize()
+    with torch.autocast("cpu"):
+        found = function(rho, sigma)
+    torch.testing.assert_close(found, function(rho, sigma), rtol=1e-5, atol=0)
+
+
+def test_the_relative_entropy_of_states_with_a_large_trace():
+    x, sigma = kets(7, 3, 8), F.mix(kets(7, 30, 8))
+    rho = 1e4 * F.mix(x)
+    sigma = dense((0.999 * rho + 10 * sigma).to_dense() / 1e4)
+    with ql.use_backend("reference"):
+        expected = F.relative_entropy(rho.to(torch.float64), sigma.to(torch.float64))
+    torch.testing.assert_close(F.relative_entropy(rho, sigma), expected.float(), rtol=1e-5, atol=0)

@@ -7,13 +7,28 @@ from torch.nn.functional import pad
 from qlayers.backends import Call
 from qlayers.ops.spectral.common import series, solver_floor, solver_work, with_slopes
 from qlayers.ops.spectral.eigh import ANY_MATRICES, finite_only, in_double
-from qlayers.runtime.record import Operand, Work
+from qlayers.runtime.precision import ROUNDING
+from qlayers.runtime.record import DOUBLE, Operand, Work
+from qlayers.runtime.tensors import carries_derivatives, squared_modulus
+
+
+def _is_rounding(left: Tensor, values: Tensor, right: Tensor) -> Tensor:
+    """Which singular values are only the rounding of single-precision entries, as repeated kets leave it.
+
+    An entry errs in proportion to its row and its column, so a value that is small because one of those is small stays.
+    """
+    squares = values.square().unsqueeze(-1)
+    by_rows, by_columns = [x @ (x.mT @ squares) for x in (squared_modulus(left).mT, squared_modulus(right))]
+    return (squares <= by_rows.minimum(by_columns) * ROUNDING["float32"] ** 2).squeeze(-1)
 
 
 def nuclear_norm(matrices: Tensor) -> Tensor:
     """The Hermitian part of [[0, M], [0, 0]] has the eigenvalues ±σ / 2."""
-    rows, columns = matrices.shape[-2:]
-    return series(pad(matrices, (rows, 0, 0, columns)), "absolute", 1.0).to(matrices.real.dtype)
+    (rows, columns), cleared = matrices.shape[-2:], in_double(matrices)
+    if matrices.dtype not in DOUBLE and carries_derivatives(matrices):
+        left, values, right = torch.linalg.svd(finite_only(cleared.detach())[0], full_matrices=False)
+        cleared = cleared - (left * (values * _is_rounding(left, values, right)).unsqueeze(-2)) @ right
+    return series(pad(cleared, (rows, 0, 0, columns)), "absolute", 1.0).to(matrices.real.dtype)
 
 
 def _forward(call: Call) -> None:
@@ -22,7 +37,10 @@ def _forward(call: Call) -> None:
         values = torch.linalg.svdvals(matrices)
     else:
         left, values, right = torch.linalg.svd(matrices, full_matrices=False)
-        call.slopes.copy_((left * ((values > solver_floor(values)) * factor).unsqueeze(-2)) @ right)
+        counts = values > solver_floor(values)
+        if call.matrices.dtype not in DOUBLE:
+            counts &= ~_is_rounding(left, values, right)
+        call.slopes.copy_((left * (counts * factor).unsqueeze(-2)) @ right)
     call.result.copy_((values * factor).sum(-1))
 
 
