@@ -1,5 +1,5 @@
-// Products of matrices that are too small or too narrow to repay `Gemm`'s packing. Each is worked as a real product
-// on the floats of the result.
+// Products c = a b of matrices that are too small or too narrow to repay `Gemm`'s packing. A complex product is
+// computed as a real one, whose columns are the interleaved real and imaginary parts of c.
 #pragma once
 
 #include "gemm/matrix.h"
@@ -79,23 +79,24 @@ INLINE void for_each_short_row(const Matrix matrix, const Take& take) {
 // a is read in place. Its real parts meet a copy of b, and with two `Parts` its imaginary parts meet a copy of i b.
 template <int Parts, bool ComplexResult>
 void multiply_by_strips(const Matrix& a, const Matrix& b, const Matrix& c) {
-    constexpr Index OF_C = ComplexResult ? 2 : 1, BAND = 48, STRIP = QLAYERS_REGISTERS / 8 * W;  // rows, and floats
+    constexpr Index C_PARTS = ComplexResult ? 2 : 1;
+    constexpr Index BAND = 48, STRIP = QLAYERS_REGISTERS / 8 * W;  // a tile of c has BAND rows of STRIP floats
     alignas(64) float copy[DEPTH * STRIP], tile[BAND * STRIP];
     const Index row_step = a.row_step * (a.real ? 1 : 2), term_step = a.column_step * (a.real ? 1 : 2);
     const bool alternates = Parts == 2 && a.by_rows();  // then both parts make one run of terms
     const float a_sign = a.im_sign;
     const Vec b_signs = select((lane_numbers() & 1) != 0, splat(b.im_sign), splat(1));
     for (Index term = 0; term == 0 || term < a.columns; term += DEPTH / Parts) {
-        for (Index column = 0; column < c.columns; column += STRIP / OF_C) {
-            const Matrix strip = b.block(term, column, DEPTH / Parts, STRIP / OF_C);
-            const Index terms = strip.rows, floats = OF_C * strip.columns, pitch = padded(floats);
-            const Index step = alternates ? 2 * pitch : pitch, turned = alternates ? pitch : terms * pitch;
+        for (Index column = 0; column < c.columns; column += STRIP / C_PARTS) {
+            const Matrix strip = b.block(term, column, DEPTH / Parts, STRIP / C_PARTS);
+            const Index terms = strip.rows, floats = C_PARTS * strip.columns, pitch = padded(floats);
+            const Index step = alternates ? 2 * pitch : pitch, i_b_offset = alternates ? pitch : terms * pitch;
             const auto put = [&](Index k, Index j, Vec pairs) __attribute__((always_inline)) {
                 store(copy + k * step + j, pairs);
-                if (Parts == 2) store(copy + k * step + turned + j, times_i(pairs) * a_sign);
+                if (Parts == 2) store(copy + k * step + i_b_offset + j, times_i(pairs) * a_sign);
             };
             const bool is_interleaved = ComplexResult && !b.real && b.by_rows();
-            for (Index j = 0; j < floats; j += is_interleaved ? W : OF_C * W) {
+            for (Index j = 0; j < floats; j += is_interleaved ? W : C_PARTS * W) {
                 for (Index k = 0; is_interleaved && k < terms; ++k)
                     put(k, j, load(strip.data + 2 * k * strip.row_step + j, floats - j) * b_signs);
                 if (is_interleaved) continue;
@@ -105,21 +106,21 @@ void multiply_by_strips(const Matrix& a, const Matrix& b, const Matrix& c) {
                         if (j + W < floats) put(k, j + W, shuffle<Zip<1>>(z.re, z.im));
                     } else {
                         store(copy + k * step + j, z.re);
-                        if (Parts == 2) store(copy + k * step + turned + j, z.im * -a_sign);
+                        if (Parts == 2) store(copy + k * step + i_b_offset + j, z.im * -a_sign);
                     }
                 };
-                for_each_short_row(strip.block(0, j / OF_C, terms, W), take);
+                for_each_short_row(strip.block(0, j / C_PARTS, terms, W), take);
             }
             const bool in_place = floats == pitch;
             for (Index top = 0; top < c.rows; top += BAND) {
                 const Index rows = std::min(BAND, c.rows - top);
-                const Panel target = {c.address(top, column), OF_C * c.row_step};
+                const Panel target = {c.address(top, column), C_PARTS * c.row_step};
                 const Panel found = in_place ? target : Panel{tile, pitch};
                 const Entries left = {a.address(top, term), row_step, alternates ? 1 : term_step};
                 multiply_panels(rows, floats, terms << alternates, left, {copy, pitch}, found, in_place && term > 0);
                 if (Parts == 2 && !alternates) {
                     const Entries imaginary = {left.data + 1, row_step, term_step};
-                    multiply_panels(rows, floats, terms, imaginary, {copy + turned, pitch}, found, true);
+                    multiply_panels(rows, floats, terms, imaginary, {copy + i_b_offset, pitch}, found, true);
                 }
                 for (Index i = 0; !in_place && i < rows; ++i) {
                     for (Index j = 0; j < floats; j += W) {

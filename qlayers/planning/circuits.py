@@ -19,7 +19,7 @@ _REAL_GATES = ("ry", "cry", "h", "x", "z", "cnot", "cz", "swap")
 def _simulate(gates: str, qubits: int, angles: Slot | None, shared: Slot | None, start: Slot | None) -> Slot:
     """It takes the operands of `CIRCUIT`, of which `angles` and `start` have the same batch axes. One must be there."""
     dim, batched = 1 << qubits, angles or start
-    start = start and as_complex(start)  # only a matrix takes it as it is
+    start = start and as_complex(start)  # the kernel needs that, but `batched` stays real for a product with a matrix
     like = batched or shared
     assert like is not None
     template = constant(like, "zeros", 0, dim, like.dtype.to_complex())

@@ -158,7 +158,7 @@ class Choice(Generic[Option]):
 
 
 def _dearest(slot: Slot) -> Stage:
-    """Of a slot whose total cost has been taken."""
+    """The slot's most expensive stage. `total_cost` must have been called on the slot, since it notes those costs."""
     return max(slot.stages, key=operator.attrgetter("cost", "position"))
 
 

@@ -3,6 +3,7 @@
 The states that share a link note on it how it has been used.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from qlayers import _torch
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Kept
-from qlayers.planning.chain.link import CARRIED, MAPPED, Link
+from qlayers.planning.chain.link import CARRIED, FOLDED, MAPPED, Link
 from qlayers.planning.chain.maps import Channel, Channels
 from qlayers.planning.cost_model import total_cost
 from qlayers.runtime.programs import plan_of
@@ -21,7 +22,8 @@ from qlayers.states import links
 
 MOST_LINKS = 32  # a longer chain is taken for a loop, and from then on each step is computed when it is made
 _SHORTEST_RUN = 24  # of channels that are folded into one link; a chain then holds at most about 250 of them
-_LARGEST_GAIN = 1.01  # of the trace, in one of those channels
+_FEWEST_ENTRIES = 2**17  # in the batch's matrices; for fewer, a run is applied in less time than planning it takes
+_LARGEST_DRIFT = 0.01  # of the trace, in one of those channels
 
 
 def may_keep(link: Link) -> bool:
@@ -50,7 +52,7 @@ def _cost_of(*call: Any) -> float:
 
 def note_read(link: Link, program: Any, arguments: Sequence[Any], times: int = 1) -> None:
     """Keep the link's result as soon as reading it again and again has cost as much as that would."""
-    if link.kept is not None or not may_keep(link):
+    if link.kept is not None or link.flags & FOLDED or not may_keep(link):
         return
     link.spent += times * _cost_of(program, *arguments)
     keeping = (readers.balanced_rows, link) if links.is_smaller_as_kets(link) else (readers.matrices, link, "packed")
@@ -58,9 +60,26 @@ def note_read(link: Link, program: Any, arguments: Sequence[Any], times: int = 1
         keep_result(link)
 
 
+def _keep_runs(link: Link) -> None:
+    """Apply the chain's folded runs, since each new chain over one of them would take long to plan."""
+    if link.flags & FOLDED and link.kept is None:
+        for parent in link.parents:
+            _keep_runs(parent)
+        if isinstance(link, Channels):
+            keep_result(link)
+
+
+def _note_use(link: Link) -> None:
+    link.uses += 1
+    if link.uses > 1:  # as when the steps of a loop are read after it has ended
+        _keep_runs(link)
+
+
 def to_be_read(link: Link, program: Any, arguments: Sequence[Any]) -> Link:
     """What a program is given for a chain with maps, which is one of its arguments."""
-    link.uses += 1
+    _note_use(link)
+    if link.flags & FOLDED:
+        return _shortened(link) if may_keep(link) else link
     if link.spent < 0:
         link.spent = 0.0  # the first read is free
     else:
@@ -70,7 +89,7 @@ def to_be_read(link: Link, program: Any, arguments: Sequence[Any]) -> Link:
 
 def to_be_extended(link: Link) -> Link:
     """What a new link is put on, for a chain with maps."""
-    link.uses += 1
+    _note_use(link)
     short = _shortened(link)
     return short if short is not link and may_keep(link) else link
 
@@ -93,7 +112,7 @@ def folded(link: Link) -> Link:
 
     That suits a deep circuit, but not a loop that reads its steps, since each of those would need a plan.
     """
-    if link.flags & CARRIED or not may_keep(link):
+    if link.flags & CARRIED or not may_keep(link) or math.prod(link.batch) * link.dim**2 < _FEWEST_ENTRIES:
         return link
     run: list[Channel] = []
     rest = link
@@ -102,15 +121,19 @@ def folded(link: Link) -> Link:
         rest = rest.parent
     if len(run) < _SHORTEST_RUN or links.is_smaller_as_kets(link):
         return link
-    return link if _may_amplify([x.own[0] for x in run if not x.keeps_trace]) else Channels.of(run)
+    return Channels.of(run) if _keep_the_trace([x.own[0] for x in run if not x.keeps_trace]) else link
 
 
-def _may_amplify(operators: list[Tensor]) -> bool:
-    """If channels do, an observable can overflow on its way back through them although the state stays finite."""
+def _keep_the_trace(operators: list[Tensor]) -> bool:
+    """Whether each channel surely has Σ K†K near the identity.
+
+    Through a long run of other channels, an observable can overflow or vanish although the state does neither.
+    """
     if not all([is_readable(x) for x in operators]):
-        return True
+        return False
     for shape in {x.shape for x in operators}:
         kraus = torch.stack([x.detach() for x in operators if x.shape == shape]).flatten(1, -2)
-        if not (contract("nki,nkj->nij", kraus.conj(), kraus).abs().sum(-1) <= _LARGEST_GAIN).all():
-            return True
-    return False
+        drift = contract("nki,nkj->nij", kraus.conj(), kraus) - torch.eye(shape[-1], device=kraus.device)
+        if not (drift.abs().sum(-1) <= _LARGEST_DRIFT).all():
+            return False
+    return True

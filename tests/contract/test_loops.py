@@ -7,6 +7,7 @@ import torch
 
 import qlayers as ql
 from qlayers import functional as F
+from qlayers.states import keeping
 from tests.contract.harness import kets
 from tests.dropin.cases import assert_close
 
@@ -216,8 +217,14 @@ def noisy_circuit(state, gates, after_each=lambda rho: None):
     return state
 
 
+@pytest.fixture
+def folding(monkeypatch):
+    """Long runs of channels are folded for a batch of any size."""
+    monkeypatch.setattr(keeping, "_FEWEST_ENTRIES", 0)
+
+
 @pytest.mark.parametrize("reader", ["measure", "to_dense", "masked"])
-def test_a_deep_noisy_circuit(reader):
+def test_a_deep_noisy_circuit(folding, reader):
     mask, vectors = torch.arange(60).view(20, 3) % 4 > 0, kets(2, 8)
 
     def ours(x, gates):
@@ -247,7 +254,7 @@ def test_a_reader_goes_back_through_a_deep_circuit_so_that_no_gate_meets_the_bat
 
 
 @pytest.mark.parametrize("look", [lambda rho: rho.detach(), lambda rho: F.partial_trace(rho, (2, 4), 0)])
-def test_a_deep_circuit_that_is_watched_on_the_way_takes_linear_work(look):
+def test_a_deep_circuit_that_is_watched_on_the_way_takes_linear_work(folding, look):
     def loop(steps):
         noisy_circuit(F.mix(kets(5, 9, 8)), unitary(steps, 4), lambda rho: F.measure(look(rho)))
 
@@ -261,7 +268,27 @@ def test_a_deep_run_of_channels_that_amplify_what_the_state_lacks_stays_finite()
     assert_close(F.measure(rho, torch.ones(1, 2)), torch.full((5000, 1), 0.5))
 
 
-def test_the_state_of_a_deep_circuit_can_be_saved_and_compiled(tmp_path):
+def test_a_deep_run_of_channels_that_damp_a_large_state_keeps_it():
+    rho = dense(1e30 * torch.eye(2).repeat(50000, 1, 1))
+    for _ in range(76):
+        rho = F.apply_channel(rho, 0.5 * torch.eye(2)[None])
+    assert_close(F.measure(rho, torch.ones(1, 2)) * 4.0**38 / 1e30 * 4.0**38, torch.ones(50000, 1))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("look", [lambda rho: rho, lambda rho: F.partial_trace(rho, (2, 4), 0)])
+def test_the_steps_of_a_deep_circuit_can_be_read_afterwards_with_short_plans(folding, look, order):
+    x, gates, found, steps = kets(5, 9, 8), unitary(45, 4), [], []
+    noisy_circuit(F.mix(x), gates, lambda rho: found.append(F.measure(look(rho))))
+    noisy_circuit(F.mix(x), gates, steps.append)
+    first, *others = list(zip(steps, found, strict=True))[::order]
+    assert_close(F.measure(look(first[0])), first[1])
+    shallow = len(ql.explain(lambda: F.measure(look(noisy_circuit(F.mix(x), gates[:15])))))
+    stages = ql.explain(lambda: [assert_close(F.measure(look(rho)), expected) for rho, expected in others])
+    assert len(stages) < shallow * len(others)
+
+
+def test_the_state_of_a_deep_circuit_can_be_saved_and_compiled(folding, tmp_path):
     rho = noisy_circuit(F.mix(kets(5, 9, 8)), unitary(20, 4))
     torch.save(rho, tmp_path / "state.pt")
     found = torch.compile(F.measure, backend="aot_eager", fullgraph=True)(torch.load(tmp_path / "state.pt"))

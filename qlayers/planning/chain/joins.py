@@ -109,19 +109,21 @@ class TensorProduct(Link):
             yield Matrices(entries.reshape(*entries.shape[:-4], self.dim, self.dim), "packed")
 
     def against(self, planner: Planner, operators: Slot) -> Iterator[tuple[Link, Slot]]:
-        """For packed operators A `[..., G, D²]`: each side ρ, and the packed B `[..., G, d²]` with tr ρB = tr (ρ⊗σ)A.
+        """Reduce operators on ρ ⊗ σ to operators on one side, without forming the product.
 
-        The product is never formed, and only the operators are rearranged.
+        For packed operators A `[..., G, D²]`, it yields ρ and the packed B `[..., G, d²]` with tr ρB = tr (ρ ⊗ σ)A, and
+        then the same for σ.
         """
         pair, (first, second) = [planner.matrices(parent, True) for parent in self.parents], self.dims
         blocks = operators.reshape(*operators.shape[:-1], first, second, first, second)
-        if pair[0].is_complex and pair[1].is_complex:  # the parts of σ are (Q ± Qᵀ) / 2 for its packed Q
+        if pair[0].is_complex and pair[1].is_complex:  # Re σ and Im σ are (Q ± Qᵀ) / 2, for the packed Q of σ
             straight, crossed = [contract(f"...ikjl->...{x}", blocks, scale=0.5) for x in ("ijkl", "ijlk")]
-            odd = add(straight, contract("...->...", crossed, scale=-1))
-            form = add(add(straight, crossed), contract("...ijm->...jim", odd.flatten(-2)).reshape(*odd.shape))
+            imaginary = add(straight, contract("...->...", crossed, scale=-1))
+            imaginary = contract("...ijm->...jim", imaginary.flatten(-2)).reshape(*imaginary.shape)
+            form = add(add(straight, crossed), imaginary)
         else:
             form = contract("...ikjl->...ijkl", blocks)
-        form = form.flatten(-2).flatten(-3, -2)
+        form = form.flatten(-2).flatten(-3, -2)  # each operator as a bilinear form in the two packed sides
         yield self.parents[0], contract("...b,...gab->...ga", pair[1].entries.flatten(-2), form)
         yield self.parents[1], contract("...a,...gab->...gb", pair[0].entries.flatten(-2), form)
 

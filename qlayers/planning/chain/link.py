@@ -29,6 +29,7 @@ RESCALED = 4  # the result of such a map was then scaled by a factor of any size
 RAGGED = 8  # the number of kets depends on the values of offsets
 CARRIED = 16  # the chain contains a state that a loop carries from step to step
 ENLARGED = 32  # a subsystem was joined to it, and none has been traced out since
+FOLDED = 64  # the chain contains a run of channels that was folded into one link
 
 
 class Planner(Protocol):
@@ -54,8 +55,8 @@ class Link(Tree):
     passes_tables = False  # whether it can be read from the cached outcomes of a frozen table
     # Outside plans, the states that share a link note here what it has cost them. See `states.keeping`.
     kept: Link | None = None  # the same states as one base, with their maps applied
-    last_keeping = object()  # a mark, replaced whenever any link is kept
-    unkept_at: object = None  # that mark, when no link of this chain was last found to be kept
+    last_keeping = object()  # a token that is replaced whenever any link is kept
+    unkept_at: object = None  # while this is that token, the chain is known to hold no kept link
     uses = 0  # how often it has been read, extended or converted
     spent = -1.0  # on reads after the first, of this link or of those that it extends, in the planner's estimate
 

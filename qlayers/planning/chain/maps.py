@@ -11,7 +11,7 @@ from qlayers.ops.kets.reduced_matrix import REDUCED_MATRIX
 from qlayers.planning import subsystems
 from qlayers.planning.chain.bases import Basis
 from qlayers.planning.chain.joins import Sum, TensorProduct
-from qlayers.planning.chain.link import ENLARGED, MAPPED, POSITIVE, UNBOUNDED, Derived, Link, Planner
+from qlayers.planning.chain.link import ENLARGED, FOLDED, MAPPED, POSITIVE, UNBOUNDED, Derived, Link, Planner
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.forms import Matrices, Rows, common_blocks, kron, product
 from qlayers.planning.slots import add, expand, narrow, ranked, squared_norm, times
@@ -182,7 +182,7 @@ class Channels(DerivedMap):
     def __init__(self, parent: Link, *arguments: Any) -> None:
         self.own, self.steps = arguments[:-1], arguments[-1]
         last = self._channels(parent)[-1]
-        super().__init__((parent,), self.own, (self.steps,), last.batch, last.dim, last.kind, last.flags)
+        super().__init__((parent,), self.own, (self.steps,), last.batch, last.dim, last.kind, last.flags | FOLDED)
 
     @staticmethod
     def of(run: Sequence[Link]) -> Channels:
