@@ -100,6 +100,8 @@ def launch(main: Callable[[], object]) -> None:
     """Runs an example's `main` as a program."""
     try:
         main()
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            torch.distributed.barrier()  # gloo aborts the process if Python exits while its threads free a tensor
     except InputError as error:
         sys.exit(f"error: {error}")
     finally:

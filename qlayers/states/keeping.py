@@ -69,17 +69,11 @@ def _keep_runs(link: Link) -> None:
             keep_result(link)
 
 
-def _note_use(link: Link) -> None:
-    link.uses += 1
-    if link.uses > 1:  # as when the steps of a loop are read after it has ended
-        _keep_runs(link)
-
-
 def to_be_read(link: Link, program: Any, arguments: Sequence[Any]) -> Link:
     """What a program is given for a chain with maps, which is one of its arguments."""
-    _note_use(link)
     if link.flags & FOLDED:
-        return _shortened(link) if may_keep(link) else link
+        return to_be_extended(link)
+    link.uses += 1
     if link.spent < 0:
         link.spent = 0.0  # the first read is free
     else:
@@ -89,7 +83,9 @@ def to_be_read(link: Link, program: Any, arguments: Sequence[Any]) -> Link:
 
 def to_be_extended(link: Link) -> Link:
     """What a new link is put on, for a chain with maps."""
-    _note_use(link)
+    link.uses += 1
+    if link.uses > 1 and link.flags & FOLDED:  # as when the steps of a loop are read after it has ended
+        _keep_runs(link)
     short = _shortened(link)
     return short if short is not link and may_keep(link) else link
 

@@ -1,5 +1,6 @@
 """A two-task model for test_training.py, which runs this file under torchrun."""
 
+import os
 import sys
 
 import torch
@@ -47,3 +48,4 @@ def main():
 
 if __name__ == "__main__":
     launch(main)
+    os._exit(0)  # gloo's threads sometimes abort an ordinary exit

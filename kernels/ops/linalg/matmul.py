@@ -5,7 +5,7 @@ mix real and complex numbers, which cuBLAS would first have to copy.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -34,7 +34,7 @@ class Factor(NamedTuple):
 
 
 @triton.jit
-def _places(matrix: tl.tensor, batch: tl.tensor, free: Any, summed: Any, FACTOR: tl.constexpr) -> tl.tensor:
+def _places(matrix: tl.tensor, batch: tl.tensor, free: tl.tuple, summed: tl.tuple, FACTOR: tl.constexpr) -> tl.tensor:
     """`free` and `summed` each hold the positions along an axis, and its length."""
     if FACTOR.summed_last:
         outer, outers = free
