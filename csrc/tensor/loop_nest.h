@@ -5,7 +5,7 @@
 
 enum Party { FIRST, SECOND, RESULT };
 
-constexpr int MOST_TERMS_IN_LANES = 256;
+constexpr int MOST_TERMS_IN_LANES = 256, LARGEST_TABLE = 512;
 
 struct Loop {
     Index size = 1, steps[3] = {};
@@ -15,6 +15,8 @@ struct Loop {
 class Loops {
   public:
     void add(const Loop& loop) { loops_[count_++] = loop; }
+
+    int count() const { return count_; }
 
     Index iterations() const {
         Index total = 1;
@@ -72,6 +74,7 @@ class Loops {
 
 struct LoopNest {
     Loops kept, summed;  // all loops except the innermost
+    Loops tabled;        // the result's last loops, if its entries are only moved, by a table of their places
     Loop inner;          // the loop that is vectorised
     bool conjugated[2] = {};
     Index entries[3] = {};
@@ -109,6 +112,15 @@ struct LoopNest {
             if (best < 0 || merit(loops[order[i]]) >= merit(loops[best])) best = order[i];
         const int along = axis_of_rows(loops, order, count, comma);
         if (along >= 0) best = along;
+        const auto is_float = [&](const char* name) {
+            return call.dtype(name) == Dtype::float32 || call.dtype(name) == Dtype::complex64;
+        };
+        const bool moves_floats = along < 0 && !comma && is_float("first") && is_float("result");
+        const int untabled = moves_floats ? loops_before_table(loops, order, count) : count;
+        if (untabled < count) {
+            for (int i = 0; i < count; ++i) (i < untabled ? kept : tabled).add(loops[order[i]]);
+            return;
+        }
         in_lanes = along < 0 && *result && !empty && pays_to_transpose(loops, order, count, loops[best]);
         if (in_lanes) best = order[0];
         if (best >= 0) inner = loops[best];
@@ -131,10 +143,17 @@ struct LoopNest {
             const Loop& loop = loops[order[i]];
             if (sums != loop.summed()) continue;
             if (is_contiguous(loop) && 2 * loop.size >= W) return order[i];
-            if (!has_second && loop.steps[RESULT] == 1 && loop.steps[FIRST] > 1 && loop.size * across >= 3 * W)
-                return order[i];
+            const bool fills_tiles = loop.size > LARGEST_TABLE || (2 * std::min(loop.size, across) >= W);
+            if (!has_second && loop.steps[RESULT] == 1 && loop.steps[FIRST] > 1 && fills_tiles) return order[i];
         }
         return -1;
+    }
+
+    // How many loops are left outside a table. That is all of them if anything is summed.
+    int loops_before_table(const Loop* loops, const int* order, int count) const {
+        if (empty || leaves_gaps || (count && loops[order[count - 1]].summed())) return count;
+        for (Index entries = 1; count > 0 && (entries *= loops[order[count - 1]].size) <= LARGEST_TABLE;) --count;
+        return count;
     }
 
     // Tiny matrices fill no vector, but the same entry of W of them does. The costs are in nanoseconds for each item.
@@ -149,7 +168,7 @@ struct LoopNest {
             item_entries += step ? step : entries[party];
         }
         const bool fits = batch.size >= W && item_entries <= 8192 && terms <= MOST_TERMS_IN_LANES;
-        return fits && (4 * item_entries + 2 * products) / W < 4 * products / merit(usual);
+        return fits && (&usual == &batch || (4 * item_entries + 2 * products) / W < 4 * products / merit(usual));
     }
 
     // A loop is worth vectorising if it is long and the tensors are contiguous along it. Long steps also miss the

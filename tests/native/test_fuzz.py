@@ -133,6 +133,22 @@ def test_products_and_transposes_of_rows(level, equation, sides, real, count):
     )
 
 
+@pytest.mark.parametrize("equation", ["abcd->acbd", "abcd*->dbca", "abdb->adb", "ac->abcd", "abcd->bacd"])
+@settings(max_examples=12)
+@given(
+    batch=st.sampled_from([1, 7, 600, 5000]),
+    sides=st.tuples(*[st.integers(1, 9)] * 3),
+    real=st.tuples(st.booleans(), st.booleans()),
+    count=st.integers(1, 3),
+)
+def test_short_axes_are_rearranged_exactly(level, equation, batch, sides, real, count):
+    dtype, result = [torch.float32 if flag else torch.complex64 for flag in real]
+    options = equation, (batch, *sides), 2.0, name_of(result)
+    operand = torch.randn(shapes(*options)["first"], dtype=dtype)
+    with threads(count):
+        assert torch.equal(run(EINSUM, operand, None, *options), EINSUM.formula(operand, None, *options))
+
+
 def test_logarithms_keep_their_digits_at_every_magnitude(level):
     values = torch.cat([torch.logspace(-44, 38, 4001), torch.linspace(0.5, 2, 4001), torch.tensor([0, torch.inf])])
     torch.testing.assert_close(run(ELEMENTWISE, values, "log"), values.double().log().float(), rtol=2.4e-7, atol=0)

@@ -106,6 +106,30 @@ void multiply_in_lanes(const Call& call, const LoopNest& nest) {
     });
 }
 
+// Rearranges axes that are too short for vectors, one entry at a time.
+template <bool FirstComplex, bool ComplexResult>
+void move_by_table(const Call& call, const LoopNest& nest) {
+    const float* const first = call.operand("first");
+    float* const result = call.buffer("result");
+    const float scale = float(call.number("scale")), im_scale = nest.conjugated[FIRST] ? -scale : scale;
+    const Index entries = nest.tabled.iterations(), step = (1 + FirstComplex) * nest.kept.last().steps[FIRST];
+    Index places[LARGEST_TABLE], filled = 0;
+    nest.tabled.run(0, entries, [&](const Index* at) { places[filled++] = (1 + FirstComplex) * at[FIRST]; });
+    const auto move_items = [=, &places](const Index* at, Index count) {
+        const float* source = first + (1 + FirstComplex) * at[FIRST];
+        float* target = result + (1 + ComplexResult) * at[RESULT];
+        for (Index item = 0; item < count; ++item, source += step) {
+#pragma GCC unroll 4
+            for (Index i = 0; i < entries; ++i) {
+                *target++ = source[places[i]] * scale;
+                if (ComplexResult) *target++ = FirstComplex ? source[places[i] + 1] * im_scale : 0;
+            }
+        }
+    };
+    parallel_ranges(call.threads, nest.kept.iterations(), 4 * entries,
+                    [&](Index begin, Index end, int) { nest.kept.run_in_rows(begin, end, move_items); });
+}
+
 template <bool FirstComplex, Second Other>
 void multiply_and_sum(const Call& call, const LoopNest& nest) {
     if (nest.in_lanes) return multiply_in_lanes<FirstComplex, Other>(call, nest);
@@ -212,6 +236,10 @@ void convert_and_sum(const Call& call, const LoopNest& nest) {
 
 template <bool FirstComplex>
 void multiply_and_sum(const Call& call, const LoopNest& nest) {
+    if (nest.tabled.count() > 0) {
+        const bool complex_result = call.dtype("result") == Dtype::complex64;
+        return (complex_result ? move_by_table<FirstComplex, true> : move_by_table<FirstComplex, false>)(call, nest);
+    }
     if (!call.operand("second")) return multiply_and_sum<FirstComplex, Second::absent>(call, nest);
     if (call.dtype("second") == Dtype::float32) return multiply_and_sum<FirstComplex, Second::real>(call, nest);
     multiply_and_sum<FirstComplex, Second::complex>(call, nest);
