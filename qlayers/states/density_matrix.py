@@ -17,9 +17,9 @@ from qlayers.ops.tensor.reciprocal import RECIPROCAL
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Dense, KetSum, Precise
 from qlayers.planning.chain.joins import Sum
-from qlayers.planning.chain.link import ANY, CARRIED, ENLARGED, MAPPED, POSITIVE, RAGGED, UNBOUNDED, Link
+from qlayers.planning.chain.link import ANY, CARRIED, MAPPED, POSITIVE, RAGGED, UNBOUNDED, Link
 from qlayers.planning.chain.pools import Mix, Scale
-from qlayers.planning.chain.views import Index, NewAxes, Reshape, View
+from qlayers.planning.chain.views import Index, NewAxes, Reshape
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.plans import grow
@@ -413,8 +413,7 @@ def state_of(link: Link, shared: Shared | None) -> DensityMatrix:
     """The state of a new link. In a loop it is computed now, so that no chain grows and no step is taken twice."""
     if link.length > keeping.MOST_LINKS:
         link = keeping.folded(link)
-    ends_a_step = link.flags & (CARRIED | ENLARGED) == CARRIED and link.parents and not isinstance(link, (View, Scale))
-    if ends_a_step or link.length > keeping.MOST_LINKS:
+    if link.length > keeping.MOST_LINKS or (link.flags & CARRIED and keeping.ends_a_step(link)):
         return DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link), True))
     return DensityMatrix(link, shared or ())
 

@@ -13,8 +13,10 @@ from torch import Tensor
 from qlayers import _torch
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Kept
-from qlayers.planning.chain.link import CARRIED, FOLDED, MAPPED, Link
+from qlayers.planning.chain.link import CARRIED, ENLARGED, FOLDED, MAPPED, Link
 from qlayers.planning.chain.maps import Channel, Channels
+from qlayers.planning.chain.pools import Scale
+from qlayers.planning.chain.views import View
 from qlayers.planning.cost_model import total_cost
 from qlayers.runtime.programs import plan_of
 from qlayers.runtime.tensors import contract, is_readable, runs_eagerly
@@ -31,6 +33,13 @@ def may_keep(link: Link) -> bool:
     return runs_eagerly(link.held) and not _torch.may_hook_saved_tensors()
 
 
+def ends_a_step(link: Link) -> bool:
+    """Whether a link over the state that a loop carries is computed now, or waits to share a plan with the next."""
+    if link.flags & ENLARGED or not link.parents or isinstance(link, (View, Scale)):
+        return False
+    return not (isinstance(link, Channel) and not link.parent.parents and may_keep(link))
+
+
 def keep_result(link: Link) -> None:
     """Apply the link's maps once and for all. Every chain that extends it then starts from the result."""
     if link.kept is not None or not link.flags & MAPPED or not may_keep(link):
@@ -38,7 +47,8 @@ def keep_result(link: Link) -> None:
     # A read under no_grad must not take the gradient from a later one.
     loses = not torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in link.tensors])
     if not (loses or (torch.is_inference_mode_enabled() and not link.held.is_inference())):
-        in_a_loop = any([parent.spent >= 0 for parent in link.parents])  # each step is read and then extended
+        # In a loop, each step is read and then extended.
+        in_a_loop = bool(link.flags & CARRIED) or any([parent.spent >= 0 for parent in link.parents])
         kept = links.materialised(_shortened(link), links.is_smaller_as_kets(link), in_a_loop)
         # A NaN may be padding that a later mask leaves out. Only the chain can keep it out of the gradients.
         if not (kept.held.requires_grad and is_readable(kept.held) and kept.held.detach().sum().isnan()):
@@ -74,6 +84,9 @@ def to_be_read(link: Link, program: Any, arguments: Sequence[Any]) -> Link:
     if link.flags & FOLDED:
         return to_be_extended(link)
     link.uses += 1
+    if link.flags & (CARRIED | ENLARGED) == CARRIED:  # the loop will go on from this state
+        keep_result(link)
+        return link.kept if link.kept is not None and may_keep(link) else link
     if link.spent < 0:
         link.spent = 0.0  # the first read is free
     else:
