@@ -40,7 +40,7 @@ def tensor_product(*kets: Pure) -> ProductState: ...
 def tensor_product(*kets: State) -> ProductState | DensityMatrix: ...
 @entry
 def tensor_product(*kets: State) -> ProductState | DensityMatrix:
-    """Join kets into the product state x ⊗ y ⊗ ..., which is held as its factors.
+    """Join kets or density matrices into the product state x ⊗ y ⊗ ..., which is held as its factors.
 
     Args:
         kets: pure states `[..., D1]`, `[..., D2]` and so on, or density matrices; their batch axes broadcast.

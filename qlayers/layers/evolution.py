@@ -133,7 +133,8 @@ class Lindblad(Learned):
     The map is completely positive and keeps the trace for any parameters and step size.
 
     Args:
-        dim: D. The Hamiltonian is the Hermitian part of the parameter `.hamiltonian_weight`, `[D, D, 2]`.
+        dim: D. The Hamiltonian is the Hermitian part of the parameter `.hamiltonian_weight`, `[D, D, 2]`,
+            whose last axis holds real and imaginary parts.
         num_jumps: J. The parameter `.jump_weight` is `[J, D, D, 2]`.
         step_size: the time that one step covers.
         steps: how many a call takes.
