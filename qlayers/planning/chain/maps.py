@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from qlayers.ops.kets.reduced_matrix import REDUCED_MATRIX
 from qlayers.planning import subsystems
-from qlayers.planning.chain.bases import Basis
+from qlayers.planning.chain.bases import Basis, Form
 from qlayers.planning.chain.joins import Sum, TensorProduct
 from qlayers.planning.chain.link import ENLARGED, FOLDED, MAPPED, POSITIVE, UNBOUNDED, Derived, Link, Planner
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.forms import Matrices, Rows, common_blocks, kron, product
-from qlayers.planning.slots import add, expand, narrow, ranked, squared_norm, times
+from qlayers.planning.slots import add, constant, expand, narrow, ranked, squared_norm, times
 from qlayers.planning.subsystems import Dims, others, size_of, split, word
-from qlayers.runtime.sizes import fixed, sharpen
+from qlayers.runtime.sizes import estimate, fixed, sharpen
 from qlayers.runtime.stages import Slot, emit
-from qlayers.runtime.tensors import broadcast
+from qlayers.runtime.tensors import broadcast, known
 
 
 class Map(Link):
@@ -74,6 +74,10 @@ class Channel(Map):
         dim = kraus.shape[-2] if dims is None else math.prod(dims) // size_of(dims, on) * fixed(kraus.shape[-2])
         kind, flags = (parent.kind, MAPPED) if keeps_trace else (min(parent.kind, POSITIVE), MAPPED | UNBOUNDED)
         super().__init__((parent,), (kraus,), (single, keeps_trace, dims, on), batch, dim, kind, flags)
+        if not single and known(estimate(dim) != estimate(parent.dim)):
+            self.flags = (
+                self.flags | ENLARGED if known(estimate(dim) > estimate(parent.dim)) else self.flags & ~ENLARGED
+            )
 
     @property
     def num_kets(self) -> Any:
@@ -235,6 +239,25 @@ def _with_joined_kets(factors: tuple[Slot, ...], weights: Slot | None) -> Rows:
     return rows.map(lambda slot, own: ranked(slot, len(rows.tokens) + own - 1)).joined()
 
 
+def _dilation(link: Link, planner: Planner) -> tuple[Link, Link] | None:
+    """If the link embeds a smaller state and applies gates to it: that state, and what they make of its basis kets."""
+
+    def basis(dim: Any, joined: Callable[[Slot], Slot]) -> Link:
+        kets = joined(constant(link.held, "identities", fixed(dim), fixed(dim)))
+        return Form(Rows((kets,), weighting="length"), kets.shape[:-2], kets.shape[-1], POSITIVE)
+
+    if isinstance(link, TensorProduct) and (pure := next(link.pure_sides(planner), None)):
+        (side, ket), source = pure, link.parents[1 - pure[0]]
+        return source, basis(source.dim, lambda kets: kron([ket.unsqueeze(-2), kets][:: -1 if side else 1]))
+    if not (isinstance(link, Channel) and link.flags & ENLARGED and link.kraus.shape[-3] == 1):
+        return None
+    if link.parent.flags & ENLARGED:
+        found = _dilation(link.parent, planner)
+    else:
+        found = link.parent, basis(link.parent.dim, lambda kets: kets)
+    return found and (found[0], Channel(found[1], link.kraus, False, False, link.dims, link.on))
+
+
 class PartialTrace(Map):
     """The reduced state of the subsystems `keep`, in that order."""
 
@@ -317,6 +340,13 @@ class PartialTrace(Map):
             count = kraus.shape[-3] * size_of(self.dims, self.traced)
             blocks = blocks.reshape(*kraus.shape[:-3], count, self.dim, kraus.shape[-1])
             yield planner.matrices(Channel(parent.parent, blocks, False, False), packed)
+        if isinstance(parent, Channel) and (found := _dilation(parent, planner)):
+            # The same for any number of gates. No matrix of the enlarged space is then formed.
+            source, images = found
+            if (rows := planner.rows(PartialTrace(images, self.dims, self.keep))) is not None:
+                kets = rows.factors[0]
+                kets = kets.reshape(*kets.shape[:-2], fixed(source.dim), size_of(self.dims, self.traced), self.dim)
+                yield planner.matrices(Channel(source, contract("...dko->...kod", kets), False, False), packed)
         leading = self.keep == tuple(range(len(self.keep)))
         if leading and (rows := planner.rows(self.parent)) is not None and rows.is_plain and rows.is_complex:
             rows = rows.scaled()  # each ket, reshaped to a matrix X, contributes X X†
