@@ -14,7 +14,7 @@ class Solver : Jacobi<Team, kComplex> {
     using Scalar = Number<Real, kComplex>;
     static constexpr int kColumns = jacobi::kColumns;
     static constexpr double kNegligible = jacobi::kEpsilon * jacobi::kEpsilon / 4;  // as a share of the sum of squares
-    static constexpr double kSquaredRounding = 0x1p-38;  // of a dot product in single precision
+    static constexpr double kRounding = 0x1p-23;
 
     // With weights, each input row is a ket. A tall input is read transposed, so its kets are then the columns.
     JACOBI_FUNCTION bool weighs_rows() const { return job.weights.data && !this->is_tall(); }
@@ -239,19 +239,17 @@ class Solver : Jacobi<Team, kComplex> {
         }
     }
 
-    // Whether singular value i is only the rounding of single-precision entries, as repeated kets leave it. An entry
-    // errs in proportion to its row and its column, so a value that is small because one of those is small is kept.
+    // Whether rounding the entries twice to single precision could have made singular value i, as it does where two
+    // rows are multiples of each other. With its singular vectors u and v, that moves it by at most 2^-23 |u|' |X| |v|.
     JACOBI_FUNCTION auto is_rounding(int i) const {
-        Real by_rows = all(0), by_columns = all(0);
-        for (int k = 0; k < length + n;
-             ++k) {  // the columns of [E X | E] give the squared norms of X's columns and rows
-            Real squares = all(0);
-            for (int j = 0; j < n; ++j)
-                squares += squared_modulus(vectors[j * pitch + k]) * (k < length ? all(1) : reals[j] * reals[j]);
-            (k < length ? by_columns : by_rows) += squared_modulus(vectors[i * pitch + k]) * squares;
+        Real reach = all(0);  // times the singular value, since the rows of E X have that length
+        for (int j = 0; j < n; ++j) {
+            for (int k = 0; k < length; ++k) {
+                const Real sides = squared_modulus(vectors[i * pitch + length + j] * vectors[i * pitch + k]);
+                reach += Team::sqrt(sides * squared_modulus(this->read(j, k) * scales[j]));
+            }
         }
-        const Real square = reals[i] * reals[i];
-        return (square <= by_rows * kSquaredRounding) & (square * square <= by_columns * kSquaredRounding);
+        return reals[i] * reals[i] <= reach * kRounding;
     }
 
     JACOBI_FUNCTION void run_nuclear_norm() const {
@@ -272,7 +270,7 @@ class Solver : Jacobi<Team, kComplex> {
         team.sync();
         for (int i = team.rank; i < n; i += team.size) {
             column[i].re = reals[i] > floor ? 1.0 / reals[i] : all(0);
-            const auto is_small = (reals[i] > floor) & (reals[i] * reals[i] <= squares * kSquaredRounding);
+            const auto is_small = (reals[i] > floor) & (reals[i] * reals[i] <= squares * (kRounding * kRounding));
             if (!job.input.is_double && Team::any(is_small)) column[i].re = is_rounding(i) ? all(0) : column[i].re;
         }
         team.sync();

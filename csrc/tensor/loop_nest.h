@@ -74,7 +74,7 @@ class Loops {
 
 struct LoopNest {
     Loops kept, summed;  // all loops except the innermost
-    Loops tabled;        // the result's last loops, if its entries are only moved, by a table of their places
+    Loops tabled;        // if entries are only moved: the result's last loops, whose source offsets go in a table
     Loop inner;          // the loop that is vectorised
     bool conjugated[2] = {};
     Index entries[3] = {};

@@ -178,8 +178,8 @@ class Measurement(Learned):
 class POVM(Learned):
     """Measure states with K learned effects E_k = M_k† M_k that sum to the identity: p_k = tr(ρ E_k), `[..., K]`.
 
-    The p_k are not negative and sum to the trace of the state. Stacked, the M_k are Gram-Schmidt on the columns of
-    `.offset` plus a fixed origin, as the manual's page on checkpoints describes.
+    The p_k are not negative and sum to the trace of the state. The M_k, stacked into one matrix, come from applying
+    Gram-Schmidt to the columns of `.offset` plus a fixed origin, as the page on checkpoints describes.
 
     Args:
         dim: D.

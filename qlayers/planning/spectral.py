@@ -8,7 +8,7 @@ from qlayers.ops.spectral.spectral_sum import SPECTRAL_SUM
 from qlayers.planning import readers, traces
 from qlayers.planning.chain.link import TRUE, Link
 from qlayers.planning.contraction import contract
-from qlayers.planning.forms import Rows, unit
+from qlayers.planning.forms import unit
 from qlayers.planning.planner import Planner
 from qlayers.planning.slots import add, alike, elementwise, expand, joint, ones, select, times
 from qlayers.runtime.programs import planned
@@ -44,15 +44,15 @@ def _spectral_sum(state: Link, rule: str, alpha: float) -> Slot:
     return expand(emit(SPECTRAL_SUM, Planner().matrices(state, False).entries, rule, alpha), *state.batch)
 
 
-def _roots(rows: Rows) -> Slot:
-    """Rows √w_r ψ_r."""
-    rows = rows.written_out()
-    return times(unit(rows.factors[0], rows.mask), elementwise(rows.coefficients(), "sqrt"), 1)
-
-
 def _fidelity_of_kets(first: Link, second: Link, squared: bool) -> Slot:
-    """With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B."""
-    root = emit(NUCLEAR_NORM, contract("...rd*,...sd->...rs", *[_roots(readers.rows_of(x)) for x in (first, second)]))
+    """With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B.
+
+    The weights are applied last, so that equal kets give rows that differ by one rounding and not by that of a sum.
+    """
+    pair = [readers.rows_of(link).written_out() for link in (first, second)]
+    overlaps = contract("...rd*,...sd->...rs", *[unit(rows.factors[0], rows.mask) for rows in pair])
+    roots = contract("...r,...s->...rs", *[elementwise(rows.coefficients(), "sqrt") for rows in pair])
+    root = emit(NUCLEAR_NORM, times(overlaps, roots))
     return expand(
         readers.finished(times(root, root) if squared else root, first, second), *joint(first.batch, second.batch)
     )

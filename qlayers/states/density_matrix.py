@@ -17,7 +17,7 @@ from qlayers.ops.tensor.reciprocal import RECIPROCAL
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Dense, KetSum, Precise
 from qlayers.planning.chain.joins import Sum
-from qlayers.planning.chain.link import ANY, CARRIED, ENLARGED, MAPPED, POSITIVE, RAGGED, UNBOUNDED, Link
+from qlayers.planning.chain.link import ANY, CARRIED, MAPPED, POSITIVE, RAGGED, UNBOUNDED, Link
 from qlayers.planning.chain.pools import Mix, Scale
 from qlayers.planning.chain.views import Index, NewAxes, Reshape
 from qlayers.runtime import checks
@@ -413,8 +413,7 @@ def state_of(link: Link, shared: Shared | None) -> DensityMatrix:
     """The state of a new link. In a loop it is computed now, so that no chain grows and no step is taken twice."""
     if link.length > keeping.MOST_LINKS:
         link = keeping.folded(link)
-    most = keeping.MOST_LINKS * (2 if link.flags & ENLARGED else 1)  # it may soon be small again
-    if link.length > most or (link.flags & CARRIED and keeping.ends_a_step(link)):
+    if (link.flags & CARRIED or link.length > keeping.MOST_LINKS // 2) and keeping.is_due(link):
         return DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link), True))
     return DensityMatrix(link, shared or ())
 

@@ -24,7 +24,8 @@ from qlayers.states import links
 
 MOST_LINKS = 32  # a longer chain is taken for a loop, and from then on each step is computed when it is made
 _SHORTEST_RUN = 24  # of channels that are folded into one link; a chain then holds at most about 250 of them
-_FEWEST_ENTRIES = 2**17  # in the batch's matrices; for fewer, a run is applied in less time than planning it takes
+_FEWEST_ENTRIES = 2**17  # a run is not folded if the batch's matrices hold fewer, since planning would not pay
+_MOST_READS = 8  # through a folded run; more come when the steps of a loop are read after it has ended
 _LARGEST_DRIFT = 0.01  # of the trace, in one of those channels
 
 
@@ -33,10 +34,14 @@ def may_keep(link: Link) -> bool:
     return runs_eagerly(link.held) and not _torch.may_hook_saved_tensors()
 
 
-def ends_a_step(link: Link) -> bool:
-    """Whether a link over the state that a loop carries is computed now, or waits to share a plan with the next."""
+def is_due(link: Link) -> bool:
+    """Whether to compute a new link now, if its chain is long or comes from a loop. If not, it waits for the next."""
+    if link.length > MOST_LINKS:
+        return True
     if link.flags & ENLARGED or not link.parents or isinstance(link, (View, Scale)):
         return False
+    if not link.flags & CARRIED:  # the limit must not fall among the gates of the next enlarged space
+        return isinstance(link.parent, Channel) and link.parent.dims is not None and bool(link.parent.flags & ENLARGED)
     return not (isinstance(link, Channel) and not link.parent.parents and may_keep(link))
 
 
@@ -70,23 +75,27 @@ def note_read(link: Link, program: Any, arguments: Sequence[Any], times: int = 1
         keep_result(link)
 
 
-def _keep_runs(link: Link) -> None:
-    """Apply the chain's folded runs, since each new chain over one of them would take long to plan."""
+def _note_read_of_runs(link: Link) -> None:
+    """Apply a folded run once it has been read through often, since each new chain over it takes long to plan."""
     if link.flags & FOLDED and link.kept is None:
         for parent in link.parents:
-            _keep_runs(parent)
+            _note_read_of_runs(parent)
         if isinstance(link, Channels):
-            keep_result(link)
+            link.reads += 1
+            if link.reads > _MOST_READS:
+                keep_result(link)
 
 
 def to_be_read(link: Link, program: Any, arguments: Sequence[Any]) -> Link:
     """What a program is given for a chain with maps, which is one of its arguments."""
     if link.flags & FOLDED:
+        _note_read_of_runs(link)
         return to_be_extended(link)
     link.uses += 1
-    if link.flags & (CARRIED | ENLARGED) == CARRIED:  # the loop will go on from this state
+    if link.flags & (CARRIED | ENLARGED) == CARRIED and isinstance(link, Channel):  # the loop will go on from it
         keep_result(link)
-        return link.kept if link.kept is not None and may_keep(link) else link
+        if link.kept is not None and may_keep(link) and link.num_kets is None:
+            return link.kept
     if link.spent < 0:
         link.spent = 0.0  # the first read is free
     else:
@@ -97,8 +106,6 @@ def to_be_read(link: Link, program: Any, arguments: Sequence[Any]) -> Link:
 def to_be_extended(link: Link) -> Link:
     """What a new link is put on, for a chain with maps."""
     link.uses += 1
-    if link.uses > 1 and link.flags & FOLDED:  # as when the steps of a loop are read after it has ended
-        _keep_runs(link)
     short = _shortened(link)
     return short if short is not link and may_keep(link) else link
 

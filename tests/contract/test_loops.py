@@ -249,8 +249,9 @@ def test_a_deep_noisy_circuit(folding, reader):
 
 def test_a_reader_goes_back_through_a_deep_circuit_so_that_no_gate_meets_the_batch():
     x, gates, vectors = kets(50000, 1, 8), unitary(50, 4), kets(2, 8)
-    steps = ql.explain(lambda: F.measure(noisy_circuit(F.mix(x), gates), vectors))
-    assert 0 < sum(math.prod(step.sizes.values()) >= len(x) for step in steps) < 10
+    rho = noisy_circuit(F.mix(x), gates)
+    for _ in range(3):
+        assert 0 < sum(math.prod(step.sizes.values()) >= len(x) for step in ql.explain(F.measure, rho, vectors)) < 10
 
 
 @pytest.mark.parametrize("look", [lambda rho: rho.detach(), lambda rho: F.partial_trace(rho, (2, 4), 0)])
@@ -281,11 +282,12 @@ def test_the_steps_of_a_deep_circuit_can_be_read_afterwards_with_short_plans(fol
     x, gates, found, steps = kets(5, 9, 8), unitary(45, 4), [], []
     noisy_circuit(F.mix(x), gates, lambda rho: found.append(F.measure(look(rho))))
     noisy_circuit(F.mix(x), gates, steps.append)
-    first, *others = list(zip(steps, found, strict=True))[::order]
-    assert_close(F.measure(look(first[0])), first[1])
+    pairs = list(zip(steps, found, strict=True))[::order]
+    for rho, expected in pairs[::3]:
+        assert_close(F.measure(look(rho)), expected)
     shallow = len(ql.explain(lambda: F.measure(look(noisy_circuit(F.mix(x), gates[:15])))))
-    stages = ql.explain(lambda: [assert_close(F.measure(look(rho)), expected) for rho, expected in others])
-    assert len(stages) < shallow * len(others)
+    stages = ql.explain(lambda: [assert_close(F.measure(look(rho)), expected) for rho, expected in pairs])
+    assert len(stages) < shallow * len(pairs)
 
 
 def test_the_state_of_a_deep_circuit_can_be_saved_and_compiled(folding, tmp_path):
@@ -293,3 +295,17 @@ def test_the_state_of_a_deep_circuit_can_be_saved_and_compiled(folding, tmp_path
     torch.save(rho, tmp_path / "state.pt")
     found = torch.compile(F.measure, backend="aot_eager", fullgraph=True)(torch.load(tmp_path / "state.pt"))
     assert_close(found, F.measure(rho))
+
+
+@pytest.mark.parametrize("count", [40, 41])
+def test_the_last_step_of_a_loop_still_gives_the_kets_that_it_counts(count):
+    start = rho = F.mix(F.tensor_product(kets(2, 20, 4), kets(2, 20, 4)))
+    for gate in unitary(count, 4):
+        rho = F.evolve(rho, gate, dims=(4, 4), on=0)
+    assert_close(F.entropy(F.evolve(rho, unitary(16), dims=(4, 4), on=(0, 1))), F.entropy(start))
+
+
+def test_many_lindblad_steps_of_a_state_with_a_fresh_subsystem():
+    joint, operators = F.tensor_product(F.mix(kets(2, 9, 8)), kets(2)), (kets(16, 16), kets(1, 16, 16) / 4, 0.1, 70)
+    expected = F.measure(F.lindblad_step(dense(joint.to_dense()), *operators))
+    assert_close(F.measure(F.lindblad_step(joint, *operators)), expected)

@@ -325,3 +325,12 @@ def test_the_relative_entropy_of_states_with_a_large_trace():
     with ql.use_backend("reference"):
         expected = F.relative_entropy(rho.to(torch.float64), sigma.to(torch.float64))
     torch.testing.assert_close(F.relative_entropy(rho, sigma), expected.float(), rtol=1e-5, atol=0)
+
+
+def test_nearly_equal_kets_are_not_taken_for_repeated_ones(solver):
+    centre = kets(200, 1, 8)
+    x, y = (centre + 0.01 * kets(200, 3, 8)).requires_grad_(), centre + 0.01 * kets(200, 3, 8)
+    ours, theirs = [torch.nn.functional.normalize(z.cdouble(), dim=-1) for z in (x, y)]
+    values = F.fidelity(F.mix(x), F.mix(y)), torch.linalg.svdvals(ours @ theirs.mH / 3).sum(-1).square()
+    found, expected = [torch.autograd.grad(z.sum(), x)[0].flatten(1) for z in values]
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).quantile(0.9) < 0.02

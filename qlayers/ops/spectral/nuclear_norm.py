@@ -7,27 +7,25 @@ from torch.nn.functional import pad
 from qlayers.backends import Call
 from qlayers.ops.spectral.common import series, solver_floor, solver_work, with_slopes
 from qlayers.ops.spectral.eigh import ANY_MATRICES, finite_only, in_double
-from qlayers.runtime.precision import ROUNDING
 from qlayers.runtime.record import DOUBLE, Operand, Work
-from qlayers.runtime.tensors import carries_derivatives, squared_modulus
+from qlayers.runtime.tensors import carries_derivatives
 
 
-def _is_rounding(left: Tensor, values: Tensor, right: Tensor) -> Tensor:
-    """Which singular values are only the rounding of single-precision entries, as repeated kets leave it.
+def _is_rounding(matrices: Tensor, left: Tensor, values: Tensor, right: Tensor) -> Tensor:
+    """Which singular values could have been made by rounding the entries twice to single precision. They get no slope.
 
-    An entry errs in proportion to its row and its column, so a value that is small because one of those is small stays.
+    That happens where two rows are multiples of each other, as they are for a ket that is mixed in twice.
     """
-    squares = values.square().unsqueeze(-1)
-    by_rows, by_columns = [x @ (x.mT @ squares) for x in (squared_modulus(left).mT, squared_modulus(right))]
-    return (squares <= by_rows.minimum(by_columns) * ROUNDING["float32"] ** 2).squeeze(-1)
+    return values <= ((left.abs().mT @ matrices.abs()) * right.abs()).sum(-1) * 2.0**-23
 
 
 def nuclear_norm(matrices: Tensor) -> Tensor:
     """The Hermitian part of [[0, M], [0, 0]] has the eigenvalues ±σ / 2."""
     (rows, columns), cleared = matrices.shape[-2:], in_double(matrices)
     if matrices.dtype not in DOUBLE and carries_derivatives(matrices):
-        left, values, right = torch.linalg.svd(finite_only(cleared.detach())[0], full_matrices=False)
-        cleared = cleared - (left * (values * _is_rounding(left, values, right)).unsqueeze(-2)) @ right
+        finite = finite_only(cleared.detach())[0]
+        left, values, right = torch.linalg.svd(finite, full_matrices=False)
+        cleared = cleared - (left * (values * _is_rounding(finite, left, values, right)).unsqueeze(-2)) @ right
     return series(pad(cleared, (rows, 0, 0, columns)), "absolute", 1.0).to(matrices.real.dtype)
 
 
@@ -39,7 +37,7 @@ def _forward(call: Call) -> None:
         left, values, right = torch.linalg.svd(matrices, full_matrices=False)
         counts = values > solver_floor(values)
         if call.matrices.dtype not in DOUBLE:
-            counts &= ~_is_rounding(left, values, right)
+            counts &= ~_is_rounding(matrices, left, values, right)
         call.slopes.copy_((left * (counts * factor).unsqueeze(-2)) @ right)
     call.result.copy_((values * factor).sum(-1))
 

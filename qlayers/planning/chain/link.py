@@ -28,7 +28,7 @@ UNBOUNDED = 2  # one of its maps may change the trace by any factor
 RESCALED = 4  # the result of such a map was then scaled by a factor of any size
 RAGGED = 8  # the number of kets depends on the values of offsets
 CARRIED = 16  # the chain contains a state that a loop carries from step to step
-ENLARGED = 32  # a subsystem or a channel has raised its dimension, and nothing has lowered it since
+ENLARGED = 32  # a tensor product or a channel has raised the dimension, and no later map has lowered it
 FOLDED = 64  # the chain contains a run of channels that was folded into one link
 
 

@@ -182,6 +182,7 @@ class Channels(DerivedMap):
     """
 
     num_kets = None
+    reads = 0  # see `states.keeping`
 
     def __init__(self, parent: Link, *arguments: Any) -> None:
         self.own, self.steps = arguments[:-1], arguments[-1]
@@ -240,7 +241,7 @@ def _with_joined_kets(factors: tuple[Slot, ...], weights: Slot | None) -> Rows:
 
 
 def _dilation(link: Link, planner: Planner) -> tuple[Link, Link] | None:
-    """If the link embeds a smaller state and applies gates to it: that state, and what they make of its basis kets."""
+    """If the link is V ρ V† for a smaller state ρ, return ρ and a link whose kets are the columns of V."""
 
     def basis(dim: Any, joined: Callable[[Slot], Slot]) -> Link:
         kets = joined(constant(link.held, "identities", fixed(dim), fixed(dim)))
@@ -340,9 +341,9 @@ class PartialTrace(Map):
             count = kraus.shape[-3] * size_of(self.dims, self.traced)
             blocks = blocks.reshape(*kraus.shape[:-3], count, self.dim, kraus.shape[-1])
             yield planner.matrices(Channel(parent.parent, blocks, False, False), packed)
-        if isinstance(parent, Channel) and (found := _dilation(parent, planner)):
+        if isinstance(parent, Channel) and (dilation := _dilation(parent, planner)):
             # The same for any number of gates. No matrix of the enlarged space is then formed.
-            source, images = found
+            source, images = dilation
             if (rows := planner.rows(PartialTrace(images, self.dims, self.keep))) is not None:
                 kets = rows.factors[0]
                 kets = kets.reshape(*kets.shape[:-2], fixed(source.dim), size_of(self.dims, self.traced), self.dim)
