@@ -1,5 +1,6 @@
 """Making kets: normalising, adding phases and superposing."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -11,12 +12,16 @@ from qlayers.ops.embedding.polar import POLAR
 from qlayers.ops.kets.normalize import NORMALIZE
 from qlayers.ops.kets.superpose import SUPERPOSE
 from qlayers.ops.pool.pool_segments import POOL_SEGMENTS
-from qlayers.planning.slots import linear_in_rows
+from qlayers.planning import slots
+from qlayers.planning.contraction import contract
+from qlayers.planning.forms import coefficients
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
 from qlayers.runtime.programs import planned, run
 from qlayers.runtime.stages import Slot, emit
+from qlayers.runtime.tensors import expand
 from qlayers.states import Pure, pure
+from qlayers.states.aliasing import collapsed
 from qlayers.states.pure import as_complex
 
 Weights = Tensor | Literal["norm"] | None
@@ -81,8 +86,19 @@ def polar(amplitude: Tensor, phase: Tensor) -> Tensor:
 
 def _expanded(state: Pure, weights: Weights, mask: Tensor | None) -> Tensor:
     """Composite tokens as kets. They keep their lengths, which may overflow, only for weights that read them."""
-    state = pure.masked(state, checks.mask(mask, pure.batch_of(state), pure.held(state)))
+    state = pure.masked(state, checks.mask(mask, checks.widened(pure.batch_of(state), mask), pure.held(state)))
     return pure.written_out(state) if isinstance(weights, str) else pure.unit_kets(state)
+
+
+def _shared_kets(amplitude: Tensor, phase: Tensor | None, mask: Tensor | None, tokens: Sequence[int]) -> Tensor | None:
+    """The kets, once each, if several superpositions share them and their mask. Otherwise None."""
+    amplitude, phase = collapsed(amplitude, 2), phase if phase is None else collapsed(phase, 2)
+    own = amplitude.shape[:-1]
+    if own == tokens or (phase is not None and phase.shape[:-1] != own) or checks.widened(own, mask) != own:
+        return None
+    if phase is None:
+        return pure.widened(amplitude)
+    return run(POLAR, amplitude, phase, mask if mask is None else mask.expand(own))
 
 
 @entry
@@ -100,7 +116,7 @@ def superpose(
         amplitude: real `[..., L, D]`, or kets if there is no phase.
         phase: real, in radians; broadcasts.
         weights: real `[..., L]` or `[L]`, of any sign; "norm" for the masked softmax of the tokens' norms; None for
-            equal weights.
+            equal weights. Tokens `[B, 1, L, D]` broadcast against weights `[B, T, L]`, and are not copied.
         mask: bool or integer `[..., L]` or `[L]`, nonzero where a token counts.
         offsets: `[B]`, where each set starts among flat tokens `[N, D]`, as in `mix`.
 
@@ -122,9 +138,15 @@ def superpose(
         amplitude, phase = _amplitude_and_phase(amplitude, phase, "[..., L, D]", 2)
     elif amplitude.is_complex():
         amplitude = as_complex(amplitude)
-    tokens = amplitude.shape[:-1]
+    tokens = checks.widened(checks.widened(amplitude.shape[:-1], weights), mask)
     checked, weighting = checks.weights(weights, tokens, amplitude, "given")
-    mask = checks.mask(mask, tokens, amplitude)
+    mask = checks.mask(mask, tokens, amplitude, expanded=False)
+    may_share = offsets is None and not (amplitude.is_contiguous() and amplitude.shape[:-1] == tokens)
+    if may_share and checked is not None and (kets := _shared_kets(amplitude, phase, mask, tokens)) is not None:
+        return superpose_shared(kets, checked, mask)
+    if amplitude.shape[:-1] != tokens:
+        amplitude, phase = expand(amplitude, tokens, 1), phase if phase is None else expand(phase, tokens, 1)
+    mask = mask if mask is None or mask.shape == tokens else mask.expand(tokens)
     if offsets is None:
         return run(SUPERPOSE, amplitude, phase, checked, mask, weighting)
     offsets = sets.checked_offsets(offsets, "amplitude", tokens, amplitude)[0]
@@ -136,7 +158,14 @@ def _superpose_sets(kets: Slot, picks: Slot, weights: Slot | None, weighting: st
     """`superpose` for flat tokens that pick among complex kets `[R, D]`."""
     units, sizes = emit(NORMALIZE, kets, None)
     arguments = sizes if weighting == "norm" else sizes.detach(), picks, weights, offsets, weighting, False
-    return emit(NORMALIZE, linear_in_rows(units, lambda rows: emit(POOL_SEGMENTS, rows, *arguments)), None)[0]
+    return emit(NORMALIZE, slots.linear_in_rows(units, lambda rows: emit(POOL_SEGMENTS, rows, *arguments)), None)[0]
 
 
-superpose_sets = planned(_superpose_sets, strict=True)
+def _superpose_shared(kets: Slot, weights: Slot, mask: Slot | None) -> Slot:
+    """`superpose` as a matrix product, for kets that broadcast against their weights."""
+    units, sizes = emit(NORMALIZE, kets, mask and slots.expand(mask, *kets.shape[:-1]))
+    sums = contract("...l,...ld->...d", coefficients(sizes, weights, "given"), units.as_real())
+    return slots.as_complex(emit(NORMALIZE, sums.view(kets.dtype, *sums.shape[:-1], kets.shape[-1]), None)[0])
+
+
+superpose_sets, superpose_shared = planned(_superpose_sets, strict=True), planned(_superpose_shared, strict=True)
