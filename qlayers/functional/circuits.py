@@ -18,7 +18,7 @@ from qlayers.ops.circuit.gates import DEFINITIONS, MAX_QUBITS, SAMPLE, SHARED, q
 from qlayers.planning.circuits import read_qubits, simulate
 from qlayers.runtime import checks
 from qlayers.runtime.entry import entry
-from qlayers.runtime.tensors import broadcast, certain, expand
+from qlayers.runtime.tensors import broadcast, certain, expand, is_readable
 from qlayers.states import DensityMatrix, EntangledState, ProductState, Pure, State
 from qlayers.states.pure import widened
 
@@ -213,10 +213,10 @@ def _read_product(state: ProductState, paulis: str) -> Tensor:
     return torch.where(torch.cat(zero, -1).any(-1, keepdim=True), 0, torch.cat(values, -1).flatten(-2))
 
 
-def _observables(qubits: int, paulis: str, state: DensityMatrix) -> Tensor:
+def _observables(qubits: int, paulis: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Each letter's matrix on each of a few qubits, `[len(paulis) · qubits, 2^qubits, 2^qubits]`."""
-    matrices = torch.tensor([_PAULIS[letter] for letter in paulis], dtype=state.dtype, device=state.device)
-    eyes = [torch.eye(2**count, dtype=state.dtype, device=state.device) for count in range(qubits)]
+    matrices = torch.tensor([_PAULIS[letter] for letter in paulis], dtype=dtype, device=device)
+    eyes = [torch.eye(2**count, dtype=dtype, device=device) for count in range(qubits)]
     placed = [
         eyes[wire][:, None, None, :, None, None] * matrices[:, None, :, None, None, :, None] * rest[:, None, None, :]
         for wire, rest in enumerate(eyes[::-1])
@@ -224,16 +224,21 @@ def _observables(qubits: int, paulis: str, state: DensityMatrix) -> Tensor:
     return torch.stack([x.reshape(len(paulis), 2**qubits, 2**qubits) for x in placed], 1).flatten(0, 1)
 
 
+_lasting_observables = functools.lru_cache(64)(torch.inference_mode(False)(_observables))
+
+
 def _read_matrices(state: DensityMatrix, paulis: str) -> Tensor:
     qubits = _qubits_in("state", state.shape[-1])
     if not qubits:
         return state.trace().unsqueeze(-1)[..., :0]
     groups = [min(_GROUP, qubits - first) for first in range(0, qubits, _GROUP)]
-    values = []
+    values, make = [], _lasting_observables if is_readable(state._held) else _observables
     for position, count in enumerate(groups):
         part = state if len(groups) == 1 else partial_trace(state, [2**size for size in groups], [position])
-        values.append(expectation(part, _observables(count, paulis, state)).unflatten(-1, (len(paulis), count)))
-    return torch.cat(values, -1).flatten(-2)
+        values.append(expectation(part, make(count, paulis, state.dtype, state.device)))
+    if len(values) == 1:
+        return values[0]
+    return torch.cat([x.unflatten(-1, (len(paulis), -1)) for x in values], -1).flatten(-2)
 
 
 @entry

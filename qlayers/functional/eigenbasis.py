@@ -12,6 +12,8 @@ from qlayers.ops.spectral.eigenvalues import EIGENVALUES
 from qlayers.ops.spectral.eigh import in_double
 from qlayers.ops.spectral.matrix_log import MATRIX_LOG
 from qlayers.ops.spectral.spectral_sum import SPECTRAL_SUM
+from qlayers.planning.chain.bases import Dense
+from qlayers.planning.chain.link import POSITIVE
 from qlayers.runtime.entry import entry
 from qlayers.runtime.mps import on_cpu_for_mps
 from qlayers.runtime.precision import rounding_of
@@ -109,7 +111,8 @@ def _if_far(rho: Source, logarithms: Tensor, relative: bool) -> Tensor | None:
     if not (rho.is_positive and rho.is_read_in_full_precision()):
         return None
     surprisals = -logarithms.to(rho.state.dtype if logarithms.is_complex() else rho.real_dtype)
-    cross = overlap(rho.state, DensityMatrix.from_dense(surprisals))
+    # Taking them for positive saves a careful clamp. A negative value then reads as zero, and is refused below.
+    cross = overlap(rho.state, DensityMatrix(Dense(surprisals, "any", POSITIVE)))
     found = cross - entropy(rho.state) if relative else cross
     # Rounding grows with the trace, and with the terms that cancel in the result.
     least = (cross / 16).maximum(FAR * rho.state.trace()) if not rho.is_true else (cross / 16).clamp_min(FAR)

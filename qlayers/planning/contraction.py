@@ -76,11 +76,12 @@ def _contracted(
     ways = [_multiplied(terms, result, known, dtype)]
     if _is_many_tiny_products(terms, result, known):
         ways.append(_looped(terms, result, known, dtype, scale))
-    if dtype.is_complex and terms[0].slot.is_complex() != terms[1].slot.is_complex():
-        # Two real products, for the two parts, in the place of the three that make a complex one.
+    if terms[0].slot.is_complex() != terms[1].slot.is_complex():
+        # One real product for each part that is wanted, in the place of the three that make a complex one.
         real, other = sorted(terms, key=lambda term: term.slot.is_complex())
-        parts = _Term(_looped([other], other.labels, known, dtype, 1).flatten().as_real(), other.labels + _PARTS, False)
-        ways.append(_multiplied([real, parts], result + _PARTS, known | {_PARTS: 2}, dtype.to_real()))
+        wanted, axis = _looped([other], other.labels, known, dtype, 1).flatten(), _PARTS * dtype.is_complex
+        parts = _Term(wanted.as_real(), other.labels + axis, False)
+        ways.append(_multiplied([real, parts], result + axis, known | {_PARTS: 2}, dtype.to_real()))
     return cheapest(ways).view(dtype, *shape)
 
 

@@ -118,12 +118,25 @@ class Rows(NamedTuple):
             factors=tuple([narrow(self.factors[0], -1, i * dim, dim) for i in range(self.sites)]), sites=1
         )
 
-    def _each_site(self, function: Callable[[Slot, Slot | None], Slot]) -> tuple[Slot, ...]:
-        """function(factor, mask) of each factor, in one stage for those that lie side by side."""
+    def _by_site(self, factor: Slot, mask: Slot | None) -> tuple[Slot, Slot | None]:
+        """Factors that lie side by side get an axis of their own, so that one stage serves them all."""
         if self.sites == 1:
-            return tuple([function(factor, self.mask) for factor in self.factors])
-        stacked = self.factors[0].reshape(*self.factors[0].shape[:-1], self.sites, self.dims[0])
-        return (function(stacked, self.mask and self.mask.unsqueeze(-1)).flatten(-2),)
+            return factor, mask
+        return factor.reshape(*factor.shape[:-1], self.sites, self.dims[0]), mask and mask.unsqueeze(-1)
+
+    def _each_site(self, function: Callable[[Slot, Slot | None], Slot]) -> tuple[Slot, ...]:
+        """function(factor, mask) of each factor."""
+        return tuple([function(*self._by_site(x, self.mask)).flatten(x.ndim - 1) for x in self.factors])
+
+    def _over_factors(self, numbers: list[Slot]) -> Slot:
+        """The product of one number for each factor. Those of sites lie along a last axis, which is halved in turn."""
+        if self.sites == 1:
+            return product(numbers)
+        (values,), left_over = numbers, []
+        while (count := values.shape[-1]) > 1:
+            left_over += [narrow(values, -1, count - 1, 1)] if count % 2 else []
+            values = times(narrow(values, -1, 0, count // 2), narrow(values, -1, count // 2, count // 2))
+        return product([values, *left_over]).reshape(*values.shape[:-1])
 
     def transmitted(self) -> Slot:
         """‖gate ⊙ x⊗y‖² for the unit gate and unit factors."""
@@ -139,18 +152,18 @@ class Rows(NamedTuple):
         if self.gate is not None:
             return coefficients(self.transmitted(), None, "given")
         # A shared factor is read wherever any of its kets counts. The mask then rules out the others.
-        each = [norms(x, self.mask and any_to(self.mask, x.shape[:-1])) for x in self.separate().factors]
-        alive = product([coefficients(size, None, "given") for size in each])
+        each = [norms(*self._by_site(x, self.mask and any_to(self.mask, x.shape[:-1]))) for x in self.factors]
+        alive = self._over_factors([coefficients(size, None, "given") for size in each])
         if by_norm:  # a product that underflows still counts
-            alive = add(product(each), contract("...->...", alive, scale=torch.finfo(alive.dtype).tiny))
+            alive = add(self._over_factors(each), contract("...->...", alive, scale=torch.finfo(alive.dtype).tiny))
         return select(alive, self.mask)
 
     def coefficients(self) -> Slot:
         """What each ket weighs at length one, `[..., R]`. It is zero for padding."""
         if self.is_plain or self.weighting != "length":
             return coefficients(self.sizes(), self.weights, self.weighting)
-        rows = self.scaled().separate()
-        return times(product([squared_norm(factor) for factor in rows.factors]), rows.weights)
+        rows = self.scaled()
+        return times(rows._over_factors([squared_norm(rows._by_site(x, None)[0]) for x in rows.factors]), rows.weights)
 
     def normalised(self) -> Rows:
         """The same state, with the weighting "given"."""

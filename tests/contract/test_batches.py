@@ -1,5 +1,7 @@
 """Real batches: repeated words, sets of any size, shared kets and the maximum over positions, on every back end."""
 
+import math
+
 import pytest
 import torch
 
@@ -254,3 +256,55 @@ def test_max_over_saves_no_probabilities_of_positions(state):
 def test_a_bad_max_over_is_named(mask):
     with pytest.raises((ValueError, TypeError), match="max_over"):
         F.measure(kets(*BATCH, DIM), kets(2, DIM), max_over=mask)
+
+
+@pytest.mark.parametrize("masks", [None, (3, 1, 5), (3, 4, 5), (5,)], ids=str)
+@pytest.mark.parametrize("weights", [(3, 4, 5), (1, 4, 5), "norm"], ids=str)
+@pytest.mark.parametrize("form", ["complex", "real", "polar", "product"])
+def test_superpositions_share_kets_that_broadcast(device, form, weights, masks):
+    mask = None if masks is None else (torch.rand(masks) < 0.7).index_fill(-1, torch.tensor([0, 1]), True)
+    weights = weights if weights == "norm" else torch.randn(weights)
+
+    def spelled(expanded, x, weights, mask):
+        wide = not isinstance(weights, str) or masks == (3, 4, 5)
+        x = x.expand(3, 4, 5, 6).contiguous() if expanded and wide else x
+        tokens = {"complex": (x, None), "real": (x.real, None), "polar": (x.real, x.imag)}
+        return F.superpose(*tokens.get(form, (F.tensor_product(x[..., :2], x[..., 2:]), None)), weights, mask)
+
+    def formula(*inputs):
+        with ql.use_backend("reference"):
+            return spelled(True, *inputs)
+
+    agree(lambda *inputs: spelled(False, *inputs), formula, kets(3, 1, 5, 6), weights, mask, device=device)
+
+
+@pytest.mark.parametrize("polar", [False, True])
+def test_a_masked_nan_stays_out_of_superpositions_that_share_it(device, polar):
+    x, weights, mask = kets(3, 1, 5, 6), torch.randn(3, 4, 5), torch.arange(5) != 2
+
+    def superposed(x, weights):
+        return F.superpose(*((x.real, x.imag) if polar else (x, None)), weights, mask.to(x.device))
+
+    clean, upstream = evaluate(superposed, [x, weights], device=device)
+    x[:, :, 2] = weights[:, :, 2] = torch.nan
+    torch.testing.assert_close(evaluate(superposed, [x, weights], upstream, device)[0], clean)
+
+
+def test_expanded_kets_that_need_no_gradient_are_superposed_without_a_copy():
+    x, weights = kets(8, 1, 50, 64), torch.randn(8, 50, 50)
+    steps = ql.explain(F.superpose, x.expand(8, 50, 50, 64), None, weights)
+    assert {step.operation for step in steps} >= {"matmul"}
+    assert all(math.prod(step.sizes.values()) <= x.numel() for step in steps if step.operation != "matmul")
+    torch.testing.assert_close(F.superpose(x.expand(8, 50, 50, 64), None, weights), F.superpose(x, None, weights))
+
+
+@pytest.mark.parametrize("sites", [5, 7, 101])
+def test_padding_among_many_sites_is_found_in_few_stages(sites):
+    x, vectors = torch.randn(3, sites, 2), F.tensor_product(*torch.randn(4, sites, 2).unbind(1))
+    x[1, -1] = x[2, sites // 2] = 0
+
+    def read():
+        return F.measure(F.tensor_product(*x.unbind(1)), vectors, log=True)
+
+    assert read().isfinite().all(-1).tolist() == [True, False, False]
+    assert len(ql.explain(read)) < 40
