@@ -111,12 +111,12 @@ def _if_far(rho: Source, logarithms: Tensor, relative: bool) -> Tensor | None:
     if not (rho.is_positive and rho.is_read_in_full_precision()):
         return None
     surprisals = -logarithms.to(rho.state.dtype if logarithms.is_complex() else rho.real_dtype)
-    # Taking them for positive saves a careful clamp. A negative value then reads as zero, and is refused below.
+    # Marking them positive lets `overlap` use a plain clamp. A negative `cross` becomes zero, which is refused below.
     cross = overlap(rho.state, DensityMatrix(Dense(surprisals, "any", POSITIVE)))
     found = cross - entropy(rho.state) if relative else cross
     # Rounding grows with the trace, and with the terms that cancel in the result.
     least = (cross / 16).maximum(FAR * rho.state.trace()) if not rho.is_true else (cross / 16).clamp_min(FAR)
-    return None if may_hold(found < least) else found
+    return None if may_hold((found < least) | (cross == 0)) else found
 
 
 def _cross_entropy(a: State, b: State, relative: bool) -> Tensor:

@@ -116,7 +116,8 @@ def superpose(
         amplitude: real `[..., L, D]`, or kets if there is no phase.
         phase: real, in radians; broadcasts.
         weights: real `[..., L]` or `[L]`, of any sign; "norm" for the masked softmax of the tokens' norms; None for
-            equal weights. Tokens `[B, 1, L, D]` broadcast against weights `[B, T, L]`, and are not copied.
+            equal weights. Tokens `[B, 1, L, D]` broadcast against weights `[B, T, L]`. That takes one matrix product,
+            unless the mask varies along T too.
         mask: bool or integer `[..., L]` or `[L]`, nonzero where a token counts.
         offsets: `[B]`, where each set starts among flat tokens `[N, D]`, as in `mix`.
 

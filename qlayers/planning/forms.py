@@ -129,7 +129,10 @@ class Rows(NamedTuple):
         return tuple([function(*self._by_site(x, self.mask)).flatten(x.ndim - 1) for x in self.factors])
 
     def _over_factors(self, numbers: list[Slot]) -> Slot:
-        """The product of one number for each factor. Those of sites lie along a last axis, which is halved in turn."""
+        """The product of one number for each factor.
+
+        With several sites, the numbers lie along the last axis, and its halves are multiplied until one is left.
+        """
         if self.sites == 1:
             return product(numbers)
         (values,), left_over = numbers, []

@@ -47,7 +47,8 @@ def _spectral_sum(state: Link, rule: str, alpha: float) -> Slot:
 def _fidelity_of_kets(first: Link, second: Link, squared: bool) -> Slot:
     """With ρ = A A† and σ = B B†, √F is the sum of the singular values of A†B.
 
-    The weights are applied last, so that equal kets give rows that differ by one rounding and not by that of a sum.
+    The weights are applied after the dot products. So the rows of equal kets stay proportional but for the rounding of
+    that last step, which the nuclear norm can recognise.
     """
     pair = [readers.rows_of(link).written_out() for link in (first, second)]
     overlaps = contract("...rd*,...sd->...rs", *[unit(rows.factors[0], rows.mask) for rows in pair])

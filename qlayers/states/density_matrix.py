@@ -17,7 +17,7 @@ from qlayers.ops.tensor.reciprocal import RECIPROCAL
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Dense, KetSum, Precise
 from qlayers.planning.chain.joins import Sum
-from qlayers.planning.chain.link import ANY, CARRIED, MAPPED, POSITIVE, RAGGED, UNBOUNDED, Link
+from qlayers.planning.chain.link import ANY, CARRIED, ENLARGED, MAPPED, POSITIVE, RAGGED, UNBOUNDED, Link
 from qlayers.planning.chain.pools import Mix, Scale
 from qlayers.planning.chain.views import Index, NewAxes, Reshape
 from qlayers.runtime import checks
@@ -411,9 +411,11 @@ def _summand(other: object) -> DensityMatrix:
 
 def state_of(link: Link, shared: Shared | None) -> DensityMatrix:
     """The state of a new link. In a loop it is computed now, so that no chain grows and no step is taken twice."""
+    if link.flags & ENLARGED and link.length > keeping.MOST_LINKS // 2:
+        link = keeping.with_room(link)
     if link.length > keeping.MOST_LINKS:
         link = keeping.folded(link)
-    if (link.flags & CARRIED or link.length > keeping.MOST_LINKS // 2) and keeping.is_due(link):
+    if (link.flags & CARRIED or link.length > keeping.MOST_LINKS) and keeping.is_due(link):
         return DensityMatrix(links.materialised(link, links.is_smaller_as_kets(link), True))
     return DensityMatrix(link, shared or ())
 

@@ -14,7 +14,7 @@ from qlayers import _torch
 from qlayers.planning import readers
 from qlayers.planning.chain.bases import Kept
 from qlayers.planning.chain.link import CARRIED, ENLARGED, FOLDED, MAPPED, Link
-from qlayers.planning.chain.maps import Channel, Channels
+from qlayers.planning.chain.maps import Channel, Channels, PartialTrace
 from qlayers.planning.chain.pools import Scale
 from qlayers.planning.chain.views import View
 from qlayers.planning.cost_model import total_cost
@@ -25,7 +25,7 @@ from qlayers.states import links
 MOST_LINKS = 32  # a longer chain is taken for a loop, and from then on each step is computed when it is made
 _SHORTEST_RUN = 24  # of channels that are folded into one link; a chain then holds at most about 250 of them
 _FEWEST_ENTRIES = 2**17  # a run is not folded if the batch's matrices hold fewer, since planning would not pay
-_MOST_READS = 8  # through a folded run; more come when the steps of a loop are read after it has ended
+_MOST_READS = 8  # through a folded run before it is applied and kept, as when a loop's steps are read afterwards
 _LARGEST_DRIFT = 0.01  # of the trace, in one of those channels
 
 
@@ -35,14 +35,23 @@ def may_keep(link: Link) -> bool:
 
 
 def is_due(link: Link) -> bool:
-    """Whether to compute a new link now, if its chain is long or comes from a loop. If not, it waits for the next."""
+    """For a link whose chain is too long or comes from a loop: whether to compute it now rather than leave it lazy."""
     if link.length > MOST_LINKS:
         return True
     if link.flags & ENLARGED or not link.parents or isinstance(link, (View, Scale)):
         return False
-    if not link.flags & CARRIED:  # the limit must not fall among the gates of the next enlarged space
-        return isinstance(link.parent, Channel) and link.parent.dims is not None and bool(link.parent.flags & ENLARGED)
     return not (isinstance(link, Channel) and not link.parent.parents and may_keep(link))
+
+
+def with_room(link: Link) -> Link:
+    """For an enlarged state: compute the long chains of reduced states that it was just made from.
+
+    Otherwise the limit on a chain's length might be reached among the gates that follow, where the matrices are large.
+    """
+    for parent in link.parents:
+        if isinstance(parent, PartialTrace) and parent.length > MOST_LINKS // 2:
+            keep_result(parent)
+    return _shortened(link) if may_keep(link) else link
 
 
 def keep_result(link: Link) -> None:

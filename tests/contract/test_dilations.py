@@ -70,3 +70,17 @@ def test_a_deep_net_of_them_never_forms_a_matrix_of_the_large_space(how):
     steps = ql.explain(net, F.mix(kets(1000, 20, 16)))
     largest = max(math.prod(sorted(step.sizes.values())[-3:]) for step in steps if step.operation != "matmul")
     assert largest < 1000 * 256**2 / 8
+
+
+def test_a_masked_nan_stays_out_of_the_gradients_of_two_deep_layers():
+    x, gates, mask = kets(3, 5, 4), unitary(2, 15, 4).requires_grad_(), torch.arange(5) != 2
+
+    def gradient(rho):
+        for layer in gates[0], gates[1, :5]:
+            rho = F.tensor_product(ql.DensityMatrix.from_state(rho), torch.eye(2)[0])
+            for step, gate in enumerate(layer):
+                rho = F.evolve(rho, gate, dims=(2, 2, 2), on=(step % 2, 2))
+            rho = F.partial_trace(rho, (4, 2), 0)
+        return torch.autograd.grad(F.purity(F.mix(rho, mask=mask)).sum(), gates)
+
+    torch.testing.assert_close(gradient(x.index_fill(1, torch.tensor(2), torch.nan)), gradient(x))

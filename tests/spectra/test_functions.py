@@ -318,10 +318,11 @@ def test_autocast_leaves_the_distance_of_far_states_alone(function):
     torch.testing.assert_close(found, function(rho, sigma), rtol=1e-5, atol=0)
 
 
-def test_the_relative_entropy_of_states_with_a_large_trace():
-    x, sigma = kets(7, 3, 8), F.mix(kets(7, 30, 8))
-    rho = 1e4 * F.mix(x)
-    sigma = dense((0.999 * rho + 10 * sigma).to_dense() / 1e4)
+@pytest.mark.parametrize(("ours", "theirs"), [(1e4, 1), (30, 30), (100, 1000), (3, 100), (1, 100), (0.01, 1)])
+@pytest.mark.parametrize("shared", [0, 0.999])
+def test_the_relative_entropy_of_states_with_any_trace(ours, theirs, shared):
+    rho, sigma = F.mix(kets(7, 3, 8)), F.mix(kets(7, 30, 8))
+    rho, sigma = ours * rho, dense(theirs * (shared * rho + (1 - shared) * sigma).to_dense())
     with ql.use_backend("reference"):
         expected = F.relative_entropy(rho.to(torch.float64), sigma.to(torch.float64))
     torch.testing.assert_close(F.relative_entropy(rho, sigma), expected.float(), rtol=1e-5, atol=0)
