@@ -1,14 +1,12 @@
 """The programs that read a chain. Each is planned once for a signature, and then called with links and tensors."""
 
-import math
 from typing import Any
 
 from qlayers.ops.measure.clamp_probabilities import CLAMP_PROBABILITIES
 from qlayers.planning import measure, traces
 from qlayers.planning.chain.bases import Basis
 from qlayers.planning.chain.link import ANY, ENLARGED, MAPPED, Link
-from qlayers.planning.chain.views import Reshape
-from qlayers.planning.contraction import contract, labels
+from qlayers.planning.chain.views import all_pairs, share_no_axis
 from qlayers.planning.cost_model import cheapest
 from qlayers.planning.forms import Rows
 from qlayers.planning.planner import Planner, planner_for
@@ -61,22 +59,11 @@ def _trace(state: Link) -> Slot:
     return expand(Planner().trace(state), *state.batch)
 
 
-def _all_pairs(planner: Planner, states: Link, operators: Link) -> Slot:
-    """For batches that share no axis, so that one can be read as a list of operators, through the other's chain."""
-    rank = max(len(states.batch), len(operators.batch))
-    listed = Reshape(operators, operators.held.reshape(math.prod(operators.batch), 0))
-    found = ranked(planner.read(states, listed), rank + 1)
-    ours, theirs = labels(rank), labels(rank, rank)
-    found = found.reshape(*found.shape[:-1], *[1] * (rank - len(operators.batch)), *operators.batch)
-    found = contract(f"{ours}{theirs}->{''.join(map(str.__add__, ours, theirs))}", found)
-    return found.reshape(*[a * b for a, b in zip(found.shape[::2], found.shape[1::2], strict=True)])
-
-
 def _overlap(first: Link, second: Link) -> Slot:
     """tr(ρσ), `[...]`."""
     planner, ways = planner_for(first, second), []
-    if all([1 in sizes for sizes in zip(first.batch[::-1], second.batch[::-1], strict=False)]):
-        ways = [_all_pairs(planner, first, second), _all_pairs(planner, second, first)]
+    if share_no_axis(first.batch, second.batch):
+        ways = [all_pairs(planner, first, second), all_pairs(planner, second, first)]
     orders = [(first, second), (second, first)] if second.flags & (MAPPED | ENLARGED) else [(first, second)]
     found = cheapest(ways or [planner.paired(*pair) for pair in orders])
     return expand(finished(found, first, second), *joint(first.batch, second.batch))

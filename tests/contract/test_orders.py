@@ -1,5 +1,7 @@
 """Every order in which a reader can take a map or a product gives the same numbers, and laziness never shows."""
 
+import math
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -221,3 +223,30 @@ def test_a_product_of_two_matrices_is_read_and_mapped_one_side_at_a_time(real, s
     with overrule.at_random(seed):
         inputs = a.real if real[0] else a, b.real if real[1] else b, kraus.real if real[1] else kraus
         agree(ours, formula, *inputs, hermitian(2, 12))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("batches", [((5, 1), (3,)), ((5,), (3, 1)), ((), (2, 3)), ((4, 1, 5), (3, 1))], ids=str)
+@pytest.mark.parametrize("reader", ["expectation", "measure", "basis", "trace"])
+def test_several_maps_of_the_same_states(reader, batches, seed):
+    def ours(x, kraus, vectors, observables):
+        rho = F.apply_channel(F.mix(x), kraus)
+        if reader in ("expectation", "trace"):
+            return F.expectation(rho, observables) if reader == "expectation" else rho.trace()
+        return F.measure(rho, vectors if reader == "measure" else None)
+
+    def formula(x, kraus, vectors, observables):
+        rho = channel(textbook.outer(textbook.unit(x)).mean(-3), kraus)
+        if reader in ("basis", "trace"):
+            return rho.diagonal(0, -2, -1).real if reader == "basis" else rho.diagonal(0, -2, -1).real.sum(-1)
+        return expected_values(rho, observables if reader == "expectation" else textbook.outer(textbook.unit(vectors)))
+
+    with overrule.at_random(seed):
+        agree(ours, formula, kets(*batches[0], 7, 6), kets(*batches[1], 2, 4, 6), kets(3, 4), hermitian(2, 4))
+
+
+def test_a_reader_goes_back_through_each_head_so_that_no_head_meets_the_batch():
+    rho, heads = dense(hermitian(5000, 1, 16)), kets(8, 16, 16)
+    steps = operations(lambda: F.expectation(F.evolve(rho, heads), hermitian(2, 16)))
+    products = [math.prod(sizes.values()) for name, sizes in steps if name in ("matmul", "einsum")]
+    assert max(products) <= 2 * 5000 * 16**2 * 8 * 2

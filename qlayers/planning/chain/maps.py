@@ -12,6 +12,7 @@ from qlayers.planning import subsystems
 from qlayers.planning.chain.bases import Basis, Form
 from qlayers.planning.chain.joins import Sum, TensorProduct
 from qlayers.planning.chain.link import ENLARGED, FOLDED, MAPPED, POSITIVE, UNBOUNDED, Derived, Link, Planner
+from qlayers.planning.chain.views import NewAxes, all_pairs, share_no_axis
 from qlayers.planning.contraction import contract, labels
 from qlayers.planning.forms import Matrices, Rows, common_blocks, kron, product
 from qlayers.planning.slots import add, constant, expand, narrow, ranked, squared_norm, times
@@ -124,6 +125,11 @@ class Channel(Map):
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
         yield from super().pull_back(planner, operators)
         yield from (planner.read(channel, operators) for channel in self._without_kets(planner))
+        # Several maps of the same states, such as the heads of a layer, each give their own operators.
+        kraus, states = self.kraus, self.parent
+        are_heads = any([size != 1 for size in kraus.shape[:-3]]) and share_no_axis(kraus.shape[:-3], states.batch)
+        if are_heads and (pulled := self._adjoint(operators, kraus.unsqueeze(-4))) is not None:
+            yield all_pairs(planner, NewAxes(states, (len(states.batch),)), pulled)
 
     def pull_back_paired(self, planner: Planner, other: Link) -> Iterator[Slot]:
         if (pulled := self._adjoint(other, self.kraus)) is not None:

@@ -6,11 +6,12 @@ A view whose shape may vary between calls takes it from an empty tensor `[..., 0
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qlayers.ops.pool.picked_rows import PICKED_ROWS
 from qlayers.planning.chain.link import Link, Planner
+from qlayers.planning.contraction import contract, labels
 from qlayers.planning.forms import Matrices, Rows
 from qlayers.planning.slots import expand, ranked, select, take
 from qlayers.runtime.stages import Slot, emit
@@ -92,6 +93,21 @@ class Reshape(View):
     def _parents_skipping(self) -> tuple[Link, ...]:
         assert self.wanted is not None
         return (self.parent.skipping(expand(self.wanted, *self.batch).reshape(*self.parent.batch)),)
+
+
+def share_no_axis(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return all([1 in sizes for sizes in zip(first[::-1], second[::-1], strict=False)])
+
+
+def all_pairs(planner: Planner, states: Link, operators: Link) -> Slot:
+    """tr(ρσ) for batches that share no axis. One is read as a list of operators, through the other's chain."""
+    rank = max(len(states.batch), len(operators.batch))
+    listed = Reshape(operators, operators.held.reshape(math.prod(operators.batch), 0))
+    found = ranked(planner.read(states, listed), rank + 1)
+    ours, theirs = labels(rank), labels(rank, rank)
+    found = found.reshape(*found.shape[:-1], *[1] * (rank - len(operators.batch)), *operators.batch)
+    found = contract(f"{ours}{theirs}->{''.join(map(str.__add__, ours, theirs))}", found)
+    return found.reshape(*[a * b for a, b in zip(found.shape[::2], found.shape[1::2], strict=True)])
 
 
 class Index(View):
