@@ -38,7 +38,7 @@ def _condition(state: Link, ket: Link, dims: Dims, on: Dims, as_kets: bool, care
 
     Rounding is judged by the probability's own terms if `careful`, and else by the trace, which bounds them.
     """
-    planner = Planner()
+    planner, batch = Planner(), joint(state.batch, ket.batch)
     found = readers.rows_of(ket).written_out().scaled().factors[0]  # [..., 1, d]
     left = Channel(state, contract("...*->...", found), True, False, dims, on)
     unit = found.reshape(*found.shape[:-2], found.shape[-1])
@@ -54,11 +54,11 @@ def _condition(state: Link, ket: Link, dims: Dims, on: Dims, as_kets: bool, care
         inverse, kept = [
             x.reshape(*shape) for x in emit(RECIPROCAL, expand(traces_, *shape).flatten(), floors.flatten(), 0.0)
         ]
-        chances = [expand(x, *left.batch) for x in (readers.finished(kept, state, ket), traces_.detach())]
+        chances = [expand(x, *batch) for x in (readers.finished(kept, state, ket), traces_.detach())]
         if isinstance(form, Matrices):
-            return *chances, expand(form.weighed(inverse).entries, *left.batch)
+            return *chances, expand(form.weighed(inverse).entries, *batch)
         rows = form.balanced().weighed(inverse)
-        return *chances, *readers.outputs_of(rows, rows.whole_weights(), left.batch)
+        return *chances, *readers.outputs_of(rows, rows.whole_weights(), batch)
 
     # Rounding in the amplitudes is squared, whereas that in a matrix's entries is not.
     rows, rounding = planner.rows(left), 4 * torch.finfo(state.held.dtype).eps

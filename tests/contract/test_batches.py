@@ -308,3 +308,10 @@ def test_padding_among_many_sites_is_found_in_few_stages(sites):
 
     assert read().isfinite().all(-1).tolist() == [True, False, False]
     assert len(ql.explain(read)) < 40
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_conditioning_on_an_expanded_ket_keeps_its_batch(tokens):
+    rho, ket = F.mix(kets(2, tokens, 6)), kets(1, 1, 3).expand(4, 1, 3)
+    found, expected = [F.condition(rho, x, (2, 3), 1) for x in (ket, ket.contiguous())]
+    torch.testing.assert_close((found[0].to_dense(), found[1]), (expected[0].to_dense(), expected[1]))
