@@ -141,8 +141,8 @@ def _first_ket(start: Link) -> Tensor:
 
 def _first_matrices(start: Link) -> Tensor:
     """Packed and of trace one, with no population that rounding has made negative."""
-    if isinstance(start, Precise) and isinstance(start.parent, Dense):  # a stream goes on exactly where it stopped
-        return start.parent.own[0]
+    if isinstance(start, Precise) and isinstance(start.parent, Dense) and start.kind == TRUE:
+        return start.parent.own[0]  # a stream goes on exactly where it stopped
     if _is_one_ket(start):
         ket = unit(_first_ket(start))
         return repacked(ket.unsqueeze(-1) * ket.conj().unsqueeze(-2))

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from qlayers import functional as F
 from qlayers.ops.sequence.channel_scan import repacked
 from qlayers.ops.sequence.hmm_filter import HMM_FILTER
 from qlayers.ops.sequence.ket_filter import KET_FILTER
 from qlayers.runtime.programs import run
-from tests.contract.harness import evaluate
+from tests.contract.harness import evaluate, kets
+from tests.overrule import at_random
 from tests.records import joined, real_dtypes
 
 pytestmark = pytest.mark.parametrize("real", [True, False], ids=["real", "complex"])
@@ -76,3 +78,24 @@ def test_a_stream_in_chunks_equals_the_stream_whole(backend, device, real, recor
     tolerance = 1e-13 if backend == "reference" else 0
     torch.testing.assert_close((torch.cat(pieces, -1), start), whole, rtol=tolerance, atol=tolerance)
     assert start.dtype.to_real() == torch.float64
+
+
+def observed(real, branches=2):
+    dtype = torch.float32 if real else torch.complex64
+    kraus, outcomes = torch.randn(3, branches, 6, 6, dtype=dtype) / 6, torch.randint(3, (2, 4))
+    return F.observe(torch.randn(6, dtype=dtype), kraus, outcomes)[1], kraus, outcomes
+
+
+@pytest.mark.parametrize("branches", [1, 2])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_last_state_is_read_with_entangled_vectors(real, branches, seed):
+    last = observed(real, branches)[0]
+    vectors = F.entangle(kets(5, 2), kets(5, 3), kets(2, 3))
+    with at_random(seed):
+        torch.testing.assert_close(F.measure(last, vectors), F.measure(last, vectors.to_dense()))
+
+
+def test_a_stream_stacked_with_a_state_of_another_trace_is_scaled_to_trace_one(real):
+    last, kraus, outcomes = observed(real)
+    found, _ = F.observe(F.stack([last, 3 * last]), kraus, outcomes)
+    torch.testing.assert_close(found, F.observe(last, kraus, outcomes)[0].expand(2, -1, -1))

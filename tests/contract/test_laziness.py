@@ -11,6 +11,7 @@ import qlayers as ql
 from qlayers import functional as F
 from tests.contract.harness import kets
 from tests.contract.kinds import DIM, KINDS, MIXED, example
+from tests.overrule import at_random
 
 held = ql.DensityMatrix.from_state
 
@@ -116,6 +117,21 @@ def test_a_nan_in_a_shared_product_stays_out_of_the_mixtures_that_mask_it(join, 
     expected = read(F.mix(join(x, y), mask=mask))[0]
     x[0, 2] = torch.nan
     assert_close(read(F.mix(join(x, y), mask=mask))[0], expected)
+
+
+@pytest.mark.parametrize("layout", [{"window": 2}, {"offsets": torch.tensor([0, 2])}], ids=["window", "offsets"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_masked_nan_weight_stays_out_of_a_pool_of_mapped_states(layout, seed):
+    x, operator, mask = kets(5, 2, 16), kets(16, 16).requires_grad_(), torch.tensor([1, 0, 1, 1, 0]).bool()
+
+    def run(hidden):
+        weights = torch.where(mask, torch.arange(1.0, 6), hidden)
+        rho = F.mix(F.evolve(F.mix(x), operator), weights, mask, **layout)
+        found = torch.cat([F.measure(rho, x[0]), F.overlap(rho, x[0, 0])[:, None], rho.to_dense().real[:, 0]], 1)
+        return found, torch.autograd.grad(found.square().sum(), operator)
+
+    with at_random(seed):
+        assert_close(run(torch.nan), run(1.0))
 
 
 def test_no_tokens_through_a_channel():

@@ -253,15 +253,12 @@ class Precise(Link):
         inner = self.parent.batched()
         return inner and [*inner, False]
 
-    def _narrowed(self, slot: Slot, own: int) -> Slot:
-        return _in_precision(slot, self.held.dtype)
-
     def as_rows(self, planner: Planner) -> Iterator[Rows]:
         if (rows := planner.rows(self.parent)) is not None:
-            yield rows.map(self._narrowed)
+            yield _cast(rows, self.held.dtype)
 
     def as_matrices(self, planner: Planner, packed: bool) -> Iterator[Matrices]:
-        yield planner.matrices(self.parent, packed).map(self._narrowed)
+        yield _cast(planner.matrices(self.parent, packed), self.held.dtype)
 
     def pull_back(self, planner: Planner, operators: Link) -> Iterator[Slot]:
         wide = self.parent.held.dtype
@@ -269,9 +266,15 @@ class Precise(Link):
             widened: Link = Basis(self.parent.held, operators.dim, operators.summed)
         else:
             form = planner.rows(operators) or planner.matrices(operators, False)
-            form = form.map(lambda slot, _: _in_precision(slot, wide))
-            widened = Form(form, operators.batch, operators.dim, operators.kind)
-        yield self._narrowed(planner.read(self.parent, widened), 1)
+            widened = Form(_cast(form, wide), operators.batch, operators.dim, operators.kind)
+        yield _in_precision(planner.read(self.parent, widened), self.held.dtype)
+
+
+def _cast(form: Any, like: torch.dtype) -> Any:
+    """`Rows` or `Matrices` in the precision of a dtype."""
+    if isinstance(form, Rows) and form.gate is not None:  # `map` leaves out the gate, which has no batch
+        form = form._replace(gate=_in_precision(form.gate, like))
+    return form.map(lambda slot, _: _in_precision(slot, like))
 
 
 def _in_precision(slot: Slot, like: torch.dtype) -> Slot:

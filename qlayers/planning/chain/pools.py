@@ -100,6 +100,10 @@ class Pool(Link):
         finite = finite and self.mask is None and self.wanted is None
         return Tokens(base, picks, self.weights and expand(self.weights, *self.tokens), finite)
 
+    def _places(self) -> Slot:
+        """Picks of the tokens' own weights. They leave out the masked ones, which may be NaN."""
+        return select(numbering(self.held, *self.tokens), self.mask)
+
     def _bounds(self, values: Slot | Matrices) -> bool:
         """Whether the sums are means of probabilities, which the kernel then clamps to at most one."""
         return self.weighting != "given" and isinstance(values, Slot) and is_bounded(values)
@@ -218,7 +222,7 @@ class Windows(Pool, Derived):
         def cut(picks: Slot) -> Slot:
             return emit(WINDOW_PICKS, picks, self.lengths, len(self.lengths), longest).reshape(*self.batch, longest)
 
-        weights = tokens.weights and take(tokens.weights.flatten(), cut(numbering(self.held, *self.tokens)))
+        weights = tokens.weights and take(tokens.weights.flatten(), cut(self._places()))
         index = Index(tokens.base, cut(tokens.picks), tokens.finite)
         return Mix(index, weights, None, self.weighting, self.kind).skipping(self.wanted)
 
@@ -262,7 +266,7 @@ class Segments(Pool):
         return tokens._replace(base=Index(tokens.base, picks, tokens.finite).source(), finite=True)
 
     def _padded(self, tokens: Tokens, weights: Slot | None, weighting: str, pieces: Any, length: Any) -> Link:
-        places = self._cut(numbering(self.held, *self.tokens), pieces, length)[0]
+        places = self._cut(self._places(), pieces, length)[0]
         index = Index(tokens.base, self._cut(tokens.picks, pieces, length)[0], tokens.finite)
         return Mix(index, weights and take(weights, places), None, weighting, self.kind)
 
