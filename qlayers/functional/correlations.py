@@ -44,9 +44,12 @@ def mutual_information(state: State, dims: Sequence[int] | None = None) -> Tenso
     if not isinstance(state, DensityMatrix):
         return 2 * entanglement_entropy(state, dims)
     found = entropy(partial_trace(state, dims, 0)) + entropy(partial_trace(state, dims, 1)) - entropy(state)
-    below = found.detach().clamp_max(0)
+    below, rounding = found.detach().clamp_max(0), rounding_of(found)
+    if factoring.Source(state).is_true:
+        return found - below
     # The logarithms magnify the rounding of small eigenvalues. With a trace above one, it can be truly negative.
-    return found - torch.where(factoring.Source(state).is_true | (below >= -32 * rounding_of(found)), below, 0)
+    is_rounding = (below >= -32 * rounding) & (state.trace().detach() <= 1 + 2 * rounding)
+    return found - torch.where(is_rounding, below, 0)
 
 
 def _of_kets(kets: Pure, dims: tuple[int, int]) -> Tensor:

@@ -195,3 +195,10 @@ def test_per_sample_gradients():
 def test_mistakes_name_their_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_autocast_hides_no_negative_mutual_information():
+    """A product state of trace t has −t ln t."""
+    rho = 1.2 * F.mix(torch.eye(4)[:1])
+    with torch.autocast("cpu", torch.bfloat16):
+        assert F.mutual_information(rho, (2, 2)).item() == pytest.approx(-1.2 * math.log(1.2), abs=1e-2)
