@@ -21,6 +21,7 @@ MARKUP = [r"$\frac{$", "_x", "$5 or $6"]
 @pytest.fixture(autouse=True)
 def no_windows():
     matplotlib.use("agg")
+    plt.close("all")  # the docstring examples leave theirs open, and may have run in this process
     yield
     plt.close("all")
 
