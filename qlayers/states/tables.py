@@ -1,5 +1,7 @@
 """The kets of a frozen table. A state that picks them says so, and a frozen measurement looks their outcomes up."""
 
+from weakref import getweakrefcount
+
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -34,7 +36,8 @@ def forget_look_ups(table: DensityMatrix) -> None:
 
 def rows_behind(kets: Tensor) -> tuple[DensityMatrix, Tensor] | None:
     """The table and the ids that gave these kets, if a table did and they are unchanged."""
-    if torch.compiler.is_dynamo_compiling() or not _origins.data or kets.requires_grad or kets not in _origins:
+    # Most kets have no weak reference, and counting those is far quicker than asking the dictionary.
+    if torch.compiler.is_dynamo_compiling() or not getweakrefcount(kets) or kets.requires_grad or kets not in _origins:
         return None
     table, ids, version = _origins[kets]
     return (table, ids) if version is not None and version == _torch.version(kets) else None

@@ -1,5 +1,6 @@
 """Readers pass through whichever links that pays for, and plans cost the host little."""
 
+import gc
 import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -104,21 +105,30 @@ def evolved_constants():
     return lambda: F.measure(F.evolve(F.mix(x), unitary), vectors)
 
 
+def beside_a_frozen_table():
+    """Kets that a frozen table gave are alive, and have no part in the call."""
+    call = evolved_constants()
+    call.others = ql.freeze(ql.ComplexEmbedding(5, 4))(torch.arange(3))
+    return call
+
+
 def nodes_behind(node):
     return set() if node is None else {node}.union(*[nodes_behind(x) for x, _ in node.next_functions])
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("make", [text_net, evolved_mixture, evolved_constants])
+@pytest.mark.parametrize("make", [text_net, evolved_mixture, evolved_constants, beside_a_frozen_table])
 def test_a_warm_call_is_few_python_calls_and_at_most_two_nodes(make, autocast):
     call, events = make(), []
     with torch.autocast("cpu", enabled=autocast):
         call()
+        gc.disable()  # a collection would run the callbacks and finalisers that other tests left
         sys.setprofile(lambda frame, event, _: events.append(event))
         try:
             found = call()
         finally:
             sys.setprofile(None)
+            gc.enable()
     assert events.count("call") <= 100
     assert sum("Plan" in node.name() for node in nodes_behind(found.grad_fn)) <= 2
 
