@@ -5,7 +5,9 @@ from qlayers.functional.circuits import circuit, pauli_expectations
 from qlayers.functional.comparing import overlap, product, purity
 from qlayers.functional.composite import entangle, tensor_product
 from qlayers.functional.correlations import mutual_information, negativity
+from qlayers.functional.distances import bures_distance, fidelity, trace_distance
 from qlayers.functional.eigenbasis import cross_entropy, eigenvalues, relative_entropy
+from qlayers.functional.entropies import entanglement_entropy, entropy
 from qlayers.functional.evolution import apply_channel, evolve
 from qlayers.functional.interference import interfere
 from qlayers.functional.kets import polar, superpose, unit
@@ -14,7 +16,6 @@ from qlayers.functional.masking import masked_max, masked_softmax
 from qlayers.functional.measuring import expectation, measure
 from qlayers.functional.mixing import mix
 from qlayers.functional.recurrence import observe, recur
-from qlayers.functional.spectral import bures_distance, entanglement_entropy, entropy, fidelity, trace_distance
 from qlayers.functional.stacking import cat, stack
 from qlayers.functional.subsystems import condition, partial_trace
 from qlayers.functional.tomography import estimate_state

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from qlayers.functional import factoring
-from qlayers.functional.spectral import entanglement_entropy, entropy, solved, two_dims, zeros_if_separate
+from qlayers.functional.entropies import entanglement_entropy, entropy, two_dims, zeros_if_separate
+from qlayers.functional.factoring import solved
 from qlayers.functional.subsystems import partial_trace
 from qlayers.ops.spectral.eigh import in_double
 from qlayers.ops.spectral.nuclear_norm import NUCLEAR_NORM

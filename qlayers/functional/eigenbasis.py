@@ -5,8 +5,9 @@ from torch import Tensor
 
 from qlayers.functional import factoring
 from qlayers.functional.comparing import overlap
-from qlayers.functional.factoring import Source, sources, units
-from qlayers.functional.spectral import FAR, entropy, solved
+from qlayers.functional.distances import FAR
+from qlayers.functional.entropies import entropy
+from qlayers.functional.factoring import Source, solved, sources, units
 from qlayers.ops.spectral.common import EPSILON, Spectrum, spectrum_of
 from qlayers.ops.spectral.eigenvalues import EIGENVALUES
 from qlayers.ops.spectral.eigh import in_double

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,8 @@ from qlayers.planning.operations import einsum
 from qlayers.planning.spectral import kets_for_spectra
 from qlayers.runtime import checks
 from qlayers.runtime.precision import ROUNDING, rounding_of
-from qlayers.runtime.record import DOUBLE
+from qlayers.runtime.programs import run
+from qlayers.runtime.record import DOUBLE, Operation
 from qlayers.runtime.tensors import (
     carries_derivatives,
     contract,
@@ -46,6 +47,8 @@ _NEGATIVE = (
     "if it is positive all the same, pass DensityMatrix.from_dense(rho.to_dense())"
 )
 _PRODUCT = "...ij,...jr->...ir"
+
+_LARGEST_WRITTEN_OUT = 64  # a product state up to this dimension is cheaper to multiply out than to keep in factors
 
 
 class Source:
@@ -104,6 +107,16 @@ class Factor(NamedTuple):
     roots: Tensor
     returning: Pure  # rows n_r among which are all the directions that have no weight yet
     gain: Callable[[Tensor], Tensor] | None  # P → tr P†EP, for the change Σ E_rs n_r n_s† that ρ makes in those
+
+
+def solved(operation: Operation, matrices: Tensor, *others: Any) -> Tensor:
+    """Run a spectral operation. The solvers take no empty matrices, whose sums are zero."""
+    return matrices.real.sum((-2, -1)) if matrices.numel() == 0 else run(operation, matrices, *others)
+
+
+def fits_as_whole_kets(rho: Source) -> bool:
+    """Whether the planned readers suit the state. They multiply out a product, which is dear if it is large."""
+    return rho.link.factor_dims is None or known(rho.dim <= _LARGEST_WRITTEN_OUT)
 
 
 def has_few_kets(rho: Source) -> bool:
